@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-from cobia.core import dtypes
+from cobia.core import dtypes, progress
 from cobia.core.backend import Plan, Problem, Verdict
 from cobia.core.errors import CudaError, OutOfMemoryError
 from cobia.cuda.registry import Candidate, KernelError, Refused
@@ -67,6 +67,11 @@ def is_open(entries: Sequence[Entry]) -> bool:
 
 def run(entries: Sequence[Entry], problem: Problem, context: Context, build: Step, *, everyone: bool) -> None:
     """Give each entry a time or a refusal. Unless `everyone`, a last resort runs only if it is needed."""
+    with progress.status("tuning", problem):
+        _race(entries, problem, context, build, everyone)
+
+
+def _race(entries: Sequence[Entry], problem: Problem, context: Context, build: Step, everyone: bool) -> None:
     field = [entry for entry in entries if everyone or not entry.candidate.last_resort]
     _build_all(field, context, build)
     referee = entries[-1]  # Our own general kernel.

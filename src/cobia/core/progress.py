@@ -1,0 +1,53 @@
+"""One line on the terminal that says what slow work is under way, and is gone when that ends."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+# The line is drawn after the cursor, which is then put back, so a line that the program has half written
+# stays as it is. Wrapping is off meanwhile: the terminal cuts the text to its width.
+_DRAW = "\x1b7\x1b[?7l\x1b[K{}\x1b[?7h\x1b8"
+
+_lock = threading.RLock()
+_lines: list[str] = []  # Work nests, and threads share the terminal. The newest is shown.
+_begun: Counter[str] = Counter()
+
+
+def is_shown() -> bool:
+    """Whether a person is watching stderr, on a terminal that can erase, and has not turned progress off."""
+    if os.environ.get("COBIA_PROGRESS") == "0" or os.environ.get("TERM", "dumb") == "dumb":
+        return False
+    try:
+        return sys.stderr.isatty()
+    except (AttributeError, ValueError):  # There is none, or it is closed.
+        return False
+
+
+@contextmanager
+def status(activity: str, subject: object) -> Iterator[None]:
+    """Show the work while the block runs. Its number tells one long job from many short ones."""
+    if not is_shown():
+        yield
+        return
+    with _lock:
+        _begun[activity] += 1
+        line = f"cobia: {activity} #{_begun[activity]}: {subject}"
+        _lines.append(line)
+    try:
+        _draw()
+        yield
+    finally:
+        with _lock:
+            _lines.remove(line)
+            _draw()
+
+
+def _draw() -> None:
+    with _lock, suppress(OSError, ValueError):  # A terminal that has gone must not fail the work.
+        sys.stderr.write(_DRAW.format(_lines[-1] if _lines else ""))
+        sys.stderr.flush()
