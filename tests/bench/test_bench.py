@@ -78,10 +78,68 @@ def test_a_wrong_gradient_is_reported(runner):
     assert "gradient 2 differs" in result.error
 
 
-@pytest.mark.parametrize(("name", "tensors"), [("softmax 4096", 2), ("softmax 4096 backward", 3)])
-def test_a_floor_counts_each_tensor_that_must_move(runner, name, tensors):
+@pytest.mark.parametrize(
+    ("name", "nbytes"),
+    [
+        ("softmax 4096", 2 * 4 * 16**2),
+        ("softmax 4096 backward", 3 * 4 * 16**2),
+        ("group norm cl", 4 * (2 * 16**4 + 2 * 16)),
+        ("batch norm cl", 4 * (3 * 16**4 + 8 * 16)),
+        ("batch norm cl backward", 4 * (5 * 16**4 + 12 * 16)),
+        ("avg pool 2x2 cl backward", 4 * 16**4 + 4 * 16**4 // 4),
+        ("max pool 3x3 cl backward", 4 * 16**4 + 5 * 16**4 // 4),
+    ],
+)
+def test_a_floor_counts_the_passes_that_the_op_needs(runner, name, nbytes):
     result = runner.run(select([name])[0])
-    assert result.floor == pytest.approx(tensors * 16 * 16 * 4 / runner.bandwidth)
+    assert result.traffic == nbytes
+    assert result.floor == pytest.approx(nbytes / runner.bandwidth)
+
+
+@pytest.mark.parametrize(
+    ("case", "arrays"),
+    [
+        (Case("output", lambda f, x: f.relu(x), [dense(16, 16)]), 1),
+        (Case("temporary", lambda f, x: f.relu(f.relu(x)), [dense(16, 16)]), 2),
+        (Case("saved", lambda f, x: f.softmax(x, -1), [dense(16, 16)], backward=True), 2),
+    ],
+)
+def test_peak_memory_counts_all_that_a_call_holds(case, arrays):
+    result = Runner([sides.Cobia("cuda")], Clock(), small=True).run(case)
+    assert result.peak_bytes == {"cobia": {"eager": arrays * 16 * 16 * 4}}
+
+
+def test_peak_memory_counts_the_arena_of_a_chain():
+    case = Case("arena", lambda f, x: f.sum(f.softmax(x, 0), 1), [dense(16, 16)], chain=True)
+    assert Runner([sides.Cobia("cuda")], Clock(), small=True).run(case).memory("cobia") > 16 * 16 * 4
+
+
+def test_a_saved_run_is_shown_and_drawn_again(tmp_path, capsys):
+    seconds = {"cobia": {"eager": 2.0}, "torch": {"eager": 5.0, "compiled": 3.0}}
+    peaks = {"cobia": {"eager": 10**6}, "torch": {"eager": 9 * 10**6, "compiled": 4 * 10**6}}
+    results = [
+        Result(name, "op", "", [], seconds, "rows", 1.0, peak_bytes=peaks) for name in ("sum dim 0", "rope")
+    ]
+    Report("cuda", {"GPU": "Some GPU"}, [], 1.0, {}, results).write_json(tmp_path / "run.json")
+    for name in ("a.svg", "b.svg"):
+        assert (
+            main(["bench", "sum", "--from", str(tmp_path / "run.json"), "--plot", str(tmp_path / name)]) == 0
+        )
+    out = capsys.readouterr().out
+    assert re.search(r"sum dim 0 .* 1\.50x +50% +1\.0 +4\.0\n", out)
+    assert "the most 25% (sum dim 0)" in out
+    assert "rope" not in out
+    chart = (tmp_path / "a.svg").read_text()
+    assert all(text in chart for text in ("Some GPU", ">rows<", ">1.50x<"))
+    assert chart == (tmp_path / "b.svg").read_text()
+
+
+@pytest.mark.parametrize("content", [None, "", "[]", '{"results": []}', '{"results": [1]}'])
+def test_a_file_that_is_no_run_is_refused(tmp_path, content):
+    if content is not None:
+        (tmp_path / "run.json").write_text(content)
+    with pytest.raises(cb.Error, match=r"run\.json"):
+        Report.read_json(tmp_path / "run.json")
 
 
 def test_the_ctc_inputs_are_valid_and_its_floor_counts_what_it_reads():

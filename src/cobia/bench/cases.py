@@ -35,7 +35,8 @@ class Case:
     model: Model | None = None
     chain: bool = False  # Whether it is several ops, which cobia runs under `compile`.
     backward: bool = False  # Whether it is the pullback that is timed.
-    rereads: bool = True  # Whether the pullback must read the inputs, or as much, beside the cotangent.
+    sweeps: int = 1  # How often it must read its operands: twice if each result depends on all of them.
+    saved: int | None = None  # Bytes an output element that serve the pullback in place of the inputs.
     cupy: bool = False  # Whether CuPy can serve as the namespace too.
     attention: bool = False  # Whether PyTorch races its attention backends, in place of compiling.
     peers: Mapping[str, Peer] | None = None  # PyTorch's variants, where `function` is not its best way.
@@ -48,6 +49,14 @@ class Case:
     def compiles(self) -> bool:
         """Whether `torch.compile` is among the variants that are timed in this process."""
         return self.kind in ("op", "model") and not self.attention and not self.peers
+
+    def traffic(self, output: Shape, itemsize: int) -> int:
+        """The bytes that must cross the memory bus."""
+        inputs, outputs = (itemsize * sum(math.prod(x.shape) for x in self.inputs), math.prod(output))
+        if self.backward:  # The cotangent is as large as the output, and the gradients as the inputs.
+            saved = inputs if self.saved is None else self.saved * outputs
+            return self.sweeps * (saved + itemsize * outputs) + inputs
+        return itemsize * self.elements if self.elements else self.sweeps * inputs + itemsize * outputs
 
     def shrunk(self) -> Case:
         """A version for the CPU. Sizes that were equal stay equal, so the operands still fit together."""
@@ -110,8 +119,10 @@ def transposed(
     return Case(name, function, [x, w, dense(outputs)] if bias else [x, w], lambda x, *others: x[1] * taps)
 
 
-def pool(name: str, function: Callable[..., Any], x: Input) -> Case:
-    return Case(name, function, [x], rereads=False)
+def max_pool(name: str, x: Input, *window: int) -> Case:
+    """Its pullback must learn which tap of each window won, which fits a byte."""
+    op = f"max_pool{len(x.shape) - 2}d"
+    return Case(name, lambda f, x: getattr(f, op)(x, *window), [x], saved=1)
 
 
 def matmul(name: str, size: int) -> Case:
@@ -132,7 +143,7 @@ def batch_norm(name: str, x: Input) -> Case:
     """In training, with the update of the running statistics."""
     parameter = dense(x.shape[1])
     inputs = [x, *[parameter._replace(has_gradient=False)] * 2, parameter, parameter]
-    return Case(name, lambda f, *operands: f.batch_norm(*operands, training=True), inputs)
+    return Case(name, lambda f, *operands: f.batch_norm(*operands, training=True), inputs, sweeps=2)
 
 
 def group_norm(name: str, x: Input, groups: int) -> Case:
@@ -253,10 +264,10 @@ _FAMILIES = {
         conv("depthwise 3x3x3 cl", cl(2, 64, 64, 64, 64), None, 3),
     ],
     "pooling": [
-        *both_ways(pool("max pool 3x3 cl", lambda f, x: f.max_pool2d(x, 3, 2, 1), cl(64, 64, 112, 112))),
-        *both_ways(pool("max pool 3x3 nchw", lambda f, x: f.max_pool2d(x, 3, 2, 1), dense(64, 64, 112, 112))),
-        *both_ways(pool("avg pool 2x2 cl", lambda f, x: f.avg_pool2d(x, 2), cl(64, 256, 56, 56))),
-        *both_ways(pool("max pool 2x2x2", lambda f, x: f.max_pool3d(x, 2), dense(4, 64, 64, 64, 64))),
+        *both_ways(max_pool("max pool 3x3 cl", cl(64, 64, 112, 112), 3, 2, 1)),
+        *both_ways(max_pool("max pool 3x3 nchw", dense(64, 64, 112, 112), 3, 2, 1)),
+        *both_ways(Case("avg pool 2x2 cl", lambda f, x: f.avg_pool2d(x, 2), [cl(64, 256, 56, 56)], saved=0)),
+        *both_ways(max_pool("max pool 2x2x2", dense(4, 64, 64, 64, 64), 2)),
     ],
     "norms": [
         *both_ways(batch_norm("batch norm cl", cl(64, 256, 56, 56))),
@@ -310,6 +321,7 @@ _FAMILIES = {
         replace(model("start", RESNET, dense(1, 3, 224, 224)), kind="start"),
     ],
 }
+MEMORY_BOUND = ("pooling", "norms", "rows", "elementwise")  # The families whose floor is their traffic.
 CASES = [replace(case, family=family) for family, cases in _FAMILIES.items() for case in cases]
 
 

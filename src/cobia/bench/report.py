@@ -1,18 +1,23 @@
-"""The results as a table, as JSON and as a chart. Lines are plain text, to be printed as cases finish."""
+"""The results as a table and as JSON. Lines are plain text, to be printed as cases finish."""
 
 from __future__ import annotations
 
 import json
 import statistics
 import textwrap
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
+from typing import Any
 
+from cobia.bench.cases import MEMORY_BOUND
 from cobia.bench.runner import CACHE_STATES, Result
 from cobia.bench.sides import GUEST
+from cobia.core.errors import FileFormatError
 
 _ROW = "{:<32}{:>12}  {:<10}{:>12}  {:<10}{:>8}{:>10}  {}"
-HEADER = _ROW.format("case", "cobia us", "", "PyTorch us", "", "ratio", "of floor", "").rstrip()
+HEADER = _ROW.format(
+    "case", "cobia us", "", "PyTorch us", "", "ratio", "of floor", "peak MB, each side"
+).rstrip()
 
 
 def wrap(text: str, indent: str = "") -> str:
@@ -49,10 +54,13 @@ def _format_row(result: Result) -> str:
 
     times = [cell for best in (ours, theirs) for cell in ((show(best[1]), best[0]) if best else ("-", ""))]
     ratio = f"{result.ratio:.2f}x" if result.ratio else "-"
-    share = f"{result.floor / ours[1]:.0%}" if result.floor and ours else "-"
-    aside = f"CuPy {show(cupy[1])}" if cupy else ""
+    share = f"{result.floor_share:.0%}" if result.floor_share else "-"
+    peaks = (result.memory(side) for side in ("cobia", "torch"))
+    aside = " ".join(f"{peak / 1e6:8.1f}" for peak in peaks if peak is not None)
+    if cupy:
+        aside = f"CuPy {show(cupy[1])}"
     if result.kind == "start" and (compiled := result.seconds.get("torch", {}).get("compiled")):
-        aside = f"compiled {show(compiled)}"
+        aside = f"compiled {show(compiled)}" + (f" {compiled / ours[1]:.1f}x" if ours else "")
     return _ROW.format(result.name, *times, ratio, share, aside).rstrip()
 
 
@@ -96,28 +104,46 @@ class Report:
                 f"  {family:<14}{means[family]:6.2f}x over {len(ratios):>2}, the lowest {min(ratios):.2f}x"
                 for family, ratios in self.op_ratios.items()
             ]
+        lines += self._memory_lines()
         if self.failures:
             lines.append(f"Failed, and not in the means: {', '.join(self.failures)}.")
         return "\n".join(map(wrap, lines))
 
+    def _memory_lines(self) -> list[str]:
+        bound = [result for result in self.results if result.family in MEMORY_BOUND]
+        lines = []
+        if shares := sorted((result.floor_share, result.name) for result in bound if result.floor_share):
+            median, (lowest, name) = statistics.median(share for share, _ in shares), shares[0]
+            lines.append(
+                f"  of the copy bandwidth: the median {median:.0%}, the lowest {lowest:.0%} ({name})"
+            )
+        if peaks := sorted((result.memory_ratio, result.name) for result in bound if result.memory_ratio):
+            median, (highest, name) = statistics.median(peak for peak, _ in peaks), peaks[-1]
+            lines.append(
+                f"  of PyTorch's peak memory: the median {median:.0%}, the most {highest:.0%} ({name})"
+            )
+        return [f"Ops that memory bounds ({', '.join(MEMORY_BOUND)}):", *lines] if lines else []
+
     def write_json(self, path: Path) -> None:
-        results = [asdict(result) | {"ratio": result.ratio} for result in self.results]
+        derived = ("ratio", "floor_share", "memory_ratio")
+        results = [asdict(each) | {name: getattr(each, name) for name in derived} for each in self.results]
         content = vars(self) | {"results": results, "geometric_means": self.geometric_means}
         path.write_text(json.dumps(content, indent=1) + "\n")
 
-    def plot(self, path: Path) -> None:
-        from matplotlib.figure import Figure
+    @classmethod
+    def read_json(cls, path: Path) -> Report:
+        def build(kind: Any, saved: Any) -> Any:
+            return kind(**{each.name: saved[each.name] for each in fields(kind) if each.name in saved})
 
-        ratios = {row.name: row.ratio for result in self.results for row in rows(result) if row.ratio}
-        figure = Figure(figsize=(8, 1.2 + 0.26 * len(ratios)), layout="constrained")
-        axes = figure.subplots()
-        colours = ["#2a7f62" if ratio >= 1 else "#c0563b" for ratio in ratios.values()]
-        bars = axes.barh(list(ratios), list(ratios.values()), color=colours)
-        axes.bar_label(bars, fmt="%.2fx", padding=3, fontsize=8)
-        axes.axvline(1, color="black", linewidth=0.8)
-        axes.invert_yaxis()
-        axes.margins(x=0.1, y=0.01)
-        axes.spines[["top", "right"]].set_visible(False)
-        axes.set_xlabel("PyTorch's time over cobia's (above 1, cobia is faster)")
-        axes.set_title(self.versions.get("GPU", "Small versions of the cases, on the CPU"))
-        figure.savefig(path, dpi=150)
+        try:
+            saved = json.loads(path.read_bytes())
+            report: Report = build(
+                cls, saved | {"results": [build(Result, each) for each in saved["results"]]}
+            )
+            # Figures of the wrong type show only when they are used.
+            _ = report.opening(), [format_result(result) for result in report.results], report.closing()
+        except OSError as error:
+            raise FileFormatError(f"cannot read {path}: {error.strerror}") from None
+        except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError) as error:
+            raise FileFormatError(f"{path} is not what `cobia bench --json` writes: {error!r}") from None
+        return report

@@ -19,7 +19,7 @@ from cobia.bench import start
 from cobia.bench.cases import Case, matmul
 from cobia.bench.clocks import Clock
 from cobia.bench.data import NDArray, Shape, lattice, normal_values
-from cobia.bench.sides import Call, Side, Streamed
+from cobia.bench.sides import Backward, Call, Meter, Side, Streamed
 
 # Of the largest difference, relative to the largest value. Both sides round, and in different places.
 _TOLERANCES = {"float32": 1e-4, "float16": 4e-3, "bfloat16": 2e-2}
@@ -40,6 +40,8 @@ class Result:
     error: str | None = None
     notes: list[str] = field(default_factory=list)  # The peers' failures.
     elapsed: float = 0.0  # Seconds that the whole case took, compiling and tuning included.
+    traffic: int | None = None  # The bytes that an op must move.
+    peak_bytes: dict[str, dict[str, int]] = field(default_factory=dict)  # Of one call; keyed as `seconds` is.
 
     def best(self, side: str) -> tuple[str, float] | None:
         return min(self.seconds.get(side, {}).items(), key=lambda item: item[1], default=None)
@@ -49,6 +51,22 @@ class Result:
         """How many times faster cobia is than PyTorch, each at its best."""
         ours, theirs = self.best("cobia"), self.best("torch")
         return theirs[1] / ours[1] if ours and theirs else None
+
+    @property
+    def floor_share(self) -> float | None:
+        ours = self.best("cobia")
+        return self.floor / ours[1] if self.floor and ours else None
+
+    def memory(self, side: str) -> int | None:
+        """The peak bytes of the side's fastest variant."""
+        best = self.best(side)
+        return self.peak_bytes.get(side, {}).get(best[0]) if best else None
+
+    @property
+    def memory_ratio(self) -> float | None:
+        """cobia's peak over PyTorch's."""
+        ours, theirs = self.memory("cobia"), self.memory("torch")
+        return ours / theirs if ours and theirs else None
 
     def only(self, ending: str) -> Result:
         """The variants whose names end so, as a result of their own."""
@@ -126,6 +144,7 @@ class Runner:
 
     def _measure(self, case: Case, checkpoint: Path, result: Result) -> None:
         calls: dict[tuple[str, str], Call] = {}
+        metered: list[tuple[Side, str, Meter, int]] = []
         referee = _Referee(case, result)
         for side in self.sides:
             variants = {}
@@ -133,9 +152,14 @@ class Runner:
                 variants = side.variants(case, checkpoint)
             for variant, build in variants.items():
                 with referee.attempt(side, variant):
+                    meter = side.meter if case.kind == "op" else None
+                    before = _allocated(meter) if meter and case.chain else None
                     call = build()
                     samples = _samples(side, call)
                     referee.check(side, samples)
+                    if meter:
+                        held = 0 if before is None else max(_allocated(meter) - before, 0)  # An arena.
+                        metered.append((side, variant, meter, held))
                     calls[side.name, variant] = call
 
         measure = {"op": self.clock.device_time, "model": self.clock.wall_time, "host": self.clock.host_time}
@@ -146,8 +170,15 @@ class Runner:
             gc.enable()
         for (name, variant), seconds in zip(calls, times, strict=True):
             result.seconds.setdefault(name, {})[variant] = seconds
+        # Last, since another forward pass may overwrite what the timed pullback has saved.
+        for side, variant, meter, held in metered:
+            with referee.attempt(side, f"{variant}'s peak memory"):
+                peak = held + _peak(meter, calls[side.name, variant])
+                result.peak_bytes.setdefault(side.name, {})[variant] = peak
         if case.kind == "op":
-            result.floor = self._floor(case, samples[0].shape)
+            output = samples[0].shape
+            result.traffic = case.traffic(output, getattr(cb, case.dtype).itemsize)
+            result.floor = max(result.traffic / self.bandwidth, self._arithmetic_time(case, output))
         elif case.model and case.model.elements:
             result.floor = case.model.elements(checkpoint) * getattr(cb, case.dtype).itemsize / self.bandwidth
 
@@ -155,30 +186,21 @@ class Runner:
         shape = case.inputs[0].shape
         np.save(checkpoint / start.PIXELS, np.resize(normal_values(math.prod(shape), 0), shape))
         device, referee = "cpu" if self.small else "cuda", _Referee(case, result)
-        times: dict[str, dict[str, float]] = {}
-        for side in self.sides:
-            for variant in side.starts:
-                with referee.attempt(side, variant):
-                    for state in CACHE_STATES:  # The first run fills them.
-                        seconds, logits = start.first_result(
-                            side.name, variant, device, case.dtype, checkpoint
-                        )
-                        referee.check(side, [Sample(logits.shape, logits)])
-                        times.setdefault(side.name, {})[f"{variant}, {state}"] = seconds
-        result.seconds = times
+        runs = [(side, variant) for side in self.sides for variant in side.starts]
+        # PyTorch compiles for a minute, which is not worth spending if cobia fails. So that comes last.
+        for side, variant in sorted(runs, key=lambda run: (run[1] != "eager", run[0].name != "cobia")):
+            with referee.attempt(side, variant):
+                for state in CACHE_STATES:  # The first run fills them.
+                    seconds, logits = start.first_result(side.name, variant, device, case.dtype, checkpoint)
+                    referee.check(side, [Sample(logits.shape, logits)])
+                    result.seconds.setdefault(side.name, {})[f"{variant}, {state}"] = seconds
 
-    def _floor(self, case: Case, output: Shape) -> float:
-        shapes = [spec.shape for spec in case.inputs]
-        # A pullback reads a cotangent as large as the output, and writes gradients as large as the inputs.
-        passes = 2 if case.backward and case.rereads else 1
-        elements = passes * sum(map(math.prod, shapes)) + math.prod(output)
-        if case.elements and not case.backward:
-            elements = case.elements
-        moving: float = elements * getattr(cb, case.dtype).itemsize / self.bandwidth
+    def _arithmetic_time(self, case: Case, output: Shape) -> float:
         if case.products is None:
-            return moving
+            return 0.0
+        shapes = [spec.shape for spec in case.inputs]
         products = math.prod(output) * case.products(*shapes) * (2 if case.backward else 1)  # One a factor.
-        return max(moving, 2 * products / self._gemm_rate(case.dtype))
+        return 2 * products / self._gemm_rate(case.dtype)
 
     def _gemm_rate(self, dtype: str) -> float:
         if dtype not in self.gemm_rates:
@@ -188,6 +210,22 @@ class Runner:
             call()
             self.gemm_rates[dtype] = 2 * size**3 / self.clock.device_time([call])[0]
         return self.gemm_rates[dtype]
+
+
+def _allocated(meter: Meter) -> int:
+    gc.collect()  # Garbage that was freed during a measurement would be credited to it.
+    return meter.allocated()
+
+
+def _peak(meter: Meter, call: Call) -> int:
+    """The most that one call holds beyond its inputs."""
+    before = _allocated(meter)
+    meter.reset_peak()
+    if isinstance(call, Backward):
+        call.run(True)  # So that what the forward pass saves is counted.
+    else:
+        call()
+    return meter.peak() - before
 
 
 def _samples(side: Side, call: Call) -> list[Sample]:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -35,8 +35,28 @@ class Streamed:
         return self.call()
 
 
+@dataclass(frozen=True)
+class Backward:
+    """A call that runs a pullback, on a kept forward pass or on one of its own."""
+
+    run: Callable[[bool], Any]
+    with_forward: bool
+
+    def __call__(self) -> Any:
+        return self.run(self.with_forward)
+
+
+class Meter(NamedTuple):
+    """The counts of a side's allocator on the GPU, in bytes."""
+
+    allocated: Callable[[], int]
+    peak: Callable[[], int]
+    reset_peak: Callable[[], None]
+
+
 class Side(Protocol):
     name: str
+    meter: Meter | None
     starts: tuple[str, ...]  # The variants in which a new process is timed.
 
     def variants(self, case: Case, checkpoint: Path) -> Variants:
@@ -74,6 +94,13 @@ class Cobia:
 
     def __init__(self, device: str) -> None:
         self.device = device
+        self.meter: Meter | None = None
+        if device != "cpu":
+            self.meter = Meter(
+                lambda: cb.cuda.memory_stats()["allocated_bytes"],
+                lambda: cb.cuda.memory_stats()["peak_allocated_bytes"],
+                cb.cuda.reset_peak_memory_stats,
+            )
 
     def variants(self, case: Case, checkpoint: Path) -> Variants:
         dtype = getattr(cb, case.dtype)
@@ -94,11 +121,11 @@ class Cobia:
             kept = forward()
             cotangent = _cotangent(case, kept[0], upload)
 
-            def call() -> Any:
-                output, pullback = forward() if case.with_forward else kept
+            def run(with_forward: bool) -> Any:
+                output, pullback = forward() if with_forward else kept
                 return output, *pullback(cotangent)
 
-            return call
+            return Backward(run, case.with_forward)
 
         def eager() -> Call:
             call = backward() if case.backward else partial(function, *inputs)
@@ -133,6 +160,7 @@ class Guest:
     """cobia on another library's arrays, for the cost of a call."""
 
     starts: tuple[str, ...] = ()
+    meter: Meter | None = None
 
     def __init__(self, host: Side, device: str) -> None:
         self.name, self._device = GUEST + host.name, device
@@ -165,11 +193,14 @@ class PyTorch:
         self.torch, self.device, self.compiles = torch, device, compiles
         self.starts: tuple[str, ...] = ("eager", "compiled") if compiles else ("eager",)
         self.namespace = SimpleNamespace(**(vars(torch) | vars(torch.nn.functional)), rope=llama.torch_rope)
+        self.meter: Meter | None = None
         if device != "cpu":
             if not torch.cuda.is_available():
                 raise ImportError(f"PyTorch {torch.__version__} cannot use the GPU")
             torch.backends.cudnn.benchmark = True
             torch.backends.cudnn.allow_tf32 = False  # As in cobia. For matrix products it is off already.
+            cuda = torch.cuda
+            self.meter = Meter(cuda.memory_allocated, cuda.max_memory_allocated, cuda.reset_peak_memory_stats)
 
     def variants(self, case: Case, checkpoint: Path) -> Variants:
         dtype = getattr(self.torch, case.dtype)
@@ -219,11 +250,11 @@ class PyTorch:
         kept, leaves = forward(), _primals(case, operands)
         cotangent = _cotangent(case, kept, upload)
 
-        def call() -> Any:
-            output = forward() if case.with_forward else kept
+        def run(with_forward: bool) -> Any:
+            output = forward() if with_forward else kept
             return output, *self.torch.autograd.grad(output, leaves, cotangent, retain_graph=True)
 
-        return call
+        return Backward(run, case.with_forward)
 
     def _with_backend(self, function: Callable[..., Any], backend: str) -> Callable[..., Any]:
         from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -287,6 +318,7 @@ class CuPy:
     """Shown beside the others for the cost of a call. Ratios are always against PyTorch."""
 
     name = "cupy"
+    meter: Meter | None = None
     starts: tuple[str, ...] = ()
 
     def __init__(self) -> None:

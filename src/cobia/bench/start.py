@@ -1,4 +1,4 @@
-"""The time from the start of a process to a model's first result. Run as a module, it is that process."""
+"""The time from the start of a process to a model's first result. Run as a script, it is that process."""
 
 from __future__ import annotations
 
@@ -8,22 +8,26 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 
-from cobia.bench.data import NDArray
-
 _CACHES = ("COBIA_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")
+_TIMEOUT = 900  # Seconds. A process that hangs must not hold up the cases after it.
 PIXELS = "pixels.npy"
 
 
-def first_result(side: str, variant: str, device: str, dtype: str, folder: Path) -> tuple[float, NDArray]:
+def first_result(side: str, variant: str, device: str, dtype: str, folder: Path) -> tuple[float, Any]:
     """Seconds and logits, for the checkpoint and the pixels in `folder`. It keeps each variant's caches."""
     caches = {name: str(folder / f"{side}-{variant}" / name.lower()) for name in _CACHES}
-    command = [sys.executable, "-m", __name__, side, variant, device, dtype, str(folder)]
+    for cache in caches.values():
+        os.makedirs(cache, exist_ok=True)
+    command = [sys.executable, "-P", __file__, side, variant, device, dtype, str(folder)]
     started = time.time()  # The one clock that two processes are sure to share.
-    done = subprocess.run(command, env=os.environ | caches, capture_output=True, text=True, check=False)
+    done = subprocess.run(
+        command, env=os.environ | caches, capture_output=True, text=True, check=False, timeout=_TIMEOUT
+    )
     if done.returncode:
         raise RuntimeError(f"the process ended with status {done.returncode}: {done.stderr[-400:]}")
     finished, logits = json.loads(done.stdout.splitlines()[-1])
@@ -35,13 +39,16 @@ def _cobia(compiled: bool, device: str, dtype: str, folder: Path) -> Any:
 
     model = cb.models.load(folder, device, dtype)
     run = cb.compile(model, freeze=True) if compiled else model
-    return run(cb.asarray(np.load(folder / PIXELS), device=device)).tolist()
+    return run(cb.asarray(np.load(folder / PIXELS), device=device)).to(cb.float32).tolist()
 
 
 def _torch(compiled: bool, device: str, dtype: str, folder: Path) -> Any:
     """Eager, it goes without `cudnn.benchmark`, which would only delay the first result."""
     import torch
 
+    # An empty stand-in for the package, so that PyTorch is not charged for importing cobia.
+    sys.modules["cobia"] = ModuleType("cobia")
+    sys.modules["cobia"].__path__ = [str(Path(__file__).parents[1])]
     from cobia.bench.resnet import torch_module
 
     model = torch_module(folder).to(device, getattr(torch, dtype))

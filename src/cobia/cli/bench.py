@@ -7,10 +7,15 @@ import importlib.util
 import os
 import time
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import cobia as cb
 from cobia.cli import info
 from cobia.core.errors import ArgumentError, LibraryError
+
+if TYPE_CHECKING:
+    from cobia.bench.cases import Case
+    from cobia.bench.report import Report
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -21,14 +26,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--quick", action="store_true", help="leave out torch.compile, which takes minutes")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write every figure here, after each case")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the ratios in a .png, .svg or .pdf")
+    parser.add_argument(
+        "--from", dest="saved", type=Path, metavar="FILE", help="show or plot what --json wrote; run nothing"
+    )
     parser.add_argument("--list", action="store_true", help="show the cases and their shapes, and stop")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from cobia.bench import cases, clocks, sides
-    from cobia.bench.precompile import precompile
-    from cobia.bench.report import Report, format_result
-    from cobia.bench.runner import Runner
+    from cobia.bench import cases, chart
 
     chosen = cases.select(arguments.filters, arguments.skip)
     if arguments.list:
@@ -36,6 +41,31 @@ def run(arguments: argparse.Namespace) -> int:
             print(f"{case.name:<32}{case.dtype:<10}{', '.join(str(x.shape) for x in case.inputs)}")
         return 0
     _check_outputs(arguments.json, arguments.plot)
+    report = (_recall if arguments.saved else _measure)(arguments, chosen)
+    print(report.closing())
+    if arguments.plot:
+        chart.draw(report, arguments.plot)
+    return 1 if report.failures else 0
+
+
+def _recall(arguments: argparse.Namespace, chosen: list[Case]) -> Report:
+    from cobia.bench.report import Report, format_result
+
+    report = Report.read_json(arguments.saved)
+    if arguments.filters or arguments.skip:
+        names = {case.name for case in chosen}
+        report.results = [result for result in report.results if result.name in names]
+    print(report.opening(), *map(format_result, report.results), sep="\n")
+    if arguments.json:
+        report.write_json(arguments.json)
+    return report
+
+
+def _measure(arguments: argparse.Namespace, chosen: list[Case]) -> Report:
+    from cobia.bench import clocks, sides
+    from cobia.bench.precompile import precompile
+    from cobia.bench.report import Report, format_result
+    from cobia.bench.runner import Runner
 
     on_gpu = cb.cuda.is_available()
     device, compiles = "cuda" if on_gpu else "cpu", on_gpu and not arguments.quick
@@ -64,10 +94,7 @@ def run(arguments: argparse.Namespace) -> int:
         if arguments.json:
             report.write_json(arguments.json)
         print(format_result(report.results[-1]))
-    print(report.closing())
-    if arguments.plot:
-        report.plot(arguments.plot)
-    return 1 if report.failures else 0
+    return report
 
 
 def _check_outputs(json: Path | None, plot: Path | None) -> None:

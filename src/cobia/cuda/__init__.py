@@ -7,7 +7,7 @@ from cobia.driver.allocator import allocator_for, allocators
 from cobia.driver.context import capability_of, context_of
 from cobia.driver.streams import Stream
 
-__all__ = ["Stream", "empty_cache", "is_available", "memory_stats", "synchronize"]
+__all__ = ["Stream", "empty_cache", "is_available", "memory_stats", "reset_peak_memory_stats", "synchronize"]
 
 
 def is_available() -> bool:
@@ -30,6 +30,11 @@ def synchronize(device: str | int | None = None) -> None:
 def memory_stats(device: str | int | None = None) -> dict[str, int]:
     """`allocated_bytes` in tensors, their `peak_allocated_bytes`, and `reserved_bytes` with the cache."""
     return allocator_for(context_of(device)).stats()
+
+
+def reset_peak_memory_stats(device: str | int | None = None) -> None:
+    """Start `peak_allocated_bytes` again from what is allocated now."""
+    allocator_for(context_of(device)).reset_peak()
 
 
 def empty_cache() -> None:
