@@ -180,7 +180,7 @@ def test_a_tied_head_may_be_absent_or_present(llama_folder):
         ({"num_key_value_heads": 3}, "cannot share 3"),
         ({"head_dim": 7}, "must be even"),
         ({"num_hidden_layers": 1}, r"does not use.*layers\.1"),
-        ({"num_hidden_layers": 10**12}, r"no weight model\.layers\.2"),
+        ({"num_hidden_layers": 1000}, r"no weight model\.layers\.2"),
         ({"attention_bias": True}, r"no weight.*q_proj\.bias"),
         ({"eos_token_id": "</s>"}, "eos_token_id must be"),
     ],

@@ -119,11 +119,11 @@ def test_bad_pixels(folder):
         ({"layer_type": ["basic"]}, "layer_type must be"),
         ({"depths": [2, 0]}, "depths must be"),
         ({"depths": [2]}, "1 depths, but 2 hidden_sizes"),
-        ({"depths": [10**12, 1]}, r"no weight resnet\.encoder\.stages\.0\.layers\.2"),
+        ({"depths": [1000, 1]}, r"no weight resnet\.encoder\.stages\.0\.layers\.2"),
         ({"depths": [1, 1]}, r"does not use.*stages\.0\.layers\.1"),
         ({"downsample_in_bottleneck": "no"}, "true or false"),
         ({"embedding_size": 9}, r"convolution\.weight has shape \(8, 3, 7, 7\).*\(9, 3, 7, 7\)"),
-        ({"id2label": None, "num_labels": 10**12}, r"classifier\.1\.weight has shape"),
+        ({"id2label": None, "num_labels": 10**9}, r"classifier\.1\.weight has shape"),
     ],
     ids=str,
 )

@@ -13,6 +13,9 @@ from typing import Any
 from cobia.core.errors import FileFormatError
 
 MAX_JSON_BYTES = 32 << 20  # Far above any real config, index or header, and still quick to parse.
+MAX_SIZE = 2**31 - 1
+MAX_LAYERS = 1024
+MAX_STAGES = 16
 
 
 def read_start(path: Path, count: int) -> bytes:
@@ -27,8 +30,8 @@ def read_start(path: Path, count: int) -> bytes:
     return start
 
 
-def is_count(value: Any) -> bool:
-    return type(value) is int and value > 0
+def is_count(value: Any, most: int = MAX_SIZE) -> bool:
+    return type(value) is int and 0 < value <= most
 
 
 def is_number(value: Any) -> bool:
@@ -76,8 +79,14 @@ class Config:
     def flag(self, key: str, default: bool) -> bool:
         return bool(self.get(key, default, lambda value: type(value) is bool, "true or false"))
 
-    def count(self, key: str, default: int) -> int:
-        return int(self.get(key, default, is_count, "a positive integer"))
+    def count(self, key: str, default: int, most: int = MAX_SIZE) -> int:
+        expected = f"a positive integer of at most {most:,}"
+        return int(self.get(key, default, lambda value: is_count(value, most), expected))
+
+    def limit(self, what: str, value: float, most: int) -> None:
+        """Refuse a size that several keys make together."""
+        if value > most:
+            raise FileFormatError(f"{self.path}: {what} must be at most {most:,}, but is {value:.10g}")
 
     def positive(self, key: str, default: float | None = None) -> float:
         return float(
@@ -89,10 +98,13 @@ class Config:
         self.get(key, supported, lambda value: value == supported, f"{json.dumps(supported)} for cobia")
 
     def counts(self, key: str, default: list[int]) -> list[int]:
-        def is_valid(value: Any) -> bool:
-            return isinstance(value, list) and len(value) > 0 and all(map(is_count, value))
+        """One for each stage of a network."""
 
-        return list(self.get(key, default, is_valid, "a list of positive integers"))
+        def is_valid(value: Any) -> bool:
+            return isinstance(value, list) and 0 < len(value) <= MAX_STAGES and all(map(is_count, value))
+
+        expected = f"a list of positive integers: at most {MAX_STAGES}, each at most {MAX_SIZE:,}"
+        return list(self.get(key, default, is_valid, expected))
 
     def choice(self, key: str, choices: Collection[str], default: str | None = None) -> str:
         return str(self.get(key, default, list(choices).__contains__, f"one of {', '.join(choices)}"))

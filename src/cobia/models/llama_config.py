@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from cobia.core.errors import FileFormatError
-from cobia.models.config import Config, is_count
+from cobia.models.config import MAX_LAYERS, Config
 
 # By `model_type`: the default context, and the default number of key heads.
 FAMILY = {"llama": (2048, None), "mistral": (131072, 8), "qwen2": (32768, 32)}
@@ -51,7 +51,7 @@ def read_architecture(config: Config) -> Architecture:
     config.choice("hidden_act", ("silu", "swish"), "silu")
     for key, value in _FIXED.items():
         config.fixed(key, value)
-    layers = config.count("num_hidden_layers", 32)
+    layers = config.count("num_hidden_layers", 32, MAX_LAYERS)
     config.get("layer_types", [], _is_all_full_attention, "full_attention throughout")
 
     default_context, default_key_heads = FAMILY[kind]
@@ -105,11 +105,8 @@ def _window(config: Config, kind: str) -> int | None:
         config.fixed("sliding_window", None)
     if kind != "mistral":  # Qwen2 names a window even when `use_sliding_window` turns it off.
         return None
-    default = None if "sliding_window" in config.keys else 4096  # Here null and absent differ.
-    window: int | None = config.get(
-        "sliding_window", default, lambda value: value is None or is_count(value), "a positive integer"
-    )
-    return window
+    is_null = "sliding_window" in config.keys and "sliding_window" not in config  # Unlike absent, it is none.
+    return None if is_null else config.count("sliding_window", 4096)
 
 
 def _biased(config: Config, kind: str) -> frozenset[str]:
@@ -121,13 +118,21 @@ def _biased(config: Config, kind: str) -> frozenset[str]:
 
 
 def read_frequencies(config: Config, head_size: int, context: int) -> np.ndarray[Any, Any]:
+    with np.errstate(all="ignore"):
+        frequencies = _frequencies(config, head_size, context)
+        if not np.isfinite(frequencies * context).all():
+            raise FileFormatError(f"{config.path}: rope_theta or the rope's factor makes its angles overflow")
+    return frequencies
+
+
+def _frequencies(config: Config, head_size: int, context: int) -> np.ndarray[Any, Any]:
     # transformers 5 writes `rope_parameters`. Before, it was `rope_scaling` beside `rope_theta`.
     rope = config.section("rope_scaling" if "rope_scaling" in config else "rope_parameters")
     kind = rope.choice("rope_type" if "rope_type" in rope else "type", _ROPE_KEYS, "default")
     rope.fixed("partial_rotary_factor", 1)
     known = {"rope_type", "type", "rope_theta", "partial_rotary_factor", *_ROPE_KEYS[kind]}
     if unknown := [key for key in rope.keys if key in rope and key not in known]:
-        raise FileFormatError(f"{config.path}: {unknown[0]} is not supported with a rope_type of {kind}")
+        raise FileFormatError(f"{config.path}: {unknown[0]:.80} is not supported with a rope_type of {kind}")
 
     base = rope.positive("rope_theta", config.positive("rope_theta", 10000.0))
     frequencies = base ** -(np.arange(0, head_size, 2) / head_size)

@@ -12,7 +12,7 @@ import numpy as np
 import cobia as cb
 from cobia.core.errors import ArgumentError, ArgumentTypeError, FileFormatError
 from cobia.models.checkpoint import Checkpoint
-from cobia.models.config import Config
+from cobia.models.config import MAX_LAYERS, Config
 from cobia.models.photos import Preprocessor
 from cobia.models.weights import Weights, widened
 
@@ -134,6 +134,7 @@ def _load_blocks(
 ) -> list[Block]:
     depths = config.counts("depths", [3, 4, 6, 3])
     widths = config.counts("hidden_sizes", [256, 512, 1024, 2048])
+    config.limit("the sum of depths", sum(depths), MAX_LAYERS)
     if len(depths) != len(widths):
         raise FileFormatError(f"{config.path} has {len(depths)} depths, but {len(widths)} hidden_sizes")
     basic = config.choice("layer_type", ("basic", "bottleneck"), "bottleneck") == "basic"

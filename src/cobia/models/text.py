@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
-from datetime import datetime
+from contextlib import contextmanager, suppress
 from functools import cached_property
-from typing import Any, NoReturn
+from typing import Any
 
 from cobia.core.errors import ArgumentError, ArgumentTypeError, FileFormatError, MissingFileError
 from cobia.models.checkpoint import Checkpoint
 from cobia.models.config import MAX_JSON_BYTES, Config, read_start
 from cobia.models.extras import require
+from cobia.models.template import Template
 
+_MAX_TOKENIZER_BYTES = 128 << 20
 _TEMPLATE_FILE = "chat_template.jinja"
 _SPECIAL_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token")
 _UNFINISHED = "\N{REPLACEMENT CHARACTER}"  # What the first bytes of a character decode to.
@@ -29,10 +29,13 @@ class Tokenizer:
         if path is None:
             raise MissingFileError(f"{checkpoint} has no tokenizer.json; `save_pretrained` writes one")
         read_start(path, 64)
-        try:
+        if path.stat().st_size > _MAX_TOKENIZER_BYTES:
+            raise FileFormatError(
+                f"{path} is over {_MAX_TOKENIZER_BYTES >> 20} MiB, too large for a tokenizer"
+            )
+        self._path = path
+        with self._blaming_the_file("is not a tokenizer"):
             self._tokenizer = library.Tokenizer.from_file(str(path))
-        except Exception as error:  # The library raises nothing more specific.
-            raise FileFormatError(f"{path} is not a tokenizer ({error}); download it again") from error
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
 
@@ -44,11 +47,9 @@ class Tokenizer:
         """Messages, each with a "role" and a "content", up to where the assistant's answer begins."""
         if not isinstance(messages, list | tuple) or not all(isinstance(x, Mapping) for x in messages):
             raise ArgumentTypeError('a chat must be a list of dicts, each with a "role" and a "content"')
-        template = self._template
-        try:
-            text = template.render(messages=messages, add_generation_prompt=True, tools=None, documents=None)
-        except Exception as error:  # A template is a program, and can fail as any does.
-            raise ArgumentError(f"the chat template of {self._checkpoint} failed: {error}") from error
+        text = self._template.render(
+            messages=messages, add_generation_prompt=True, tools=None, documents=None
+        )
         return self._encode(text, add_special_tokens=False)
 
     def decode(self, ids: Iterable[int]) -> str:
@@ -75,23 +76,24 @@ class Tokenizer:
             text.encode()
         except UnicodeEncodeError as error:
             raise ArgumentError(f"the text is not valid Unicode at character {error.start}") from None
-        return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
+        with self._blaming_the_file("cannot encode the text"):
+            return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
+
+    @contextmanager
+    def _blaming_the_file(self, fault: str) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            # The library raises a bare `Exception`, or for a panic a class that cannot be imported.
+            if type(error) is not Exception and type(error).__name__ != "PanicException":
+                raise
+            raise FileFormatError(f"{self._path} {fault} ({error}); download it again") from error
 
     @cached_property
-    def _template(self) -> Any:
-        """In the environment that transformers gives it. The sandbox keeps a checkpoint from running code."""
+    def _template(self) -> Template:
         config = self._checkpoint.config("tokenizer_config.json")
-        source = _read_template(self._checkpoint, config)
-        environment = require("jinja2.sandbox").ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        environment.filters["tojson"] = _to_json  # Jinja's own escapes HTML.
         names = {key: _read_token(config, key) for key in _SPECIAL_TOKENS if key in config}
-        functions = {"raise_exception": _refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
-        try:
-            return environment.from_string(source, names | functions)
-        except (require("jinja2").TemplateError, RecursionError) as error:
-            raise FileFormatError(f"the chat template of {self._checkpoint} is not valid: {error}") from error
+        return Template(_read_template(self._checkpoint, config), names, self._checkpoint)
 
 
 def _read_template(checkpoint: Checkpoint, config: Config) -> str:
@@ -120,11 +122,3 @@ def _read_token(config: Config, key: str) -> str:
         return value.get("content") if isinstance(value, dict) else value
 
     return str(content(config.get(key, None, lambda value: isinstance(content(value), str), "a token")))
-
-
-def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
-
-
-def _refuse(message: str) -> NoReturn:
-    raise ValueError(message)

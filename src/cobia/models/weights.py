@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import json
+import math
+import reprlib
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +17,9 @@ from cobia.models.config import MAX_JSON_BYTES, Config, read_start
 from cobia.models.extras import require
 
 _INDEX = "model.safetensors.index.json"
+_MAX_SHARDS = 4096
+_MAX_RANK = 64  # NumPy's.
+_MAX_ELEMENTS = 1 << 48
 _DTYPES = {
     "F16": cb.float16,
     "BF16": cb.bfloat16,
@@ -114,11 +119,14 @@ def _remedy(checkpoint: Checkpoint) -> str:
 def _map_shards(checkpoint: Checkpoint, index: Config) -> dict[str, _Stored]:
     """The index alone decides which tensors there are, and which file each comes from."""
     files = index.strings("weight_map")
-    shards = {}
-    for file in dict.fromkeys(files.values()):
-        # Only the name can be checked: in the hub's cache every file is a link to another folder.
-        if not file.strip(".") or any(character in file for character in "/\\:\0"):
-            raise FileFormatError(f"{index.path} names the shard {file!r}, which is not a file beside it")
+    names, shards = dict.fromkeys(files.values()), {}
+    index.limit("the number of shards", len(names), _MAX_SHARDS)
+    for file in names:  # All of them, before the first download.
+        if not _is_bare_name(file):
+            raise FileFormatError(
+                f"{index.path} names the shard {reprlib.repr(file)}, which is not a file beside it"
+            )
+    for file in names:
         path = checkpoint.find(file)
         if path is None:
             raise MissingFileError(
@@ -127,8 +135,15 @@ def _map_shards(checkpoint: Checkpoint, index: Config) -> dict[str, _Stored]:
         shards[file] = _map_file(path)
     for name, file in files.items():
         if name not in shards[file]:
-            raise FileFormatError(f"{index.path} puts {name} in {file}, which lacks it; download both again")
+            raise FileFormatError(
+                f"{index.path} puts {name:.200} in {file}, which lacks it; download both again"
+            )
     return {name: shards[file][name] for name, file in files.items()}
+
+
+def _is_bare_name(name: str) -> bool:
+    """Only the name can be checked: in the hub's cache every file is a link to another folder."""
+    return len(name) < 256 and name.isprintable() and bool(name.strip(". ")) and not set(name) & set("/\\:")
 
 
 def _map_file(path: Path) -> dict[str, _Stored]:
@@ -137,6 +152,13 @@ def _map_file(path: Path) -> dict[str, _Stored]:
     memory = np.asarray(np.memmap(path, np.uint8, mode="c"))  # Writes stay in memory.
     header = json.loads(memory[8:start].tobytes())
     header.pop("__metadata__", None)
+    for name, entry in header.items():
+        # The file's length bounds neither the rank nor the other sizes of an empty tensor.
+        if len(shape := entry["shape"]) > _MAX_RANK or math.prod(filter(None, shape)) > _MAX_ELEMENTS:
+            raise FileFormatError(
+                f"{path}: {name:.200} has shape {reprlib.repr(shape)}, "
+                f"and the limits are {_MAX_RANK} dimensions and 2^48 elements"
+            )
     data = memory[start:]
     return {
         name: _Stored(path, entry["dtype"], tuple(entry["shape"]), data[slice(*entry["data_offsets"])])
@@ -157,4 +179,6 @@ def _check_file(path: Path) -> int:
         with safetensors.safe_open(path, framework="numpy"):
             return 8 + length
     except (safetensors.SafetensorError, OSError) as error:
-        raise FileFormatError(f"{path} is truncated or damaged ({error}); download it again") from error
+        raise FileFormatError(
+            f"{path} is truncated or damaged ({error!s:.300}); download it again"
+        ) from error
