@@ -1,6 +1,8 @@
 """Run every kernel of cobia's under compute-sanitizer, on the calls of the table of ops and their gradients.
 
-The checked processes load neither PyTorch nor cuDNN nor cuBLASLt, so all that they launch is ours.
+The checked processes load neither PyTorch nor cuDNN nor cuBLASLt, so all that they launch is ours. memcheck
+runs the calls. racecheck is a hundred times slower, and repeats one of their launches for each variant of a
+kernel that has shared memory.
 """
 
 # ruff: noqa: E402
@@ -8,15 +10,19 @@ The checked processes load neither PyTorch nor cuDNN nor cuBLASLt, so all that t
 import argparse
 import contextlib
 import io
+import math
 import os
 import pickle
+import re
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
 import time
 import traceback
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -27,19 +33,22 @@ os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", MKL_NUM_THREADS
 import numpy as np
 
 import cobia as cb
-from cobia.core.buffer import Buffer
 from cobia.core.dtypes import DType, as_dtype
 from cobia.cuda import libraries, tuner
 from cobia.cuda.scratch import Scratch
-from cobia.driver import allocator, api, kernel
 from tests import emulator
 from tests.ops.candidates import on_every_candidate
 from tests.ops.layouts import INPUT_LAYOUTS, Placed, plain
+from tools import recordings
+from tools.recordings import Allocation, Recorder, Saved
 
 KERNELS = ROOT / "src" / "cobia" / "cuda" / "kernels"
 # Padding keeps an overrun from landing in the next allocation. The driver's refusals are cobia's to handle.
 TOOLS = {"memcheck": ["--padding", "1024", "--report-api-errors", "no"], "racecheck": []}
 LAYOUTS = ("misaligned-1", "reversed")  # For the samples that ask for every layout.
+COMPLAINT = re.compile(r"^=+ (Error:|Warning:|Invalid |\w+ SUMMARY: [1-9])|^Traceback", re.MULTILINE)
+GRACE_SECONDS = 8  # For the work that is under way when the time is up.
+REPORT_SECONDS = 20
 
 
 class Operand(NamedTuple):
@@ -57,11 +66,6 @@ class Job(NamedTuple):
     call: bytes  # The arguments, pickled, with numbered places for the operands.
     operands: list[Operand]
     differentiable: list[int]  # Positions among the operands.
-
-    @property
-    def suits_racecheck(self) -> bool:
-        """It is a hundred times slower than memcheck, and layouts change nothing in shared memory."""
-        return all(each.layout is None and each.values.size <= 10_000 for each in self.operands)
 
 
 # In the parent.
@@ -122,46 +126,114 @@ def _jobs_with_no_record() -> Iterator[Job]:
         yield job(name, [x, *weights.values()], x, weights, lengths=[2, 5, 1], backward=True)
 
 
-def check(tool: str, folder: Path, workers: int) -> tuple[bool, set[str]]:
-    """Whether all jobs passed, and which kernels they launched."""
-    claims = folder / tool
-    claims.mkdir()
-    command = [sys.executable, __file__, "--worker", str(claims)]
-    if tool in TOOLS:
-        command = ["compute-sanitizer", "--tool", tool, *TOOLS[tool], "--error-exitcode", "1", *command]
-    logs = [claims / f"{number}.log" for number in range(workers)]
-    with contextlib.ExitStack() as files:
-        outputs = [files.enter_context(log.open("w")) for log in logs]
-        processes = [subprocess.Popen(command, stdout=file, stderr=subprocess.STDOUT) for file in outputs]
-        failed = [log for log, process in zip(logs, processes, strict=True) if process.wait()]
-    for log in failed:
-        lines = log.read_text(errors="replace").splitlines()
-        # The first complaint, after the title of the job that caused it.
-        start = next((at for at, line in enumerate(lines) if at and not line.startswith("> ")), 0)
-        print("\n".join([line for line in lines[max(start - 1, 0) :] if "Host Frame" not in line][:30]))
-    launched = {name for file in claims.glob("*.kernels") for name in file.read_text().split()}
-    return not failed, launched
+class Pass:
+    """Workers that share out `items`, under a tool or none. Files in `folder` say how far they are."""
+
+    def __init__(self, tool: str | None, folder: Path, items: Sequence[Job] | Sequence[Saved]) -> None:
+        self.tool, self.folder, self.items = tool, folder, items
+        self.name = tool or folder.name
+        self.failed = False
+        self._late: list[subprocess.Popen] = []
+        folder.mkdir()
+        (folder / "items").write_bytes(pickle.dumps(items))
+
+    def run(self, workers: int, seconds: float | None = None) -> None:
+        """No item starts after `seconds`."""
+        start = time.time()
+        command = [sys.executable, __file__, "--worker", str(self.folder)]
+        if seconds:
+            command += ["--until", str(start + seconds)]
+        if self.tool:
+            checker = ["compute-sanitizer", "--tool", self.tool, *TOOLS[self.tool], "--error-exitcode", "1"]
+            command = [*checker, *command]
+        logs = [self.folder / f"{number}.log" for number in range(workers)]
+        with contextlib.ExitStack() as files:
+            outputs = [files.enter_context(log.open("w")) for log in logs]
+            processes = [subprocess.Popen(command, stdout=file, stderr=subprocess.STDOUT) for file in outputs]
+        try:
+            self._wait(processes, start, start + (seconds or math.inf) + GRACE_SECONDS)
+        except KeyboardInterrupt:
+            self._late = processes
+            raise
+        finally:
+            for process, log in zip(processes, logs, strict=True):
+                self._judge(process, log)
+            self._print_progress(start)
+
+    def seconds(self) -> dict[int, float]:
+        """That each finished item took, by its number."""
+        return {int(path.stem): float(path.read_text() or 0) for path in self.folder.glob("*.done")}
+
+    def finished(self) -> list[Any]:
+        return [self.items[number] for number in self.seconds()]
+
+    def _wait(self, processes: Sequence[subprocess.Popen], start: float, end: float) -> None:
+        reported = start
+        while running := [process for process in processes if process.poll() is None]:
+            if time.time() > end + GRACE_SECONDS:
+                return
+            if time.time() > end - 0.5:
+                self._late += running
+            time.sleep(0.2)
+            if time.time() > reported + REPORT_SECONDS:
+                reported = time.time()
+                self._print_progress(start)
+
+    def _judge(self, process: subprocess.Popen, log: Path) -> None:
+        status = process.poll()
+        process.kill()
+        process.wait()
+        text = log.read_text(errors="replace")
+        complaint = COMPLAINT.search(text)
+        # The status of a worker that ran out of time says nothing, so what it has printed must.
+        if complaint or (status and process not in self._late):
+            self.failed = True
+            title = max(text.rfind("\n> ", 0, complaint.start() if complaint else None), 0)
+            print("\n".join([line for line in text[title:].splitlines() if "Host Frame" not in line][:30]))
+
+    def _print_progress(self, start: float) -> None:
+        done = self.seconds()
+        print(f"{self.name}: {len(done)} of {len(self.items)} done after {time.time() - start:.0f} s")
+        for path in self.folder.glob("*.claimed"):
+            if int(path.stem) not in done and (age := time.time() - path.stat().st_mtime) > 3:
+                print(f"  running for {age:.0f} s: {self.items[int(path.stem)].title}")
+        sys.stdout.flush()
+
+
+def run_calls(tool: str | None, folder: Path, options: argparse.Namespace) -> bool:
+    calls = Pass(tool, folder / "calls", jobs(options.k))
+    try:
+        calls.run(options.workers)
+    finally:
+        launched = {name for file in calls.folder.glob("*.kernels") for name in file.read_text().split()}
+        missed = [] if options.k else sorted({file.stem for file in KERNELS.glob("*.cu")} - launched)
+        verdict = "FAILED" if calls.failed else "clean"
+        print(f"{calls.name}: {verdict} on {len(calls.finished())} calls and {len(launched)} kernel files")
+        if missed:
+            print(f"FAILED: no call launched {', '.join(missed)}. Add a sample that does.")
+    return not calls.failed and not missed
+
+
+def run_launches(tool: str | None, folder: Path, options: argparse.Namespace) -> bool:
+    launches = Pass(tool, folder / "launches", recordings.in_order(folder / "calls"))
+    try:
+        launches.run(options.workers, options.racecheck_seconds)
+    finally:
+        wanted = Counter(each.name for each in launches.items)
+        covered = Counter(each.name for each in launches.finished())
+        for number, seconds in Counter(launches.seconds()).most_common(3):
+            print(f"  took {seconds:.1f} s: {launches.items[number].title}")
+        print(
+            f"{launches.name}: {'FAILED' if launches.failed else 'clean'} on {covered.total()} of the "
+            f"{wanted.total()} variants that have shared memory:",
+            ", ".join(f"{name} {covered[name]}/{count}" for name, count in sorted(wanted.items())),
+        )
+        if missed := sorted(wanted.keys() - covered):
+            print(f"FAILED: no variant of {', '.join(missed)} was checked. Raise --racecheck-seconds.")
+    return not launches.failed and not missed
 
 
 # In a worker.
-
-
-class _Allocation:
-    """Memory straight from the driver. The caching allocator's rounding and carving would hide overruns."""
-
-    dead: list[int] = []  # noqa: RUF012
-
-    def __init__(self, nbytes: int) -> None:
-        self.address = int(api.check(api.load().cuMemAlloc(max(nbytes, 1))))
-
-    def __del__(self) -> None:
-        self.dead.append(self.address)
-
-
-def _allocate(self: allocator.Allocator, nbytes: int, stream: Any) -> Buffer:
-    with self.context:
-        owner = _Allocation(nbytes)
-    return Buffer(owner.address, nbytes, self.device, owner, stream)
 
 
 def run(job: Job) -> None:
@@ -188,13 +260,8 @@ class _Thawer(pickle.Unpickler):
         return as_dtype(key) if isinstance(key, str) else self.operands[key]
 
 
-def work(claims: Path) -> int:
-    launched, parts, failures = set(), {}, 0
-    launch, plan = kernel.Launch.__call__, tuner._Search.plan
-
-    def noting_launch(self: kernel.Launch, *args: Any) -> None:
-        launched.add(self.kernel.name)
-        launch(self, *args)
+def call_runner(folder: Path) -> Callable[[Job], None]:
+    recorder, parts, plan = Recorder(folder), {}, tuner._Search.plan
 
     def noting_plan(self: tuner._Search) -> Any:
         found = plan(self)
@@ -202,36 +269,48 @@ def work(claims: Path) -> int:
             parts[self._problem] = found, self._context
         return found
 
+    def run_with_parts(job: Job) -> None:
+        recorder.call = job.title
+        run(job)
+        while parts:  # A composite's temporaries share a workspace, so each part runs apart too.
+            problem, (part, context) = parts.popitem()
+            scratch = Scratch(problem, context)
+            scratch.run(part)
+            scratch.keep_as_reference()
+            scratch.run(part)
+            scratch.distance()
+        (folder / f"{os.getpid()}.kernels").write_text(" ".join(recorder.launched))
+
+    recorder.install()
+    tuner._Search.plan = noting_plan
+    libraries.status = lambda library, context: libraries._Status(fault=f"{library} is not under test")
+    return run_with_parts
+
+
+def work(folder: Path, until: float | None) -> int:
     if not emulator.has_real_gpu():
         emulator.install()
-    allocator.Allocator.allocate = _allocate
-    kernel.Launch.__call__, tuner._Search.plan = noting_launch, noting_plan
-    libraries.status = lambda library, context: libraries._Status(fault=f"{library} is not under test")
-
-    for number, job in enumerate(pickle.loads((claims.parent / "jobs").read_bytes())):
+    Allocation.install()
+    runner, failures = call_runner(folder) if folder.name == "calls" else Saved.repeat, 0
+    if until:  # The signal ends the process even inside a kernel, and the tool then prints what it has found.
+        signal.setitimer(signal.ITIMER_REAL, max(until - time.time(), 0) + GRACE_SECONDS)
+    for number, item in enumerate(pickle.loads((folder / "items").read_bytes())):
+        start = time.time()
+        if until and start > until:
+            break
         try:
-            (claims / f"{number}.claimed").touch(exist_ok=False)
+            (folder / f"{number}.claimed").touch(exist_ok=False)
         except FileExistsError:
             continue
-        if claims.name == "racecheck" and not job.suits_racecheck:
-            continue
-        print(">", job.title, flush=True)
+        print("\n>", item.title, flush=True)
         try:
-            run(job)
-            while parts:  # A composite's temporaries share a workspace, so each part runs apart too.
-                problem, (part, context) = parts.popitem()
-                scratch = Scratch(problem, context)
-                scratch.run(part)
-                scratch.keep_as_reference()
-                scratch.run(part)
-                scratch.distance()
+            runner(item)
         except Exception as error:
-            print(*traceback.format_exception(error, limit=-3), flush=True)
+            print(*traceback.format_exception(error, limit=-3), sep="", flush=True)
             failures += 1
         cb.cuda.synchronize()  # After a fault on the device this raises, and other workers take the rest.
-        while _Allocation.dead:
-            api.check(api.load().cuMemFree(_Allocation.dead.pop()))
-        (claims / f"{os.getpid()}.kernels").write_text(" ".join(launched))
+        Allocation.free_the_dead()
+        (folder / f"{number}.done").write_text(f"{time.time() - start:.3f}")
     return min(failures, 1)
 
 
@@ -240,31 +319,27 @@ def main() -> int:
     parser.add_argument("--tools", nargs="+", choices=[*TOOLS, "none"], default=list(TOOLS))
     parser.add_argument("--workers", type=int, default=min(len(os.sched_getaffinity(0)), 16))
     parser.add_argument("-k", default="", metavar="TEXT", help="only the ops with this in their name")
+    parser.add_argument(
+        "--racecheck-seconds", type=float, default=55, metavar="SECONDS", help="0 for no limit (default: 55)"
+    )
     parser.add_argument("--worker", type=Path, help=argparse.SUPPRESS)
+    parser.add_argument("--until", type=float, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.worker:
-        return work(options.worker)
+        return work(options.worker, options.until)
     if set(options.tools) != {"none"} and not (shutil.which("compute-sanitizer") and emulator.has_real_gpu()):
         sys.exit("This needs a GPU, and compute-sanitizer on PATH. `--tools none` only runs the kernels.")
 
-    passed = True
-    with tempfile.TemporaryDirectory(prefix="cobia-sanitize-") as name:
-        folder, found = Path(name), jobs(options.k)
-        (folder / "jobs").write_bytes(pickle.dumps(found))
-        os.environ["COBIA_CACHE_DIR"] = str(folder / "cache")  # The first tool compiles for the second.
-        for tool in dict.fromkeys(options.tools):
-            start = time.monotonic()
-            clean, launched = check(tool, folder, options.workers)
-            count = sum(tool != "racecheck" or job.suits_racecheck for job in found)
-            missed = [] if options.k else sorted({file.stem for file in KERNELS.glob("*.cu")} - launched)
-            print(
-                f"{tool}: {'clean' if clean else 'FAILED'} on {count} calls and {len(launched)} kernel "
-                f"files ({time.monotonic() - start:.0f} s)",
-                flush=True,
-            )
-            if missed:
-                print(f"FAILED: no call launched {', '.join(missed)}. Add a sample that does.")
-            passed &= clean and not missed
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that `timeout` gets a summary too.
+    memcheck, racecheck = (tool if tool in options.tools else None for tool in TOOLS)
+    with tempfile.TemporaryDirectory(prefix="cobia-sanitize-", ignore_cleanup_errors=True) as name:
+        os.environ["COBIA_CACHE_DIR"] = str(Path(name, "cache"))  # The first pass compiles for the second.
+        try:
+            passed = run_calls(memcheck, Path(name), options)
+            if racecheck or "none" in options.tools:
+                passed &= run_launches(racecheck, Path(name), options)
+        except KeyboardInterrupt:
+            sys.exit("Interrupted.")
     return 0 if passed else 1
 
 
