@@ -1,4 +1,4 @@
-"""Run the tests, the sanitizer and the benchmark on a real GPU, and leave a report. A failure stops none."""
+"""Run the tests, the sanitizer, the soak and the benchmarks on a real GPU, and leave a report."""
 
 import argparse
 import contextlib
@@ -14,6 +14,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 MAX_WORKERS = 16  # Each has a CUDA context of its own on the one card.
 GRACE_SECONDS = 10
+STAGES = ("info", "tests", "sanitize", "soak", "bench", "capi")
 FIND_GPU = """
 import sys
 import cobia as cb
@@ -52,7 +53,9 @@ def stages(options: argparse.Namespace) -> list[Stage]:
         Stage("info", ["-m", "cobia", "info"], 60),
         Stage("tests", pytest, options.test_timeout),
         Stage("sanitize", ["tools/sanitize.py"], options.sanitize_timeout),
+        Stage("soak", ["tools/soak.py"], options.soak_timeout),
         Stage("bench", bench, options.bench_timeout),
+        Stage("capi", ["tools/bench_capi.py"], options.bench_timeout),
     ]
 
 
@@ -105,16 +108,19 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--report", type=Path, default=ROOT / "build" / "gpu-check", metavar="FOLDER")
     parser.add_argument("--test-timeout", type=float, default=300, metavar="SECONDS")
-    parser.add_argument("--sanitize-timeout", type=float, default=150, metavar="SECONDS")
+    parser.add_argument("--sanitize-timeout", type=float, default=180, metavar="SECONDS")
+    parser.add_argument("--soak-timeout", type=float, default=120, metavar="SECONDS")
     parser.add_argument("--bench-timeout", type=float, default=180, metavar="SECONDS")
+    parser.add_argument("--stages", nargs="+", choices=STAGES, default=STAGES)
     options = parser.parse_args()
     options.report = folder = options.report.resolve()
     folder.mkdir(parents=True, exist_ok=True)
-    for stale in ("info.log", "tests.log", "tests.xml", "sanitize.log", "bench.log", "bench.json"):
+    for stale in ("tests.xml", "bench.json", *(f"{name}.log" for name in STAGES)):
         (folder / stale).unlink(missing_ok=True)
 
     outcomes = []
-    for stage in [Stage("gpu", ["-c", FIND_GPU], 60), *stages(options)]:
+    chosen = [stage for stage in stages(options) if stage.name in options.stages]
+    for stage in [Stage("gpu", ["-c", FIND_GPU], 60), *chosen]:
         outcome = run(stage, folder)
         outcomes.append(outcome)
         (folder / "report.md").write_text(report(outcomes))  # At each stage, in case the next is cut short.
