@@ -59,3 +59,8 @@ def test_add_scale_set_and_transform(run, dtype):
     x[:, 2:5] = 1.5
     run.check(X, x)
     run.check(cudnn.transform_tensor(handle, X, gpu(0 * x, dtype, last=True), alpha=2), 2 * x)
+
+
+@dtypes
+def test_set_fills_a_dense_array(run, dtype):
+    run.check(cudnn.set_tensor(run.handle, gpu(np.zeros(IMAGE), dtype), -2.5), np.full(IMAGE, -2.5))

@@ -287,6 +287,17 @@ class Driver:
         event.capture, event.time = self._stream(stream).capture, time.perf_counter()
 
     @call
+    def cuEventRecordWithFlags(self, handle, stream, flags):
+        event = self._get(handle, Event)
+        require(flags == int(real.CUevent_record_flags.CU_EVENT_RECORD_EXTERNAL), "NOT_SUPPORTED")
+        require(self._stream(stream).capture, "ILLEGAL_STATE")
+
+        def record():
+            event.capture, event.time = None, time.perf_counter()
+
+        self._queue(stream, record)
+
+    @call
     def cuEventQuery(self, event):
         if capture := self._get(event, Event).capture:
             capture.ruin("CAPTURED_EVENT")
@@ -335,6 +346,15 @@ class Driver:
         require(key.name == "CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES", "NOT_SUPPORTED")
         require(function.static_shared + value <= ATTRIBUTES["MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"])
         function.shared_limit = value
+
+    @call
+    def cuLaunchKernelEx(self, config, handle, *parameters):
+        grid, block = ([getattr(config, f"{name}Dim{axis}") for axis in "XYZ"] for name in ("grid", "block"))
+        for attribute in config.attrs:
+            early = attribute.id.name == "CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION"
+            require(early and attribute.value.programmaticStreamSerializationAllowed, "NOT_SUPPORTED")
+        settings = *grid, *block, config.sharedMemBytes, config.hStream
+        Driver.cuLaunchKernel.__wrapped__(self, handle, *settings, *parameters)
 
     @call
     def cuLaunchKernel(self, handle, gx, gy, gz, bx, by, bz, shared, stream, separate_parameters, extra):

@@ -90,6 +90,8 @@ def test_whole_and_streamed_equal_transformers_past_the_window(tiny_mimi, device
 )
 def test_other_architectures(tmp_path, changes):
     reference = write_mimi(tmp_path, **TINY_MIMI | changes)
+    if (layer := reference.upsample.conv).kernel_size[0] != 2 * layer.stride[0]:
+        pytest.skip("this release of transformers resamples by 2 whatever the frame rate")
     model = cb.models.load(tmp_path, "cpu")
     compare(model, reference, noise(1, 7 * model.frame_size, changes.get("audio_channels", 1)))
 

@@ -85,6 +85,9 @@ class Backend(Protocol):
 
     def plan(self, problem: Problem) -> Plan: ...
 
+    def plan_each(self, plan: Callable[[Problem], Plan], problems: Sequence[Problem]) -> list[Plan]:
+        """`plan` of each problem, side by side if that saves time."""
+
     def explain(self, problem: Problem) -> list[Verdict]: ...
 
     def time(self, plan: Plan, problem: Problem) -> float:

@@ -59,12 +59,16 @@ def apply_all(op: Op, inputs: Sequence[Tensor]) -> list[Tensor]:
     backend, plan, outputs = _calls.get(key) or _prepare(key)
     stream = backend.current_stream()
     pointers = _addresses(inputs, backend, stream)
+    lent = state.lender is not None  # Otherwise two calls can be spared, and this is every op's path.
     results = []
     for spec, nbytes in outputs:
-        buffer = allocate(backend, stream, nbytes, spec)
+        buffer = allocate(backend, stream, nbytes, spec) if lent else backend.allocate(nbytes, stream)
         results.append(Tensor(buffer, buffer.address, spec))
         pointers.append(buffer.address)
-    launch(plan, pointers, backend, stream)
+    if lent or plan.workspace:
+        launch(plan, pointers, backend, stream)
+    else:
+        plan.run(pointers, 0, stream)
     return results
 
 
@@ -171,6 +175,15 @@ def plan_for(problem: Problem) -> Plan:
     if all(spec.numel == 0 for spec in problem.outputs):
         return Plan()
     return backend_for(problem.outputs[0].device).plan(lowered(problem))
+
+
+def plans_for(problems: Sequence[Problem]) -> dict[Problem, Plan]:
+    """For problems on one device, which may work on several at a time."""
+    distinct = list(dict.fromkeys(problems))
+    if not distinct:
+        return {}
+    backend = backend_for(distinct[0].outputs[0].device)
+    return dict(zip(distinct, backend.plan_each(plan_for, distinct), strict=True))
 
 
 def lowered(problem: Problem) -> Problem:

@@ -83,6 +83,9 @@ class CpuBackend:
     def plan(self, problem: Problem) -> Plan:
         return NumPyPlan(problem)
 
+    def plan_each(self, plan: Callable[[Problem], Plan], problems: Sequence[Problem]) -> list[Plan]:
+        return [plan(problem) for problem in problems]
+
     def explain(self, problem: Problem) -> list[Verdict]:
         plan = self.plan(problem)
         return [Verdict(plan.name, self.time(plan, problem), plan.workspace, plan.deterministic, chosen=True)]

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
@@ -19,6 +21,7 @@ from cobia.driver.allocator import allocator_for, follow
 from cobia.driver.context import Context, device_count, get_context
 from cobia.driver.streams import beside, current_stream, outside_capture
 
+_MOST_PLANNERS = 8
 _MOST_HOARDED = 32 << 20  # Bytes that trials may leave in our cache, when the work is in another's memory.
 
 
@@ -62,13 +65,34 @@ class CudaBackend:
     def plan(self, problem: Problem) -> Plan:
         if dispatch.is_in_foreign_capture():  # A race's threads would ruin it.
             problem = problem._replace(options=problem.options._replace(tune=False))
+        with self._hoarding_little(), self.context, self.outside_capture():
+            plan = self._tuner.plan(problem)
+        return plan if device_count() == 1 else _OnDevice(plan, self.context)
+
+    def plan_each(self, plan: Callable[[Problem], Plan], problems: Sequence[Problem]) -> list[Plan]:
+        """Compiling takes most of the time, and releases the GIL. Races still take turns on the GPU."""
+        stream = current_stream(self.context)
+        if len(problems) < 2 or stream.is_capturing():  # Other threads' calls could ruin the capture.
+            return [plan(problem) for problem in problems]
+
+        def on_stream(problem: Problem) -> Plan:
+            with stream:
+                return plan(problem)
+
+        pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_PLANNERS))
+        try:
+            with self._hoarding_little():
+                return list(pool.map(on_stream, problems))
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    @contextmanager
+    def _hoarding_little(self) -> Iterator[None]:
         allocator = allocator_for(self.context)
         reserved = allocator.reserved
-        with self.context, self.outside_capture():
-            plan = self._tuner.plan(problem)
+        yield
         if state.lender and allocator.reserved - reserved > _MOST_HOARDED and not state.lender.capturing:
             allocator.empty_cache()
-        return plan if device_count() == 1 else _OnDevice(plan, self.context)
 
     def plans(self, problem: Problem) -> Iterator[Plan]:
         """Every candidate that takes the problem, for tests to try in turn."""

@@ -10,7 +10,7 @@ from cobia.core.cache import BoundedCache
 from cobia.driver import disk_cache
 
 # Raise it when a stored name or recipe changes its meaning, or a new candidate should get a turn.
-VERSION = 1
+VERSION = 2
 
 _disk = disk_cache.DiskCache("tuning", VERSION)
 _memory: BoundedCache[tuple[object, str], Decision] = BoundedCache(4096)  # For when the disk is read-only.

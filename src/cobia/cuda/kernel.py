@@ -79,7 +79,8 @@ class KernelPlan(Plan):
         scalars = b"".join(packed + bytes(-len(packed) % 8) for packed in others) + last
         self.name = file
         try:
-            self._launch = Launch(load_kernel(context, source), grid, threads, len(operands), scalars, shared)
+            kernel = load_kernel(context, source)
+            self._launch = Launch(kernel, grid, threads, len(operands), scalars, shared, early=True).__call__
         except CudaError as error:
             raise KernelError(*error.args) from error
 

@@ -14,7 +14,7 @@ from cobia.cuda.registry import Candidate, Provider, Task, providers
 from cobia.ops.local_response import LocalResponse, LocalResponseBackward
 
 _LONGEST_HELD = 16  # Channels in a window.
-_RUN = 8
+_RUNS = (16, 8, 32)  # Channels a thread. More share more of their windows, and fewer fill the GPU sooner.
 
 
 @providers.register
@@ -23,18 +23,19 @@ def _(op: LocalResponse | LocalResponseBackward, problem: Problem) -> Sequence[P
 
 
 def local_response(task: Task) -> Iterator[Candidate]:
-    yield Candidate("local_response", partial(_plan, task))
-
-
-def _plan(task: Task) -> Plan:
-    op, specs = task.problem.op, task.problem.operands
+    op = task.problem.op
     norm = op.norm if isinstance(op, LocalResponseBackward) else op
     assert isinstance(norm, LocalResponse)
+    held = sum(norm.reach(task.problem.inputs[0].shape[1])) < _LONGEST_HELD
+    for run in _RUNS[: None if task.thorough else 1] if held else (1,):
+        yield Candidate(name := f"local_response of {run} channels", partial(_plan, task, name, norm, run))
+
+
+def _plan(task: Task, name: str, norm: LocalResponse, run: int) -> Plan:
+    op, specs = task.problem.op, task.problem.operands
     out = specs[-1]
     channels = out.shape[1]
     before, after = norm.reach(channels)
-    held = before + after < _LONGEST_HELD
-    run = _RUN if held else 1
     length = min(run, *(run_length(spec, spec.shape, spec.strides, 1) for spec in specs))
 
     # Threads follow the order of the output in memory.
@@ -46,7 +47,7 @@ def _plan(task: Task) -> Plan:
     sizes, steps = [*outer, ceil_div(channels, run), *inner], [spec.strides[1] for spec in specs]
     strides = [[*a, step * run, *b] for a, step, b in zip(outer_strides, steps, inner_strides, strict=True)]
     numbers = struct.pack("3d", norm.k, norm.alpha / norm.size, norm.beta)
-    return KernelPlan(
+    plan = KernelPlan(
         task.context,
         "local_response",
         specs,
@@ -55,7 +56,7 @@ def _plan(task: Task) -> Plan:
             "GRADIENT": op is not norm,
             "BEFORE": before,
             "AFTER": after,
-            "HELD": held,
+            "HELD": run > 1,
             "RUN": run,
             "VEC": length,
             "RANK": len(sizes),
@@ -65,3 +66,5 @@ def _plan(task: Task) -> Plan:
         params=[[numbers, prod(sizes), channels, divisors(sizes), strides, steps]],
         grid=ceil_div(prod(sizes), THREADS),
     )
+    plan.name = name
+    return plan

@@ -53,9 +53,9 @@ def norm(task: Task) -> Iterator[Candidate]:
     rows = Rows(task.context, task.problem.operands, operands["x"].ndim - 1)
     # A few rows cannot fill the GPU, and then more threads for each are what shortens the wait.
     shares = (1, 2, 4) if rows.count < task.context.sm_count else (4, 2, 8)
-    for teams in rows.teams(
-        shares if task.thorough else shares[:1], _MOST_HELD // (1 + op.addend), exact=True
-    ):
+    arrays = 1 + op.addend
+    choices = rows.teams(shares if task.thorough else shares[:1], _MOST_HELD // arrays, exact=True)
+    for teams in rows.with_shelves(choices, arrays):
         yield Candidate(
             f"row_norm {teams}",
             partial(rows.plan, "row_norm", teams, _constants(op, operands), epsilon=op.eps),

@@ -127,7 +127,7 @@ def _time(entries: Sequence[Entry], scratch: Scratch) -> None:
         entry.seconds = scratch.time(entry.plan, best)
 
     for entry in entries:
-        if (entry.seconds or 0) < 2 * best + 500e-6:  # A rough time may be mostly the host's.
+        if (entry.seconds or 0) < 2 * best + 30e-6:  # A rough time may be mostly that of the launch.
             _attempt_on_device(entry, time, scratch)
 
 

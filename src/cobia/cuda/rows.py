@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from math import prod
 from typing import NamedTuple
 
@@ -13,14 +13,17 @@ from cobia.cuda.kernel import Constant, KernelPlan, ceil_div, divisors, power_of
 from cobia.driver.context import Context
 
 _MOST_THREADS = 1024
+_RESERVED = 2048  # Bytes of shared memory, for the sums.
 
 
 class Teams(NamedTuple):
     size: int
     held: int  # Runs a thread, or 0 if they do not fit in registers.
+    shelved: int = 0  # Then so many runs of each array that is read again stay in shared memory,
+    shared: int = 0  # which takes so many bytes.
 
     def __str__(self) -> str:
-        return f"by {self.size} threads a row"
+        return f"by {self.size} threads a row" + f", {self.shared >> 10} KiB shelved" * bool(self.shelved)
 
 
 class Rows:
@@ -53,6 +56,17 @@ class Rows:
             found[size] = Teams(size, held if held <= most_held else 0)
         return iter(found.values())
 
+    def with_shelves(self, choices: Iterable[Teams], arrays: int) -> Iterator[Teams]:
+        """Each choice; and before it, if it has no room for a row of so many arrays, one that has more."""
+        for teams in choices:
+            whole_runs = self.length * self._operands[0].dtype.itemsize == 16
+            if not teams.held and whole_runs and self.threads(teams) == teams.size:
+                # Whole rounds of the team, in all of an SM's memory or else in the half that will do.
+                most = (self._context.max_shared - _RESERVED) // (16 * arrays * teams.size)
+                runs = teams.size * (most // 2 if self.runs <= most // 2 * teams.size else most)
+                yield teams._replace(shelved=runs, shared=16 * arrays * runs)
+            yield teams
+
     def threads(self, teams: Teams) -> int:
         return max(teams.size * (1 if self._along else 32), 128)
 
@@ -81,12 +95,14 @@ class Rows:
                 "TEAM": teams.size,
                 "VEC": self.length,
                 "HELD": teams.held,
+                "SHELVED": teams.shelved,
                 "FULL": teams.held * teams.size == self.runs,
                 "ALONG": self._along,
             },
             params=[[struct.pack("d", epsilon), self.count, self.runs, divisors(self._outer), self._strides]],
             grid=self.blocks(teams) if grid is None else grid,
             threads=self.threads(teams),
+            shared=teams.shared,
         )
         plan.name = f"{file} {teams}"
         return plan

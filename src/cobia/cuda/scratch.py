@@ -74,13 +74,12 @@ class Scratch:
                 self._fill(operand, 0)
 
     def run(self, plan: Plan) -> float:
-        """Compute the outputs. Returns a rough time, which includes the host's."""
+        """Compute the outputs. Returns a rough time."""
         work = self._work(plan, 1)
         work(self._stream)  # The first run loads code.
         for operand in self._outputs:
             self._fill(operand, 0xFF)  # NaN, wherever the plan fails to write.
-        seconds = self._seconds(work)
-        return min(seconds, self._seconds(work)) if seconds < 0.01 else seconds  # The host may have paused.
+        return self._seconds(work, 1)
 
     def wait(self) -> None:
         drain(self._stream)
@@ -104,14 +103,9 @@ class Scratch:
         return worst
 
     def time(self, plan: Plan, expected: float) -> float:
-        """The seconds a run takes back to back in a graph, where the host plays no part."""
+        """The seconds a run takes back to back."""
         repeats = max(min(int(_LOOP_SECONDS / max(expected, 1e-6)), 20), 1)
-        graph = graphs.capture(self._context, self._work(plan, repeats))
-        best = math.inf
-        for _ in range(3 if expected < 10 * _LOOP_SECONDS else 1):
-            graph.launch(self._stream)  # Keeps the GPU busy while the host queues the timed one.
-            best = min(best, self._seconds(graph.launch))
-        return best / repeats
+        return self._seconds(self._work(plan, repeats), 4 if expected < 10 * _LOOP_SECONDS else 1) / repeats
 
     def _work(self, plan: Plan, repeats: int) -> Callable[[Any], None]:
         pointers = [operand.address for operand in (*self._inputs, *self._outputs)]
@@ -125,13 +119,21 @@ class Scratch:
 
         return work
 
-    def _seconds(self, work: Callable[[Any], None]) -> float:
+    def _seconds(self, work: Callable[[Any], None], tries: int) -> float:
+        """The least of so many. Its events are in a graph, since other threads may hold up the host."""
         start, end = Event(self._context, timing=True), Event(self._context, timing=True)
-        start.record(self._stream)
-        work(self._stream)
-        end.record(self._stream)
-        end.synchronize()
-        return end.seconds_since(start)
+
+        def timed(stream: Any) -> None:
+            start.record_at_replay(stream)
+            work(stream)
+            end.record_at_replay(stream)
+
+        graph, best = graphs.capture(self._context, timed), math.inf
+        for _ in range(tries):
+            graph.launch(self._stream)
+            self.wait()
+            best = min(best, end.seconds_since(start))
+        return best
 
     def _allocate(self, specs: Sequence[Spec]) -> list[Operand]:
         allocate = allocator_for(self._context).allocate

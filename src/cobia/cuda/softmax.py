@@ -22,5 +22,6 @@ def softmax(task: Task) -> Iterator[Candidate]:
     op, inputs, _, _ = problem = task.problem
     assert isinstance(op, Softmax | SoftmaxBackward)
     rows = Rows(task.context, problem.operands, op.dim)
-    for teams in rows.teams((4, 2, 8) if task.thorough else (4,), _MOST_HELD // len(inputs)):
+    choices = rows.teams((4, 2, 8) if task.thorough else (4,), _MOST_HELD // len(inputs))
+    for teams in rows.with_shelves(choices, len(inputs)):
         yield Candidate(f"softmax {teams}", partial(rows.plan, "softmax", teams, {"LOG": op.log}))

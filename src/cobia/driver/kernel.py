@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import functools
 import itertools
 import math
 import struct
@@ -23,9 +22,14 @@ MAX_GRID = (2**31 - 1, 65535, 65535)
 MAX_BLOCK = (1024, 1024, 64)
 MAX_THREADS = 1024
 
-# cuLaunchKernel's `extra`: five words that point at the parameters and at their size, then that size.
+# A launch's `extra`: five words that point at the parameters and at their size, then that size.
 _EXTRA = struct.Struct("6Q")
 _BUFFER_POINTER, _BUFFER_SIZE, _END = 1, 2, 0
+# A CUlaunchConfig (grid, block, shared memory, stream, attributes and their number), then one attribute.
+_CONFIG = struct.Struct("7I2QI4x I4xI60x")
+_STREAM_OFFSET, _ATTRIBUTE_OFFSET = 32, 56
+_PROGRAMMATIC_STREAM_SERIALIZATION = 6
+_put_stream = struct.Struct("Q").pack_into
 
 
 class Kernel:
@@ -86,6 +90,7 @@ class Launch:
     """A kernel call with all but its addresses and its stream settled.
 
     The kernel's parameters are `pointers` addresses followed by `scalars`, which are already packed.
+    An `early` kernel may start before the one ahead of it has ended, and must wait for that by itself.
     """
 
     def __init__(
@@ -96,6 +101,7 @@ class Launch:
         pointers: int,
         scalars: bytes = b"",
         shared: int = 0,
+        early: bool = False,
     ) -> None:
         self.kernel = kernel
         self.grid = _dimensions(kernel, "grid", grid, MAX_GRID)
@@ -105,35 +111,38 @@ class Launch:
         kernel.allow_shared(shared)
         self._parameters = kernel.fit(bytes(8 * pointers) + scalars)
         self._pack = struct.Struct(f"{pointers}Q").pack_into
-        launch = kernel.context.guard(api.load().cuLaunchKernel)
-        self._launch = functools.partial(launch, kernel.function, *self.grid, *self.block, shared)
+        self._shared, self._early = shared, early and kernel.context.capability >= (9, 0)
+        self._launch, self._function = kernel.context.guard(api.load().cuLaunchKernelEx), kernel.function
         self._local = threading.local()  # The driver reads the parameters with the GIL released.
 
     def __call__(self, addresses: Sequence[int], stream: Stream) -> None:
         if api.forked:
             api.refuse_fork()
         try:
-            packet, extra = self._local.packet
+            packet, config, extra = self._local.packet
         except AttributeError:
-            packet, extra = self._local.packet = self._new_packet()
-        self._pack(packet, 0, *addresses)
-        (status,) = self._launch(stream.raw, 0, extra)
+            packet, config, extra = self._local.packet = self._new_packet()
+        _put_stream(packet, _STREAM_OFFSET, stream.handle)
+        self._pack(packet, _CONFIG.size, *addresses)
+        (status,) = self._launch(config, self._function, 0, extra)
         if status:
             raise CudaError(
                 f"cannot launch {self.kernel.name} on a grid of {self.grid} and blocks of {self.block}: "
                 f"{api.describe(api.load(), status)}"
             )
 
-    def _new_packet(self) -> tuple[bytearray, int]:
-        """This thread's parameters, followed by the `extra` that describes them; and the latter's address."""
+    def _new_packet(self) -> tuple[bytearray, Any, int]:
+        """This thread's configuration, parameters and `extra`, in one piece; and how to pass the two ends."""
         self.kernel.context.bind()
         size = len(self._parameters)
-        offset = size + -size % 8
-        packet = bytearray(self._parameters.ljust(offset + _EXTRA.size, b"\0"))
+        offset = _CONFIG.size + size + -size % 8
+        packet = bytearray((bytes(_CONFIG.size) + self._parameters).ljust(offset + _EXTRA.size, b"\0"))
         start = ctypes.addressof(ctypes.c_char.from_buffer(packet))
-        extra = start + offset
-        _EXTRA.pack_into(packet, offset, _BUFFER_POINTER, start, _BUFFER_SIZE, extra + 40, _END, size)
-        return packet, extra if size else 0
+        attributes = start + _ATTRIBUTE_OFFSET, int(self._early), _PROGRAMMATIC_STREAM_SERIALIZATION, 1
+        _CONFIG.pack_into(packet, 0, *self.grid, *self.block, self._shared, 0, *attributes)
+        extra, parameters = start + offset, start + _CONFIG.size
+        _EXTRA.pack_into(packet, offset, _BUFFER_POINTER, parameters, _BUFFER_SIZE, extra + 40, _END, size)
+        return packet, api.load().CUlaunchConfig(_ptr=start), extra if size else 0
 
 
 _kernels: BoundedCache[tuple[Context, Source], Kernel] = BoundedCache(2048)

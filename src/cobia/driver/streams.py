@@ -113,6 +113,13 @@ class Event:
         with self.context:
             check(api.load().cuEventRecord(self.raw, stream.raw))
 
+    def record_at_replay(self, stream: Stream) -> None:
+        """Make the recording a step of the graph that `stream` is capturing."""
+        driver = api.load()
+        external = int(driver.CUevent_record_flags.CU_EVENT_RECORD_EXTERNAL)
+        with self.context:
+            check(driver.cuEventRecordWithFlags(self.raw, stream.raw, external))
+
     def synchronize(self) -> None:
         with self.context:
             check(api.load().cuEventSynchronize(self.raw))

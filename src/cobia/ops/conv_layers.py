@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import lru_cache
 from operator import sub
 from typing import Any
 
@@ -143,6 +144,12 @@ def _geometry(
     return Geometry(strides, before, after, dilations, as_int(groups, "groups"))
 
 
+@lru_cache(256)
+def _square_layer(rank: int, stride: int, padding: int, dilation: int, groups: int) -> ConvLayer:
+    """Making the usual layer anew would be a tenth of a small call's time."""
+    return ConvLayer(_geometry(rank, None, stride, padding, dilation, groups))
+
+
 def _apply(
     layer: ConvLayer, input: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | None
 ) -> Tensor:
@@ -167,8 +174,11 @@ def _conv(rank: int) -> Any:
 
         The result is channels-last if the input is.
         """
-        geometry = _geometry(rank, weight.shape, stride, padding, dilation, groups)
-        return _apply(ConvLayer(geometry), input, weight, bias, out)
+        if type(stride) is type(padding) is type(dilation) is type(groups) is int:
+            layer = _square_layer(rank, stride, padding, dilation, groups)
+        else:
+            layer = ConvLayer(_geometry(rank, weight.shape, stride, padding, dilation, groups))
+        return _apply(layer, input, weight, bias, out)
 
     return public(conv, f"conv{rank}d")
 

@@ -90,7 +90,7 @@ class Formula:
         self.to_float = to_float
         self.selects = selects
         self.conditions = conditions
-        self._on_tensors = Apply(self)
+        self._on_tensors = _OnTensors(self)
 
     def __call__(self, *operands: Tensor | Number, out: Tensor | None = None) -> Tensor:
         if out is None and _ONLY_TENSORS.issuperset(map(type, operands)):  # The usual call, in less time.
@@ -137,6 +137,12 @@ class Apply(Pointwise):
         result = formula.body(*values)
         program = builder.finish([result if result.dtype is dtypes.bool else result.to(dtype)])
         return Lowered(Elementwise(program), inputs)
+
+
+class _OnTensors(Apply):
+    """A formula has just one, so its address will do for a hash. That takes no Python."""
+
+    __hash__ = object.__hash__
 
 
 def result_type(operands: Sequence[Spec | Number]) -> DType:

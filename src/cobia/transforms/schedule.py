@@ -31,7 +31,7 @@ class Schedule:
         bases = {storage: index for index, storage in enumerate(self.arguments + self.outputs)}
 
         problems = [_tuned(node.problem) for node in nodes]
-        plans = {problem: dispatch.plan_for(problem) for problem in dict.fromkeys(problems)}
+        plans = dispatch.plans_for(problems)
 
         lives: dict[Hashable, arena.Life] = {}
         for at, (node, problem) in enumerate(zip(nodes, problems, strict=True)):

@@ -22,6 +22,9 @@ inline float min_nan(float a, float b) {
   return a != a || b != b ? __uint_as_float(0x7fffffff) : a < b || (a == b && __builtin_signbit(a)) ? a : b;
 }
 
+inline void await_turn() {}
+inline void prefetch(const void*) {}
+
 inline void* dynamic_shared() { return emulator::dynamic_shared(); }
 
 inline float exp2_approx(float x) { return x < -126 ? 0 : exp2f(x); }

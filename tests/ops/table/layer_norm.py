@@ -52,6 +52,7 @@ RECORDS = [
             call(array(2, 3, 4, 5), (4, 5), array(4, 5), array(4, 5)),
             call(array(6, 40), (40,), array(40), array(40), remove_mean=False),
             call(array(24), (24,)),
+            call(array(2, 40000), (40000,), array(40000), array(40000)),  # Too wide for registers.
             call(array(0, 8), (8,), array(8), array(8)),
         ],
         [

@@ -2,6 +2,7 @@
 #include "generate.cuh"
 
 KERNEL(THREADS) arange(T* out, Exact start, Exact step, const Layout layout) {
+  await_turn();
   const Index first = thread_index() * VEC;
   Pack<Wide<T>, VEC> values;
 #pragma unroll

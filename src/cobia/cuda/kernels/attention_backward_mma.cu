@@ -67,6 +67,7 @@ INLINE void emit(T* row, int first, const float (&sums)[N][4], int r, float fact
 
 KERNEL(THREADS) attention_backward_mma(const Operands operands, const Gradients gradients, const Params p,
                                        const GradientStrides g, const float scale) {
+  await_turn();
   Shared& shared = *static_cast<Shared*>(dynamic_shared());
   const Pass<OWNED> pass(operands, gradients, p, g);
   const Span others = pass.others();

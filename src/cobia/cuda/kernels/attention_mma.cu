@@ -124,6 +124,7 @@ struct Warp {
 };
 
 KERNEL(THREADS) attention_mma(const Operands operands, const Params p, const float scale) {
+  await_turn();
   const Block<ROWS, WIDTH, KEYS> block(operands, p);
   Warp warp(block);
   const Span keys = block.keys();

@@ -22,17 +22,23 @@ KERNEL(THREADS, 512 / THREADS) gemv(const T* __restrict__ a, const T* __restrict
   const Index top = TILED ? Index(blockIdx.y) * ROWS : 0;
   const auto row = [&](int m) { return TILED ? min(top + m, p.rows - 1) : Index(m); };
   if (TILED) a += Index(blockIdx.z) * p.batch_stride;
+  // A spare load is cheaper than a branch.
+  const auto weight = [&](int n, Index run) {
+    return b + min(first + n, p.columns - 1) * p.b_stride + min(run, p.runs - 1) * VEC;
+  };
+
+  // Memory would idle while the small kernels before this one run.
+#pragma unroll
+  for (int i = 0; i < AHEAD * COLUMNS; ++i) prefetch(weight(i % COLUMNS, member + i / COLUMNS * TEAM));
+  await_turn();
 
   Acc sums[ROWS][COLUMNS] = {};
   for (Index start = member; start < p.runs; start += AHEAD * TEAM) {
     Vector<T, VEC> weights[AHEAD][COLUMNS];
 #pragma unroll
     for (int step = 0; step < AHEAD; ++step) {
-      const Index run = min(start + step * TEAM, p.runs - 1);  // A spare load is cheaper than a branch.
 #pragma unroll
-      for (int n = 0; n < COLUMNS; ++n) {
-        weights[step][n] = fetch<VEC>(b + min(first + n, p.columns - 1) * p.b_stride + run * VEC);
-      }
+      for (int n = 0; n < COLUMNS; ++n) weights[step][n] = fetch<VEC>(weight(n, start + step * TEAM));
     }
     Vector<T, VEC> rows[AHEAD][ROWS];
 #pragma unroll

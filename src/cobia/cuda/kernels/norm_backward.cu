@@ -6,6 +6,7 @@
 #include "rows.cuh"
 
 constexpr int SLOTS = HELD ? HELD : 1;
+constexpr int AHEAD = 3;  // Rows on their way. Registers have room for one, which would not keep memory busy.
 
 struct Inputs {
   Row row;
@@ -39,22 +40,27 @@ INLINE void write_part(const Params& p, const Pack<Acc, VEC> (&sums)[SLOTS]) {
 }
 
 KERNEL(THREADS, BLOCKS) norm_backward(const Params p) {
+  await_turn();
   const Index stride = Index(gridDim.x) * TEAMS;
   const Share<WEIGHT, Parameter> weight(Row(p, 0), 1);
+  const Acc per_element = 1 / Row(p, 0).length();
   Pack<Acc, VEC> d_weight[SLOTS] = {}, d_bias[SLOTS] = {};
 
   Inputs next(p, first_row());
   for (Index index = first_row(); index - team() < p.rows; index += stride) {
     const Inputs now = next;
     next = Inputs(p, index + stride);  // In flight while this row is reduced.
+    if constexpr (HELD > 0) Row(p, index + AHEAD * stride).expect<X, DY>();
     const Row& row = now.row;
     const auto deviation = [&](At at) { return (ABOUT_MEAN ? now.x[at] - now.mean : now.x[at]) * now.rstd; };
     const auto normalized = [&](At at) { return CENTER ? deviation(at) : now.x[at] * now.rstd; };
     const auto scaled = [&](At at) { return now.dy[at] * weight[at]; };
 
-    Acc through_mean = 0;
-    if constexpr (CENTER) through_mean = row.sum(scaled) / row.length();
-    const Acc through_spread = row.sum([&](At at) { return scaled(at) * normalized(at); }) / row.length();
+    const auto product = [&](At at) { return scaled(at) * normalized(at); };
+    Pack<Acc, 2> sums = {};
+    if constexpr (CENTER) sums = row.sums(scaled, product);
+    else sums[1] = row.sum(product);
+    const Acc through_mean = sums[0] * per_element, through_spread = sums[1] * per_element;
     row.write<DX>([&](At at) { return (scaled(at) - through_mean - deviation(at) * through_spread) * now.rstd; });
     if ((D_WEIGHT >= 0 || D_BIAS >= 0) && row.exists) {
       row.for_each([&](At at) {
@@ -62,7 +68,7 @@ KERNEL(THREADS, BLOCKS) norm_backward(const Params p) {
         d_bias[at.slot][at.i] += now.dy[at];
       });
     }
-    if constexpr (!CENTER && (TEAM > 32 || !ALONG)) __syncthreads();  // A second sum would be that barrier.
+    if constexpr (TEAM > 32 || !ALONG) __syncthreads();  // The next sums take the place of these.
   }
   write_part<D_WEIGHT>(p, d_weight);
   write_part<D_BIAS>(p, d_bias);

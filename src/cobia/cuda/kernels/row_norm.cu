@@ -9,9 +9,10 @@
 constexpr bool EARLY = HELD == 1 || HELD == 2;
 
 KERNEL(THREADS) row_norm(const Params p) {
+  await_turn();
   const Row row(p, first_row());
-  const Share<X> input(row);
-  const Share<ADDEND> addend(row, 0);
+  const Share<X> input(row, Shelf{0});
+  const Share<ADDEND> addend(row, Shelf{1});
   const Share<WEIGHT, Parameter, EARLY> weight(row, 1);
   const Share<BIAS, Parameter, EARLY> bias(row, 0);
   const auto x = [&](At at) { return ADDEND < 0 ? input[at] : fn::cast<T>(input[at] + addend[at]); };

@@ -3,6 +3,7 @@
 // T: the dtype. ARRAYS: how many operands there are. OUTER: dimensions besides the row's.
 // TEAM: threads a row. VEC: elements in a run, which is one load.
 // HELD: runs a thread, which stay in registers; 0 if rows are too wide for that, and are read at each pass.
+// SHELVED: so many runs of a wider row stay in shared memory. If it is not 0, a run is 16 bytes.
 // FULL: whether a row is exactly that many runs for each thread.
 // ALONG: whether a warp lies along a row; if not, it lies across neighbouring rows.
 #pragma once
@@ -24,6 +25,11 @@ struct At {
   int slot;  // Which of its runs.
   Index run;
   int i;
+};
+
+// A place in shared memory for SHELVED runs.
+struct Shelf {
+  int number;
 };
 
 INLINE int member() { return ALONG ? threadIdx.x % TEAM : threadIdx.x / TEAMS; }
@@ -68,16 +74,30 @@ class Row {
     });
   }
 
+  // Starts to bring the thread's runs of these operands into L2.
+  template <int... A>
+  INLINE void expect() const {
+    if (exists) for_each_run([&](int, Index run) { (prefetch(start<A, T>() + run * step<A>()), ...); });
+  }
+
   // Folds term(at) over the row. The whole team gets the result.
   template <class Fold, class Term>
   INLINE Acc reduce(Acc start, Fold fold, Term term) const {
     Acc result = start;
     for_each([&](At at) { result = fold(result, term(at)); });
-    return share(result, fold);
+    return share(splat<1>(result), fold)[0];
   }
 
   template <class Term>
   INLINE Acc sum(Term term) const { return reduce(Acc(0), [](Acc a, Acc b) { return a + b; }, term); }
+
+  // Sums that share their barrier.
+  template <class First, class Second>
+  INLINE Pack<Acc, 2> sums(First first, Second second) const {
+    Pack<Acc, 2> totals = {};
+    for_each([&](At at) { totals[0] += first(at), totals[1] += second(at); });
+    return share(totals, [](Acc a, Acc b) { return a + b; });
+  }
 
   // Writes term(at) to operand A.
   template <int A, class Term>
@@ -103,20 +123,23 @@ class Row {
   Pack<Index, OUTER> at;
 
   // Combines the members' values: by shuffles within a warp, and through shared memory between warps.
-  template <class Fold>
-  INLINE static Acc share(Acc value, Fold fold) {
+  template <int N, class Fold>
+  INLINE static Pack<Acc, N> share(Pack<Acc, N> values, Fold fold) {
     constexpr int LANES = !ALONG ? 1 : TEAM < 32 ? TEAM : 32, PARTS = TEAM / LANES;
 #pragma unroll
-    for (int mask = LANES / 2; mask; mask /= 2) value = fold(value, __shfl_xor_sync(~0u, value, mask));
-    if constexpr (PARTS > 1) {
-      __shared__ Acc parts[PARTS][TEAMS];
-      if (member() % LANES == 0) parts[member() / LANES][team()] = value;
-      __syncthreads();  // Each call has an array of its own, so only a loop needs a second barrier.
-      value = parts[0][team()];
+    for (int i = 0; i < N; ++i) {
 #pragma unroll
-      for (int part = 1; part < PARTS; ++part) value = fold(value, parts[part][team()]);
+      for (int mask = LANES / 2; mask; mask /= 2) values[i] = fold(values[i], __shfl_xor_sync(~0u, values[i], mask));
     }
-    return value;
+    if constexpr (PARTS > 1) {
+      __shared__ Pack<Acc, N> parts[PARTS][TEAMS];
+      if (member() % LANES == 0) parts[member() / LANES][team()] = values;
+      __syncthreads();  // Each call has an array of its own, so only a loop needs a second barrier.
+      values = parts[0][team()];
+#pragma unroll
+      for (int i = N; i < PARTS * N; ++i) values[i % N] = fold(values[i % N], parts[i / N][team()][i % N]);
+    }
+    return values;
   }
 };
 
@@ -124,6 +147,7 @@ class Row {
 template <int A, class E = T, bool KEEP = (HELD > 0)>
 class Share {
   const E* data;
+  E* shelf = nullptr;
   Index step;
   mutable Vector<E, VEC> held[KEEP ? HELD : 1];
 
@@ -131,9 +155,23 @@ class Share {
   INLINE explicit Share(const Row& row, Acc = 0) : data(row.start<A, const E>()), step(row.step<A>()) {
     if constexpr (KEEP) row.for_each_run([&](int slot, Index run) { held[slot] = fetch<VEC>(data + run * step); });
   }
+  // For an operand that is read at several passes. A thread reads only what it has copied, so it needs no barrier.
+  INLINE Share(const Row& row, Shelf place) : Share(row) {
+    if constexpr (SHELVED > 0) {
+      shelf = static_cast<E*>(dynamic_shared()) + place.number * SHELVED * VEC;
+      for (Index run = member(); run < min(row.p->runs, Index(SHELVED)); run += TEAM) {
+        start_copy(shelf + run * VEC, data + run * step, true);
+      }
+      for (Index run = SHELVED + member(); run < min(row.p->runs, Index(2 * SHELVED)); run += TEAM) {
+        prefetch(data + run * step);
+      }
+      commit_copies();
+      await_copies<0>();
+    }
+  }
   // A run's elements must be asked for in order.
   INLINE Acc operator[](At at) const {
-    if (!KEEP && at.i == 0) held[0] = fetch<VEC>(data + at.run * step);
+    if (!KEEP && at.i == 0) held[0] = fetch<VEC>((shelf && at.run < SHELVED ? shelf : data) + at.run * step);
     return held[KEEP ? at.slot : 0].get(at.i);
   }
 };
@@ -145,5 +183,6 @@ class Share<-1, E, KEEP> {
 
  public:
   INLINE Share(const Row&, Acc value) : value(value) {}
+  INLINE Share(const Row&, Shelf) : value(0) {}
   INLINE Acc operator[](At) const { return value; }
 };

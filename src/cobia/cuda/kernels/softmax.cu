@@ -8,16 +8,17 @@ INLINE Acc exponential(Acc x) {
 }
 
 KERNEL(THREADS) softmax(const Params p) {
+  await_turn();
   const Row row(p, first_row());
   if constexpr (ARRAYS == 2) {
-    const Share<0> x(row);
+    const Share<0> x(row, Shelf{0});
     const Acc top = row.reduce(-infinity<Acc>(), [](Acc a, Acc b) { return fmax(a, b); }, [&](At at) { return x[at]; });
     const Acc total = row.sum([&](At at) { return exponential(x[at] - top); });
     const Acc scale = LOG ? log(total) : 1 / total;
     row.write<1>([&](At at) { return LOG ? x[at] - top - scale : exponential(x[at] - top) * scale; });
   } else {
-    const Share<0> y(row);
-    const Share<1> dy(row);
+    const Share<0> y(row, Shelf{0});
+    const Share<1> dy(row, Shelf{1});
     const Acc total = row.sum([&](At at) { return LOG ? dy[at] : y[at] * dy[at]; });
     row.write<ARRAYS - 1>([&](At at) { return LOG ? dy[at] - exponential(y[at]) * total : y[at] * (dy[at] - total); });
   }

@@ -2,6 +2,7 @@
 #include "topk.cuh"
 
 KERNEL(THREADS) topk_ranks(const Rows rows, const Divisor length) {
+  await_turn();
   Index number = thread_index();
   const Index index = length.peel(number);
   if (number >= rows.count) return;

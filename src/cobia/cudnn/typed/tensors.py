@@ -6,9 +6,7 @@ from collections.abc import Sequence
 from ctypes import c_int
 from typing import Any
 
-import numpy as np
-
-from cobia.core.arguments import as_dims, as_float
+from cobia.core.arguments import as_dims
 from cobia.core.arrays import Array
 from cobia.core.dtypes import DType, float32, int32
 from cobia.core.errors import ArgumentError
@@ -141,8 +139,8 @@ def scale_tensor(handle: Handle, out: Array, alpha: float) -> Array:
 def set_tensor(handle: Handle, out: Array, value: float) -> Array:
     with Call(handle, "set_tensor", Layout.STRIDED) as call:
         out = call.input("out", out, written=True)
-        element = np.array(as_float(value, "value"), out.dtype.numpy)  # Unlike a factor, it has this dtype.
-        call.launch(raw.cudnnSetTensor, out, element.tobytes())
+        # cuDNN's manual asks for an element of the array's dtype, but for 16 bits it reads a float.
+        call.launch(raw.cudnnSetTensor, out, call.factor(value, "value"))
         return call.leave(out)
 
 
