@@ -1,14 +1,23 @@
 """The commands, as a user sees them."""
 
+import argparse
+import os
 import re
+import shutil
+import signal
+import subprocess
+import sys
+from importlib import metadata
 
 import pytest
 
 import cobia as cb
-from cobia.cli import main
+from cobia import cli
+from cobia.cli import info, main
 from tests.models.checkpoints import (
     PHOTO,
     TINY,
+    edit_json,
     real_llama,
     real_resnet,
     write_llama,
@@ -98,9 +107,18 @@ def test_a_model_of_the_wrong_kind(tiny, talker, capsys):
         (["classify"], "PHOTO"),
         (["classify", "a.jpg", "--top", "0"], "positive"),
         (["classify", "a.jpg", "--dtype", "int8"], "int8"),
-        (["classify", "a.jpg", "--device", "tpu"], "unknown device"),
-        (["classify", "a.jpg", "--device", "cuda:99"], "cuda:99"),
-        (["classify", "a.jpg", "--model", "./absent"], "does not exist"),
+        (["classify", str(PHOTO), "--device", "tpu"], "unknown device"),
+        (["classify", str(PHOTO), "--device", "cuda:99"], "cuda:99"),
+        (["classify", str(PHOTO), "--model", "./absent"], "does not exist"),
+        (["classify", "absent.jpg", "--model", "./absent"], "absent.jpg does not exist"),
+        (["classify", str(PHOTO), "--model", str(PHOTO)], "is not a folder"),
+        (["classify", str(PHOTO), "--model", str(PHOTO.parent)], "has no config.json"),
+        (["info", "one\ntwo"], "unrecognized"),
+        (["cache", "wipe"], "'clear'"),
+        (["cache", "clear", ".."], "'kernels'"),
+        (["generate", "Hi", "--model", "./absent", "--temperature", "nan"], "temperature must be"),
+        (["generate", "Hi", "--model", "./absent", "--top-p", "2"], "top_p must be"),
+        (["generate", "Hi", "--seed", "9" * 30], "64 bits"),
         (["generate"], "PROMPT"),
         (["generate", "Hi", "--raw", "--system", "Be brief"], "not allowed with"),
         (["generate", "Hi", "--max-tokens", "-1"], "positive"),
@@ -108,7 +126,7 @@ def test_a_model_of_the_wrong_kind(tiny, talker, capsys):
         (["bench", "--json", "absent/out.json"], "cannot write"),
         (["bench", "--plot", "chart.doc"], ".png"),
     ],
-    ids=str,
+    ids=lambda value: str(value).replace(str(PHOTO.parent), "examples"),
 )
 def test_a_mistake_gives_one_line(capsys, arguments, message):
     try:
@@ -129,7 +147,7 @@ def test_info(capsys):
     found = findings(capsys.readouterr().out)
     assert found["cobia"].startswith(cb.__version__)
     assert "compute capability" in found["cuda:0"]
-    assert re.match(r"13\.\d+ at .*nvrtc", found["NVRTC"])
+    assert re.match(r"1[23]\.\d+ at .*nvrtc", found["NVRTC"])
 
 
 def test_info_without_the_cuda_extra(run_python):
@@ -137,7 +155,7 @@ def test_info_without_the_cuda_extra(run_python):
     found = findings(result.stdout)
     assert found["Default device"] == "cpu"
     for title in ("Driver", "NVRTC", "cuBLASLt", "cuDNN"):
-        assert re.match("missing: .*pip install", found[title])
+        assert re.match("missing: .*pip install.*cuda12", found[title])
 
 
 def test_info_outlives_a_broken_library(capsys, monkeypatch):
@@ -146,3 +164,80 @@ def test_info_outlives_a_broken_library(capsys, monkeypatch):
     found = findings(capsys.readouterr().out)
     assert found["cuDNN"].startswith("broken: ZeroDivisionError")
     assert "Cache" in found
+
+
+@pytest.mark.parametrize(
+    ("wheels", "wanted"),
+    [
+        ({"torch": "2.13.0+cpu"}, "no wheel"),
+        ({"cuda-bindings": "12.9.4", "torch": "2.11.0+cu128"}, "CUDA 12: cuda-bindings, torch"),
+        (
+            {"cuda-bindings": "13.0.3", "cupy-cuda12x": "14.0.0"},
+            "mixed: CUDA 12: cupy-cuda12x; CUDA 13: cuda-b",
+        ),
+        (
+            {"nvidia-cudnn-cu12": "9.19.0", "torch": "2.11.0"},
+            "mixed: CUDA 12: nvidia-cudnn-cu12; CUDA 13: torch",
+        ),
+    ],
+)
+def test_info_names_wheels_for_different_cudas(monkeypatch, wheels, wanted):
+    def version(name):
+        if name not in wheels:
+            raise metadata.PackageNotFoundError(name)
+        return wheels[name]
+
+    monkeypatch.setattr(metadata, "version", version)
+    monkeypatch.setattr(
+        metadata, "requires", lambda name: [] if "+" in wheels[name] else ["nvidia-cudnn-cu13"]
+    )
+    assert info._builds().startswith(wanted)
+
+
+@pytest.mark.parametrize("command", cli._COMMANDS)
+def test_help_explains_every_argument(command, capsys):
+    parser = argparse.ArgumentParser()
+    cli._COMMANDS[command].configure(parser)
+    assert [action.dest for action in parser._actions if not action.help] == []
+    with pytest.raises(SystemExit, match="0"):
+        main([command, "--help"])
+    assert capsys.readouterr().out.startswith(f"usage: cobia {command}")
+
+
+def test_a_label_cannot_command_the_terminal(tiny, tmp_path, capsys):
+    folder = shutil.copytree(tiny, tmp_path / "model")
+    edit_json(folder / "config.json", id2label=dict.fromkeys("01234", "\x1b[2J\ncat"))
+    assert main(["classify", str(PHOTO), "--model", str(folder), "--device", "cpu", "--top", "1"]) == 0
+    assert capsys.readouterr().out.endswith("%  \\x1b[2J cat\n")
+
+
+def start(*arguments, **streams):
+    command = [sys.executable, "-m", "cobia", *map(str, arguments)]
+    env = os.environ | NO_GPU | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    return subprocess.Popen(command, env=env, stderr=subprocess.PIPE, **streams)
+
+
+@pytest.mark.parametrize("command", ["info", "cache", "bench --list", "classify {photo} --model {tiny}"])
+def test_a_closed_pipe_ends_it_in_silence(command, tiny):
+    reader, writer = os.pipe()
+    os.close(reader)
+    process = start(*(word.format(photo=PHOTO, tiny=tiny) for word in command.split()), stdout=writer)
+    os.close(writer)
+    assert (process.communicate()[1], process.returncode) == (b"", 1)
+
+
+def test_a_full_disk_gives_one_line():
+    with open("/dev/full", "w") as full:
+        process = start("cache", stdout=full)
+    (line,) = process.communicate()[1].splitlines()
+    assert (b"No space left" in line, process.returncode) == (True, 1)
+
+
+def test_ctrl_c_gives_no_traceback(talker):
+    # A background job inherits SIGINT as ignored, and a handler is reset to the default by exec.
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    process = start("generate", "Hi", "--model", talker, "--max-tokens", 2000, stdout=subprocess.PIPE)
+    signal.signal(signal.SIGINT, previous)
+    os.read(process.stdout.fileno(), 1)
+    process.send_signal(signal.SIGINT)
+    assert (len(process.communicate()[1].splitlines()), process.returncode) == (1, 130)

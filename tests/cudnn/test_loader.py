@@ -251,6 +251,13 @@ def test_windows_takes_the_newest_build_for_our_cuda(windows, winner, loser):
     assert found() == (newest, "ProgramFiles")
 
 
+def test_windows_follows_the_cuda_of_the_bindings(windows, monkeypatch):
+    monkeypatch.setattr("cuda.bindings.__version__", "12.9.4")
+    windows.install(f"{INSTALLS}/v9.30/bin/13.1")
+    ours = windows.install(f"{INSTALLS}/v9.19/bin/12.9")
+    assert found() == (ours, "ProgramFiles")
+
+
 @pytest.mark.parametrize("folder", ["chosen/bin", WHEEL, f"{INSTALLS}/v9.19/bin/13.1/x64"])
 def test_windows_parts_are_sought_beside_the_dispatcher_first(windows, folder):
     other = os.path.dirname(windows.install("on-path", name="cudnn_ops64_9.dll"))

@@ -30,6 +30,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--from", dest="saved", type=Path, metavar="FILE", help="show or plot what --json wrote; run nothing"
     )
     parser.add_argument("--list", action="store_true", help="show the cases and their shapes, and stop")
+    parser.epilog = "With no FILTER every case runs, which takes minutes. Example: cobia bench conv --quick"
 
 
 def run(arguments: argparse.Namespace) -> int:

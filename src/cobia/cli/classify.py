@@ -3,20 +3,30 @@
 from __future__ import annotations
 
 import argparse
+import os
 
 import cobia as cb
 from cobia.cli.loading import add_model_arguments, describe, load_model, positive
-from cobia.cli.messages import complain
+from cobia.cli.messages import complain, one_line
 from cobia.core.errors import Error
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("photos", nargs="+", metavar="PHOTO")
+    parser.add_argument(
+        "photos", nargs="+", metavar="PHOTO", help="a picture file: JPEG, PNG or another that Pillow reads"
+    )
     add_model_arguments(parser, "microsoft/resnet-50")
     parser.add_argument("--top", type=positive, default=5, metavar="N", help="labels to show (%(default)s)")
+    parser.epilog = (
+        "The model is a ResNet, and is downloaded at first use. Example: cobia classify cat.jpg --top 3"
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
+    if not any(map(os.path.exists, arguments.photos)):  # Not worth a download.
+        for photo in arguments.photos:
+            complain(f"{photo} does not exist")
+        return 1
     model = load_model(arguments, "preprocess", "an image classifier")
     print(describe(arguments, model))
     classifier = cb.compile(lambda pixels: cb.softmax(model(pixels)[0], -1, cb.float32), freeze=True)
@@ -29,7 +39,7 @@ def run(arguments: argparse.Namespace) -> int:
             status = 1
             continue
         probabilities = classifier(cb.asarray(pixels, device=model.device)).numpy()
-        print(photo)
+        print(one_line(photo))
         for index in (-probabilities).argsort(kind="stable")[: arguments.top]:
-            print(f"  {probabilities[index]:6.1%}  {model.labels[index]}")
+            print(f"  {probabilities[index]:6.1%}  {one_line(model.labels[index])}")
     return status

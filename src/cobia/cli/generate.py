@@ -10,10 +10,11 @@ from collections.abc import Iterable, Iterator
 
 import cobia as cb
 from cobia.cli.loading import add_model_arguments, describe, load_model, positive
+from cobia.cli.messages import harmless
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("prompt", metavar="PROMPT")
+    parser.add_argument("prompt", metavar="PROMPT", help="what to say to the model, in quotes")
     add_model_arguments(parser, "HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument(
         "--max-tokens", type=positive, default=256, metavar="N", help="stop after this many (%(default)s)"
@@ -27,10 +28,18 @@ def configure(parser: argparse.ArgumentParser) -> None:
     form = parser.add_mutually_exclusive_group()
     form.add_argument("--system", metavar="TEXT", help="the chat's system message")
     form.add_argument("--raw", action="store_true", help="continue the prompt, with no chat template")
+    parser.epilog = (
+        "The model is a Llama, a Mistral or a Qwen2, and is downloaded at first use. "
+        "--top-k and --top-p apply at a temperature above 0. "
+        'Example: cobia generate "Name a fish." --temperature 0.7 --top-k 50'
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
+    from cobia.models.sampling import check_sampling
+
     cb.manual_seed(secrets.randbits(63) if arguments.seed is None else arguments.seed)
+    check_sampling(arguments.temperature, arguments.top_k, arguments.top_p, 1)  # Before any download.
     model = load_model(arguments, "generate", "a language model")
     if arguments.raw:
         prompt = model.tokenizer.encode(arguments.prompt)
@@ -43,9 +52,10 @@ def run(arguments: argparse.Namespace) -> int:
         prompt, arguments.max_tokens, arguments.temperature, arguments.top_k, arguments.top_p
     )
     print(describe(arguments, model), file=sys.stderr)
+    on_terminal = sys.stdout and sys.stdout.isatty()
     began, arrivals = time.perf_counter(), list[float]()
     for piece in model.tokenizer.stream(_timed(tokens, arrivals), after=prompt if arguments.raw else ()):
-        print(piece, end="", flush=True)
+        print(harmless(piece) if on_terminal else piece, end="", flush=True)
     print()
     print(_summary(len(prompt), began, arrivals), file=sys.stderr)
     return 0

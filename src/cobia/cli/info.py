@@ -6,6 +6,7 @@ import argparse
 import contextlib
 import os
 import platform
+import re
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -17,7 +18,8 @@ import cobia as cb
 from cobia.cli.messages import one_line
 from cobia.core.errors import Error, LibraryError
 
-_CUDA, _MODELS = (f'`pip install ".[{extra}]"` in a clone' for extra in ("cuda", "models"))
+_CUDA = '`pip install ".[cuda]"` in a clone, or ".[cuda12]" beside a CuPy or PyTorch for CUDA 12'
+_MODELS = '`pip install ".[models]"` in a clone'
 _PACKAGES = {  # What each is for, and how to get it.
     "ml_dtypes": ("bfloat16 in NumPy", "`pip install ml_dtypes`"),
     "cuda-bindings": ("the GPU", _CUDA),
@@ -30,6 +32,17 @@ _PACKAGES = {  # What each is for, and how to get it.
     "torch": ("the peer in `cobia bench`", "`pip install torch`"),
     "matplotlib": ("`cobia bench --plot`", "`pip install matplotlib`"),
 }
+_BUILT_FOR_ONE_CUDA = (
+    "cuda-bindings",
+    "nvidia-cuda-nvrtc",
+    "nvidia-cuda-nvrtc-cu12",
+    "nvidia-cudnn-cu12",
+    "nvidia-cudnn-cu13",
+    "cupy-cuda12x",
+    "cupy-cuda13x",
+    "torch",
+)
+_CUDA_MAJOR = re.compile(r"(?:[-+]cu|-cuda|(?:bindings|nvrtc)==)(1\d)")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -67,6 +80,7 @@ def _probes() -> Iterator[tuple[str, Callable[[], str]]]:
     yield "Default device", lambda: "cuda" if cb.cuda.is_available() else "cpu"
     for title, find in _LIBRARIES.items():
         yield title, partial(_library, find)
+    yield "CUDA builds", _builds
     for name in _PACKAGES:
         yield name, partial(_package, name)
     yield "Cache", _cache
@@ -146,6 +160,24 @@ def _package(name: str) -> str:
         return metadata.version(name)
     except metadata.PackageNotFoundError:
         return "missing: for {}, run {}".format(*_PACKAGES[name])
+
+
+def _builds() -> str:
+    """One process should load one CUDA. This reads the wheels' records, since importing PyTorch is slow."""
+    from importlib import metadata
+
+    majors: dict[str, list[str]] = {}
+    for name in _BUILT_FOR_ONE_CUDA:
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            version = metadata.version(name)
+            # PyTorch from PyPI says it only by what it requires.
+            clues = " ".join([f"{name}=={version}", *(metadata.requires(name) or ())])
+            if found := _CUDA_MAJOR.search(clues if name == "torch" else f"{name}=={version}"):
+                majors.setdefault(found[1], []).append(name)
+    summary = "; ".join(f"CUDA {major}: {', '.join(names)}" for major, names in sorted(majors.items()))
+    if len(majors) > 1:
+        return f"mixed: {summary}. Use a new environment, with `cuda12` for CUDA 12 or `cuda` for CUDA 13"
+    return summary or "no wheel for CUDA is installed"
 
 
 def _cache() -> str:

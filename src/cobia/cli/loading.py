@@ -15,7 +15,9 @@ def add_model_arguments(parser: argparse.ArgumentParser, default: str) -> None:
     )
     parser.add_argument("--device", help="cpu, cuda or cuda:N (the GPU if there is one)")
     parser.add_argument(
-        "--dtype", choices=["float16", "bfloat16", "float32", "float64"], help="(that of the checkpoint)"
+        "--dtype",
+        choices=["float16", "bfloat16", "float32", "float64"],
+        help="what to compute in (that of the checkpoint)",
     )
 
 

@@ -1,11 +1,19 @@
-"""How the commands report a mistake."""
+"""How the commands report a mistake, and print text that came from a file."""
 
+import re
 import sys
 
-
-def one_line(error: Exception) -> str:
-    return " ".join(line.strip() for line in str(error).splitlines())
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # All but the tab and the newline.
 
 
-def complain(error: Exception) -> None:
+def harmless(text: str) -> str:
+    """With the characters that would command a terminal spelled out."""
+    return _CONTROLS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+
+
+def one_line(text: object) -> str:
+    return harmless(" ".join(line.strip() for line in str(text).splitlines()))
+
+
+def complain(error: object) -> None:
     print(f"cobia: {one_line(error)}", file=sys.stderr)

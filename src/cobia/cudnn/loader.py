@@ -16,7 +16,6 @@ from pathlib import Path
 from cobia.core.errors import LibraryError
 from cobia.driver import libraries
 
-_CUDA_MAJOR = 13
 _FILE_NAME = "cudnn64_9.dll" if sys.platform == "win32" else "libcudnn.so.9"
 
 # Each after those it links to. The dispatcher aborts the process if it cannot open one of the first group.
@@ -139,10 +138,10 @@ def _describe_search(root: str | None) -> str:
     if sys.platform == "win32":
         places.append(str(_program_files()))
         roots += _program_files().glob("v*")
-        unfit = sorted({str(path) for _, cuda, path in _builds(roots) if cuda[0] != _CUDA_MAJOR})
+        unfit = sorted({str(path) for _, cuda, path in _builds(roots) if cuda[0] != libraries.cuda_major()})
     lines = [f"cobia looked for {_FILE_NAME} in {', '.join(places)} and the system."]
     if unfit:
-        lines.append(f"It found {', '.join(unfit)}, but needs a build for CUDA {_CUDA_MAJOR}.")
+        lines.append(f"It found {', '.join(unfit)}, but needs a build for CUDA {libraries.cuda_major()}.")
     folders = [*(folder for each in roots for folder in _folders_under(each)), *_linker_folders()]
     pattern = _FILE_NAME.replace("9", "[0-8]")
     older = sorted({str(path) for folder in folders for path in folder.glob(pattern)})
@@ -176,7 +175,8 @@ def _builds(roots: Iterable[Path]) -> Iterator[tuple[list[int], list[int], Path]
 
 
 def _newest_build(roots: Iterable[Path]) -> Path | None:
-    ours = [(release, cuda, path) for release, cuda, path in _builds(roots) if cuda[0] == _CUDA_MAJOR]
+    major = libraries.cuda_major()
+    ours = [(release, cuda, path) for release, cuda, path in _builds(roots) if cuda[0] == major]
     return max(ours)[-1] if ours else None
 
 

@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import hashlib
 import os
+import re
 import sys
 from contextlib import suppress
 from pathlib import Path
 
+SECTIONS = {"kernels": "compiled by NVRTC", "tuning": "winners of races"}  # Those that `cobia cache` knows.
+
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
+_NAME = re.compile(r"(?P<digest>[0-9a-f]{64})(?P<draft>\.[0-9a-f]{16}\.tmp)?")
 
 
 def root() -> Path:
@@ -21,6 +25,32 @@ def root() -> Path:
     else:
         folder = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "cobia")
     return Path(os.path.expanduser(folder))
+
+
+def files(section: str) -> dict[Path, int]:
+    """What cobia has written in a section, of any version, with the sizes. Other files are left out."""
+    try:
+        paths = list((root() / section).iterdir())
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+    found = {}
+    for path in paths:
+        with suppress(FileNotFoundError):  # Another process has just renamed or deleted it.
+            if _is_ours(path):
+                found[path] = path.stat().st_size
+    return found
+
+
+def _is_ours(path: Path) -> bool:
+    """Other programs name files by digests too, so the header must agree."""
+    name = _NAME.fullmatch(path.name)
+    if not name or path.is_symlink() or not path.is_file():
+        return False
+    with path.open("rb") as file:
+        header = file.readline(128)
+    if not header:  # A process that is killed can leave an empty draft.
+        return bool(name["draft"])
+    return bool(re.fullmatch(rb"cobia \d+ %b\n" % name["digest"].encode(), header))
 
 
 class DiskCache:

@@ -2,11 +2,23 @@
 
 from __future__ import annotations
 
+import importlib
 from typing import Any
 
 from cobia.core.errors import LibraryError
 
-INSTALL_HINT = 'Install cobia\'s `cuda` extra: `pip install ".[cuda]"` in a clone.'
+INSTALL_HINT = (
+    'Install cobia\'s `cuda` extra: `pip install ".[cuda]"` in a clone, '
+    'or ".[cuda12]" if your CuPy or PyTorch is built for CUDA 12.'
+)
+
+
+def cuda_major() -> int:
+    """The CUDA that this installation is for. The extra that brought cuda-bindings decides."""
+    try:
+        return int(importlib.import_module("cuda.bindings").__version__.partition(".")[0])
+    except (ImportError, AttributeError):
+        return 13
 
 
 def find(name: str, title: str) -> Any:

@@ -56,7 +56,11 @@ def _resolve_device(device: str | None) -> str:
     if device is None:
         return "cuda" if cb.cuda.is_available() else "cpu"
     # A device that cannot be used should fail now, not after a download.
-    return cb.asarray(np.zeros(1, np.float32), device=device).device
+    try:
+        return cb.asarray(np.zeros(1, np.float32), device=device).device
+    except cb.Error as error:
+        error.op = None  # The caller did not call `asarray`.
+        raise
 
 
 def _resolve_dtype(dtype: Any) -> Any:
