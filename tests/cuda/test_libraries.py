@@ -1,12 +1,14 @@
 """What we ask of cuDNN and cuBLASLt. With no GPU the real cuDNN still ranks engines for our graphs."""
 
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import cobia as cb
 from cobia.core.backend import Problem, backend_for
+from cobia.core.errors import CudaError
 from cobia.core.layout import dense
 from cobia.core.options import Options
 from cobia.cuda import engines, libraries, race, tuner
@@ -14,9 +16,11 @@ from cobia.cuda.conv import graphs
 from cobia.cuda.libraries import Pattern, epilogue_pattern
 from cobia.cuda.registry import Refused, Task
 from cobia.cudnn import handle
+from cobia.driver.context import get_context
 from cobia.ops.conv import ConvBackwardData, ConvBackwardFilter, Geometry
 from cobia.ops.products import Matmul
 from cobia.ops.program import call
+from tests import emulator
 from tests.cuda.tools import CUDA, conv, image, problem_of, random, rows, verdicts
 from tests.cudnn.test_graph import described  # noqa: F401
 
@@ -138,10 +142,25 @@ def test_repacking_a_grey_image_does_not_go_round_in_circles(monkeypatch, restar
 
 @pytest.mark.emulator
 def test_the_warning_of_a_missing_library_points_at_the_caller(restart):
-    libraries.status.cache_clear()
+    libraries._start.cache_clear()
     with pytest.warns(UserWarning, match="cobia runs without cuBLASLt") as caught:
         cb.matmul(random(2, 2), random(2, 2))
     assert [warning.filename for warning in caught] == [__file__]
+
+
+@pytest.mark.emulator
+@pytest.mark.parametrize(("free", "attempts"), [(1 << 20, 2), (1 << 30, 1)])
+def test_a_library_that_found_the_gpu_full_is_tried_again(free, attempts, monkeypatch):
+    start = mock.Mock(side_effect=[CudaError("CUBLAS_STATUS_NOT_INITIALIZED"), None])
+    monkeypatch.setattr("cobia.cuda.cublaslt.handle_for", start)
+    libraries._start.cache_clear()
+    try:
+        with emulator.limit_memory(free):
+            assert libraries.status(libraries.CUBLASLT, get_context(0)).fault
+        assert bool(libraries.status(libraries.CUBLASLT, get_context(0)).fault) == (attempts == 1)
+    finally:
+        libraries._start.cache_clear()
+    assert start.call_count == attempts
 
 
 def floats(*specs):

@@ -14,7 +14,7 @@ from cobia.core.adapter import ADAPTERS, NATIVE, Adapter, Lender, NeedsGradientE
 from cobia.core.backend import backend_for
 from cobia.core.device import Device
 from cobia.core.errors import ArgumentTypeError, Error
-from cobia.core.options import overriding, state
+from cobia.core.options import call_with, state
 from cobia.core.tensor import Tensor
 
 # `public` reads these annotations to learn which parameters take arrays.
@@ -141,8 +141,8 @@ def public(function: Function, name: str | None = None) -> Function:
         key: Hashable, addresses: list[int], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         launches: list[Any] = []
-        with Border(lasting=False) as border, overriding("launches", launches):
-            result = call_inside(border, [*args], {**kwargs})
+        with Border(lasting=False) as border:
+            result = call_with("launches", launches, call_inside, border, [*args], {**kwargs})
             if not dispatch.is_in_foreign_capture():  # There it may have gone without tuning.
                 dispatch.shortcuts.put(key, shortcuts.learn(addresses, border.tensors, launches, result))
             return _leave(border, result)

@@ -9,7 +9,7 @@ from typing import Any
 from cobia.core import dispatch
 from cobia.core.backend import Problem, Verdict, backend_for
 from cobia.core.op import Op
-from cobia.core.options import overriding, state
+from cobia.core.options import call_with, state
 from cobia.core.tensor import Tensor
 
 
@@ -31,8 +31,7 @@ def explain(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanat
     The function is followed, not run, and the candidates work on scratch memory: no array changes.
     """
     recorder = _Recorder()
-    with overriding("interceptor", recorder):
-        function(*args, **kwargs)
+    call_with("interceptor", recorder, function, *args, **kwargs)
     explanation = Explanation()
     for problem in recorder.problems:
         idle = all(spec.numel == 0 for spec in problem.outputs)

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from cobia.core.arguments import as_int
 from cobia.core.errors import ArgumentError, ArgumentTypeError
@@ -13,6 +13,8 @@ from cobia.core.errors import ArgumentError, ArgumentTypeError
 if TYPE_CHECKING:
     from cobia.core.adapter import Lender
     from cobia.core.dispatch import Interceptor
+
+R = TypeVar("R")
 
 
 class Options(NamedTuple):
@@ -33,15 +35,36 @@ class ThreadState(threading.local):
 state = ThreadState()
 
 
-@contextmanager
-def overriding(name: str, value: Any) -> Iterator[None]:
-    """Set one attribute of this thread's state for the length of a block."""
+def call_with(name: str, value: Any, function: Callable[..., R], /, *args: Any, **kwargs: Any) -> R:
+    """Call `function` with one attribute of this thread's state set.
+
+    Ctrl-C can arrive as the `__exit__` of a `with` block starts, and skip it. It cannot skip this `finally`.
+    """
     previous = getattr(state, name)
-    setattr(state, name, value)
     try:
-        yield
+        setattr(state, name, value)
+        return function(*args, **kwargs)
     finally:
         setattr(state, name, previous)
+
+
+class overriding:
+    """`call_with` as a block. Use it only to lift what an enclosing call has set, and will put back.
+
+    It is no generator, which after Ctrl-C would restore its old value whenever it was collected.
+    """
+
+    __slots__ = ("_name", "_previous", "_value")
+
+    def __init__(self, name: str, value: Any) -> None:
+        self._name, self._value = name, value
+
+    def __enter__(self) -> None:
+        self._previous = getattr(state, self._name)
+        setattr(state, self._name, self._value)
+
+    def __exit__(self, *_: object) -> None:
+        setattr(state, self._name, self._previous)
 
 
 _UNCHANGED: Any = object()
@@ -78,5 +101,9 @@ def options(
             if workspace_limit < 0:
                 raise ArgumentError(f"options: workspace_limit must not be negative, got {workspace_limit}")
         changes["workspace_limit"] = workspace_limit
-    with overriding("options", state.options._replace(**changes)):
+    previous = state.options
+    try:
+        state.options = previous._replace(**changes)
         yield
+    finally:
+        state.options = previous

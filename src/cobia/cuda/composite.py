@@ -10,7 +10,7 @@ from cobia.core.backend import Plan, Problem
 from cobia.core.buffer import Buffer
 from cobia.core.layout import MAX_ALIGN
 from cobia.core.op import Op
-from cobia.core.options import overriding
+from cobia.core.options import call_with
 from cobia.core.tensor import Tensor
 from cobia.cuda.registry import Candidate, Task
 from cobia.driver.allocator import ALIGNMENT
@@ -33,8 +33,7 @@ class CompositePlan(Plan):
         self._temporaries = 0
         operands = [Tensor.without_data(spec) for spec in task.problem.operands]
         self._bases = {tensor.buffer: (index, -tensor.address) for index, tensor in enumerate(operands)}
-        with overriding("interceptor", self):
-            body(*operands)
+        call_with("interceptor", self, body, *operands)
         plans = [step.plan for step in self._steps]
         self.name = f"{name}({', '.join(plan.name for plan in plans)})"
         self.workspace = self._temporaries + max(plan.workspace for plan in plans)

@@ -13,19 +13,29 @@ from cobia.core.dtypes import DType
 from cobia.core.errors import CudaError, LibraryError
 from cobia.cuda.registry import Refused
 from cobia.driver.context import Context
+from cobia.driver.memory import memory_info
 from cobia.ops import fused
 from cobia.ops.program import Program
 
 CUDNN, CUBLASLT = "cuDNN", "cuBLASLt"
+_ROOM_TO_START = 512 << 20
 
 
 class _Status(NamedTuple):
     version: str = "none"
     fault: str | None = None
+    starved: bool = False  # The GPU was full, which the libraries report in many ways.
+
+
+def status(library: str, context: Context) -> _Status:
+    found = _start(library, context)
+    if found.starved:  # The next problem gives it another chance.
+        _start.cache_clear()
+    return found
 
 
 @cache
-def status(library: str, context: Context) -> _Status:
+def _start(library: str, context: Context) -> _Status:
     try:
         with context:
             if library == CUDNN:
@@ -39,7 +49,8 @@ def status(library: str, context: Context) -> _Status:
             return _Status(str(cublaslt.version()))
     except (LibraryError, CudaError) as error:
         _warn(f"cobia runs without {library}, and so more slowly: {error}")
-        return _Status(fault=str(error).partition("\n")[0])
+        starved = isinstance(error, CudaError) and memory_info(context)[0] < _ROOM_TO_START
+        return _Status(fault=str(error).partition("\n")[0], starved=starved)
 
 
 def _warn(message: str) -> None:

@@ -26,6 +26,7 @@ class Handle:
     def use(self, stream: int) -> None:
         """Send later work to `stream`."""
         if stream != self.stream:
+            self.stream = -1  # No stream's, in case Ctrl-C comes between the next two lines.
             raw.cudnnSetStream(self.pointer, stream)
             self.stream = stream
 

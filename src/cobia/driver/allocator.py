@@ -64,7 +64,10 @@ class _Client(NamedTuple):
 
 class _PooledBuffer(Buffer):
     def __del__(self) -> None:
-        block = self.owner
+        try:
+            block = self.owner
+        except AttributeError:  # Ctrl-C came as it was being made.
+            return
         block.allocator.allocated -= block.size
         if self.stream.pool is block.pool and not self.readers:
             try:

@@ -33,9 +33,10 @@ class BadIndex:
                 driver = api.load()
                 with self._context, api.beside_captures():
                     host = int(check(driver.cuMemHostAlloc(16, driver.CU_MEMHOSTALLOC_DEVICEMAP)))
-                    self._address = int(check(driver.cuMemHostGetDevicePointer(host, 0)))
+                    address = int(check(driver.cuMemHostGetDevicePointer(host, 0)))
                 ctypes.memset(host, 0, 16)
                 self.size, self._index = (ctypes.c_int64.from_address(host + at) for at in (0, 8))
+                self._address = address  # Last, or after Ctrl-C kernels would report to no one.
             return self._address
 
     def raise_if_set(self) -> None:

@@ -110,6 +110,15 @@ class Context:
             finally:
                 self._captures -= 1
 
+    def while_capturing(self, record: Callable[[], R]) -> R:
+        """`capturing` round a call. Ctrl-C can leave a generator suspended with its lock, but not this."""
+        with self, self._capture_lock:
+            self._captures += 1
+            try:
+                return record()
+            finally:
+                self._captures -= 1
+
 
 _contexts: dict[int, Context] = {}
 

@@ -12,6 +12,8 @@ from cobia.driver.streams import Stream
 
 
 class Graph:
+    _executable: Any = None
+
     def __init__(self, context: Context, executable: Any, work: object) -> None:
         self.context = context
         self._executable = executable
@@ -19,7 +21,8 @@ class Graph:
         self._launch = context.guard(api.load().cuGraphLaunch)
 
     def __del__(self) -> None:
-        self.context.retired.append(("cuGraphExecDestroy", self._executable))
+        if self._executable is not None:
+            self.context.retired.append(("cuGraphExecDestroy", self._executable))
 
     def launch(self, stream: Stream) -> None:
         if api.forked:
@@ -39,9 +42,10 @@ def capture(context: Context, work: Callable[[Stream], None]) -> Graph:
     stream = Stream(device=context.ordinal)
     stream.private = True
     mode = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL  # Other threads carry on.
-    with context.capturing():
-        check(driver.cuStreamBeginCapture(stream.raw, mode))
-        try:
+
+    def record() -> Graph:
+        try:  # Ctrl-C may come at any point, and a capture left open would fail the thread's later calls.
+            check(driver.cuStreamBeginCapture(stream.raw, mode))
             work(stream)
         except BaseException:
             status, partial = driver.cuStreamEndCapture(stream.raw)
@@ -53,3 +57,5 @@ def capture(context: Context, work: Callable[[Stream], None]) -> Graph:
             return Graph(context, check(driver.cuGraphInstantiate(graph, 0)), work)
         finally:
             driver.cuGraphDestroy(graph)
+
+    return context.while_capturing(record)

@@ -63,7 +63,10 @@ def dropout(
         raise ArgumentError("give inplace=True or out, not both")
     if not training or not p:
         return input if out is None else dispatch.apply(Convert(input.dtype), input, out=out)
-    with generator.drawing(input.device) as words:
+
+    def drop(words: Tensor) -> Tensor:
         if state.interceptor is not None:
             words = words.clone()  # The gradient needs the state as it is now.
         return dispatch.apply(Dropout(p), input, words, out=input if inplace else out)
+
+    return generator.draw(input.device, drop)

@@ -10,8 +10,7 @@ from __future__ import annotations
 import os
 import struct
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -74,14 +73,14 @@ class _Generator:
             words = self._state(device)
             words[0], words[1] = seed, draws  # In place, since compiled functions hold its address.
 
-    @contextmanager
-    def drawing(self, device: Device) -> Iterator[Tensor]:
-        """The state for one draw, which is counted when the block ends."""
+    def draw(self, device: Device, use: Callable[[Tensor], Tensor]) -> Tensor:
+        """What `use` makes of the state, which then counts one draw more."""
         with self._lock:
             words = self._state(device)
-            yield words
+            result = use(words)
             draws = words[1]
             add(draws, 1, out=draws)
+            return result
 
     def _state(self, device: Device) -> Tensor:
         if device not in self._states:
@@ -101,8 +100,7 @@ generator = _Generator()
 
 
 def _draw(like: Spec, out: Tensor | None, *, normal: bool) -> Tensor:
-    with generator.drawing(like.device) as words:
-        return dispatch.apply(Random(like, normal), words, out=out)
+    return generator.draw(like.device, partial(dispatch.apply, Random(like, normal), out=out))
 
 
 rand, rand_like = factories("rand", "uniform numbers in [0, 1)", partial(_draw, normal=False))

@@ -13,7 +13,7 @@ from cobia.core.device import CPU
 from cobia.core.dispatch import require_one_device
 from cobia.core.errors import ArgumentError, ArgumentTypeError
 from cobia.core.layout import Spec
-from cobia.core.options import overriding, state
+from cobia.core.options import call_with, state
 from cobia.core.tensor import Tensor
 from cobia.ops.conversion import filled
 from cobia.transforms import trees
@@ -37,8 +37,7 @@ def _vjp(border: Border, function: Callable[..., Any], primals: Any, has_aux: bo
     leaves, structure = trees.flatten(primals)
     watched = [None if leaf is None else tape.watch(_as_primal(border, leaf)) for leaf in leaves]
     sources = [None if tensor is None else tape.place_of(tensor) for tensor in watched]
-    with overriding("interceptor", tape):
-        result = function(*trees.unflatten(structure, watched))
+    result = call_with("interceptor", tape, function, *trees.unflatten(structure, watched))
     aux = None
     if has_aux:
         if not isinstance(result, tuple | list) or len(result) != 2:

@@ -15,7 +15,7 @@ from cobia.core.dispatch import Interceptor
 from cobia.core.errors import TraceError
 from cobia.core.layout import Spec
 from cobia.core.op import Op
-from cobia.core.options import Options, overriding, state
+from cobia.core.options import Options, call_with, overriding, state
 from cobia.core.tensor import Tensor
 from cobia.ops.conversion import Convert, Fill
 from cobia.transforms.cotangents import Cotangent, View
@@ -199,5 +199,5 @@ def _gradient(record: Record, cotangents: Sequence[Tensor | None]) -> Sequence[T
         tune=before.tune if now.tune is None else now.tune,
         deterministic=before.deterministic or now.deterministic,
     )
-    with overriding("options", options):
-        return record.op.gradient(operands, cotangents, [place is not None for place in record.inputs])
+    wanted = [place is not None for place in record.inputs]
+    return call_with("options", options, record.op.gradient, operands, cotangents, wanted)

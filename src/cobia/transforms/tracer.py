@@ -16,7 +16,7 @@ from cobia.core.device import CPU
 from cobia.core.errors import TraceError
 from cobia.core.layout import dense
 from cobia.core.op import Op
-from cobia.core.options import overriding, state
+from cobia.core.options import call_with, state
 from cobia.core.tensor import Tensor
 from cobia.transforms import trees
 from cobia.transforms.graph import Graph, Kind, Node, Ref, Storage, copy_op, make_node
@@ -113,8 +113,7 @@ def _follow(
             arguments.append(Storage(Kind.ARGUMENT, tensor.spec))
             given[position] = tracer.stand_in(arguments[-1])
     args, kwargs = trees.unflatten(structure, given)
-    with overriding("interceptor", tracer):
-        result = function(*args, **kwargs)
+    result = call_with("interceptor", tracer, function, *args, **kwargs)
     left, left_structure = trees.flatten((args, kwargs))
     if left_structure != structure or any(a is not b for a, b in zip(left, given, strict=True)):
         raise TraceError(

@@ -265,20 +265,18 @@ class Call:
             if written:
                 tensor.buffer.root.version += 1
 
-    @contextmanager
-    def locked(self) -> Iterator[c_void_p]:
-        """`launching`, which gives the handle's pointer, set to that stream."""
+    def locked(self, work: Callable[[c_void_p], list[Any]]) -> list[Any]:
+        """`launching`, round `work` on the handle's pointer. A generator would keep the lock after Ctrl-C."""
         with self.launching() as stream, self.handle._raw.lock:
             self.handle._raw.use(stream.handle)
-            yield self.handle.pointer
+            return work(self.handle.pointer)
 
     def launch(self, function: Callable[..., None], *arguments: Any) -> list[Any]:
         """`ask`, for a function that queues work. A tensor stands for its descriptor and its address."""
         passed: list[Any] = []
         for each in arguments:
             passed += (self.describe(each.spec), each.address) if isinstance(each, Tensor) else (each,)
-        with self.locked() as handle:
-            return invoke(function, handle, *passed)
+        return self.locked(lambda handle: invoke(function, handle, *passed))
 
     def blend(
         self,

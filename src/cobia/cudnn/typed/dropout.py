@@ -36,8 +36,8 @@ class Dropout(Descriptor):
             self._handle = handle
             self._states = call.space(size) if saved is None else _copy(call, saved)
             function = raw.cudnnSetDropoutDescriptor if saved is None else raw.cudnnRestoreDropoutDescriptor
-            with call.locked() as pointer:
-                invoke(function, self, pointer, probability, self._states.address, size, seed)
+            settings = probability, self._states.address, size, seed
+            call.locked(lambda pointer: invoke(function, self, pointer, *settings))
 
     def settings(self) -> dict[str, Any]:
         with self._handle._raw.lock:
