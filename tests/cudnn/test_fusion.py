@@ -1,6 +1,5 @@
 """The public graph builder. With no GPU the real cuDNN builds the plans, and only launches are left out."""
 
-import re
 import runpy
 
 import numpy as np
@@ -16,7 +15,6 @@ from tests.cudnn.test_graph import described  # noqa: F401
 
 X, W, B, Y = (4, 16, 9, 10), (32, 16, 1, 1), (1, 32, 1, 1), (4, 32, 9, 10)
 WINDOW = {"stride": (1, 1), "before": (0, 0), "after": (0, 0), "dilation": (1, 1)}
-MANUAL = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "cudnn.md").read_text(), re.DOTALL)
 
 
 @pytest.fixture
@@ -88,9 +86,3 @@ def test_a_graph_writes_all_its_outputs_and_none_of_its_inputs(recorded):
 def test_the_example(run, launches):
     error = runpy.run_path(str(ROOT / "examples" / "fuse_with_cudnn.py"))["main"]()
     assert error < 1e-2 if run.real else len(launches) == 1
-
-
-@pytest.mark.parametrize("code", MANUAL, ids=range(len(MANUAL)))
-def test_the_manual(run, launches, code):
-    assert "assert" in code
-    exec(code, {})

@@ -33,6 +33,7 @@ H100 = {
     "maxSharedMemoryPerBlockOptin": 232448, "reservedSharedMemoryPerBlock": 1024, "l2CacheSize": 50 << 20,
     "totalGlobalMem": 80 << 30, "smClockRateKHz": 1980000, "memClockRateKHz": 2619000,
     "pciDeviceId": 0x2330, "isTccDriver": 0, "supportCoopLaunch": 1,
+    "memoryBusWidth": 5120, "oversizedSharedMemoryPerBlock": 0, "smCountOrigin": 0,  # Later releases ask.
 }  # fmt: skip
 
 
