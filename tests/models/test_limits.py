@@ -135,7 +135,7 @@ def test_no_text_of_a_file_reaches_a_kernel(copy_of, monkeypatch, family):
         sources.append(source.text)
 
     monkeypatch.setattr(kernel, "load_kernel", record)
-    monkeypatch.setattr(kernel, "Launch", lambda *_: lambda *_: None)
+    monkeypatch.setattr(kernel, "Launch", lambda *_, **__: lambda *_: None)
 
     def compiled():
         sources.clear()
