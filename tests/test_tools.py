@@ -1,5 +1,7 @@
 """The soak and the sanitizer's harness, in short forms. `make gpu-check` runs them whole."""
 
+import re
+
 import pytest
 
 pytestmark = pytest.mark.emulator
@@ -46,3 +48,12 @@ def test_the_soak_sees_a_leak(what, complaint, run_python):
     result = run_python(code, "--families", "leaky", "--calls", 60, "--repeats", 3, check=False)
     assert result.returncode == 1
     assert complaint in result.stdout
+
+
+def test_launches_with_shared_memory_are_recorded_and_repeated(run_python):
+    code = "import sys; from tools import sanitize; sys.exit(sanitize.main())"
+    result = run_python(code, "--tools", "none", "--workers", 1, "-k", "gru", emulate=False, timeout=400)
+    summary = result.stdout.splitlines()[-1]
+    assert summary.startswith("launches: clean on")
+    assert re.search(r"matmul (\d+)/\1", summary)
+    assert "elementwise" not in summary  # It has no shared memory.

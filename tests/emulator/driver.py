@@ -341,6 +341,11 @@ class Driver:
         return parameters[index]
 
     @call
+    def cuFuncGetAttribute(self, key, function) -> int:
+        require(key.name == "CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES", "NOT_SUPPORTED")
+        return self._get(function, Function).static_shared
+
+    @call
     def cuFuncSetAttribute(self, function, key, value):
         function = self._get(function, Function)
         require(key.name == "CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES", "NOT_SUPPORTED")
