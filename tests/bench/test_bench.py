@@ -9,8 +9,8 @@ import torch
 
 import cobia as cb
 from cobia.bench import data, llama, sides
-from cobia.bench.cases import CASES, Case, dense, select
-from cobia.bench.clocks import Clock, GpuClock, compile_spin
+from cobia.bench.cases import CASES, CPU_CASES, Case, dense, select
+from cobia.bench.clocks import Clock, CpuClock, GpuClock, compile_spin
 from cobia.bench.report import Report, format_result
 from cobia.bench.runner import Result, Runner
 from cobia.cli import main
@@ -211,6 +211,23 @@ def test_the_llama_has_the_size_of_llama_3_2_1b(tmp_path):
     llama.write_config(tmp_path, small=False)
     parameters, norms, cache = 1_235_814_400, 33 * 2048, 16 * 2 * 8 * 512 * 64
     assert llama.elements_read(tmp_path) == parameters - norms + cache
+
+
+def test_the_cpu_suite_has_the_size_of_smollm2_135m(tmp_path, capsys):
+    assert main(["bench", "--cpu", "--list"]) == 0
+    assert capsys.readouterr().out.count("float32") == 2
+    (case,) = select(["smollm2"], suite=CPU_CASES)
+    case.model.write(tmp_path, False)
+    parameters, norms, cache = 134_515_008, 61 * 576, 30 * 2 * 3 * 512 * 64
+    assert case.model.elements(tmp_path) == parameters - norms + cache
+
+
+def test_the_cpu_suite_runs(monkeypatch):
+    monkeypatch.setattr("cobia.bench.clocks._THREADS_SPIN", 0)
+    runner = Runner(sides.available("cpu", CPU_CASES, compiles=False)[0], CpuClock(), small=True)
+    result = runner.run(CPU_CASES[1])
+    assert result.difference < 1e-4
+    assert result.seconds["cobia"].keys() == {"eager", "compiled"}
 
 
 def test_the_llama_peer_traces_one_layer_for_all(tmp_path):

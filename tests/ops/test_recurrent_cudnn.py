@@ -159,7 +159,8 @@ def test_frozen_weights_are_laid_out_once(stand_in, monkeypatch):
     x, weights, states = trial.operands
     with cb.options(tune=False):
         frozen = cb.compile(lambda x: trial.net(x, weights, states), freeze=True)
-        monkeypatch.setattr(backend_for(x.device), "replays", False)  # A graph cannot hold the stand-in.
+        # A graph cannot hold the stand-in.
+        monkeypatch.setattr(backend_for(x.device), "capture", lambda work: work)
         frozen(x)
         for each in weights.values():
             each.fill_(np.nan)

@@ -52,7 +52,7 @@ def replays(monkeypatch):
     log, launch, run = [], graphs.Graph.launch, Schedule.run
 
     def logged_run(self, addresses, arena, stream):
-        if stream is not None:
+        if isinstance(stream, cb.cuda.Stream):
             log.append("capture" if stream.is_capturing() else "direct")
         run(self, addresses, arena, stream)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -240,7 +241,9 @@ def both_ways(case: Case) -> list[Case]:
 
 RESNET = Model(resnet.write_checkpoint, resnet.cobia_model, resnet.torch_model)
 LLAMA = Model(llama.write_config, llama.cobia_step, llama.torch_step, llama.elements_read)
+SMOLLM2 = LLAMA._replace(write=partial(llama.write_config, config=llama.SMOLLM2_135M))
 MIMI = Model(mimi.write_checkpoint, mimi.cobia_decode, mimi.torch_decode)
+_STEP = Input((2,), integers=(42, llama.CACHE - 1))  # A token, and its position.
 
 _FAMILIES = {
     "dense conv": [
@@ -311,7 +314,7 @@ _FAMILIES = {
     "models": [
         model("resnet-50 batch 1", RESNET, cl(1, 3, 224, 224)),
         model("resnet-50 batch 64", RESNET, cl(64, 3, 224, 224)),
-        model("llama 1b token", LLAMA, Input((2,), integers=(42, llama.CACHE - 1))),  # A token, its position.
+        model("llama 1b token", LLAMA, _STEP),
         decoding("mimi streamed frame", MIMI._replace(ours=mimi.CobiaStream), frames=1),
         decoding("mimi 10 s", MIMI, frames=125),
     ],
@@ -323,18 +326,26 @@ _FAMILIES = {
 }
 MEMORY_BOUND = ("pooling", "norms", "rows", "elementwise")  # The families whose floor is their traffic.
 CASES = [replace(case, family=family) for family, cases in _FAMILIES.items() for case in cases]
+# What is worth timing on the CPU, at full size.
+CPU_CASES = [
+    replace(case, family="models", dtype="float32")
+    for case in (
+        model("resnet-50 batch 1", RESNET, cl(1, 3, 224, 224)),
+        model("smollm2 135m token", SMOLLM2, _STEP),
+    )
+]
 
 
-def select(filters: Sequence[str], skips: Sequence[str] = ()) -> list[Case]:
+def select(filters: Sequence[str], skips: Sequence[str] = (), suite: Sequence[Case] = CASES) -> list[Case]:
     """The cases whose names contain any of `filters`, if there are some, and none of `skips`."""
 
     def matches(case: Case, texts: Sequence[str]) -> bool:
         return any(text.lower() in case.name for text in texts)
 
     for text in (*filters, *skips):
-        if not any(matches(case, [text]) for case in CASES):
+        if not any(matches(case, [text]) for case in suite):
             raise ArgumentError(f"no case has {text!r} in its name; `cobia bench --list` shows them")
-    chosen = [case for case in CASES if matches(case, filters or [""]) and not matches(case, skips)]
+    chosen = [case for case in suite if matches(case, filters or [""]) and not matches(case, skips)]
     if not chosen:
         raise ArgumentError("--skip leaves no case to run")
     return chosen

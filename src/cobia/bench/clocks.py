@@ -17,6 +17,7 @@ from cobia.core.errors import CudaError
 Call = Callable[[], Any]
 
 _ROUNDS = 5
+_THREADS_SPIN = 0.25  # Seconds for which a library's idle threads may still take cores from the next.
 _SPIN_SOURCE = b"""
 extern "C" __global__ void spin(long long cycles) {
     for (long long start = clock64(); clock64() - start < cycles;) {}
@@ -75,6 +76,20 @@ class Clock:
         for _ in range(count):
             call()
         return (time.perf_counter() - start) / count
+
+
+class CpuClock(Clock):
+    """For calls that use every core."""
+
+    repeats = 8
+
+    def wall_time(self, calls: Sequence[Call]) -> list[float]:
+        def turn(call: Call) -> list[float]:
+            time.sleep(_THREADS_SPIN)
+            call()  # Wakes this library's threads.
+            return [self._issue(call, 1) for _ in range(self.repeats)]
+
+        return _medians(calls, turn)
 
 
 class GpuClock(Clock):

@@ -1,4 +1,4 @@
-"""One decoding step of Llama 3.2 1B: cobia's network, and a compact PyTorch model with a static cache.
+"""One decoding step of a Llama: cobia's network, and a compact PyTorch model with a static cache.
 
 Each side tiles the same random values into weights on its own device, so only config.json is ever on disk.
 A step takes a token and its position in one tensor, picks the next token, and returns the logits.
@@ -24,7 +24,7 @@ from cobia.models.llama_config import Architecture, read_architecture
 from cobia.models.transformer import EMBEDDING, Transformer
 
 CACHE = 512
-_FULL = {
+LLAMA_1B = {
     "model_type": "llama",
     "vocab_size": 128256,
     "hidden_size": 2048,
@@ -36,6 +36,15 @@ _FULL = {
     "rope_theta": 500000.0,
     "tie_word_embeddings": True,
 }
+SMOLLM2_135M = LLAMA_1B | {
+    "vocab_size": 49152,
+    "hidden_size": 576,
+    "intermediate_size": 1536,
+    "num_hidden_layers": 30,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+    "rope_theta": 100000.0,
+}
 _SMALL = {
     "vocab_size": 200,
     "hidden_size": 64,
@@ -46,8 +55,8 @@ _SMALL = {
 }
 
 
-def write_config(folder: Path, small: bool) -> None:
-    (folder / "config.json").write_text(json.dumps(_FULL | _SMALL if small else _FULL))
+def write_config(folder: Path, small: bool, config: dict[str, object] = LLAMA_1B) -> None:
+    (folder / "config.json").write_text(json.dumps(config | _SMALL if small else config))
 
 
 def elements_read(folder: Path) -> int:

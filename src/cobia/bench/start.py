@@ -23,10 +23,12 @@ def first_result(side: str, variant: str, device: str, dtype: str, folder: Path)
     caches = {name: str(folder / f"{side}-{variant}" / name.lower()) for name in _CACHES}
     for cache in caches.values():
         os.makedirs(cache, exist_ok=True)
+    # An installed package comes with bytecode. A clone must get it too, or each start would compile cobia.
+    environment = os.environ | caches | {"PYTHONDONTWRITEBYTECODE": ""}
     command = [sys.executable, "-P", __file__, side, variant, device, dtype, str(folder)]
     started = time.time()  # The one clock that two processes are sure to share.
     done = subprocess.run(
-        command, env=os.environ | caches, capture_output=True, text=True, check=False, timeout=_TIMEOUT
+        command, env=environment, capture_output=True, text=True, check=False, timeout=_TIMEOUT
     )
     if done.returncode:
         raise RuntimeError(f"the process ended with status {done.returncode}: {done.stderr[-400:]}")

@@ -24,6 +24,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--skip", action="append", default=[], metavar="TEXT", help="leave out those whose names contain this"
     )
     parser.add_argument("--quick", action="store_true", help="leave out torch.compile, which takes minutes")
+    parser.add_argument("--cpu", action="store_true", help="time two float32 models on the CPU, at full size")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write every figure here, after each case")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the ratios in a .png, .svg or .pdf")
     parser.add_argument(
@@ -36,7 +37,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from cobia.bench import cases, chart
 
-    chosen = cases.select(arguments.filters, arguments.skip)
+    chosen = cases.select(
+        arguments.filters, arguments.skip, cases.CPU_CASES if arguments.cpu else cases.CASES
+    )
     if arguments.list:
         for case in chosen:
             print(f"{case.name:<32}{case.dtype:<10}{', '.join(str(x.shape) for x in case.inputs)}")
@@ -68,10 +71,12 @@ def _measure(arguments: argparse.Namespace, chosen: list[Case]) -> Report:
     from cobia.bench.report import Report, format_result
     from cobia.bench.runner import Runner
 
-    on_gpu = cb.cuda.is_available()
+    on_gpu = not arguments.cpu and cb.cuda.is_available()
     device, compiles = "cuda" if on_gpu else "cpu", on_gpu and not arguments.quick
     racing, notes = sides.available(device, chosen, compiles)
-    if not on_gpu:
+    if arguments.cpu:
+        notes.append("Float32 models on the CPU, against eager PyTorch.")
+    elif not on_gpu:
         notes.append(
             "No GPU: these are small float32 versions of the cases, on the CPU, against eager PyTorch."
         )
@@ -83,8 +88,8 @@ def _measure(arguments: argparse.Namespace, chosen: list[Case]) -> Report:
         precompile(chosen, device)
         print(f"That took {time.perf_counter() - began:.0f} s.")
 
-    clock = clocks.GpuClock() if on_gpu else clocks.Clock()
-    runner = Runner(racing, clock, small=not on_gpu)
+    clock = clocks.GpuClock() if on_gpu else clocks.CpuClock() if arguments.cpu else clocks.Clock()
+    runner = Runner(racing, clock, small=not (on_gpu or arguments.cpu))
     versions = clock.describe() | (info.library_versions() if on_gpu else {})
     for side in racing:
         versions |= side.versions()

@@ -58,7 +58,6 @@ class Verdict(NamedTuple):
 
 class Backend(Protocol):
     device: Device
-    replays: bool  # Whether `capture` saves host time.
 
     def current_stream(self) -> Any:
         """The calling thread's stream on this device, made ready for use."""

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from cobia.core import host
 from cobia.core.host import NDArray
-from cobia.cpu.registry import blocks, run, store, widened
+from cobia.cpu.registry import Call, bind, blocks, run, store, widened
 from cobia.ops.attention import Attention, AttentionBackward
 
 _SCORES = 1 << 20  # In one block.
@@ -17,9 +18,13 @@ _SCORES = 1 << 20  # In one block.
 Box = tuple[slice, ...]
 
 
-@run.register
-def _attention(op: Attention, *arrays: NDArray) -> None:
-    for q, k, v, mask, (out, *statistics) in _by_length(op, _arranged(op, arrays)):
+@bind.register
+def _attention(op: Attention, *arrays: NDArray) -> Call:
+    return partial(_attend, op, _batches(op, _arranged(op, arrays)))
+
+
+def _attend(op: Attention, batches: Sequence[Sequence[NDArray]]) -> None:
+    for q, k, v, mask, (out, *statistics) in _by_length(op, batches):
         for box, seen, scores in _scores(op, q, k, mask):
             peak = scores.max(-1, keepdims=True, initial=-np.inf)
             peak[peak == -np.inf] = 0
@@ -40,7 +45,7 @@ def _backward(backward: AttentionBackward, *arrays: NDArray) -> None:
     views[at : at + 2] = sums = [np.zeros(each.shape, views[op.arity + 1].dtype) for each in results]
     if backward.for_mask:
         views[-1][...] = 0
-    for q, k, v, mask, (out, statistics, dout, dq, dk, dv, *dmask) in _by_length(op, views):
+    for q, k, v, mask, (out, statistics, dout, dq, dk, dv, *dmask) in _by_length(op, _batches(op, views)):
         for box, seen, weights in _scores(op, q, k, mask):
             for column in range(statistics.shape[-1]):
                 weights -= statistics[box][..., column, None]
@@ -67,18 +72,29 @@ def _arranged(op: Attention, arrays: Sequence[NDArray]) -> list[NDArray]:
     ]
 
 
+def _batches(op: Attention, views: Sequence[NDArray]) -> list[Sequence[NDArray]]:
+    """The views of each part of the batch that has one key length."""
+    lengths = op.unpack(views)[4]
+    if lengths is None:
+        return [views]
+    shape = _once(lengths, lengths.ndim - 2).shape[:-2]
+    parts = (
+        tuple(slice(at, at + 1) if size > 1 else slice(None) for at, size in zip(index, shape, strict=True))
+        for index in np.ndindex(shape)
+    )
+    return [[view[part] for view in views] for part in parts]
+
+
 def _by_length(
-    op: Attention, views: Sequence[NDArray]
-) -> Iterator[tuple[NDArray, NDArray, NDArray, NDArray | None, list[NDArray]]]:
-    """For each part of the batch that has one key length: query, valid keys and values, mask, the rest."""
-    q, k, v, mask, lengths = op.unpack(views)
-    lengths = np.array(k.shape[-2]) if lengths is None else _once(lengths[..., 0, 0], lengths.ndim - 2)
-    for index, length in np.ndenumerate(lengths):
-        places = zip(index, lengths.shape, strict=True)
-        part = tuple(slice(at, at + 1) if size > 1 else slice(None) for at, size in places)
-        keys, values = (_for_blas(x[part][..., : max(int(length), 0), :]) for x in (k, v))
-        rest = [view[part] for view in views[op.arity :]]
-        yield _for_blas(q[part]), keys, values, None if mask is None else mask[part], rest
+    op: Attention, batches: Sequence[Sequence[NDArray]]
+) -> Iterator[tuple[NDArray, NDArray, NDArray, NDArray | None, Sequence[NDArray]]]:
+    """For each of `batches`: query, valid keys and values, mask, and the rest."""
+    for views in batches:
+        q, k, v, mask, lengths = op.unpack(views)
+        if lengths is not None:
+            length = max(lengths.item(0), 0)
+            k, v = k[..., :length, :], v[..., :length, :]
+        yield _for_blas(q), _for_blas(k), _for_blas(v), mask, views[op.arity :]
 
 
 def _scores(
@@ -89,8 +105,9 @@ def _scores(
     offset = keys - q.shape[-2] if op.bottom_right else 0
     window = min(op.window or keys + q.shape[-2], keys + q.shape[-2])
     for box in blocks(q.shape[:-1], _SCORES // max(keys, 1)):
-        own = np.arange(box[-1].start, box[-1].stop)[:, None] + offset  # The key at which each query stands.
-        first, end = np.clip([own.min() + 1 - window, own.max() + 1], 0, keys) if op.causal else (0, keys)
+        own = range(box[-1].start + offset, box[-1].stop + offset)  # The key at which each query stands.
+        edges = (own.start + 1 - window, own.stop) if op.causal else (0, keys)
+        first, end = (min(max(edge, 0), keys) for edge in edges)
         seen = (*box[:-1], slice(first, end))
         scores = q[box] @ k[seen].swapaxes(-1, -2)
         scores *= op.scale
@@ -100,18 +117,23 @@ def _scores(
                 np.copyto(scores, -np.inf, where=~part)
             else:
                 scores += widened(part)
-        if op.causal:
-            age = own - np.arange(first, end)
+        if op.causal and len(own) > 1:  # A lone query sees all of its range.
+            age = np.arange(own.start, own.stop)[:, None] - np.arange(first, end)
             np.copyto(scores, -np.inf, where=(age < 0) | (age >= window))
         yield box, seen, scores
 
 
 def _for_blas(matrices: NDArray) -> NDArray:
     """In the type of the arithmetic, with dense rows. What the batch repeats is converted once."""
+    if matrices.itemsize >= 4 and _has_dense_rows(matrices):
+        return matrices
     plain = widened(_once(matrices, matrices.ndim - 2))
-    if plain.strides[-1] != plain.itemsize or plain.strides[-2] < plain.shape[-1] * plain.itemsize:
-        plain = np.ascontiguousarray(plain)
-    return np.broadcast_to(plain, matrices.shape)
+    return np.broadcast_to(plain if _has_dense_rows(plain) else np.ascontiguousarray(plain), matrices.shape)
+
+
+def _has_dense_rows(matrices: NDArray) -> bool:
+    (rows, columns), (pitch, step) = matrices.shape[-2:], matrices.strides[-2:]
+    return bool(step == matrices.itemsize and (rows == 1 or pitch >= columns * step))
 
 
 def _once(array: NDArray, dims: int) -> NDArray:

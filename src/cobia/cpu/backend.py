@@ -32,7 +32,7 @@ from cobia.cpu import (  # noqa: F401  They fill the table.
     scan,
     softmax,
 )
-from cobia.cpu.registry import run
+from cobia.cpu.registry import Call, bind
 
 
 class NumPyPlan(Plan):
@@ -41,16 +41,23 @@ class NumPyPlan(Plan):
     def __init__(self, problem: Problem) -> None:
         self._op = problem.op
         self._operands = problem.operands
-        self._run = run.dispatch(type(problem.op))
+        self._bind = bind.dispatch(type(problem.op))
 
     def run(self, pointers: Sequence[int], workspace: int, stream: Any) -> None:
-        with np.errstate(all="ignore"):  # Infinities and NaN are results like any other.
-            self._run(self._op, *map(host.array_at, pointers, self._operands))
+        call = self._bind(self._op, *map(host.array_at, pointers, self._operands))
+        if stream is None:
+            _make([call])
+        else:  # The list of a capture.
+            stream.append(call)
+
+
+def _make(calls: Sequence[Call]) -> None:
+    with np.errstate(all="ignore"):  # Infinities and NaN are results like any other.
+        for call in calls:
+            call()
 
 
 class CpuBackend:
-    replays = False
-
     def __init__(self, device: Device) -> None:
         self.device = device
 
@@ -101,7 +108,10 @@ class CpuBackend:
         return time.perf_counter() - start
 
     def capture(self, work: Callable[[Any], None]) -> Callable[[Any], None]:
-        return work
+        """A replay finds every view of the operands already made."""
+        calls: list[Call] = []
+        work(calls)
+        return lambda stream: _make(calls)
 
     def is_capturing(self, stream: Any) -> bool:
         return False

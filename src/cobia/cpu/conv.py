@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from functools import reduce
+from functools import partial, reduce
 from math import prod
 from operator import iadd
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
+from numpy.lib.stride_tricks import as_strided
 
 from cobia.core.host import NDArray
 from cobia.cpu.products import multiply
-from cobia.cpu.registry import blocks, run, store, widened
+from cobia.cpu.registry import Call, bind, blocks, run, store, widened
 from cobia.ops.conv import Conv, ConvBackwardData, ConvBackwardFilter, Geometry
 
 _BLOCK = 1 << 21  # Elements of patches at a time, which bounds the memory.
@@ -23,7 +23,7 @@ class _Block:
 
     def __init__(self, pixels: tuple[slice, ...], x: NDArray, w: NDArray, geometry: Geometry) -> None:
         self.pixels, self._geometry = pixels, geometry
-        self._spans = geometry.spans(w.shape[1:-1])
+        self._patches = (*(cut.stop - cut.start for cut in pixels), *w.shape[1:-1], x.shape[-1])
         axes = zip(pixels[1:], geometry.stride, geometry.before, strict=True)
         starts = [cut.start * stride - before for cut, stride, before in axes]
         stops = geometry.reach(tuple(cut.stop for cut in pixels[1:]), w.shape[1:-1])
@@ -45,10 +45,10 @@ class _Block:
 
     def patches(self, box: NDArray, *, writeable: bool = False) -> NDArray:
         """A view (N, *pixels, *kernel, C) of `padded()` or `zeros()`."""
-        axes = tuple(range(1, box.ndim - 1))
-        windows = sliding_window_view(box, self._spans, axes, writeable=writeable)
-        steps = (slice(None, None, step) for step in (1, *self._geometry.stride, *self._geometry.dilation, 1))
-        return np.moveaxis(windows, box.ndim - 1, -1)[tuple(steps)]
+        image, *pitches, channel = box.strides
+        steps = zip((*self._geometry.stride, *self._geometry.dilation), pitches * 2, strict=True)
+        strides = (image, *(step * pitch for step, pitch in steps), channel)
+        return as_strided(box, self._patches, strides, writeable=writeable)
 
 
 def _blocks(x: NDArray, w: NDArray, y: NDArray, geometry: Geometry) -> Iterator[_Block]:
@@ -59,7 +59,7 @@ def _blocks(x: NDArray, w: NDArray, y: NDArray, geometry: Geometry) -> Iterator[
 
 
 def _channels_last(*arrays: NDArray) -> list[NDArray]:
-    return [np.moveaxis(array, 1, -1) for array in arrays]
+    return [array.transpose(0, *range(2, array.ndim), 1) for array in arrays]
 
 
 def _is_depthwise(x: NDArray, w: NDArray, groups: int) -> bool:
@@ -68,6 +68,8 @@ def _is_depthwise(x: NDArray, w: NDArray, groups: int) -> bool:
 
 def _matrices(array: NDArray, leading: int, groups: int) -> NDArray:
     """(groups, rows, columns): rows from the `leading` dimensions, columns from the rest of a group's."""
+    if groups == 1:
+        return array.reshape(1, prod(array.shape[:leading]), prod(array.shape[leading:]))
     grouped = array.reshape(*array.shape[:-1], groups, array.shape[-1] // groups)
     columns = prod(array.shape[leading:]) // groups
     return np.moveaxis(grouped, -2, 0).reshape(groups, prod(array.shape[:leading]), columns)
@@ -78,12 +80,26 @@ def _filters(w: NDArray, groups: int) -> NDArray:
     return np.ascontiguousarray(w).reshape(groups, len(w) // groups, prod(w.shape[1:]))
 
 
-@run.register
-def _forward(op: Conv, x: NDArray, w: NDArray, y: NDArray) -> None:
-    x, w, y = _channels_last(x, widened(w), y)
-    groups, leading = op.geometry.groups, y.ndim - 1
+@bind.register
+def _forward(op: Conv, x: NDArray, w: NDArray, y: NDArray) -> Call:
+    x, w, y = _channels_last(x, w, y)
+    if _is_one_product(op.geometry, x, w, y):
+        return partial(multiply, x.reshape(-1, x.shape[-1]), w.reshape(len(w), -1).T, y.reshape(-1, len(w)))
+    return partial(_convolve, list(_blocks(x, w, y, op.geometry)), x, w, y, op.geometry.groups)
+
+
+def _is_one_product(geometry: Geometry, x: NDArray, w: NDArray, y: NDArray) -> bool:
+    """Whether each pixel is its own patch, and BLAS can take the arrays as they are."""
+    if geometry.groups > 1 or {*w.shape[1:-1], *geometry.stride} != {1} or any(geometry.before):
+        return False
+    is_dense = all(array.flags.c_contiguous and array.size and array.itemsize >= 4 for array in (x, w, y))
+    return is_dense and x.shape[:-1] == y.shape[:-1]
+
+
+def _convolve(parts: list[_Block], x: NDArray, w: NDArray, y: NDArray, groups: int) -> None:
+    w, leading = widened(w), y.ndim - 1
     filters = _filters(w, groups).swapaxes(1, 2)
-    for block in _blocks(x, w, y, op.geometry):
+    for block in parts:
         patches, part = block.patches(block.padded()), y[block.pixels]
         if _is_depthwise(x, w, groups):  # There are no matrices to speak of.
             terms = (patches[..., *tap, :] * w[:, *tap, 0] for tap in np.ndindex(w.shape[1:-1]))

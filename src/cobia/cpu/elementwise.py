@@ -2,70 +2,118 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from cobia.core.dtypes import as_dtype
 from cobia.core.host import NDArray
-from cobia.cpu.registry import blocks, run, store
-from cobia.cpu.scalar import FUNCTIONS
+from cobia.cpu.registry import Call, bind, blocks, in_turn, store
+from cobia.cpu.scalar import BLOCK, FUNCTIONS, TAKE_OUT
 from cobia.ops.elementwise import Elementwise
 from cobia.ops.fused import Fused
 from cobia.ops.program import Program, parse
 
-_BLOCK = 1 << 16  # Elements. A chain's temporaries then stay in the cache.
 
-
-@run.register
-def _elementwise(op: Elementwise, *arrays: NDArray) -> None:
+@bind.register
+def _elementwise(op: Elementwise, *arrays: NDArray) -> Call:
     count = len(arrays) - len(op.program.results)
-    evaluate(op.program, arrays[:count], arrays[count:])
+    return bind_program(op.program, arrays[:count], arrays[count:])
 
 
-@run.register
-def _fused(op: Fused, *arrays: NDArray) -> None:
+@bind.register
+def _fused(op: Fused, *arrays: NDArray) -> Call:
     *inputs, out = arrays
     wide = as_dtype(inputs[0].dtype).accumulator.numpy
-    result = out if out.dtype == wide else np.empty_like(out, wide)
-    run(op.op, *inputs[: op.arity], result)
-    evaluate(op.epilogue, [result, *inputs[op.arity :]], [out])
+
+    def through(result: NDArray) -> Call:
+        epilogue = bind_program(op.epilogue, [result, *inputs[op.arity :]], [out], spend_first=True)
+        return in_turn([bind(op.op, *inputs[: op.arity], result), epilogue])
+
+    return through(out) if out.dtype == wide else lambda: through(np.empty_like(out, wide))()
 
 
-def evaluate(program: Program, inputs: Sequence[NDArray], outputs: Sequence[NDArray]) -> None:
-    if outputs[0].size <= _BLOCK:
-        return _evaluate_block(program, inputs, outputs)
-    ndim = outputs[0].ndim
-    order = sorted(range(ndim), key=lambda dim: -abs(outputs[0].strides[dim]))
+def bind_program(
+    program: Program, inputs: Sequence[NDArray], outputs: Sequence[NDArray], spend_first: bool = False
+) -> Call:
+    """With `spend_first`, the first input may be overwritten."""
+    evaluate, first = _Code.of(program, spend_first).evaluate, outputs[0]
+    if first.size <= BLOCK and (first.flags.c_contiguous or first.size < 1024):
+        return partial(evaluate, inputs, outputs)
+    order = sorted(range(first.ndim), key=lambda dim: -abs(first.strides[dim]))
     # Inputs are not broadcast, so that work on the small ones stays small.
-    arrays = [array[(None,) * (ndim - array.ndim)].transpose(order) for array in (*inputs, *outputs)]
-    for block in blocks(arrays[-1].shape, _BLOCK):
+    arrays = [array[(None,) * (first.ndim - array.ndim)].transpose(order) for array in (*inputs, *outputs)]
+    calls = []
+    for block in blocks(arrays[-1].shape, BLOCK):
         parts = [
             array[
                 tuple(cut if size > 1 else slice(None) for cut, size in zip(block, array.shape, strict=True))
             ]
             for array in arrays
         ]
-        _evaluate_block(program, parts[: len(inputs)], parts[len(inputs) :])
+        calls.append(partial(evaluate, parts[: len(inputs)], parts[len(inputs) :]))
+    return in_turn(calls)
 
 
-def _evaluate_block(program: Program, inputs: Sequence[NDArray], outputs: Sequence[NDArray]) -> None:
-    values: list[NDArray] = []
-    for index, node in enumerate(program.nodes):
-        args = [values[arg] for arg in node.args]
-        if node.function == "input":
-            values.append(inputs[int(node.text)])
-        elif not args:
-            values.append(np.array(parse(node.text), node.dtype.numpy))
-        elif node.function == "cast":
-            values.append(args[0].astype(node.dtype.numpy, copy=False))
-        elif program.results == (index,) and isinstance(FUNCTIONS[node.function], np.ufunc):
-            FUNCTIONS[node.function](*args, out=outputs[0])
+class _Step(NamedTuple):
+    node: int
+    function: Callable[..., NDArray]
+    args: tuple[int, ...]
+    spent: int | None  # An argument that nothing else reads, so that its array can take the result.
+
+
+class _Code(NamedTuple):
+    """A program, decoded once."""
+
+    constants: list[Any]  # By node.
+    inputs: list[tuple[int, int]]  # Nodes, and their positions among the inputs.
+    steps: list[_Step]
+    last: _Step | None  # One that writes the only output itself.
+    results: tuple[int, ...]
+
+    @staticmethod
+    @lru_cache(1024)
+    def of(program: Program, spend_first: bool) -> _Code:
+        nodes = program.nodes
+        readers = Counter([*program.results, *(arg for node in nodes for arg in node.args)])
+        constants: list[Any] = [None] * len(nodes)
+        inputs, steps, own = [], [], set()
+        for index, node in enumerate(nodes):
+            if node.function == "input":
+                inputs.append((index, int(node.text)))
+                if spend_first and node.text == "0":
+                    own.add(index)
+            elif not node.args:
+                constants[index] = np.array(parse(node.text), node.dtype.numpy)
+            elif node.function == "cast":
+                steps.append(_Step(index, partial(np.asarray, dtype=node.dtype.numpy), node.args, None))
+            else:
+                alike = (arg for arg in node.args if nodes[arg].dtype is node.dtype is node.dtype.accumulator)
+                free = (arg for arg in alike if arg in own and readers[arg] == 1)
+                spent = next(free, None) if node.function in TAKE_OUT else None
+                steps.append(_Step(index, FUNCTIONS[node.function], node.args, spent))
+                own.add(index)
+        direct = program.results == (len(nodes) - 1,) and nodes[-1].function in TAKE_OUT
+        last = steps.pop() if direct else None
+        return _Code(constants, inputs, steps, last, program.results)
+
+    def evaluate(self, inputs: Sequence[NDArray], outputs: Sequence[NDArray]) -> None:
+        values, shape = self.constants.copy(), outputs[0].shape
+        for node, position in self.inputs:
+            values[node] = inputs[position]
+        for node, function, args, spent in self.steps:
+            if spent is not None and shape and values[spent].shape == shape:
+                values[node] = function(*[values[arg] for arg in args], out=values[spent])
+            else:
+                values[node] = function(*[values[arg] for arg in args])
+        if self.last:
+            self.last.function(*[values[arg] for arg in self.last.args], out=outputs[0])
             return
-        else:
-            values.append(FUNCTIONS[node.function](*args))
-    results = [values[result] for result in program.results]
-    # A result that is just an input must outlast the stores before its own, which may be in place.
-    results[1:] = [value.copy() if any(value is x for x in inputs) else value for value in results[1:]]
-    for out, value in zip(outputs, results, strict=True):
-        store(out, value)
+        results = [values[result] for result in self.results]
+        # A result that is just an input must outlast the stores before its own, which may be in place.
+        results[1:] = [value.copy() if any(value is x for x in inputs) else value for value in results[1:]]
+        for out, value in zip(outputs, results, strict=True):
+            store(out, value)

@@ -10,7 +10,7 @@ import numpy as np
 from cobia.core.dtypes import as_dtype
 from cobia.core.errors import OutOfRangeError
 from cobia.core.host import NDArray
-from cobia.cpu.elementwise import evaluate
+from cobia.cpu.elementwise import bind_program
 from cobia.cpu.registry import run, store
 from cobia.ops.indexed import Gather, GatherBackward, Lookup, Scatter
 
@@ -47,7 +47,7 @@ def _scatter(op: Scatter, *arrays: NDArray) -> None:
         store(out, table)
     if indices[0].size:
         values = np.empty(indices[0].shape, out.dtype)
-        evaluate(op.program, sources, [values])
+        bind_program(op.program, sources, [values])()
         view[subscript] = values
 
 

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 
 from cobia.core.host import NDArray
-from cobia.cpu.registry import blocks, run, store, widened
+from cobia.cpu.registry import Call, bind, blocks, in_turn, run, store, widened
 from cobia.ops.layer_norm import RowNorm, RowNormBackward
 
 _BLOCK = 1 << 16  # Elements. The temporaries then stay in the cache.
@@ -18,28 +19,35 @@ def _row_blocks(x: NDArray) -> Iterator[tuple[slice, ...]]:
 
 
 def _mean(values: NDArray) -> NDArray:
-    return np.asarray(values.mean(-1, np.float64, keepdims=True), values.dtype)
+    return np.asarray(np.add.reduce(values, -1, np.float64, keepdims=True) / values.shape[-1], values.dtype)
 
 
-@run.register
-def _forward(op: RowNorm, *arrays: NDArray) -> None:
+@bind.register
+def _forward(op: RowNorm, *arrays: NDArray) -> Call:
     given = dict(zip(op.roles, arrays, strict=True))
-    for rows in _row_blocks(given["x"]):
-        x = widened(given["x"][rows])
-        if op.addend:
-            store(given["sum"][rows], x + widened(given["addend"][rows]))
-            x = widened(given["sum"][rows])
-        mean = _mean(x) if op.about_mean else np.zeros((), x.dtype)
-        deviation = x - mean
-        rstd = 1 / np.sqrt(_mean(deviation * deviation) + op.eps)
-        y = (deviation if op.center else x) * rstd
-        if op.weight:
-            y *= widened(given["weight"])
-        if op.bias:
-            y += widened(given["bias"])
-        if op.statistics:
-            given["mean"][rows], given["rstd"][rows] = mean, rstd
-        store(given["y"][rows], y)
+
+    def cut(rows: tuple[slice, ...]) -> dict[str, NDArray]:
+        return {role: array if role in ("weight", "bias") else array[rows] for role, array in given.items()}
+
+    return in_turn([partial(_normalize, op, cut(rows)) for rows in _row_blocks(given["x"])])
+
+
+def _normalize(op: RowNorm, given: dict[str, NDArray]) -> None:
+    x = widened(given["x"])
+    if op.addend:
+        store(given["sum"], x + widened(given["addend"]))
+        x = widened(given["sum"])
+    mean = _mean(x) if op.about_mean else 0
+    deviation = x - mean if op.about_mean else x
+    rstd = 1 / np.sqrt(_mean(deviation * deviation) + op.eps)
+    y = (deviation if op.center else x) * rstd
+    if op.weight:
+        y *= widened(given["weight"])
+    if op.bias:
+        y += widened(given["bias"])
+    if op.statistics:
+        given["mean"][...], given["rstd"][...] = mean, rstd
+    store(given["y"], y)
 
 
 @run.register

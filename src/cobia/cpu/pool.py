@@ -103,7 +103,10 @@ def _max_pool(op: MaxPool, x: NDArray, out: NDArray, marks: NDArray | None = Non
                     rival, holder = values[sources], winners[targets]
                     wins = (rival > best[targets]) | np.isnan(rival) | (holder < 0)
                     winners[targets] = np.where(wins, places[sources], holder)
-                best[targets] = np.maximum(best[targets], values[sources])
+                if isinstance(axis.window, Sliding):  # `best[targets]` is then a view.
+                    np.maximum(best[targets], values[sources], out=best[targets])
+                else:
+                    best[targets] = np.maximum(best[targets], values[sources])
             values, places = best, winners
         store(out[outputs], values)
         if marks is not None:

@@ -2,15 +2,31 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import numpy as np
 
 from cobia.core.host import NDArray
-from cobia.cpu.registry import run, store, widened
+from cobia.cpu.registry import Call, bind, store, widened
 from cobia.ops.products import Matmul
 
 
-@run.register
-def _matmul(op: Matmul, a: NDArray, b: NDArray, out: NDArray) -> None:
+@bind.register
+def _matmul(op: Matmul, a: NDArray, b: NDArray, out: NDArray) -> Call:
+    is_ready = out.dtype in (np.float32, np.float64) and a.dtype == b.dtype == out.dtype
+    if (
+        is_ready
+        and b.ndim == 2
+        and a.size
+        and a.flags.c_contiguous
+        and out.flags.c_contiguous
+        and _suits_blas(b)
+    ):
+        return partial(np.matmul, a.reshape(-1, b.shape[0]), b, out.reshape(-1, b.shape[1]))
+    return partial(_multiply_any, a, b, out)
+
+
+def _multiply_any(a: NDArray, b: NDArray, out: NDArray) -> None:
     a, b = widened(a), widened(b)
     if b.ndim == 2 and a.size and out.flags.c_contiguous:  # One tall product beats many short ones.
         a, out = a.reshape(-1, b.shape[0]), out.reshape(-1, b.shape[1])

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
-from functools import singledispatch
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial, singledispatch
 
 import numpy as np
 
@@ -13,6 +13,8 @@ from cobia.core.errors import LibraryError
 from cobia.core.host import NDArray
 from cobia.core.op import Op
 
+Call = Callable[[], object]
+
 
 @singledispatch
 def run(op: Op, *arrays: NDArray) -> None:
@@ -20,8 +22,27 @@ def run(op: Op, *arrays: NDArray) -> None:
     raise LibraryError(f"{op.name} has no CPU implementation")
 
 
+@singledispatch
+def bind(op: Op, *arrays: NDArray) -> Call:
+    """`run` as a call that a compiled function repeats. An op registers here instead to cut its views once.
+
+    Binding must not read or copy the arrays, whose values come later.
+    """
+    return partial(run, op, *arrays)
+
+
+def in_turn(calls: Sequence[Call]) -> Call:
+    def run_all() -> None:
+        for call in calls:
+            call()
+
+    return calls[0] if len(calls) == 1 else run_all
+
+
 def widened(array: NDArray) -> NDArray:
     """`array` in the type that arithmetic on it is done in."""
+    if array.itemsize >= 4:
+        return array
     return array.astype(as_dtype(array.dtype).accumulator.numpy, copy=False)
 
 

@@ -5,11 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 import numpy as np
 
 from cobia.core.host import NDArray
 
+BLOCK = 1 << 16  # Elements at a time. A chain's temporaries then stay in the cache.
 _ERFC_END = 26.5  # Beyond this it leaves the normal range of float64.
 
 
@@ -32,6 +34,18 @@ def _erfc(x: NDArray) -> NDArray:
     )
     tail = t * np.exp(-x * x) * series
     return np.asarray(np.where(x < 0, 2 - tail, tail))
+
+
+@cache
+def _zeros(dtype: np.dtype[Any]) -> NDArray:
+    return np.zeros(BLOCK, dtype)
+
+
+def _relu(x: NDArray, out: NDArray | None = None) -> NDArray:
+    """NumPy's maximum is three times as fast with an array of zeros as with one zero."""
+    suits = 1024 <= x.size <= BLOCK and x.flags.c_contiguous
+    result: NDArray = np.maximum(x, _zeros(x.dtype)[: x.size].reshape(x.shape) if suits else 0, out=out)
+    return result
 
 
 def _sigmoid(x: NDArray) -> NDArray:
@@ -59,7 +73,7 @@ FUNCTIONS: dict[str, Callable[..., NDArray]] = {
     "tanh": np.tanh,
     "erfc": _erfc,
     "sigmoid": _sigmoid,
-    "relu": lambda x: np.maximum(x, 0),
+    "relu": _relu,
     "silu": lambda x: x / (1 + np.exp(-x)),
     "gelu": lambda x: 0.5 * x * _erfc(x * -(0.5**0.5)),
     "gelu_tanh": lambda x: x * _sigmoid((8 / math.pi) ** 0.5 * x * (1 + 0.044715 * x * x)),
@@ -80,4 +94,7 @@ FUNCTIONS: dict[str, Callable[..., NDArray]] = {
     "bitwise_and": np.bitwise_and,
     "bitwise_or": np.bitwise_or,
     "where": np.where,
+}
+TAKE_OUT = frozenset(name for name, function in FUNCTIONS.items() if isinstance(function, np.ufunc)) | {
+    "relu"
 }

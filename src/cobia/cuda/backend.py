@@ -37,7 +37,6 @@ class _OnDevice(Plan):
 
 
 class CudaBackend:
-    replays = True
     beside, follow = staticmethod(beside), staticmethod(follow)
 
     def __init__(self, device: Device) -> None:

@@ -51,7 +51,7 @@ class Replayer:
             for buffer in self._own:
                 if buffer.stream is not stream:
                     dispatch.acquire(buffer, backend, stream, write=True)
-            if not backend.replays or backend.is_capturing(stream):
+            if backend.is_capturing(stream):
                 return self._schedule.run(addresses, self._own[0].address, stream)
             work = self._graphs.get(self._key(addresses)) or self._miss(addresses, stream)
             if not self._stages:
