@@ -4,6 +4,8 @@ import textwrap
 
 import pytest
 
+from cobia.driver import nvrtc
+
 PRELUDE = """
 import sys
 from pathlib import Path
@@ -55,3 +57,10 @@ def test_errors_carry_the_log(run):
     assert "cannot compile store for sm_80" in output
     assert '"mistake" is undefined' in output
     assert "absent.cuh" in output
+
+
+def test_the_release_is_read_from_the_first_wheel_on_the_path(tmp_path, monkeypatch):
+    (tmp_path / "nvidia_cuda_nvrtc-13.9.1.dist-info").mkdir()
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path / "absent")
+    assert nvrtc._release.__wrapped__() == "13.9.1"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import lru_cache
 from operator import attrgetter
 from typing import Any, NamedTuple, Protocol
 
@@ -11,7 +12,7 @@ from cobia.core.buffer import NO_STREAM, Buffer
 from cobia.core.cache import BoundedCache
 from cobia.core.errors import ArgumentError, ArgumentTypeError, TraceError
 from cobia.core.layout import Spec
-from cobia.core.op import Op
+from cobia.core.op import Lowered, Op
 from cobia.core.options import state
 from cobia.core.tensor import Tensor
 
@@ -246,10 +247,14 @@ def _check_destination(out: Spec, result: Spec) -> None:
         raise ArgumentError(f"cannot write into a view whose elements share memory (strides {out.strides})")
 
 
-def _intercept(interceptor: Interceptor, op: Op, inputs: Sequence[Tensor]) -> list[Tensor]:
-    specs = [tensor.spec for tensor in inputs]
+@lru_cache(1024)  # The layers of a model repeat their calls.
+def _check_and_lower(op: Op, *specs: Spec) -> Lowered | None:
     infer(op, specs)
-    lower = op.lower(*specs)
+    return op.lower(*specs)
+
+
+def _intercept(interceptor: Interceptor, op: Op, inputs: Sequence[Tensor]) -> list[Tensor]:
+    lower = _check_and_lower(op, *[tensor.spec for tensor in inputs])
     if lower is None:
         return interceptor.apply(op, inputs)
     views = [tensor.view_as(spec) for tensor, spec in zip(inputs, lower.inputs, strict=True)]

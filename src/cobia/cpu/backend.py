@@ -15,23 +15,6 @@ from cobia.core.backend import Backend, Plan, Problem, Verdict
 from cobia.core.buffer import Buffer
 from cobia.core.device import Device
 from cobia.core.errors import OutOfMemoryError
-from cobia.cpu import (  # noqa: F401  They fill the table.
-    attention,
-    channel_norm,
-    conv,
-    creation,
-    elementwise,
-    grid,
-    indexing,
-    losses,
-    norm,
-    pool,
-    products,
-    recurrent,
-    reduce,
-    scan,
-    softmax,
-)
 from cobia.cpu.registry import Call, bind
 
 
@@ -88,6 +71,8 @@ class CpuBackend:
         return nullcontext()
 
     def plan(self, problem: Problem) -> Plan:
+        from cobia.cpu import families  # noqa: F401  Not sooner: a copy to the GPU needs none of them.
+
         return NumPyPlan(problem)
 
     def plan_each(self, plan: Callable[[Problem], Plan], problems: Sequence[Problem]) -> list[Plan]:

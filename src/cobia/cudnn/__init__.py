@@ -1,28 +1,15 @@
 """cuDNN from Python: a typed API on arrays, and the whole C API in `raw`. The library loads on first use."""
 
+# ruff: noqa: F405
+
+import importlib
+from typing import TYPE_CHECKING
+
 from cobia.cudnn import enums, raw
 from cobia.cudnn.raw import CudnnError
-from cobia.cudnn.typed.activation import Activation
-from cobia.cudnn.typed.batch_norm import batch_norm_backward, batch_norm_inference, batch_norm_training
-from cobia.cudnn.typed.call import Handle
-from cobia.cudnn.typed.convolution import Convolution
-from cobia.cudnn.typed.ctc import CTCLoss
-from cobia.cudnn.typed.descriptor import FilterDescriptor, TensorDescriptor
-from cobia.cudnn.typed.dropout import Dropout
-from cobia.cudnn.typed.fusion import Graph
-from cobia.cudnn.typed.lrn import LRN
-from cobia.cudnn.typed.pooling import Pooling
-from cobia.cudnn.typed.recurrent import RNN
-from cobia.cudnn.typed.softmax import softmax_backward, softmax_forward
-from cobia.cudnn.typed.spatial import SpatialTransformer
-from cobia.cudnn.typed.tensors import (
-    OpTensor,
-    Reduction,
-    add_tensor,
-    scale_tensor,
-    set_tensor,
-    transform_tensor,
-)
+
+if TYPE_CHECKING:
+    from cobia.cudnn.typed.exports import *  # noqa: F403
 
 __all__ = [
     "LRN", "RNN", "Activation", "CTCLoss", "Convolution", "CudnnError", "Dropout", "FilterDescriptor",
@@ -30,3 +17,15 @@ __all__ = [
     "add_tensor", "batch_norm_backward", "batch_norm_inference", "batch_norm_training", "enums", "raw",
     "scale_tensor", "set_tensor", "softmax_backward", "softmax_forward", "transform_tensor",
 ]  # fmt: skip
+
+
+def __getattr__(name: str) -> object:
+    # The CUDA backend imports this package too, and needs none of the typed API.
+    if name not in __all__:
+        raise AttributeError(f"module 'cobia.cudnn' has no attribute {name!r}")
+    globals()[name] = value = getattr(importlib.import_module("cobia.cudnn.typed.exports"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import functools
 import importlib
+import os
 import re
+import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -91,9 +94,10 @@ def _load() -> Any:
 @functools.cache
 def _release() -> str:
     """NVRTC's version, from its wheel if it has one: a run that compiles nothing then never loads it."""
-    from importlib import metadata  # Slow to import.
-
-    try:
-        return metadata.version("nvidia-cuda-nvrtc")
-    except metadata.PackageNotFoundError:
-        return "{}.{}".format(*version())
+    prefix, suffix = "nvidia_cuda_nvrtc-", ".dist-info"  # importlib.metadata takes 25 ms to import.
+    for folder in sys.path:
+        with suppress(OSError):
+            for name in os.listdir(folder or "."):
+                if name.startswith(prefix) and name.endswith(suffix):
+                    return name[len(prefix) : -len(suffix)]
+    return "{}.{}".format(*version())

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import importlib
 import os
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,17 +11,14 @@ import numpy as np
 import cobia as cb
 from cobia.core.errors import ArgumentTypeError
 from cobia.models.checkpoint import open_checkpoint
-from cobia.models.llama import Llama
 from cobia.models.llama_config import FAMILY
-from cobia.models.mimi import Mimi
-from cobia.models.resnet import ResNet
 from cobia.models.weights import Weights
 
-# By the `model_type` of config.json.
-_ARCHITECTURES: dict[str, Callable[..., Any]] = {
-    "resnet": ResNet,
-    "mimi": Mimi,
-    **dict.fromkeys(FAMILY, Llama),
+# By the `model_type` of config.json: a module and its class. Only the one that is asked for is imported.
+_ARCHITECTURES = {
+    "resnet": ("resnet", "ResNet"),
+    "mimi": ("mimi", "Mimi"),
+    **dict.fromkeys(FAMILY, ("llama", "Llama")),
 }
 _FLOATS = {str(dtype): dtype for dtype in (cb.float16, cb.bfloat16, cb.float32, cb.float64)}
 
@@ -35,7 +32,8 @@ def load(repo_or_folder: str | os.PathLike[str], device: str | None = None, dtyp
     device, dtype = _resolve_device(device), _resolve_dtype(dtype)
     checkpoint = open_checkpoint(repo_or_folder)
     config = checkpoint.config("config.json")
-    architecture = _ARCHITECTURES[config.choice("model_type", _ARCHITECTURES)]
+    module, name = _ARCHITECTURES[config.choice("model_type", _ARCHITECTURES)]
+    architecture = getattr(importlib.import_module(f"cobia.models.{module}"), name)
     return architecture(checkpoint, config, device, dtype)
 
 

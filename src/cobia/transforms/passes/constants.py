@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from functools import cache
 
 from cobia.core import dispatch
-from cobia.core.backend import backend_for
+from cobia.core.backend import Plan, Problem, backend_for
 from cobia.core.buffer import Buffer
 from cobia.transforms.graph import Graph, Kind, Node, Storage
 
@@ -16,11 +17,13 @@ Folded = weakref.WeakValueDictionary[Hashable, Buffer]
 
 def fold_constants(graph: Graph, folded: Folded) -> Graph:
     constants: dict[Storage, Storage] = {}
+    plan_for = cache(dispatch.plan_for)  # Layers repeat their shapes.
     nodes = []
     for node in graph.nodes:
         node = node.reading(constants)
         if _is_foldable(node, graph):
-            constants.update(zip((ref.storage for ref in node.outputs), _evaluate(node, folded), strict=True))
+            results = _evaluate(node, folded, plan_for)
+            constants.update(zip((ref.storage for ref in node.outputs), results, strict=True))
         else:
             nodes.append(node)
     return graph.with_nodes(nodes)
@@ -35,7 +38,7 @@ def _is_foldable(node: Node, graph: Graph) -> bool:
     return not grows and all(ref.storage.kind is Kind.CONSTANT for ref in node.inputs)
 
 
-def _evaluate(node: Node, folded: Folded) -> list[Storage]:
+def _evaluate(node: Node, folded: Folded, plan_for: Callable[[Problem], Plan]) -> list[Storage]:
     problem = node.problem._replace(options=node.options._replace(tune=False))  # It runs only once.
     sources = tuple((ref.storage.origin or ref.storage.buffer, ref.offset) for ref in node.inputs)
     origins = [(problem, sources, position) for position in range(len(node.outputs))]
@@ -47,9 +50,7 @@ def _evaluate(node: Node, folded: Folded) -> list[Storage]:
         for ref in node.inputs:
             dispatch.acquire(ref.storage.memory, backend, stream)
         pointers = [ref.storage.memory.address + ref.offset for ref in node.inputs]
-        dispatch.launch(
-            dispatch.plan_for(problem), pointers + [each.address for each in buffers], backend, stream
-        )
+        dispatch.launch(plan_for(problem), pointers + [each.address for each in buffers], backend, stream)
         folded.update(zip(origins, buffers, strict=True))
     return [
         Storage(Kind.CONSTANT, spec, buffer, origin)

@@ -1,0 +1,19 @@
+"""Every family of ops. Importing one enters its functions in the registry."""
+
+from cobia.cpu import (  # noqa: F401
+    attention,
+    channel_norm,
+    conv,
+    creation,
+    elementwise,
+    grid,
+    indexing,
+    losses,
+    norm,
+    pool,
+    products,
+    recurrent,
+    reduce,
+    scan,
+    softmax,
+)
