@@ -1,5 +1,7 @@
 """The tokenizer and chat templates."""
 
+from types import SimpleNamespace
+
 import pytest
 import tokenizers
 from transformers import PreTrainedTokenizerFast
@@ -69,3 +71,32 @@ def test_bad_text_and_files(llama_folder):
     (llama_folder / "tokenizer.json").unlink()
     with pytest.raises(cb.Error, match=r"has no tokenizer\.json"):
         tokenizer_in(llama_folder)
+
+
+class Uncompiled:
+    """The form of a tokenizer from tokenizers 1.0 on, which the test extra's transformers rules out."""
+
+    from_file_before_1 = tokenizers.Tokenizer.from_file
+
+    def __init__(self, path):
+        self.path, self.truncation, self.padding = path, "the file's", "the file's"
+
+    def compile(self):
+        tokenizer = Uncompiled.from_file_before_1(self.path)
+        if self.truncation is None:
+            tokenizer.no_truncation()
+        if self.padding is None:
+            tokenizer.no_padding()
+        return tokenizer
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+def test_a_file_that_truncates_and_pads_is_overruled(llama_folder, monkeypatch, compiles):
+    path, wanted = str(llama_folder / "tokenizer.json"), tokenizer_in(llama_folder).encode("Hello")
+    stored = tokenizers.Tokenizer.from_file(path)
+    stored.enable_truncation(3)
+    stored.enable_padding(length=20)
+    stored.save(path)
+    if compiles:
+        monkeypatch.setattr(tokenizers, "Tokenizer", SimpleNamespace(from_file=Uncompiled))
+    assert tokenizer_in(llama_folder).encode("Hello") == wanted

@@ -35,9 +35,7 @@ class Tokenizer:
             )
         self._path = path
         with self._blaming_the_file("is not a tokenizer"):
-            self._tokenizer = library.Tokenizer.from_file(str(path))
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
+            self._tokenizer = _for_whole_texts(library.Tokenizer.from_file(str(path)))
 
     def encode(self, text: str) -> list[int]:
         """Plain text, with whatever token the model expects at its start."""
@@ -84,8 +82,8 @@ class Tokenizer:
         try:
             yield
         except BaseException as error:
-            # The library raises a bare `Exception`, or for a panic a class that cannot be imported.
-            if type(error) is not Exception and type(error).__name__ != "PanicException":
+            # A panic in the library is no `Exception`, and its class cannot be imported.
+            if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
                 raise
             raise FileFormatError(f"{self._path} {fault} ({error}); download it again") from error
 
@@ -94,6 +92,16 @@ class Tokenizer:
         config = self._checkpoint.config("tokenizer_config.json")
         names = {key: _read_token(config, key) for key in _SPECIAL_TOKENS if key in config}
         return Template(_read_template(self._checkpoint, config), names, self._checkpoint)
+
+
+def _for_whole_texts(tokenizer: Any) -> Any:
+    """With no truncation and no padding. From tokenizers 1.0 on, only its compiled form encodes."""
+    if hasattr(tokenizer, "compile"):
+        tokenizer.truncation = tokenizer.padding = None
+        return tokenizer.compile()
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
 
 
 def _read_template(checkpoint: Checkpoint, config: Config) -> str:
