@@ -109,6 +109,48 @@ def test_bias_residual_and_activation_join_the_product(device):
     assert step == "Matmul[add, add, tanh]"
 
 
+@pytest.mark.parametrize("widths", [(2, 0), (0, 1, 3, 0), (1, 1, 1, 1), (-1, 4, 5, -2)])
+def test_zero_padding_joins_the_convolution_and_an_activation_the_one_before(device, widths):
+    w, b = random(device, 4, 4, 3, 3), random(device, 4)
+
+    def function(x):
+        return cb.conv2d(cb.pad(cb.elu(cb.conv2d(x, w, b)), widths), w, b, 2, (0, 1))
+
+    first, second = steps(function, random(device, 2, 4, 7, 8))
+    assert "expm1" in first
+    assert second == "Conv[add]"
+
+
+def overwrite_the_middle(x):
+    padded = cb.pad(x, (2, 0))
+    padded[..., 1:3] = 0
+    return padded
+
+
+def overwrite_the_source(x):
+    y = x + 1
+    padded = cb.pad(y, (2, 0))
+    y *= 0
+    x += y
+    return padded
+
+
+@pytest.mark.parametrize(
+    "pad",
+    [
+        lambda x: cb.pad(x, (2, 0), value=1),
+        lambda x: cb.pad(x, (2, 0), "replicate"),
+        lambda x: cb.pad(x[:, 1:], (2, 0, 1, 0)),
+        lambda x: cb.pad(x, (2, 0))[..., ::-1],
+        overwrite_the_middle,
+        overwrite_the_source,
+    ],
+)
+def test_other_padding_stays(pad):
+    w = random("cpu", 4, 4, 3)
+    assert "Empty" in steps(lambda x: cb.conv1d(pad(x), w), random("cpu", 2, 4, 7))
+
+
 def test_the_arena_is_reused():
     def function(x):
         for _ in range(10):

@@ -13,7 +13,6 @@ from cobia.core import dispatch
 from cobia.core.backend import Backend, Plan, Problem, Verdict
 from cobia.core.device import Device
 from cobia.core.options import state
-from cobia.cuda import race
 from cobia.cuda.scratch import Scratch
 from cobia.cuda.tuner import Tuner
 from cobia.driver import graphs, memory
@@ -69,16 +68,19 @@ class CudaBackend:
         return plan if device_count() == 1 else _OnDevice(plan, self.context)
 
     def plan_each(self, plan: Callable[[Problem], Plan], problems: Sequence[Problem]) -> list[Plan]:
-        """Compiling takes most of the time, and releases the GIL. Races still take turns on the GPU."""
+        """Compiling takes most of the time, and releases the GIL."""
         stream = current_stream(self.context)
         if len(problems) < 2 or stream.is_capturing():  # Other threads' calls could ruin the capture.
             return [plan(problem) for problem in problems]
+        # A race holds the inputs, the outputs twice, and a workspace: see `workspace_limit`.
+        need = (1 << 30) + 5 * max(sum(spec.nbytes for spec in problem.operands) for problem in problems)
+        planners = min(memory.memory_info(self.context)[0] // need, os.cpu_count() or 1, _MOST_PLANNERS)
 
         def on_stream(problem: Problem) -> Plan:
             with stream:
                 return plan(problem)
 
-        pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_PLANNERS))
+        pool = ThreadPoolExecutor(max(planners, 1))
         try:
             with self._hoarding_little():
                 return list(pool.map(on_stream, problems))
@@ -103,7 +105,7 @@ class CudaBackend:
             return self._tuner.explain(problem)
 
     def time(self, plan: Plan, problem: Problem) -> float:
-        with self.context, race.track:
+        with self.context:
             scratch = Scratch(problem, self.context)
             return scratch.time(plan, scratch.run(plan))
 

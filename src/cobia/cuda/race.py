@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import textwrap
-import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -17,8 +16,6 @@ from cobia.cuda.scratch import Scratch
 from cobia.driver.context import Context
 
 FAULTS = (Refused, CudaError, OutOfMemoryError)  # What rules out one candidate, and not the call.
-
-track = threading.RLock()  # Threads may build side by side, but only one may be timing.
 
 
 @dataclass
@@ -78,14 +75,13 @@ def _race(entries: Sequence[Entry], problem: Problem, context: Context, build: S
     if not any(entry is referee for entry in field) and sum(entry.refused is None for entry in field) < 2:
         referee.attempt(build)
         field.append(referee)
-    with track:
-        scratch = Scratch(problem, context)
-        if not _check(field, scratch, _tolerance(problem)) and referee.plan is None:
-            for entry in field:  # One of two is wrong, and it may be the one that served as the reference.
-                entry.refused = None if entry.seconds else entry.refused
-            referee.attempt(build)
-            _check([*field, referee], scratch, _tolerance(problem))
-        _time([entry for entry in entries if entry.finished], scratch)
+    scratch = Scratch(problem, context)
+    if not _check(field, scratch, _tolerance(problem)) and referee.plan is None:
+        for entry in field:  # One of two is wrong, and it may be the one that served as the reference.
+            entry.refused = None if entry.seconds else entry.refused
+        referee.attempt(build)
+        _check([*field, referee], scratch, _tolerance(problem))
+    _time([entry for entry in entries if entry.finished], scratch)
 
 
 def _build_all(entries: Sequence[Entry], context: Context, build: Step) -> None:

@@ -57,14 +57,14 @@ class Rows:
         return iter(found.values())
 
     def with_shelves(self, choices: Iterable[Teams], arrays: int) -> Iterator[Teams]:
-        """Each choice; and before it, if it has no room for a row of so many arrays, one that has more."""
+        """Each choice; and before it, if it has no room for a row of so many arrays, those that have more."""
         for teams in choices:
-            whole_runs = self.length * self._operands[0].dtype.itemsize == 16
-            if not teams.held and whole_runs and self.threads(teams) == teams.size:
-                # Whole rounds of the team, in all of an SM's memory or else in the half that will do.
-                most = (self._context.max_shared - _RESERVED) // (16 * arrays * teams.size)
-                runs = teams.size * (most // 2 if self.runs <= most // 2 * teams.size else most)
-                yield teams._replace(shelved=runs, shared=16 * arrays * runs)
+            if not teams.held and self.threads(teams) == teams.size:
+                # All of an SM's shared memory, or half, which leaves room for a second block.
+                nbytes = self.length * self._operands[0].dtype.itemsize * arrays
+                most = (self._context.max_shared - _RESERVED) // nbytes // (2 * teams.size) * teams.size
+                for runs in (most,) if self.runs <= most else (2 * most, most):
+                    yield teams._replace(shelved=runs, shared=nbytes * runs)
             yield teams
 
     def threads(self, teams: Teams) -> int:

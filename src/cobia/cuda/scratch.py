@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import math
 import struct
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -22,6 +23,8 @@ from cobia.driver.context import Context
 from cobia.driver.streams import Event, current_stream, drain
 
 _LOOP_SECONDS = 300e-6  # Long enough for the events' own microseconds not to matter.
+
+_track = threading.Lock()  # Races run side by side, but only one may be timing.
 
 
 class Operand:
@@ -130,8 +133,9 @@ class Scratch:
 
         graph, best = graphs.capture(self._context, timed), math.inf
         for _ in range(tries):
-            graph.launch(self._stream)
-            self.wait()
+            with _track:
+                graph.launch(self._stream)
+                self.wait()
             best = min(best, end.seconds_since(start))
         return best
 

@@ -23,5 +23,5 @@ def softmax(task: Task) -> Iterator[Candidate]:
     assert isinstance(op, Softmax | SoftmaxBackward)
     rows = Rows(task.context, problem.operands, op.dim)
     choices = rows.teams((4, 2, 8) if task.thorough else (4,), _MOST_HELD // len(inputs))
-    for teams in rows.with_shelves(choices, len(inputs)):
+    for teams in rows.with_shelves(choices, 1 if op.log else len(inputs)):
         yield Candidate(f"softmax {teams}", partial(rows.plan, "softmax", teams, {"LOG": op.log}))

@@ -103,8 +103,7 @@ class _Search:
     def _build_and_try(self, entry: Entry) -> Plan:
         plan = self._build(entry)
         if plan.workspace or isinstance(plan, LibraryPlan):
-            with race.track:
-                try_out(plan, self._problem, self._context, run=isinstance(plan, LibraryPlan))
+            try_out(plan, self._problem, self._context, run=isinstance(plan, LibraryPlan))
         return plan
 
     def _first_that_works(self) -> Plan:

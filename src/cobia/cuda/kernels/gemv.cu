@@ -27,9 +27,6 @@ KERNEL(THREADS, 512 / THREADS) gemv(const T* __restrict__ a, const T* __restrict
     return b + min(first + n, p.columns - 1) * p.b_stride + min(run, p.runs - 1) * VEC;
   };
 
-  // Memory would idle while the small kernels before this one run.
-#pragma unroll
-  for (int i = 0; i < AHEAD * COLUMNS; ++i) prefetch(weight(i % COLUMNS, member + i / COLUMNS * TEAM));
   await_turn();
 
   Acc sums[ROWS][COLUMNS] = {};

@@ -6,7 +6,6 @@
 #include "rows.cuh"
 
 constexpr int SLOTS = HELD ? HELD : 1;
-constexpr int AHEAD = 3;  // Rows on their way. Registers have room for one, which would not keep memory busy.
 
 struct Inputs {
   Row row;
@@ -50,7 +49,6 @@ KERNEL(THREADS, BLOCKS) norm_backward(const Params p) {
   for (Index index = first_row(); index - team() < p.rows; index += stride) {
     const Inputs now = next;
     next = Inputs(p, index + stride);  // In flight while this row is reduced.
-    if constexpr (HELD > 0) Row(p, index + AHEAD * stride).expect<X, DY>();
     const Row& row = now.row;
     const auto deviation = [&](At at) { return (ABOUT_MEAN ? now.x[at] - now.mean : now.x[at]) * now.rstd; };
     const auto normalized = [&](At at) { return CENTER ? deviation(at) : now.x[at] * now.rstd; };

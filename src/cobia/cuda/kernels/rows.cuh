@@ -3,7 +3,7 @@
 // T: the dtype. ARRAYS: how many operands there are. OUTER: dimensions besides the row's.
 // TEAM: threads a row. VEC: elements in a run, which is one load.
 // HELD: runs a thread, which stay in registers; 0 if rows are too wide for that, and are read at each pass.
-// SHELVED: so many runs of a wider row stay in shared memory. If it is not 0, a run is 16 bytes.
+// SHELVED: so many runs of a wider row stay in shared memory after the first pass.
 // FULL: whether a row is exactly that many runs for each thread.
 // ALONG: whether a warp lies along a row; if not, it lies across neighbouring rows.
 #pragma once
@@ -25,6 +25,7 @@ struct At {
   int slot;  // Which of its runs.
   Index run;
   int i;
+  bool first;  // Whether this is the first pass over the row.
 };
 
 // A place in shared memory for SHELVED runs.
@@ -35,6 +36,14 @@ struct Shelf {
 INLINE int member() { return ALONG ? threadIdx.x % TEAM : threadIdx.x / TEAMS; }
 INLINE int team() { return ALONG ? threadIdx.x / TEAM : threadIdx.x % TEAMS; }
 INLINE Index first_row() { return Index(blockIdx.x) * TEAMS + team(); }
+
+template <class Term>
+INLINE Pack<Acc, VEC> run_of(At at, Term term) {
+  Pack<Acc, VEC> values;
+#pragma unroll
+  for (at.i = 0; at.i < VEC; ++at.i) values[at.i] = term(at);
+  return values;
+}
 
 class Row {
  public:
@@ -52,32 +61,27 @@ class Row {
   INLINE Index step() const { return VEC > 1 ? VEC : p->strides[A][OUTER]; }
   INLINE Acc length() const { return Acc(p->runs * VEC); }
 
-  // Calls visit(slot, run) for each of the thread's runs.
+  // A pass: calls visit(at) at the start of each of the thread's runs.
   template <class Visit>
   INLINE void for_each_run(Visit visit) const {
     if constexpr (HELD > 0) {
 #pragma unroll
       for (int slot = 0; slot < HELD; ++slot) {
-        if (FULL || member() + slot * TEAM < p->runs) visit(slot, member() + slot * TEAM);
+        if (FULL || member() + slot * TEAM < p->runs) visit(At{slot, member() + slot * TEAM});
       }
     } else {
 #pragma unroll 4
-      for (Index run = member(); run < p->runs; run += TEAM) visit(0, run);
+      for (Index run = member(); run < p->runs; run += TEAM) visit(At{0, run, 0, unread});
+      unread = false;
     }
   }
 
   template <class Visit>
   INLINE void for_each(Visit visit) const {
-    for_each_run([&](int slot, Index run) {
+    for_each_run([&](At at) {
 #pragma unroll
-      for (int i = 0; i < VEC; ++i) visit(At{slot, run, i});
+      for (at.i = 0; at.i < VEC; ++at.i) visit(at);
     });
-  }
-
-  // Starts to bring the thread's runs of these operands into L2.
-  template <int... A>
-  INLINE void expect() const {
-    if (exists) for_each_run([&](int, Index run) { (prefetch(start<A, T>() + run * step<A>()), ...); });
   }
 
   // Folds term(at) over the row. The whole team gets the result.
@@ -85,8 +89,12 @@ class Row {
   INLINE Acc reduce(Acc start, Fold fold, Term term) const {
     Acc result = start;
     for_each([&](At at) { result = fold(result, term(at)); });
-    return share(splat<1>(result), fold)[0];
+    return combine(result, fold);
   }
+
+  // Folds one value from each member.
+  template <class Fold>
+  INLINE static Acc combine(Acc value, Fold fold) { return share(splat<1>(value), fold)[0]; }
 
   template <class Term>
   INLINE Acc sum(Term term) const { return reduce(Acc(0), [](Acc a, Acc b) { return a + b; }, term); }
@@ -103,12 +111,7 @@ class Row {
   template <int A, class Term>
   INLINE void write(Term term) const {
     if (!exists) return;
-    for_each_run([&](int slot, Index run) {
-      Pack<Acc, VEC> values;
-#pragma unroll
-      for (int i = 0; i < VEC; ++i) values[i] = term(At{slot, run, i});
-      store(start<A, T>() + run * step<A>(), values);
-    });
+    for_each_run([&](At at) { store(start<A, T>() + at.run * step<A>(), run_of(at, term)); });
   }
 
   // Writes the row's one value to operand A, unless A is -1.
@@ -121,6 +124,7 @@ class Row {
 
  private:
   Pack<Index, OUTER> at;
+  mutable bool unread = true;
 
   // Combines the members' values: by shuffles within a warp, and through shared memory between warps.
   template <int N, class Fold>
@@ -147,31 +151,28 @@ class Row {
 template <int A, class E = T, bool KEEP = (HELD > 0)>
 class Share {
   const E* data;
-  E* shelf = nullptr;
+  Vector<E, VEC>* shelf = nullptr;
+  bool shelves = false;
   Index step;
   mutable Vector<E, VEC> held[KEEP ? HELD : 1];
 
  public:
   INLINE explicit Share(const Row& row, Acc = 0) : data(row.start<A, const E>()), step(row.step<A>()) {
-    if constexpr (KEEP) row.for_each_run([&](int slot, Index run) { held[slot] = fetch<VEC>(data + run * step); });
+    if constexpr (KEEP) row.for_each_run([&](At at) { held[at.slot] = fetch<VEC>(data + at.run * step); });
   }
-  // For an operand that is read at several passes. A thread reads only what it has copied, so it needs no barrier.
+  // For an operand that the first pass reads, and later ones again. No thread reads another's runs.
   INLINE Share(const Row& row, Shelf place) : Share(row) {
-    if constexpr (SHELVED > 0) {
-      shelf = static_cast<E*>(dynamic_shared()) + place.number * SHELVED * VEC;
-      for (Index run = member(); run < min(row.p->runs, Index(SHELVED)); run += TEAM) {
-        start_copy(shelf + run * VEC, data + run * step, true);
-      }
-      for (Index run = SHELVED + member(); run < min(row.p->runs, Index(2 * SHELVED)); run += TEAM) {
-        prefetch(data + run * step);
-      }
-      commit_copies();
-      await_copies<0>();
-    }
+    shelves = SHELVED > 0;
+    if constexpr (SHELVED > 0) shelf = static_cast<Vector<E, VEC>*>(dynamic_shared()) + place.number * SHELVED;
   }
   // A run's elements must be asked for in order.
   INLINE Acc operator[](At at) const {
-    if (!KEEP && at.i == 0) held[0] = fetch<VEC>((shelf && at.run < SHELVED ? shelf : data) + at.run * step);
+    if (!KEEP && at.i == 0) {
+      const bool on_shelf = shelves && at.run < SHELVED;
+      const auto* source = reinterpret_cast<const Vector<E, VEC>*>(data + at.run * step);
+      held[0] = *(on_shelf && !at.first ? shelf + at.run : source);
+      if (on_shelf && at.first) shelf[at.run] = held[0];
+    }
     return held[KEEP ? at.slot : 0].get(at.i);
   }
 };

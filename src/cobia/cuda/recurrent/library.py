@@ -13,7 +13,7 @@ from cobia.core.backend import Plan, Problem
 from cobia.core.errors import CudaError
 from cobia.core.layout import Spec
 from cobia.core.options import Options
-from cobia.cuda import libraries, race
+from cobia.cuda import libraries
 from cobia.cuda.registry import Candidate, Refused, Task
 from cobia.driver import memory
 from cobia.driver.allocator import ALIGNMENT, allocator_for
@@ -187,6 +187,5 @@ def _tried(plan: Plan, problem: Problem, context: Context) -> Plan:
     for buffer in buffers:
         memory.fill(context, buffer.address, 0, buffer.nbytes, stream)
     workspace = allocate(plan.workspace, stream)
-    with race.track:
-        plan.run([buffer.address for buffer in buffers], workspace.address, stream)
+    plan.run([buffer.address for buffer in buffers], workspace.address, stream)
     return plan

@@ -8,6 +8,7 @@ from cobia.transforms.passes.chains import fuse_chains
 from cobia.transforms.passes.constants import Folded, fold_constants
 from cobia.transforms.passes.epilogues import fuse_biases, fuse_epilogues
 from cobia.transforms.passes.layout import prefer_channels_last
+from cobia.transforms.passes.padding import fuse_padding
 from cobia.transforms.passes.redundancy import drop_dead_code, drop_repeats
 from cobia.transforms.passes.residuals import fuse_residuals
 from cobia.transforms.passes.scatters import fuse_prologues, scatter_in_place
@@ -17,7 +18,7 @@ __all__ = ["Folded", "drop_dead_code", "optimize"]
 
 def optimize(graph: Graph, folded: Folded) -> Graph:
     """No array from outside that the graph writes into may overlap another."""
-    graph = drop_repeats(scatter_in_place(graph))
+    graph = drop_repeats(drop_dead_code(fuse_padding(scatter_in_place(graph))))
     graph = fold_constants(graph, folded)  # So that the next pass sees which operands are constant.
     graph = drop_dead_code(fold_scales_into_weights(graph))
     graph = fold_constants(prefer_channels_last(graph), folded)
