@@ -1,4 +1,4 @@
-"""Seeded random programs. To cover a new op, add a line to `STEPS`.
+"""Seeded random programs. Each op has a step in op_steps.py, and `STEPS` adds what the passes look for.
 
 A step draws its operands and attributes from a `Draw`, and may well be invalid: a program keeps those steps
 that run on stand-ins. Each step has a seed of its own, so it makes the same choices at every run.
@@ -6,6 +6,7 @@ that run on stand-ins. Each step has a seed of its own, so it makes the same cho
 
 import itertools
 import random
+from functools import partial
 
 import numpy as np
 
@@ -13,6 +14,7 @@ import cobia as cb
 from cobia.core.layout import broadcast_shapes
 from cobia.core.options import overriding
 from cobia.transforms.tracer import Tracer
+from tests.transforms.op_steps import OP_STEPS, SMOOTH
 
 SHAPES = [(), (4,), (6,), (4, 6), (6, 4), (4, 4), (1, 4), (2, 4, 6), (2, 4, 4, 6), (1, 4, 6, 4), (2, 0, 4)]
 FLOATS = [cb.float16, cb.bfloat16, cb.float32, cb.float64]
@@ -189,6 +191,15 @@ def gradient(d, x):
     return grad + cb.tanh(value)
 
 
+def run_op(name, d, x):
+    return OP_STEPS[name](getattr(cb, name), d, x)
+
+
+def differentiate_op(name, d, x):
+    value, grad = cb.value_and_grad(lambda x: cb.sum(cb.sin(run_op(name, d, x))))(x)
+    return cb.tanh(grad) + cb.tanh(value / 16)
+
+
 # How often each is drawn, and what it does with `x`. Results should stay near 1 and be continuous in `x`.
 STEPS = {
     "unary": (5, lambda d, x: d.one_of(cb.relu, cb.neg, cb.abs, cb.tanh, cb.sigmoid, cb.silu, cb.gelu)(x)),
@@ -235,33 +246,50 @@ STEPS = {
     "row_norm": (2, row_norm),
     "rope": (1, rope),
 }
+OF_ONE_OP = {f"cb.{name}": (0.2, partial(run_op, name)) for name in OP_STEPS}
+OF_ONE_OP |= {f"gradient of cb.{name}": (0.1, partial(differentiate_op, name)) for name in SMOOTH}
+STEPS |= OF_ONE_OP
 
 # Compiled, these may add in another order or round less often. In 16 bits the others must give the same bits.
 INEXACT = {"reduce", "softmax", "matmul", "linear", "conv", "avg_pool", "adaptive", "product_out", "gradient"}
-INEXACT |= {"conv_transpose", "block", "statistic", "cumsum", "row_norm", "rope"}
+INEXACT |= {"conv_transpose", "block", "statistic", "cumsum", "row_norm", "rope", *OF_ONE_OP}
 TOLERANCES = {cb.float64: 1e-9, cb.float32: 1e-3}  # Of the largest value. Other dtypes must be exact.
 
 
 class Program:
-    """A function of three arrays that closes over two more, which it may write into, and over weights."""
+    """A function of three arrays that closes over two more, which it may write into, and over weights.
 
-    def __init__(self, seed, device, dtype):
+    One with a `feature` is short: that step, with one or two before it and one after.
+    """
+
+    def __init__(self, seed, device, dtype, feature=None):
         self.seed, self.device, self.dtype = seed, device, dtype
-        self._weights = {}
-        choose = random.Random(seed)
+        self.feature, self._weights = feature, {}
+        choose = random.Random(f"{seed} {feature}" if feature else seed)
         self._shapes = choose.choices(SHAPES, [1, 1, 1, 2, 2, 3, 1, 3, 5, 3, 0.3], k=3)
+        if feature:  # Every step can take this one.
+            self._shapes[2] = (2, 4, 6)
         self._shapes += choose.choices(self._shapes, k=2)
         self.steps = []
         skipped = INEXACT if dtype.itemsize == 2 else ()
         weights = [weight * (name not in skipped) for name, (weight, _) in STEPS.items()]
-        arrays, length = self.arrays(0), choose.randint(3, 14)
-        while len(self.steps) < length:
-            self.steps.append((*choose.choices(list(STEPS), weights), choose.getrandbits(32)))
+        arrays, length = self.arrays(0), choose.randint(3, 4 if feature else 14)
+        for _ in range(1000):
+            name = (
+                feature
+                if feature and len(self.steps) == length - 2
+                else choose.choices(list(STEPS), weights)[0]
+            )
+            self.steps.append((name, choose.getrandbits(32)))
             if not self._is_valid(arrays):
                 self.steps.pop()
+            if len(self.steps) == length:
+                return
+        raise AssertionError(f"no further step is valid in {self}")
 
     def __repr__(self):
-        return f"Program({self.seed}, {self.device!r}, {self.dtype}): {[name for name, _ in self.steps]}"
+        arguments = f"{self.seed}, {self.device!r}, {self.dtype}, {self.feature!r}"
+        return f"Program({arguments}): {[name for name, _ in self.steps]}"
 
     def weight(self, shape, variant):
         if (shape, variant) not in self._weights:
@@ -288,6 +316,8 @@ class Program:
             draw = Draw(self, values, seed)
             if (result := STEPS[name][1](draw, draw.any())) is not None:
                 values.append(result)
+        if self.feature:  # Or its result might be dead code.
+            return values[-2:]
         return [values[-1], *random.Random(self.seed).sample(values, self.seed % 3)]
 
     def _array(self, values):
@@ -302,10 +332,10 @@ class Program:
             return False
 
 
-def check(seed, device):
+def check(seed, device, feature=None):
     """Three calls, eager and compiled. On the last, arrays of one layout are the same array."""
-    dtype = DTYPES[seed // 2 % len(DTYPES)]
-    program = Program(seed, device, dtype)
+    dtype = DTYPES[seed // 2 % (2 if feature else len(DTYPES))]
+    program = Program(seed, device, dtype, feature)
     eager_state, state = program.arrays(0)[3:], program.arrays(0)[3:]
     compiled = cb.compile(lambda *arguments: program(*arguments, *state), freeze=seed % 2 == 1)
     pairs = []
@@ -315,7 +345,10 @@ def check(seed, device):
             for a, b in itertools.combinations(range(5), 2):
                 if a < 3 and ours[a].spec == ours[b].spec:
                     theirs[a], ours[a] = theirs[b][...], ours[b][...]
-        expected, results = program(*theirs), compiled(*ours[:3])
+        cb.manual_seed(call)
+        expected = program(*theirs)
+        cb.manual_seed(call)
+        results = compiled(*ours[:3])
         assert [x.spec for x in results] == [x.spec for x in expected], program
         pairs += zip(results, expected, strict=True)
         for got, wanted in [*pairs, *zip(ours, theirs, strict=True)]:

@@ -1,14 +1,26 @@
 """Random programs give the same results and leave the same state, eager and compiled."""
 
 import gc
+import os
+from unittest import mock
 
 import pytest
 
 import cobia as cb
 from tests.conftest import REAL_GPU
-from tests.transforms.programs import STEPS, Program, check
+from tests.transforms.op_steps import OP_STEPS
+from tests.transforms.programs import OF_ONE_OP, STEPS, Program, check
 
 BATCH = 10
+ROUNDS = int(os.environ.get("COBIA_TEST_ROUNDS", "1"))  # So many times the seeds, for a longer hunt.
+OUTSIDE_TRACES = {"get_rng_state", "set_rng_state"}  # They raise in one.
+# A GPU compiles several kernels for each program, so it features one op of a family.
+ON_A_REAL_GPU = [
+    *("conv3d", "conv_transpose1d", "avg_pool2d", "scaled_dot_product_attention", "multi_head_attention"),
+    *("lstm", "gru", "group_norm", "local_response_norm", "layer_norm", "cross_entropy", "ctc_loss"),
+    *("grid_sample", "embedding", "scatter", "dropout", "multinomial"),
+]
+ON_A_GPU = ["cb.batch_norm", "cb.topk"] + [f"gradient of cb.{name}" for name in ON_A_REAL_GPU if REAL_GPU]
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -19,17 +31,40 @@ def quick_collections():
     gc.unfreeze()
 
 
-@pytest.mark.parametrize("first", range(0, 150, BATCH))
+@pytest.mark.parametrize("first", range(0, 150 * ROUNDS, BATCH))
 def test_on_the_cpu(first):
     for seed in range(first, first + BATCH):
         check(seed, "cpu")
 
 
-@pytest.mark.parametrize("seed", range(1000, 1048 if REAL_GPU else 1003))
+@pytest.mark.parametrize("seed", range(1000, 1000 + (56 if REAL_GPU else 3) * ROUNDS))
 def test_on_a_gpu(seed):
     with cb.options(tune=REAL_GPU and seed % 7 == 0):
         check(seed, "cuda")
 
 
-def test_every_step_is_drawn():
-    assert {name for seed in range(150) for name, _ in Program(seed, "cpu", cb.float32).steps} == set(STEPS)
+@pytest.mark.parametrize("feature", OF_ONE_OP)
+def test_each_op_on_the_cpu(feature):
+    name = feature.rpartition(".")[2]
+    for seed in range(len(name), len(name) + ROUNDS):  # The seed sets the dtype, and whether to freeze.
+        program = Program(seed, "cpu", cb.float32, feature)
+        with mock.patch.object(cb, name, wraps=getattr(cb, name)) as op:
+            program(*program.arrays(0))
+        op.assert_called()
+        check(seed, "cpu", feature)
+
+
+@pytest.mark.parametrize("feature", ON_A_GPU if ROUNDS == 1 else OF_ONE_OP)
+def test_each_family_on_a_gpu(feature):
+    with cb.options(tune=False):
+        check(len(feature), "cuda", feature)
+
+
+def test_every_public_op_has_a_step():
+    functions = {name for name in cb.__all__ if hasattr(vars(cb).get(name), "__wrapped__")}
+    assert set(OP_STEPS) == functions - OUTSIDE_TRACES
+
+
+def test_every_other_step_is_drawn():
+    drawn = {name for seed in range(150) for name, _ in Program(seed, "cpu", cb.float32).steps}
+    assert drawn >= STEPS.keys() - OF_ONE_OP
