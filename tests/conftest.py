@@ -1,5 +1,6 @@
 """What every test shares: a GPU, real or emulated, and a cache folder that is not the user's."""
 
+import fcntl
 import os
 import shutil
 import subprocess
@@ -43,6 +44,17 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(params=["cpu", "cuda"])
 def device(request):
     return request.param
+
+
+@pytest.fixture
+def gigabytes():
+    """For a test that takes much of a real GPU's memory. The workers' tests of that kind take turns."""
+    import cobia as cb
+
+    with open(Path(os.environ["COBIA_CACHE_DIR"], "gigabytes.lock"), "w") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield
+        cb.cuda.empty_cache()
 
 
 def run_python(code, *arguments, env=None, emulate=True, check=True, timeout=120):

@@ -213,7 +213,7 @@ def test_tuning_never_sees_the_callers_indices():
 
 
 @pytest.mark.gpu
-def test_the_last_row_past_2_to_the_31():
+def test_the_last_row_past_2_to_the_31(gigabytes):
     last = 2**21
     x = random("cuda", 1, 1024, dtype=cb.float16).expand(last + 1, 1024).contiguous()
     first, rows = x[0].tolist(), random("cuda", 2, 1024, dtype=cb.float16)

@@ -74,13 +74,9 @@ def volume_past_2_to_the_31():
         del pullback
 
 
-def test_over_2_to_the_31_elements():
-    """One test, so that no two of these hold their gigabytes at once."""
-    for case in (rows_past_2_to_the_31, volume_past_2_to_the_31):
-        try:
-            case()
-        finally:
-            cb.cuda.empty_cache()
+@pytest.mark.parametrize("case", [rows_past_2_to_the_31, volume_past_2_to_the_31], ids=["rows", "volume"])
+def test_over_2_to_the_31_elements(case, gigabytes):
+    case()
 
 
 @pytest.mark.parametrize(

@@ -87,7 +87,7 @@ def test_the_compiler_adds_a_residual_in_the_norm(device, dtype):
 
 
 @pytest.mark.gpu
-def test_over_2_to_the_31_elements():
+def test_over_2_to_the_31_elements(gigabytes):
     tail = cb.asarray(normal(1, 1024), cb.float16, "cuda")
     x = tail.expand(2097153, 1024).contiguous()
     x[:-1] *= 0.5
