@@ -49,6 +49,16 @@ def test_what_is_missing_is_named(module, message, monkeypatch):
         cuda.synchronize()
 
 
+def test_cuda_12_takes_an_older_driver(monkeypatch):
+    initialise = runpy.run_path(api.__file__)["_initialise"]
+    monkeypatch.setattr("cuda.bindings.__version__", "12.9.4")
+    monkeypatch.setitem(sys.modules, "cuda.bindings.driver", driver := fake_driver(version=12080))
+    assert initialise() is driver
+    monkeypatch.setitem(sys.modules, "cuda.bindings.driver", fake_driver(version=12060))
+    with pytest.raises(LibraryError, match=r"too old.*570"):
+        initialise()
+
+
 def test_an_old_gpu_is_refused(monkeypatch):
     monkeypatch.setattr(contexts, "_attribute", lambda device, name: 7 if name.endswith("MAJOR") else 5)
     assert not cuda.is_available()

@@ -9,10 +9,10 @@ from contextlib import contextmanager
 from typing import Any, NoReturn
 
 from cobia.core.errors import CudaError, LibraryError, OutOfMemoryError
-from cobia.driver.libraries import INSTALL_HINT
+from cobia.driver.libraries import INSTALL_HINT, cuda_major
 
-_OLDEST_DRIVER = 13000
-_DRIVER_HINT = "CUDA 13 needs NVIDIA's driver 580 or later."
+_OLDEST_DRIVER = {12: 12080, 13: 13000}  # cuStreamGetDevice came with CUDA 12.8.
+_DRIVER_HINT = "cobia needs NVIDIA's driver 580 or later, or 570 with its `cuda12` extra."
 _FORK_HINT = (
     "CUDA cannot be used in a fork of a process that had already started it. "
     'Use the spawn start method: multiprocessing.get_context("spawn")'
@@ -82,7 +82,7 @@ def _initialise() -> Any:
         hint = _FORK_HINT if status.name == "CUDA_ERROR_NOT_INITIALIZED" else _DRIVER_HINT
         raise LibraryError(f"NVIDIA's driver did not start ({describe(driver, status)}). {hint}")
     _, version = driver.cuDriverGetVersion()
-    if version < _OLDEST_DRIVER:
+    if version < _OLDEST_DRIVER.get(cuda_major(), 13000):
         raise LibraryError(
             f"NVIDIA's driver is too old: it supports CUDA {version // 1000}.{version % 1000 // 10}. "
             f"{_DRIVER_HINT}"

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from cobia.core.errors import CudaError, LibraryError
 from cobia.driver.disk_cache import DiskCache
-from cobia.driver.libraries import INSTALL_HINT, find
+from cobia.driver.libraries import INSTALL_HINT, cuda_major, find
 
 OPTIONS = ("--std=c++20", "--device-as-default-execution-space")
 
@@ -94,7 +94,8 @@ def _load() -> Any:
 @functools.cache
 def _release() -> str:
     """NVRTC's version, from its wheel if it has one: a run that compiles nothing then never loads it."""
-    prefix, suffix = "nvidia_cuda_nvrtc-", ".dist-info"  # importlib.metadata takes 25 ms to import.
+    wheel = "nvidia_cuda_nvrtc_cu12" if cuda_major() == 12 else "nvidia_cuda_nvrtc"
+    prefix, suffix = f"{wheel}-", ".dist-info"  # importlib.metadata takes 25 ms to import.
     for folder in sys.path:
         with suppress(OSError):
             for name in os.listdir(folder or "."):
