@@ -47,6 +47,13 @@ def test_a_freed_block_serves_its_own_stream_only(allocator, stream):
     assert allocator.allocate(1001, stream).address == address
 
 
+def test_a_large_block_is_snug_and_serves_near_sizes(allocator, stream):
+    address = allocator.allocate(97 * MIB, stream).address
+    assert allocator.reserved == 98 * MIB
+    assert allocator.allocate(90 * MIB, stream).address == address
+    assert allocator.allocate(80 * MIB, stream).address != address
+
+
 def test_small_blocks_share_a_segment_until_the_last_is_freed(allocator, stream):
     kept = upload(allocator, [1, 2, 3], stream)
     buffers = [allocator.allocate(100, stream) for _ in range(2000)]

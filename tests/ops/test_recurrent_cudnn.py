@@ -1,5 +1,6 @@
 """Whole layers through cuDNN on a real GPU, and through a stand-in for it on the emulator."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from math import prod
 
@@ -126,6 +127,30 @@ class StandIn:
 
     def add_weight_gradients(self, stream, x, h0, y, d_weights, workspace, reserve):
         self.at(d_weights, (self.count,)).add_(torch.cat([w.grad.ravel() for w in self.module.parameters()]))
+
+
+@pytest.mark.gpu
+def test_one_thread_captures_while_another_calls():
+    """cuDNN runs a layer on streams that belong to its handle, and those join a capture."""
+    x, *matrices = (cb.randn(shape, device="cuda") for shape in [(12, 6, 8), (32, 8), (32, 8)])
+
+    def gradient(x):
+        y, pullback = cb.vjp(
+            lambda w: cb.lstm(x, {"weight_ih_l0": matrices[0], "weight_hh_l0": w})[0], matrices[1]
+        )
+        return pullback(y)[0]
+
+    def capturing():
+        with cb.options(tune=False):
+            return [cb.compile(gradient)(x) for _ in range(40)]
+
+    wanted, results = gradient(x).numpy(), []
+    with ThreadPoolExecutor(1) as pool:
+        job = pool.submit(capturing)
+        while not job.done():
+            results.append(gradient(x))
+    for result in results + job.result():
+        np.testing.assert_allclose(result.numpy(), wanted, rtol=0, atol=1e-4 * abs(wanted).max())
 
 
 @pytest.fixture

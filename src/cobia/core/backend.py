@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
@@ -43,6 +43,10 @@ class Plan:
 
         On a GPU it never allocates, compiles or synchronises, so eager calls, tuning and capture share it.
         """
+
+    def in_graph(self, settled: Collection[int]) -> Plan:
+        """The plan for a CUDA graph in which nothing writes the inputs at these positions."""
+        return self
 
 
 class Verdict(NamedTuple):

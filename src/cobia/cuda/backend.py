@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
@@ -29,10 +29,13 @@ class _OnDevice(Plan):
 
     def __init__(self, plan: Plan, context: Context) -> None:
         self.name, self.workspace, self.deterministic = plan.name, plan.workspace, plan.deterministic
-        self._run = context.guard(plan.run)
+        self._plan, self._context, self._run = plan, context, context.guard(plan.run)
 
     def run(self, pointers: Sequence[int], workspace: int, stream: Any) -> None:
         self._run(pointers, workspace, stream)
+
+    def in_graph(self, settled: Collection[int]) -> Plan:
+        return _OnDevice(self._plan.in_graph(settled), self._context)
 
 
 class CudaBackend:

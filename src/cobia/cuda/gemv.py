@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import partial
+from typing import Any
 
 from cobia.core.backend import Plan
 from cobia.core.layout import Spec
@@ -34,27 +35,37 @@ def candidates(task: Task, matrices: Sequence[Spec]) -> Iterator[Candidate]:
         shape = columns, min(ahead, power_of_two(ceil_div(runs, team))), team
         found["gemv of {} columns, {} loads ahead, by {} threads".format(*shape)] = shape
     for name, shape in found.items():
-        yield Candidate(name, partial(_plan, task, name, [a, b, *rest], length, *shape))
+        yield Candidate(name, partial(_Gemv, task, name, [a, b, *rest], length, *shape))
 
 
-def _plan(
-    task: Task, name: str, specs: Sequence[Spec], length: int, columns: int, ahead: int, team: int
-) -> Plan:
-    a, b, *rest = specs
-    threads = max(team, 128)
-    epilogue = bind_epilogue(task.problem, rest)
-    batch, rows, depth = a.shape
-    shape = {"ROWS": min(rows, MOST_ROWS), "COLUMNS": columns, "TEAM": team, "VEC": length, "AHEAD": ahead}
-    sizes = [b.shape[1], depth // length, a.strides[1], b.strides[1], rows, a.strides[0]]
-    plan = KernelPlan(
-        task.context,
-        "gemv",
-        task.problem.operands,
-        constants={**epilogue.constants, **shape, "T": a.dtype, "TILED": rest[-1].ndim == 3},
-        params=[epilogue.params, sizes],
-        grid=(ceil_div(b.shape[1], threads // team * columns), ceil_div(rows, MOST_ROWS), batch),
-        threads=threads,
-        code=epilogue.code,
-    )
-    plan.name = name
-    return plan
+class _Gemv(Plan):
+    def __init__(
+        self, task: Task, name: str, specs: Sequence[Spec], length: int, columns: int, ahead: int, team: int
+    ) -> None:
+        a, b, *rest = specs
+        threads = max(team, 128)
+        epilogue = bind_epilogue(task.problem, rest)
+        batch, rows, depth = a.shape
+        shape = {"ROWS": min(rows, MOST_ROWS), "COLUMNS": columns, "TEAM": team, "VEC": length}
+        constants = {**epilogue.constants, **shape, "AHEAD": ahead, "T": a.dtype, "TILED": rest[-1].ndim == 3}
+        sizes = [b.shape[1], depth // length, a.strides[1], b.strides[1], rows, a.strides[0]]
+        self._waiting, self._settled = (
+            KernelPlan(
+                task.context,
+                "gemv",
+                task.problem.operands,
+                constants=constants,
+                params=[epilogue.params, [*sizes, settled]],
+                grid=(ceil_div(b.shape[1], threads // team * columns), ceil_div(rows, MOST_ROWS), batch),
+                threads=threads,
+                code=epilogue.code,
+            )
+            for settled in (0, 1)
+        )
+        self.name = name
+
+    def run(self, pointers: Sequence[int], workspace: int, stream: Any) -> None:
+        self._waiting.run(pointers, workspace, stream)
+
+    def in_graph(self, settled: Collection[int]) -> Plan:
+        return self._settled if 1 in settled else self

@@ -7,6 +7,7 @@ from ctypes import byref, c_void_p
 from typing import Protocol
 
 from cobia.cudnn import raw
+from cobia.driver.context import get_context
 
 
 class Stream(Protocol):
@@ -17,9 +18,9 @@ class Stream(Protocol):
 class Handle:
     """A `cudnnHandle_t`, which lasts as long as the process. Hold `lock` to use it: it serves one thread."""
 
-    def __init__(self) -> None:
+    def __init__(self, lock: threading.RLock | None = None) -> None:
         self.pointer = c_void_p()
-        self.lock = threading.Lock()
+        self.lock = lock or threading.RLock()
         self.stream = 0  # A new handle launches on the default stream.
         raw.cudnnCreate(byref(self.pointer))
 
@@ -39,5 +40,5 @@ def handle_for(ordinal: int) -> Handle:
     """The handle of a device, whose context must be current. Raises `LibraryError` or `CudnnError`."""
     with _lock:
         if ordinal not in _handles:
-            _handles[ordinal] = Handle()
+            _handles[ordinal] = Handle(get_context(ordinal).library_lock)
         return _handles[ordinal]

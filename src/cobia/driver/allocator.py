@@ -15,8 +15,9 @@ import gc
 import threading
 import weakref
 from collections import Counter, defaultdict, deque
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from cobia.core.buffer import Buffer
 from cobia.core.errors import ArgumentError, CudaError, OutOfMemoryError
@@ -32,8 +33,9 @@ SEGMENT = 2 << 20  # The driver's own granularity.
 LARGEST_CARVED = SEGMENT // 4
 _MOST_READERS = 64
 
-# By a size's bit length, the low bits to round away: eight classes to each power of two.
-_MASKS = [max(ALIGNMENT, 1 << bits >> 4) - 1 for bits in range(64)]
+# By a size's bit length, the low bits to round away: eight classes to each power of two, and more
+# once those would lie over a segment apart.
+_MASKS = [min(max(ALIGNMENT, 1 << bits >> 4), SEGMENT) - 1 for bits in range(64)]
 
 
 @dataclass(slots=True, eq=False)
@@ -151,6 +153,10 @@ class Allocator:
         if nbytes > self.context.total_memory:
             raise self._out_of_memory(nbytes)
         size = size_class(nbytes)
+        for larger in range(size + SEGMENT, nbytes + nbytes // 8, SEGMENT):  # Near sizes share blocks.
+            if stream.pool.get(larger):
+                with suppress(IndexError):  # Another thread took it.
+                    return cast(_Block, stream.pool[larger].pop())
         with self.context, api.beside_captures():
             block = self._find(size, stream)
             if block is None:

@@ -48,6 +48,8 @@ class Context:
         self.bad_index = BadIndex(self)
         self._raw = check(driver.cuDevicePrimaryCtxRetain(device))
         self._alone = device_count() == 1
+        # For a library whose handle has streams of its own. They join a capture until it ends.
+        self.library_lock = threading.RLock()
         self._capture_lock = threading.RLock()
         self._captures = 0
 
@@ -112,7 +114,7 @@ class Context:
 
     def while_capturing(self, record: Callable[[], R]) -> R:
         """`capturing` round a call. Ctrl-C can leave a generator suspended with its lock, but not this."""
-        with self, self._capture_lock:
+        with self, self._capture_lock, self.library_lock:
             self._captures += 1
             try:
                 return record()

@@ -12,7 +12,7 @@ from cobia.core.cache import BoundedCache
 from cobia.core.device import CPU
 from cobia.core.errors import ArgumentError
 from cobia.core.tensor import Tensor
-from cobia.transforms.graph import Graph, Storage
+from cobia.transforms.graph import Graph
 from cobia.transforms.replay import Replayer
 from cobia.transforms.schedule import Schedule
 
@@ -41,9 +41,7 @@ class Executable:
         with self._lock:
             if overlaps not in self._variants:
                 graph = self._graph if overlaps else self._optimize(self._graph)
-                self._variants[overlaps] = Variant(
-                    graph, frozenset(graph.arguments) if overlaps else graph.written
-                )
+                self._variants[overlaps] = Variant(graph, overlaps)
             return self._variants[overlaps]
 
     def _overlap(self, arguments: Sequence[Tensor]) -> bool:
@@ -71,8 +69,9 @@ def _has_overlap(graph: Graph, arguments: Sequence[Tensor]) -> bool:
 class Variant:
     """A graph with its plans and its memory. Whatever need not be done at each call is done here once."""
 
-    def __init__(self, graph: Graph, in_place: frozenset[Storage]) -> None:
-        self.schedule = schedule = Schedule(graph)
+    def __init__(self, graph: Graph, overlaps: bool) -> None:
+        self.schedule = schedule = Schedule(graph, overlaps)
+        in_place = frozenset(graph.arguments) if overlaps else graph.written
         self.backend = backend_for(next(iter(graph.devices), CPU))
         self._replayer = Replayer(schedule, self.backend, in_place)
         slots = {storage: slot for slot, storage in enumerate((*graph.arguments, *schedule.outputs))}

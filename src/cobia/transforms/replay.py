@@ -81,10 +81,10 @@ class Replayer:
             elif self._misses % _PATIENCE == 0:
                 del self._graphs[next(iter(self._graphs))]
         key = self._key(addresses)
-        work: Callable[[Any], None] = partial(self._schedule.run, key, self._own[0].address)
+        work = partial(self._schedule.run, key, self._own[0].address)
         if len(self._graphs) < _MOST_GRAPHS:
-            work = self._graphs[key] = self._backend.capture(work)
-        return work
+            self._graphs[key] = self._backend.capture(partial(work, in_graph=True))
+        return self._graphs.get(key, work)
 
     def _stage_the_restless(self, key: tuple[int, ...], stream: Any) -> bool:
         before = len(self._stages)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from cobia.core import dispatch
 from cobia.core.backend import Plan, Problem
 from cobia.transforms import arena
-from cobia.transforms.graph import Graph, Kind, Ref
+from cobia.transforms.graph import Graph, Kind, Ref, Storage
 
 
 class Step(NamedTuple):
@@ -16,12 +16,14 @@ class Step(NamedTuple):
     plan: Plan
     places: list[tuple[int, int]]  # For each operand: which base address, and the offset from it.
     workspace: int  # An offset in the arena.
+    settled: list[int]  # The positions of the inputs that no step writes.
 
 
 class Schedule:
     """The base addresses are those of `arguments`, then of `outputs`, then of the arena, and then zero."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, overlaps: bool) -> None:
+        """With `overlaps`, a write to one of the user's arrays may reach any other."""
         nodes = [node for node in graph.nodes if any(ref.spec.numel for ref in node.outputs)]
         touched = dict.fromkeys(ref.storage for node in nodes for ref in (*node.inputs, *node.outputs))
         self.arguments = [storage for storage in graph.arguments if storage in touched]
@@ -49,15 +51,26 @@ class Schedule:
                 return bases[ref.storage], ref.offset
             return -2, offsets[ref.storage] + ref.offset
 
+        def is_settled(storage: Storage) -> bool:
+            return not (overlaps or storage.kind is Kind.TEMPORARY or storage in graph.written)
+
         self.steps = [
-            Step(problem, plans[problem], [place(ref) for ref in (*node.inputs, *node.outputs)], offsets[at])
+            Step(
+                problem,
+                plans[problem],
+                [place(ref) for ref in (*node.inputs, *node.outputs)],
+                offsets[at],
+                [position for position, ref in enumerate(node.inputs) if is_settled(ref.storage)],
+            )
             for at, (node, problem) in enumerate(zip(nodes, problems, strict=True))
         ]
 
-    def run(self, addresses: Sequence[int], arena_address: int, stream: Any) -> None:
+    def run(self, addresses: Sequence[int], arena_address: int, stream: Any, in_graph: bool = False) -> None:
+        """`in_graph`: the steps become a graph of their own, which starts when all before it has ended."""
         bases = (*addresses, arena_address, 0)
-        for _, plan, places, workspace in self.steps:
-            plan.run([bases[base] + offset for base, offset in places], arena_address + workspace, stream)
+        for _, plan, places, workspace, settled in self.steps:
+            pointers = [bases[base] + offset for base, offset in places]
+            (plan.in_graph(settled) if in_graph else plan).run(pointers, arena_address + workspace, stream)
 
 
 def _tuned(problem: Problem) -> Problem:

@@ -22,8 +22,8 @@ inline float min_nan(float a, float b) {
   return a != a || b != b ? __uint_as_float(0x7fffffff) : a < b || (a == b && __builtin_signbit(a)) ? a : b;
 }
 
+inline void let_next_start() {}
 inline void await_turn() {}
-inline void prefetch(const void*) {}
 
 inline void* dynamic_shared() { return emulator::dynamic_shared(); }
 

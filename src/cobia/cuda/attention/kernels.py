@@ -21,7 +21,10 @@ def tensor_cores(task: Task) -> Iterator[Candidate]:
     m = Matrices(task)
     if detour := detour_for_tensor_cores(task, m):
         return iter([detour])
-    return _candidates(m, _for_decoding(m) if m.rows <= 32 else _for_many_rows(m))
+    if m.rows > 32:
+        return _candidates(m, _for_many_rows(m))
+    ways, raced = _for_decoding(m)
+    return (each._replace(last_resort=at >= raced) for at, each in enumerate(_candidates(m, ways)))
 
 
 def general(task: Task) -> Iterator[Candidate]:
@@ -73,8 +76,8 @@ def _candidates(m: Matrices, ways: Iterable[tuple[Tiling, int]]) -> Iterator[Can
     return iter(found.values())
 
 
-def _for_decoding(m: Matrices) -> list[tuple[Tiling, int]]:
-    """Warps share out the keys, and blocks too unless the keys are few."""
+def _for_decoding(m: Matrices) -> tuple[list[tuple[Tiling, int]], int]:
+    """Warps share out the keys, and blocks too unless the keys are few. The first so many ways are raced."""
     row_warps = ceil_div(m.rows, 16)
     warp_keys = 32 if m.depth + m.width <= 128 else 16
     small = _mma(m, row_warps, 4, warp_keys, m.width)
@@ -83,10 +86,10 @@ def _for_decoding(m: Matrices) -> list[tuple[Tiling, int]]:
     columns = m.width // max(cuts, default=1)
     whole = _mma(m, row_warps, 8 // row_warps, warp_keys, columns)
     split = [(small, m.splits(small, per_sm)) for per_sm in (2, 1)]
-    if m.count >= m.context.sm_count:
-        return [*split, (whole, 1)]
-    is_short = m.reach * (m.depth + columns) * 2 <= _LAUNCH_BYTES
-    return [(whole, 1), *split] if is_short else [*split, (whole, 1)]
+    if m.count < m.context.sm_count and m.reach * (m.depth + columns) * 2 <= _LAUNCH_BYTES:
+        # A race would favour splitting. Between a model's other kernels it loses several microseconds.
+        return [(whole, 1), *split], 1
+    return [*split, (whole, 1)], 3
 
 
 def _for_many_rows(m: Matrices) -> list[tuple[Tiling, int]]:

@@ -13,6 +13,7 @@ struct Params {
   Index columns, runs;  // `runs` is the length of a sum, in loads.
   Index a_stride, b_stride;
   Index rows, batch_stride;
+  Index settled;  // No kernel that may still be running writes `b`, so its first loads need not wait for them.
 };
 
 // Left to itself the compiler saves registers by issuing the loads one by one.
@@ -27,7 +28,8 @@ KERNEL(THREADS, 512 / THREADS) gemv(const T* __restrict__ a, const T* __restrict
     return b + min(first + n, p.columns - 1) * p.b_stride + min(run, p.runs - 1) * VEC;
   };
 
-  await_turn();
+  let_next_start();
+  if (!p.settled || member >= p.runs) await_turn();
 
   Acc sums[ROWS][COLUMNS] = {};
   for (Index start = member; start < p.runs; start += AHEAD * TEAM) {
@@ -37,6 +39,7 @@ KERNEL(THREADS, 512 / THREADS) gemv(const T* __restrict__ a, const T* __restrict
 #pragma unroll
       for (int n = 0; n < COLUMNS; ++n) weights[step][n] = fetch<VEC>(weight(n, start + step * TEAM));
     }
+    if (start == member) await_turn();
     Vector<T, VEC> rows[AHEAD][ROWS];
 #pragma unroll
     for (int step = 0; step < AHEAD; ++step) {

@@ -46,20 +46,25 @@ __device__ inline float min_nan(float a, float b) {
   return result;
 }
 
-// From Hopper on, a kernel is launched while those before it on the stream still run, which hides the launch.
-// This lets the next one do the same, and waits until they are over. No access to global memory may precede it.
+// From Hopper on, a kernel may be launched while those before it on the stream still run, which hides the launch.
+// That happens once all of their blocks have come here.
+__device__ inline void let_next_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// Waits until the kernels before this one are over. Every kernel calls it before it touches global memory.
 __device__ inline void await_turn() {
+  let_next_start();
 #if __CUDA_ARCH__ >= 900
   // Compilers may move a load of read-only data above the wait, but not above a way out. This one is never taken.
   asm volatile(
-      "griddepcontrol.launch_dependents; griddepcontrol.wait;"
+      "griddepcontrol.wait;"
       "{ .reg .u32 count; .reg .pred none; mov.u32 count, %nsmid; setp.eq.u32 none, count, 0; @none exit; }"
       ::: "memory");
 #endif
 }
-
-// Asks for a line to be brought into L2. All SMs see one L2, so this may precede `await_turn`.
-__device__ inline void prefetch(const void* global) { asm volatile("prefetch.global.L2 [%0];" : : "l"(global)); }
 
 // The start of the block's dynamic shared memory, aligned to 16 bytes.
 __device__ inline void* dynamic_shared() {
