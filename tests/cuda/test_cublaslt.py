@@ -16,8 +16,8 @@ from cobia.core.device import as_device
 from cobia.core.dtypes import as_dtype, bfloat16, float16, float32, float64, int32
 from cobia.core.errors import ArgumentError, FileFormatError
 from cobia.core.layout import alignment, dense, strided
-from cobia.cuda import cublaslt
-from cobia.cuda.cublaslt import Algorithm, Gemm
+from cobia.cuda.cublaslt import api
+from cobia.cuda.cublaslt.gemm import Algorithm, Gemm
 
 CUDA = as_device("cuda")
 ACTIVATIONS = {
@@ -70,7 +70,7 @@ def gemm_for(arrays, **options):
 def attribute(kind, descriptor, code, c_type=c_int):
     value = c_type()
     size = c_size_t(ctypes.sizeof(value))
-    cublaslt._call(f"{kind}GetAttribute", c_void_p(descriptor), code, byref(value), size, byref(c_size_t()))
+    api.call(f"{kind}GetAttribute", c_void_p(descriptor), code, byref(value), size, byref(c_size_t()))
     return value.value
 
 
@@ -109,8 +109,8 @@ def launches(monkeypatch):
         calls.append(rest)
         return 0
 
-    monkeypatch.setattr(cublaslt._library(), "cublasLtMatmul", matmul)
-    monkeypatch.setattr(cublaslt, "handle_for", lambda ordinal: c_void_p())
+    monkeypatch.setattr(api.library(), "cublasLtMatmul", matmul)
+    monkeypatch.setattr(api, "handle_for", lambda ordinal: c_void_p())
     return calls
 
 
@@ -126,12 +126,12 @@ def test_constants_and_structs_match_the_header(tmp_path):
     )
     text = re.sub(r"/\*.*?\*/|//[^\n]*", "", text, flags=re.DOTALL)
     types = re.findall(r"typedef (?:enum|struct)\s*\w*\s*\{[^{}]*\}\s*\w+;", text)
-    facts = {name: value for name, value in vars(cublaslt).items() if name.startswith(("CUDA_", "CUBLAS"))}
+    facts = {name: value for name, value in vars(api).items() if name.startswith(("CUDA_", "CUBLAS"))}
     for stem, (offset, letter) in itertools.product(("MATMUL_PREF", "ALGO_CAP"), enumerate("ABCD")):
         name = f"CUBLASLT_{stem}_MIN_ALIGNMENT_{{}}_BYTES"
         facts[name.format(letter)] = facts[name.format("A")] + offset
-    result = cublaslt.cublasLtMatmulHeuristicResult_t
-    facts["sizeof(cublasLtMatmulAlgo_t)"] = ctypes.sizeof(cublaslt.cublasLtMatmulAlgo_t)
+    result = api.cublasLtMatmulHeuristicResult_t
+    facts["sizeof(cublasLtMatmulAlgo_t)"] = ctypes.sizeof(api.cublasLtMatmulAlgo_t)
     facts[f"sizeof({result.__name__})"] = ctypes.sizeof(result)
     for field, _ in result._fields_:
         facts[f"offsetof({result.__name__}, {field})"] = getattr(result, field).offset
@@ -143,11 +143,11 @@ def test_constants_and_structs_match_the_header(tmp_path):
 
 
 def test_version_and_path():
-    assert cublaslt.version()[0] == 13 and "cublasLt" in Path(cublaslt.path()).name
+    assert api.version()[0] == 13 and "cublasLt" in Path(api.path()).name
 
 
 def test_with_no_gpu_a_handle_raises(run_python):
-    code = "from cobia.cuda.cublaslt import handle_for; handle_for(0)"
+    code = "from cobia.cuda.cublaslt.api import handle_for; handle_for(0)"
     result = run_python(code, env={"CUDA_VISIBLE_DEVICES": ""}, emulate=False, check=False)
     assert result.returncode == 1 and "CudaError: cublasLtCreate failed with CUBLAS_STATUS_" in result.stderr
 
@@ -155,7 +155,7 @@ def test_with_no_gpu_a_handle_raises(run_python):
 @pytest.mark.parametrize("majors", list(itertools.product(["row", "column"], repeat=3)), ids="-".join)
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_every_layout_reaches_the_library_right(launches, majors, activation):
-    algorithm = SimpleNamespace(algo=cublaslt.cublasLtMatmulAlgo_t(), workspace=1 << 33)
+    algorithm = SimpleNamespace(algo=api.cublasLtMatmulAlgo_t(), workspace=1 << 33)
     for *sizes, fused, pad in itertools.product((1, 2), (1, 3), (1, 4), (1, 5), (False, True), (0, 3)):
         arrays, expected = problem(sizes, majors, fused, pad=pad)
         addresses = [0 if array is None else array.ctypes.data for array in arrays]
@@ -169,7 +169,7 @@ def test_every_layout_reaches_the_library_right(launches, majors, activation):
 def test_each_run_takes_its_own_bias(launches):
     (a, b, d, bias, addend), expected = problem((1, 3, 4, 5), ["row"] * 3, fused=True)
     gemm = gemm_for([a, b, d, bias, addend])
-    algorithm = SimpleNamespace(algo=cublaslt.cublasLtMatmulAlgo_t(), workspace=0)
+    algorithm = SimpleNamespace(algo=api.cublasLtMatmulAlgo_t(), workspace=0)
     for shift, each in [(0, bias), (1, bias + 1), (0, bias)]:
         gemm.run(algorithm, *(x.ctypes.data for x in (a, b, d, each, addend)), 0, SimpleNamespace(handle=0))
         np.testing.assert_array_equal(d, expected + shift)
@@ -188,7 +188,7 @@ def test_each_run_takes_its_own_bias(launches):
 def test_the_search_is_told_the_true_alignment(a, align):
     preference = Gemm(a, spec(2, 8, 8), spec(2, 8, 8), ordinal=0)._preference(1 << 20)
     told = [attribute(preference.kind, preference.pointer.value, code) for code in (5, 6, 7, 8, 3)]
-    assert told == [16, align, 16, 16, cublaslt.CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE]
+    assert told == [16, align, 16, 16, api.CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE]
 
 
 @pytest.mark.parametrize(
@@ -202,9 +202,7 @@ def test_the_search_is_told_the_true_alignment(a, align):
 )
 def test_compute_type(dtype, tf32, compute):
     operation = Gemm(*[spec(1, 8, 8, dtype=dtype)] * 3, tf32=tf32, ordinal=0)._operation
-    assert (
-        attribute(operation.kind, operation.pointer.value, 0) == vars(cublaslt)[f"CUBLAS_COMPUTE_{compute}"]
-    )
+    assert attribute(operation.kind, operation.pointer.value, 0) == vars(api)[f"CUBLAS_COMPUTE_{compute}"]
 
 
 @pytest.mark.parametrize(
@@ -234,7 +232,7 @@ def test_what_cannot_be_expressed_is_refused(change, reason):
 
 
 def test_a_foreign_or_damaged_algorithm_is_refused():
-    algorithm = Algorithm(cublaslt.cublasLtMatmulAlgo_t(), 0)
+    algorithm = Algorithm(api.cublasLtMatmulAlgo_t(), 0)
     assert algorithm.name == "algo0"
     text = algorithm.serialize()
     for damaged in ("", "9" + text, text[:-2], text[:-1] + "x"):

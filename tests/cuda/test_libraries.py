@@ -152,7 +152,7 @@ def test_the_warning_of_a_missing_library_points_at_the_caller(restart):
 @pytest.mark.parametrize(("free", "attempts"), [(1 << 20, 2), (1 << 30, 1)])
 def test_a_library_that_found_the_gpu_full_is_tried_again(free, attempts, monkeypatch):
     start = mock.Mock(side_effect=[CudaError("CUBLAS_STATUS_NOT_INITIALIZED"), None])
-    monkeypatch.setattr("cobia.cuda.cublaslt.handle_for", start)
+    monkeypatch.setattr("cobia.cuda.cublaslt.api.handle_for", start)
     libraries._start.cache_clear()
     try:
         with emulator.limit_memory(free):

@@ -128,7 +128,7 @@ def _nvrtc() -> tuple[str, str, str]:
 
 
 def _cublaslt() -> tuple[str, str, str]:
-    from cobia.cuda import cublaslt
+    from cobia.cuda.cublaslt import api as cublaslt
     from cobia.driver import libraries
 
     found = libraries.find("cublasLt", "cuBLASLt")

@@ -43,7 +43,7 @@ def _start(library: str, context: Context) -> _Status:
 
                 handle.handle_for(context.ordinal)
                 return _Status(str(loader.load().version))
-            from cobia.cuda import cublaslt
+            from cobia.cuda.cublaslt import api as cublaslt
 
             cublaslt.handle_for(context.ordinal)
             return _Status(str(cublaslt.version()))

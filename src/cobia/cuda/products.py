@@ -19,7 +19,7 @@ from cobia.cuda.registry import Candidate, LibraryPlan, Provider, Refused, Task,
 from cobia.ops.products import Matmul
 
 if TYPE_CHECKING:
-    from cobia.cuda.cublaslt import Algorithm, Gemm
+    from cobia.cuda.cublaslt.gemm import Algorithm, Gemm
 
 TILE = 64  # As in gemm.cuh.
 SMALL_PRODUCT = 1 << 24  # Multiplications, up to which launches cost more than the lack of tensor cores.
@@ -85,7 +85,7 @@ class GemmPlan(LibraryPlan):
 
 
 def _gemm(task: Task) -> tuple[Gemm, int | None, int | None]:
-    from cobia.cuda.cublaslt import Gemm
+    from cobia.cuda.cublaslt.gemm import Gemm
 
     libraries.require(libraries.CUBLASLT, task.context)
     pattern = libraries.epilogue_pattern(task.problem, ("relu", "gelu_tanh"))

@@ -4,15 +4,9 @@ from __future__ import annotations
 
 import threading
 from ctypes import byref, c_void_p
-from typing import Protocol
 
 from cobia.cudnn import raw
 from cobia.driver.context import get_context
-
-
-class Stream(Protocol):
-    @property
-    def handle(self) -> int: ...
 
 
 class Handle:

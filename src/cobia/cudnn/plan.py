@@ -14,8 +14,9 @@ from typing import Any, NamedTuple
 from cobia.core.errors import ArgumentError
 from cobia.cudnn import loader, raw
 from cobia.cudnn.backend import Descriptor
-from cobia.cudnn.handle import Handle, Stream
+from cobia.cudnn.handle import Handle
 from cobia.cudnn.raw._binding import failure
+from cobia.driver.streams import Stream
 
 # Layers of one shape share a plan, and each comes with its own addresses.
 _MAX_PACKS = 64
