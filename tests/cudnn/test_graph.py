@@ -149,7 +149,7 @@ def test_bad_graphs_are_refused():
 
 
 def test_with_no_gpu_a_handle_raises(run_python):
-    code = "from cobia.cudnn.handle import handle_for; handle_for(0)"
+    code = "from cobia.cudnn.handle import Handle; Handle()"
     result = run_python(code, env={"CUDA_VISIBLE_DEVICES": ""}, emulate=False, check=False)
     assert result.returncode == 1 and "CudnnError: cudnnCreate failed" in result.stderr
 
