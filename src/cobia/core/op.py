@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
+from cobia.core import dtypes
 from cobia.core.errors import ArgumentTypeError, TraceError
 from cobia.core.layout import Spec
 from cobia.core.tensor import Tensor
@@ -110,3 +111,14 @@ def require_same_dtype(**operands: Spec) -> None:
     if len({spec.dtype for spec in operands.values()}) > 1:
         found = ", ".join(f"{name} is {spec.dtype}" for name, spec in operands.items())
         raise ArgumentTypeError(f"the dtypes must match, but {found}")
+
+
+def require_indices(name: str, spec: Spec) -> None:
+    """Kernels read indices and lengths of these two dtypes alone."""
+    if spec.dtype not in (dtypes.int32, dtypes.int64):
+        raise ArgumentTypeError(f"{name} must be int32 or int64, got {spec.dtype}")
+
+
+def present(**roles: object) -> tuple[str, ...]:
+    """The names of those of an op's optional operands that it has."""
+    return tuple(role for role, has in roles.items() if has)

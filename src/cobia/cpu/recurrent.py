@@ -9,6 +9,7 @@ import numpy as np
 
 from cobia.core.host import NDArray
 from cobia.cpu.registry import run, store, widened
+from cobia.cpu.scalar import sigmoid
 from cobia.ops.recurrence import KEPT, Join, Recurrence, RecurrenceBackward
 
 
@@ -36,10 +37,6 @@ def _split(values: NDArray, count: int) -> list[NDArray]:
     return [values[:, part * size : (part + 1) * size] for part in range(count)]
 
 
-def _sigmoid(x: NDArray) -> NDArray:
-    return np.asarray(1 / (1 + np.exp(-x)))
-
-
 def _weights(given: Mapping[str, NDArray], direction: int) -> dict[str, NDArray]:
     return {role: widened(given[role][direction]).T for role in given if role.endswith(("_hh", "_hr"))}
 
@@ -59,12 +56,12 @@ def _forward(op: Recurrence, *arrays: NDArray) -> None:
             recurrent = before @ weights["weight_hh"] + weights.get("bias_hh", 0)
             if cell == "lstm":
                 i, f, g, o = _split(gates + recurrent, 4)
-                i, f, g, o = _sigmoid(i), _sigmoid(f), np.tanh(g), _sigmoid(o)
+                i, f, g, o = sigmoid(i), sigmoid(f), np.tanh(g), sigmoid(o)
                 kept = [i, f, g, o, given["cn"][direction, rows].copy()]
                 given["cn"][direction, rows] = c = f * kept[4] + i * g
                 h = o * np.tanh(c)
             elif cell == "gru":
-                (r, z, _), term = _split(_sigmoid(gates + recurrent), 3), _split(recurrent, 3)[2]
+                (r, z, _), term = _split(sigmoid(gates + recurrent), 3), _split(recurrent, 3)[2]
                 n = np.tanh(_split(gates, 3)[2] + r * term)
                 h, kept = n + z * (before - n), [r, z, n, term]
             else:

@@ -48,7 +48,7 @@ def _relu(x: NDArray, out: NDArray | None = None) -> NDArray:
     return result
 
 
-def _sigmoid(x: NDArray) -> NDArray:
+def sigmoid(x: NDArray) -> NDArray:
     return np.asarray(1 / (1 + np.exp(-x)))
 
 
@@ -72,11 +72,11 @@ FUNCTIONS: dict[str, Callable[..., NDArray]] = {
     "cos": np.cos,
     "tanh": np.tanh,
     "erfc": _erfc,
-    "sigmoid": _sigmoid,
+    "sigmoid": sigmoid,
     "relu": _relu,
     "silu": lambda x: x / (1 + np.exp(-x)),
     "gelu": lambda x: 0.5 * x * _erfc(x * -(0.5**0.5)),
-    "gelu_tanh": lambda x: x * _sigmoid((8 / math.pi) ** 0.5 * x * (1 + 0.044715 * x * x)),
+    "gelu_tanh": lambda x: x * sigmoid((8 / math.pi) ** 0.5 * x * (1 + 0.044715 * x * x)),
     "bitwise_not": np.invert,
     "add": np.add,
     "sub": np.subtract,

@@ -11,8 +11,8 @@ from cobia.core import dispatch, dtypes
 from cobia.core.arguments import as_float, as_int
 from cobia.core.arrays import Array, public
 from cobia.core.errors import ArgumentError, ArgumentTypeError, TraceError
-from cobia.core.layout import Shape, Spec, broadcast_shapes
-from cobia.core.op import Gradients, Op, require_floating
+from cobia.core.layout import Shape, Spec, broadcast_shapes, broadcasts_to
+from cobia.core.op import Gradients, Op, require_floating, require_indices
 from cobia.core.tensor import Tensor
 from cobia.ops import reduce
 from cobia.ops.conversion import convert
@@ -180,14 +180,12 @@ def _sum_heads(gradient: Tensor, operand: Tensor) -> Tensor:
 def _check_mask(mask: Spec, q: Spec, scores: Shape) -> None:
     if mask.dtype not in (dtypes.bool, dtypes.float32, q.dtype):
         raise ArgumentTypeError(f"attn_mask must be bool, float32 or the query's {q.dtype}, got {mask.dtype}")
-    pairs = zip(reversed(mask.shape), reversed(scores), strict=False)
-    if mask.ndim > len(scores) or any(size not in (1, wanted) for size, wanted in pairs):
+    if not broadcasts_to(mask.shape, scores):
         raise ArgumentError(f"attn_mask of shape {mask.shape} does not broadcast to the scores' {scores}")
 
 
 def _check_lengths(lengths: Spec, batch: Shape) -> None:
-    if lengths.dtype not in (dtypes.int32, dtypes.int64):
-        raise ArgumentTypeError(f"key_lengths must be int32 or int64, got {lengths.dtype}")
+    require_indices("key_lengths", lengths)
     if lengths.numel != 1 and (not batch or lengths.shape != batch[:1]):
         raise ArgumentError(
             f"key_lengths must have one element, or one for each index of the first of the batch "

@@ -15,9 +15,9 @@ from cobia.core.adapter import as_tensor
 from cobia.core.arguments import as_int, as_ints
 from cobia.core.arrays import Array, public
 from cobia.core.device import CPU
-from cobia.core.errors import ArgumentError, ArgumentTypeError
+from cobia.core.errors import ArgumentError
 from cobia.core.layout import Spec
-from cobia.core.op import Gradients, Op, require_floating
+from cobia.core.op import Gradients, Op, require_floating, require_indices
 from cobia.core.tensor import Tensor
 from cobia.ops.conversion import asarray, is_readable
 from cobia.ops.losses import require_reduction, rounded
@@ -54,8 +54,7 @@ class Ctc(Op):
         if not 0 <= self.blank < classes:
             raise ArgumentError(f"blank must be one of the {classes} classes, got {self.blank}")
         for name, spec in zip(("targets", "input_lengths", "target_lengths"), inputs[1:], strict=True):
-            if spec.dtype not in (dtypes.int32, dtypes.int64):
-                raise ArgumentTypeError(f"{name} must be int32 or int64, got {spec.dtype}")
+            require_indices(name, spec)
         if not targets.ndim or targets.shape[:-1] not in ((), (batch,)):
             raise ArgumentError(f"targets must have shape ({batch}, S) or one dimension, got {targets.shape}")
         for name, spec in zip(("input_lengths", "target_lengths"), lengths, strict=True):

@@ -15,6 +15,7 @@ from cobia.core.op import Gradients, Op, require_floating
 from cobia.core.options import state
 from cobia.core.tensor import Tensor
 from cobia.ops.conversion import Convert
+from cobia.ops.elementwise import destination
 from cobia.ops.random import generator
 
 
@@ -59,14 +60,13 @@ def dropout(
     p = as_float(p, "p")
     if not 0 <= p <= 1:
         raise ArgumentError(f"p must be between 0 and 1, got {p}")
-    if inplace and out is not None:
-        raise ArgumentError("give inplace=True or out, not both")
+    target = destination(input, inplace, out)
     if not training or not p:
         return input if out is None else dispatch.apply(Convert(input.dtype), input, out=out)
 
     def drop(words: Tensor) -> Tensor:
         if state.interceptor is not None:
             words = words.clone()  # The gradient needs the state as it is now.
-        return dispatch.apply(Dropout(p), input, words, out=input if inplace else out)
+        return dispatch.apply(Dropout(p), input, words, out=target)
 
     return generator.draw(input.device, drop)

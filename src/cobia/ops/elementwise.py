@@ -163,3 +163,10 @@ def require_in_range(number: Number, limit: DType, dtype: DType) -> None:
             raise ArgumentError(f"the number {number} does not fit in {limit}")
     elif isinstance(number, int) and number.bit_length() > 1023:
         raise ArgumentError(f"an integer of {number.bit_length()} bits does not fit in float64")
+
+
+def destination(input: Tensor, inplace: bool, out: Tensor | None) -> Tensor | None:
+    """Where a function that has `inplace` writes. None is a new array."""
+    if inplace and out is not None:
+        raise ArgumentError("give inplace=True or out, not both")
+    return input if inplace else out

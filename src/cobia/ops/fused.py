@@ -9,7 +9,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 from cobia.core.dtypes import DType
 from cobia.core.errors import ArgumentError
-from cobia.core.layout import Spec
+from cobia.core.layout import Spec, broadcasts_to
 from cobia.core.op import Gradients, Lowered, Op
 from cobia.core.tensor import Tensor
 from cobia.ops.program import Builder, Program
@@ -35,8 +35,7 @@ class Fused(Op):
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
         (result,) = self.op.infer(*inputs[: self.arity])
         for spec in inputs[self.arity :]:
-            pairs = zip(reversed(spec.shape), reversed(result.shape), strict=False)
-            if spec.ndim > result.ndim or any(size not in (1, full) for size, full in pairs):
+            if not broadcasts_to(spec.shape, result.shape):
                 raise ArgumentError(f"a bias of shape {spec.shape} does not broadcast to {result.shape}")
         return (result._replace(dtype=self.epilogue.dtypes[0]),)
 

@@ -12,10 +12,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
-from cobia.core import dispatch, dtypes
-from cobia.core.errors import ArgumentTypeError, OutOfRangeError
+from cobia.core import dispatch
+from cobia.core.errors import OutOfRangeError
 from cobia.core.layout import Shape, Spec
-from cobia.core.op import Gradients, Op
+from cobia.core.op import Gradients, Op, require_indices
 from cobia.core.tensor import Tensor
 from cobia.ops.conversion import Convert, Fill
 from cobia.ops.elementwise import Elementwise
@@ -30,8 +30,7 @@ class Lookup(NamedTuple):
 
     def check(self, table: Spec, indices: Sequence[Spec]) -> None:
         for dim, index in zip(self.dims, indices, strict=True):
-            if index.dtype not in (dtypes.int32, dtypes.int64):
-                raise ArgumentTypeError(f"indices must be int32 or int64, got {index.dtype}")
+            require_indices("indices", index)
             if index.numel and not table.shape[dim]:
                 raise OutOfRangeError("every index is out of range for a dimension of size 0")
 

@@ -11,7 +11,7 @@ from cobia.core.arguments import as_dim, as_int
 from cobia.core.arrays import Array, Operand, public
 from cobia.core.errors import ArgumentError, ArgumentTypeError, OutOfRangeError
 from cobia.core.layout import Shape, Spec, broadcast_shapes
-from cobia.core.op import Composite, Lowered, require_same_dtype
+from cobia.core.op import Composite, Lowered, require_indices, require_same_dtype
 from cobia.core.tensor import Tensor
 from cobia.ops.conversion import asarray
 from cobia.ops.indexed import Gather, Lookup, Scatter, putting
@@ -288,6 +288,5 @@ def _index_array(item: Any, tensor: Tensor) -> Tensor:
             "a bool mask cannot be an index, since the result's shape would depend on its values; "
             "use where or masked_fill"
         )
-    if index.dtype not in (dtypes.int32, dtypes.int64):
-        raise ArgumentTypeError(f"indices must be int32 or int64, got {index.dtype}")
+    require_indices("indices", index.spec)
     return index

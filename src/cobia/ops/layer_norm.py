@@ -12,16 +12,12 @@ from cobia.core.arguments import as_float, as_ints
 from cobia.core.arrays import Array, public
 from cobia.core.errors import ArgumentError, ArgumentTypeError, TraceError
 from cobia.core.layout import Spec
-from cobia.core.op import Gradients, Op, require_floating, require_same_dtype
+from cobia.core.op import Gradients, Op, present, require_floating, require_same_dtype
 from cobia.core.tensor import Tensor
 from cobia.ops.conversion import Convert
 from cobia.ops.images import Ints
 
 _EPSILON = {dtypes.float32: 2.0**-23, dtypes.float64: 2.0**-52}
-
-
-def _present(**roles: bool) -> tuple[str, ...]:
-    return tuple(role for role, present in roles.items() if present)
 
 
 @dataclass(frozen=True)
@@ -42,8 +38,8 @@ class RowNorm(Op):
 
     @property
     def roles(self) -> tuple[str, ...]:
-        inputs = _present(x=True, addend=self.addend, weight=self.weight, bias=self.bias)
-        return inputs + _present(y=True, mean=self.statistics, rstd=self.statistics, sum=self.addend)
+        inputs = present(x=True, addend=self.addend, weight=self.weight, bias=self.bias)
+        return inputs + present(y=True, mean=self.statistics, rstd=self.statistics, sum=self.addend)
 
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
         x, given = inputs[0], dict(zip(self.roles, inputs, strict=False))
@@ -97,8 +93,8 @@ class RowNormBackward(Op):
 
     @property
     def roles(self) -> tuple[str, ...]:
-        inputs = _present(x=True, dy=True, mean=True, rstd=True, weight=self.norm.weight)
-        return inputs + _present(dx=True, d_weight=self.for_weight, d_bias=self.for_bias is not None)
+        inputs = present(x=True, dy=True, mean=True, rstd=True, weight=self.norm.weight)
+        return inputs + present(dx=True, d_weight=self.for_weight, d_bias=self.for_bias is not None)
 
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
         x = inputs[0]

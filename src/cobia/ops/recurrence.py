@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from cobia.core import dispatch
 from cobia.core.layout import MAX_ALIGN, Shape, Spec
-from cobia.core.op import Gradients, Op
+from cobia.core.op import Gradients, Op, present
 from cobia.core.tensor import Tensor
 from cobia.ops.conversion import convert, filled
 from cobia.ops.products import linear, matmul
@@ -46,10 +46,6 @@ class Layer(NamedTuple):
         if self.projection:
             shapes["weight_hr"] = (self.projection, self.hidden)
         return shapes
-
-
-def _present(**roles: object) -> tuple[str, ...]:
-    return tuple(role for role, present in roles.items() if present)
 
 
 @dataclass(frozen=True)
@@ -97,10 +93,10 @@ class Recurrence(Op):
     def roles(self) -> tuple[str, ...]:
         layer, lstm = self.layer, self.layer.cell == "lstm"
         return (
-            *_present(gates=True, weight_hh=True, bias_hh=layer.bias, weight_hr=layer.projection),
-            *_present(h0=True, c0=lstm, lengths=self.lengths),
-            *_present(y=True, hn=True, cn=lstm, unprojected=layer.projection),
-            *_present(before=self.keeps, kept=self.keeps),
+            *present(gates=True, weight_hh=True, bias_hh=layer.bias, weight_hr=layer.projection),
+            *present(h0=True, c0=lstm, lengths=self.lengths),
+            *present(y=True, hn=True, cn=lstm, unprojected=layer.projection),
+            *present(before=self.keeps, kept=self.keeps),
         )
 
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
@@ -170,14 +166,14 @@ class RecurrenceBackward(Op):
     def inputs(self) -> tuple[str, ...]:
         cell = self.layer.cell
         return (
-            *_present(d_y=True, d_hn=True, d_cn=cell == "lstm", weight_hh=True),
-            *_present(weight_hr=self.layer.projection, kept=True, before=cell == "gru", lengths=self.lengths),
+            *present(d_y=True, d_hn=True, d_cn=cell == "lstm", weight_hh=True),
+            *present(weight_hr=self.layer.projection, kept=True, before=cell == "gru", lengths=self.lengths),
         )
 
     @property
     def outputs(self) -> tuple[str, ...]:
         cell = self.layer.cell
-        return _present(
+        return present(
             d_gates=True, d_recurrent=cell == "gru", d_h=self.layer.projection, d_h0=True, d_c0=cell == "lstm"
         )
 

@@ -10,9 +10,8 @@ from cobia.core.arrays import Array, public
 from cobia.core.dtypes import Kind
 from cobia.core.errors import ArgumentError, ArgumentTypeError
 from cobia.core.op import require_floating
-from cobia.core.tensor import Tensor
 from cobia.ops.creation import number_of
-from cobia.ops.elementwise import Formula, require_in_range
+from cobia.ops.elementwise import Formula, destination, require_in_range
 from cobia.ops.program import call, where
 
 _NUMERIC = (Kind.INTEGER, Kind.FLOAT)
@@ -66,7 +65,7 @@ _GELU = {
 @public
 def relu(input: Array, inplace: bool = False, *, out: Array | None = None) -> Array:
     """`max(input, 0)`. NaN stays NaN."""
-    return _RELU(input, out=_destination(input, inplace, out))
+    return _RELU(input, out=destination(input, inplace, out))
 
 
 @public
@@ -76,7 +75,7 @@ def leaky_relu(
     """`input` where it is positive, and `input * negative_slope` elsewhere."""
     require_floating(input=input.spec)
     slope = as_float(negative_slope, "negative_slope")
-    return _LEAKY_RELU(input, slope, out=_destination(input, inplace, out))
+    return _LEAKY_RELU(input, slope, out=destination(input, inplace, out))
 
 
 @public
@@ -98,20 +97,20 @@ def hardtanh(
         require_in_range(low, input.dtype, input.dtype)
         require_in_range(high, input.dtype, input.dtype)
         low, high = int(low), int(high)  # The bounds do not promote the result.
-    return _HARDTANH(input, low, high, out=_destination(input, inplace, out))
+    return _HARDTANH(input, low, high, out=destination(input, inplace, out))
 
 
 @public
 def elu(input: Array, alpha: float = 1.0, inplace: bool = False, *, out: Array | None = None) -> Array:
     """`input` where it is positive, and `alpha * (exp(input) - 1)` elsewhere."""
     require_floating(input=input.spec)
-    return _ELU(input, as_float(alpha, "alpha"), out=_destination(input, inplace, out))
+    return _ELU(input, as_float(alpha, "alpha"), out=destination(input, inplace, out))
 
 
 @public
 def silu(input: Array, inplace: bool = False, *, out: Array | None = None) -> Array:
     """`input * sigmoid(input)`."""
-    return _SILU(input, out=_destination(input, inplace, out))
+    return _SILU(input, out=destination(input, inplace, out))
 
 
 @public
@@ -120,9 +119,3 @@ def gelu(input: Array, approximate: str = "none", *, out: Array | None = None) -
     if approximate not in ("none", "tanh"):
         raise ArgumentError(f'approximate must be "none" or "tanh", got {approximate!r}')
     return _GELU[approximate](input, out=out)
-
-
-def _destination(input: Tensor, inplace: bool, out: Tensor | None) -> Tensor | None:
-    if inplace and out is not None:
-        raise ArgumentError("give inplace=True or out, not both")
-    return input if inplace else out
