@@ -2,8 +2,8 @@
 
 from cobia.ops.binary import add, bitwise_and, bitwise_or, div, eq, ge, gt, le, lt, mul, ne, pow, sub
 from cobia.ops.conversion import asarray, convert, copy_, is_readable, to, to_numpy
-from cobia.ops.indexing import put, take
 from cobia.ops.products import matmul
+from cobia.ops.subscripts import put, take
 from cobia.ops.unary import abs, bitwise_not, neg
 
 __all__ = [
