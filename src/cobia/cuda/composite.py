@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from cobia.core import dispatch
-from cobia.core.backend import Plan, Problem
+from cobia.core.backend import Plan
 from cobia.core.buffer import Buffer
 from cobia.core.layout import MAX_ALIGN
 from cobia.core.op import Op
@@ -61,8 +61,7 @@ class CompositePlan(Plan):
         pass  # Stand-ins raise by themselves.
 
     def _add(self, op: Op, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
-        specs = [tuple(tensor.spec for tensor in group) for group in (inputs, outputs)]
-        plan = self._task.plan(dispatch.lowered(Problem(op, specs[0], specs[1], self._task.problem.options)))
+        plan = self._task.plan_op(op, [t.spec for t in inputs], [t.spec for t in outputs])
         self._steps.append(_Step(plan, [self._place(t.buffer, t.address) for t in (*inputs, *outputs)]))
 
     def _place(self, buffer: Buffer, address: int) -> tuple[int, int]:
@@ -88,12 +87,21 @@ def write_by_way_of(order: Sequence[int], op: Op, inputs: Sequence[Tensor], out:
     """Run `op` into `out`. If that is not packed, the epilogue makes the copy from a temporary that is."""
     if is_packed(out, order):
         return dispatch.write(op, inputs, out)
-    core, operands, epilogue, extras = fused.split(op, inputs)
-    result = dispatch.apply(core, *operands)
-    if epilogue is None:
-        out.copy_(result)
+    core, operands, _, extras = fused.split(op, inputs)
+    finish(op, dispatch.apply(core, *operands), *extras, out)
+
+
+def finish(op: Op, result: Tensor, *rest: Tensor) -> None:
+    """Write `result` to the last of `rest`, through the epilogue of `op` if it has one."""
+    if isinstance(op, fused.Fused):
+        dispatch.write(Elementwise(op.epilogue), [result, *rest[:-1]], rest[-1])
     else:
-        dispatch.write(Elementwise(epilogue), [result, *extras], out)
+        rest[-1].copy_(result)
+
+
+def copy_each(results: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+    for result, out in zip(results, outputs, strict=True):
+        out.copy_(result)
 
 
 def unfused(task: Task) -> Iterator[Candidate]:
@@ -101,13 +109,12 @@ def unfused(task: Task) -> Iterator[Candidate]:
 
     def body(*tensors: Tensor) -> None:
         *inputs, out = tensors
-        core, operands, epilogue, extras = fused.split(task.problem.op, inputs)
-        assert epilogue is not None
+        core, operands, _, extras = fused.split(task.problem.op, inputs)
         if out.dtype is operands[0].dtype:
             dispatch.write(core, operands, result := out)
         else:
             result = dispatch.apply(core, *operands)
-        dispatch.write(Elementwise(epilogue), [result, *extras], out)
+        finish(task.problem.op, result, *extras, out)
 
     if isinstance(task.problem.op, fused.Fused):
         yield composite("unfused", task, body)

@@ -127,9 +127,8 @@ class _ClearingPlan(Plan):
     name = "zeros"
 
     def __init__(self, task: Task) -> None:
-        _, _, (out,), options = task.problem
-        fill = dispatch.lowered(Problem(Fill("0", out), (), (out,), options))
-        self._fill = task.plan(fill) if out.numel else Plan()
+        (out,) = task.problem.outputs
+        self._fill = task.plan_op(Fill("0", out), [], [out]) if out.numel else Plan()
 
     def run(self, pointers: Sequence[int], workspace: int, stream: Any) -> None:
         self._fill.run(pointers[-1:], 0, stream)

@@ -12,7 +12,6 @@ from typing import Any
 from cobia.core import dispatch
 from cobia.core.backend import Plan, Problem
 from cobia.core.layout import Spec, collapse
-from cobia.core.op import Op
 from cobia.core.tensor import Tensor
 from cobia.cuda.composite import composite
 from cobia.cuda.kernel import THREADS, Constant, Divisor, KernelPlan, ceil_div, divisors, run_length
@@ -67,7 +66,7 @@ class _ScatterPlan(Plan):
         assert isinstance(op, Scatter)
         indices, sources = inputs[: len(op.lookup.dims)], inputs[len(op.lookup.dims) :]
         box = indices[0].shape
-        self._copy = Plan() if op.in_place else _part(task, Convert(table.dtype), [table], out)
+        self._copy = Plan() if op.in_place else task.plan_op(Convert(table.dtype), [table], [out])
         self._kernel = Plan()
         if prod(box):
             guides = [*(spec.broadcast(box) for spec in sources), op.lookup.origins(out, box), *indices]
@@ -157,7 +156,7 @@ class _SharesPlan(Plan):
         op, (values, *indices), (out,), _ = task.problem
         assert isinstance(op, GatherBackward)
         self.name, self.deterministic = method, method != "atomic"
-        self._clear = _part(task, Fill("0", op.like), [], out)
+        self._clear = task.plan_op(Fill("0", op.like), [], [out])
         self._passes: list[Plan] = []
         self._add = Plan()
         if not values.numel:
@@ -245,7 +244,3 @@ def _bind_lookup(
     }
     report = struct.pack("Q", context.bad_index.address())
     return constants, [report, divisors(sizes), [table.shape[dim] for dim in lookup.dims], strides]
-
-
-def _part(task: Task, op: Op, inputs: Sequence[Spec], out: Spec) -> Plan:
-    return task.plan(dispatch.lowered(Problem(op, tuple(inputs), (out,), task.problem.options)))

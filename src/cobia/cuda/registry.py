@@ -6,8 +6,10 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import singledispatch
 from typing import NamedTuple
 
+from cobia.core import dispatch
 from cobia.core.backend import Plan, Problem
 from cobia.core.errors import CudaError, LibraryError
+from cobia.core.layout import Spec
 from cobia.core.op import Op
 from cobia.driver.context import Context
 
@@ -28,6 +30,10 @@ class Task(NamedTuple):
     plan: Callable[[Problem], Plan]  # For the parts of a composite.
     thorough: bool  # There will be a race: offer also what is slow to build, or seldom best.
     recipe: tuple[str, str] | None = None  # The name and recipe of a stored winner, which alone is wanted.
+
+    def plan_op(self, op: Op, inputs: Sequence[Spec], outputs: Sequence[Spec]) -> Plan:
+        """`plan`, for an op that is yet to be lowered, under the same options."""
+        return self.plan(dispatch.lowered(Problem(op, tuple(inputs), tuple(outputs), self.problem.options)))
 
 
 class Candidate(NamedTuple):

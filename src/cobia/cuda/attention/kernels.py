@@ -9,7 +9,7 @@ from cobia.core import dispatch, dtypes
 from cobia.core.layout import Spec
 from cobia.core.tensor import Tensor
 from cobia.cuda.attention.tiling import AttentionPlan, Matrices, Tiling
-from cobia.cuda.composite import composite, packed
+from cobia.cuda.composite import composite, copy_each, packed
 from cobia.cuda.kernel import ceil_div, run_length
 from cobia.cuda.registry import Candidate, Refused, Task
 
@@ -60,8 +60,7 @@ def detour_for_tensor_cores(task: Task, m: Matrices) -> Candidate | None:
         inputs = [packed(x, range(x.ndim)) if i in awkward else x for i, x in enumerate(tensors[:count])]
         if len(problem.outputs) == 1 and count not in awkward:
             return dispatch.write(problem.op, inputs, tensors[count])
-        for out, result in zip(tensors[count:], dispatch.apply_all(problem.op, inputs), strict=True):
-            out.copy_(result)
+        copy_each(dispatch.apply_all(problem.op, inputs), tensors[count:])
 
     return composite("packed", task, body) if awkward else None
 

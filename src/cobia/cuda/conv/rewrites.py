@@ -8,17 +8,14 @@ from math import prod
 
 from cobia.core import dispatch
 from cobia.core.layout import channels_last
-from cobia.core.op import Op
 from cobia.core.tensor import Tensor
 from cobia.cuda import gemv
-from cobia.cuda.composite import composite, is_packed, packed, write_by_way_of
+from cobia.cuda.composite import composite, finish, is_packed, packed, write_by_way_of
 from cobia.cuda.conv.operands import is_pointwise, mirrored, operands_of, with_core
 from cobia.cuda.program import epilogue_operands
 from cobia.cuda.registry import Candidate, Refused, Task
-from cobia.ops import fused
 from cobia.ops.conv import Conv, ConvBackwardData, ConvBackwardFilter, Geometry
 from cobia.ops.conversion import filled
-from cobia.ops.elementwise import Elementwise
 from cobia.ops.products import Matmul
 
 _SMALL_FOR_GEMV = 1 << 26  # Multiplications.
@@ -56,17 +53,9 @@ def padded(task: Task) -> Iterator[Candidate]:
 
     def data_gradient(y: Tensor, w: Tensor, *rest: Tensor) -> None:
         image = dispatch.apply(ConvBackwardData(bare, size), packed(y, order), packed(w, order))
-        _finish(problem.op, image[inside], *rest)
+        finish(problem.op, image[inside], *rest)
 
     yield composite("padded", task, filter_gradient if isinstance(op, ConvBackwardFilter) else data_gradient)
-
-
-def _finish(op: Op, result: Tensor, *rest: Tensor) -> None:
-    """Write `result` to the last of `rest`, through the epilogue of `op` if it has one."""
-    if isinstance(op, fused.Fused):
-        dispatch.write(Elementwise(op.epilogue), [result, *rest[:-1]], rest[-1])
-    else:
-        rest[-1].copy_(result)
 
 
 def as_matmul(task: Task) -> Iterator[Candidate]:
@@ -162,7 +151,7 @@ def as_forward(task: Task) -> Iterator[Candidate]:
         phased = dispatch.apply(forward, packed(y, order), w).permute(order)
         result = phased.reshape(*phased.shape[:-2], -1, channels)[..., crop : crop + x.shape[-1], :]
         result = result.permute(0, -1, *range(1, 1 + rank))
-        _finish(problem.op, result, *rest)
+        finish(problem.op, result, *rest)
 
     if min(before) >= 0:
         yield composite("as forward", task, body)

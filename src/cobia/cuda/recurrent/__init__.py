@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from cobia.core import dispatch
 from cobia.core.backend import Problem
 from cobia.core.tensor import Tensor
-from cobia.cuda.composite import composite
+from cobia.cuda.composite import composite, copy_each
 from cobia.cuda.recurrent import kernels, library
 from cobia.cuda.registry import Candidate, Provider, Task, providers
 from cobia.ops import recurrence
@@ -54,7 +54,7 @@ def repacked(task: Task) -> Iterator[Candidate]:
     op, count = task.problem.op, len(task.problem.inputs)
 
     def body(*tensors: Tensor) -> None:
-        _copy(dispatch.apply_all(op, list(map(plain, tensors[:count]))), tensors[count:])
+        copy_each(dispatch.apply_all(op, list(map(plain, tensors[:count]))), tensors[count:])
 
     yield composite("repacked", task, body)
 
@@ -68,11 +68,6 @@ def in_parts(task: Task) -> Iterator[Candidate]:
         x, joined, *states = tensors[:count]
         parts = iter(op.terms.weights.parts(joined, [*layer.shapes.values()] * layer.directions))
         weights = [{name: next(parts) for name in layer.shapes} for _ in range(layer.directions)]
-        _copy(recurrence.in_parts(layer, x, weights, states, None), tensors[count:])
+        copy_each(recurrence.in_parts(layer, x, weights, states, None), tensors[count:])
 
     yield composite("in parts", task, body)
-
-
-def _copy(results: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
-    for result, out in zip(results, outputs, strict=True):
-        out.copy_(result)
