@@ -14,10 +14,11 @@ import numpy as np
 import cobia as cb
 from cobia.core.errors import ArgumentError, ArgumentTypeError, MissingFileError, OutOfRangeError
 from cobia.models.checkpoint import Checkpoint
+from cobia.models.checks import as_integer
 from cobia.models.config import Config
 from cobia.models.decoder import Decoder, capacity_for
 from cobia.models.llama_config import read_architecture, read_end_tokens
-from cobia.models.sampling import Sampling, as_integer, check_sampling
+from cobia.models.sampling import Sampling, check_sampling
 from cobia.models.text import Tokenizer
 from cobia.models.transformer import EMBEDDING, HEAD, Transformer
 from cobia.models.weights import Weights

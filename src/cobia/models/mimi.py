@@ -11,11 +11,11 @@ import numpy as np
 import cobia as cb
 from cobia.core.errors import ArgumentError, ArgumentTypeError, OutOfRangeError
 from cobia.models.checkpoint import Checkpoint
+from cobia.models.checks import as_integer
 from cobia.models.config import Config
 from cobia.models.mimi_config import Architecture, read_architecture
 from cobia.models.mimi_layers import Conv, Layer, Residual, Transformer, load_decoder, load_encoder
 from cobia.models.mimi_quantizer import Quantizer
-from cobia.models.sampling import as_integer
 from cobia.models.weights import Weights, widened
 
 

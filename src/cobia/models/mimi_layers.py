@@ -11,8 +11,7 @@ import numpy as np
 
 import cobia as cb
 from cobia.models.mimi_config import Architecture
-from cobia.models.transformer import Parameter
-from cobia.models.weights import widened
+from cobia.models.weights import Parameter, widened
 
 Layer = Callable[[cb.Tensor], cb.Tensor]
 Norm = tuple[cb.Tensor, cb.Tensor]  # Its weight and its bias.

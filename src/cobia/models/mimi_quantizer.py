@@ -8,7 +8,7 @@ import numpy as np
 
 import cobia as cb
 from cobia.models.mimi_config import Architecture
-from cobia.models.transformer import Parameter
+from cobia.models.weights import Parameter
 
 _LEAST_USAGE = 1e-5  # As in transformers.
 

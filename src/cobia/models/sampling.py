@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from numbers import Integral, Real
 from typing import Any, NamedTuple
 
 import cobia as cb
-from cobia.core.errors import ArgumentError, ArgumentTypeError
+from cobia.core.errors import ArgumentError
+from cobia.models.checks import as_integer, as_number
 
 _COLDEST = 1e-5  # Below this the best token is all but certain, and the scaled logits could overflow.
 
@@ -28,10 +28,10 @@ class Sampling(NamedTuple):
 
 
 def check_sampling(temperature: Any, top_k: Any, top_p: Any, vocabulary: int) -> Sampling:
-    temperature = _as_number(temperature, "temperature")
+    temperature = as_number(temperature, "temperature")
     if not 0 <= temperature < math.inf:
         raise ArgumentError(f"temperature must be finite and at least 0, got {temperature}")
-    top_p = 1.0 if top_p is None else _as_number(top_p, "top_p")
+    top_p = 1.0 if top_p is None else as_number(top_p, "top_p")
     if not 0 < top_p <= 1:
         raise ArgumentError(f"top_p must be above 0 and at most 1, got {top_p}")
     candidates = vocabulary if top_k is None else min(as_integer(top_k, "top_k", least=1), vocabulary)
@@ -51,17 +51,3 @@ def choose(logits: cb.Tensor, rule: Rule, temperature: cb.Tensor, top_p: cb.Tens
         chances = cb.masked_fill(chances, cb.cumsum(chances, -1) - chances > top_p, 0)
     drawn = cb.multinomial(chances, 1)
     return drawn if tokens is None else cb.gather(tokens, -1, drawn)
-
-
-def as_integer(value: Any, name: str, least: int | None = None) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral):
-        raise ArgumentTypeError(f"{name} must be an integer, got {value!r}")
-    if least is not None and int(value) < least:
-        raise ArgumentError(f"{name} must be at least {least}, got {value}")
-    return int(value)
-
-
-def _as_number(value: Any, name: str) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real):
-        raise ArgumentTypeError(f"{name} must be a number, got {value!r}")
-    return float(value)

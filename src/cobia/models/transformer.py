@@ -10,8 +10,8 @@ import numpy as np
 
 import cobia as cb
 from cobia.models.llama_config import Architecture
+from cobia.models.weights import Parameter, widened
 
-Parameter = Callable[[str, tuple[int, ...]], cb.Tensor]  # Gives the weight of that name and shape.
 Tables = tuple[cb.Tensor, cb.Tensor]  # The rotary embedding's cosines and sines.
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -51,7 +51,7 @@ class Transformer:
         self.norm = parameter("model.norm.weight", (a.width,))
         self.head = self.embedding if a.tied else parameter(HEAD, (a.vocabulary, a.width))
         self.device, self.dtype = self.embedding.device, self.embedding.dtype
-        self.wide = cb.float64 if self.dtype is cb.float64 else cb.float32
+        self.wide = widened(self.dtype)
         self._frequencies = cb.asarray(np.array(a.frequencies), device=self.device)
         self._turns = cb.asarray([[1]] * (a.heads + a.key_heads) + [[0]] * a.key_heads, device=self.device)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 import reprlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +16,8 @@ from cobia.core.errors import FileFormatError, MissingFileError
 from cobia.models.checkpoint import Checkpoint
 from cobia.models.config import MAX_JSON_BYTES, Config, read_start
 from cobia.models.extras import require
+
+Parameter = Callable[[str, tuple[int, ...]], cb.Tensor]  # Gives the weight of that name and shape.
 
 _INDEX = "model.safetensors.index.json"
 _MAX_SHARDS = 4096
