@@ -1,4 +1,4 @@
-"""The reductions of batch, group and instance norm, and local response normalisation."""
+"""The reductions of batch, group and instance norm."""
 
 from __future__ import annotations
 
@@ -7,18 +7,15 @@ from collections.abc import Iterator
 import numpy as np
 
 from cobia.core.host import NDArray
-from cobia.cpu.registry import blocks, run, store, widened
+from cobia.cpu.registry import CACHED, blocks, run, store, widened
 from cobia.ops.channel_norm import ChannelGradients, ChannelStatistics, Groups
-from cobia.ops.local_response import LocalResponse, LocalResponseBackward
-
-_BLOCK = 1 << 16  # Elements. The temporaries then stay in the cache.
 
 Box = tuple[slice, ...]
 
 
 def _boxes(x: NDArray, groups: Groups) -> Iterator[tuple[Box, Box]]:
     """Blocks of `x`, each with its entries in a table."""
-    for box in blocks(x.shape, _BLOCK):
+    for box in blocks(x.shape, CACHED):
         yield box, (box[0] if groups.per_sample else slice(None), box[1])
 
 
@@ -61,40 +58,3 @@ def _gradients(op: ChannelGradients, *arrays: NDArray) -> None:
     store(given["offset"], -_group_means(sums["d_bias"] * weight, op.groups, x) * rstd)
     for role in sums.keys() & given.keys():
         store(given[role], sums[role].sum(0))
-
-
-def _whole_channels(x: NDArray) -> Iterator[Box]:
-    for samples, *positions in blocks((x.shape[0], *x.shape[2:]), _BLOCK // x.shape[1]):
-        yield samples, slice(None), *positions
-
-
-def _window_sums(values: NDArray, before: int, after: int) -> NDArray:
-    sums = values.copy()
-    for shift in range(1, before + 1):
-        sums[:, shift:] += values[:, :-shift]
-    for shift in range(1, after + 1):
-        sums[:, :-shift] += values[:, shift:]
-    return sums
-
-
-def _levels(op: LocalResponse, x: NDArray) -> NDArray:
-    return op.k + op.alpha / op.size * _window_sums(x * x, *op.reach(x.shape[1]))
-
-
-@run.register
-def _local_response(op: LocalResponse, x: NDArray, y: NDArray) -> None:
-    for box in _whole_channels(x):
-        values = widened(x[box])
-        store(y[box], values * _levels(op, values) ** -op.beta)
-
-
-@run.register
-def _local_response_backward(op: LocalResponseBackward, x: NDArray, dy: NDArray, dx: NDArray) -> None:
-    norm = op.norm
-    before, after = norm.reach(x.shape[1])
-    for box in _whole_channels(x):
-        values = widened(x[box])
-        levels = _levels(norm, values)
-        direct = widened(dy[box]) * levels**-norm.beta
-        shares = _window_sums(direct * values / levels, after, before)
-        store(dx[box], direct - 2 * norm.alpha * norm.beta / norm.size * values * shares)

@@ -8,6 +8,7 @@ from cobia.cpu import (  # noqa: F401
     elementwise,
     grid,
     indexing,
+    local_response,
     losses,
     norm,
     pool,

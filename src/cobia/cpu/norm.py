@@ -8,14 +8,12 @@ from functools import partial
 import numpy as np
 
 from cobia.core.host import NDArray
-from cobia.cpu.registry import Call, bind, blocks, in_turn, run, store, widened
+from cobia.cpu.registry import CACHED, Call, bind, blocks, in_turn, run, store, widened
 from cobia.ops.layer_norm import RowNorm, RowNormBackward
-
-_BLOCK = 1 << 16  # Elements. The temporaries then stay in the cache.
 
 
 def _row_blocks(x: NDArray) -> Iterator[tuple[slice, ...]]:
-    return blocks(x.shape[:-1], _BLOCK // x.shape[-1])
+    return blocks(x.shape[:-1], CACHED // x.shape[-1])
 
 
 def _mean(values: NDArray) -> NDArray:

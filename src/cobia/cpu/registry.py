@@ -14,6 +14,7 @@ from cobia.core.host import NDArray
 from cobia.core.op import Op
 
 Call = Callable[[], object]
+CACHED = 1 << 16  # Elements in a block whose temporaries stay in the cache.
 
 
 @singledispatch

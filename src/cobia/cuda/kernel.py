@@ -51,6 +51,7 @@ class KernelPlan(Plan):
     constants: compiled in. Keep to what a model fixes, so that a new batch or length compiles nothing.
     params: the kernel's other parameters, one list a struct: integers, divisors and bytes, nested at will.
     code: generated definitions, which follow the file.
+    name: the plan's, where the file's would not tell it from other candidates.
     """
 
     def __init__(
@@ -65,6 +66,7 @@ class KernelPlan(Plan):
         threads: int = THREADS,
         shared: int = 0,
         code: str = "",
+        name: str = "",
     ) -> None:
         fields = [list(_flatten(group)) for group in params]
         largest = max(_magnitudes(operands, constants.values(), fields))
@@ -77,7 +79,7 @@ class KernelPlan(Plan):
         *others, last = (_pack(group, wide) for group in fields)
         # A struct that holds addresses is padded to a multiple of their size.
         scalars = b"".join(packed + bytes(-len(packed) % 8) for packed in others) + last
-        self.name = file
+        self.name = name or file
         try:
             kernel = load_kernel(context, source)
             self._launch = Launch(kernel, grid, threads, len(operands), scalars, shared, early=True).__call__

@@ -47,7 +47,7 @@ def _plan(task: Task, name: str, norm: LocalResponse, run: int) -> Plan:
     sizes, steps = [*outer, ceil_div(channels, run), *inner], [spec.strides[1] for spec in specs]
     strides = [[*a, step * run, *b] for a, step, b in zip(outer_strides, steps, inner_strides, strict=True)]
     numbers = struct.pack("3d", norm.k, norm.alpha / norm.size, norm.beta)
-    plan = KernelPlan(
+    return KernelPlan(
         task.context,
         "local_response",
         specs,
@@ -65,6 +65,5 @@ def _plan(task: Task, name: str, norm: LocalResponse, run: int) -> Plan:
         },
         params=[[numbers, prod(sizes), channels, divisors(sizes), strides, steps]],
         grid=ceil_div(prod(sizes), THREADS),
+        name=name,
     )
-    plan.name = name
-    return plan

@@ -77,7 +77,7 @@ def _tiles_plan(task: Task, tiling: Tiling, divisor: int, name: str) -> Plan:
     stencil, across, along = tiling.launch()
     strides = [spec.strides for spec in (tiling.inputs[0], tiling.results[0], as_volume((*marks, y)[0]))]
     kind = {"MAX": isinstance(pool, MaxPool), "MARKS": bool(marks)}
-    plan = KernelPlan(
+    return KernelPlan(
         task.context,
         "pool_tiles",
         task.problem.operands,
@@ -85,9 +85,8 @@ def _tiles_plan(task: Task, tiling: Tiling, divisor: int, name: str) -> Plan:
         params=[[stencil, divisor, strides]],
         grid=across * along,
         threads=tiling.threads,
+        name=name,
     )
-    plan.name = name
-    return plan
 
 
 def as_reduction(task: Task) -> Iterator[Candidate]:

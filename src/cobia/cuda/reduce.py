@@ -115,7 +115,7 @@ class _Layout:
         return min(max(to_fill, ceil_div(self.loads, _MOST_LOADS), 1), 4096)
 
     def plan(self, name: str = "reduce", parts: int = 1) -> Plan:
-        plan = KernelPlan(
+        return KernelPlan(
             self.context,
             "reduce",
             [self.x, _stacked(self.y, parts)],
@@ -140,9 +140,8 @@ class _Layout:
             ],
             grid=(self.blocks, parts),
             threads=self.threads,
+            name=name,
         )
-        plan.name = name
-        return plan
 
 
 def widest_run(reads: int, out: Spec, shape: Sequence[int], strides: Sequence[int], dim: int = -1) -> int:

@@ -83,7 +83,7 @@ class Rows:
         grid: int | None = None,
         epsilon: float = 0,
     ) -> Plan:
-        plan = KernelPlan(
+        return KernelPlan(
             self._context,
             file,
             self._operands,
@@ -103,9 +103,8 @@ class Rows:
             grid=self.blocks(teams) if grid is None else grid,
             threads=self.threads(teams),
             shared=teams.shared,
+            name=f"{file} {teams}",
         )
-        plan.name = f"{file} {teams}"
-        return plan
 
 
 def _run_length(spec: Spec, first: Spec, dim: int) -> int:

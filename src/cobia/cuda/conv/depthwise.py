@@ -71,7 +71,7 @@ def _plan(task: Task, tiling: Tiling, name: str) -> Plan:
     stencil, across, along = tiling.launch()
     w = as_volume(problem.inputs[1])
     work = prod(tiling.tile) * tiling.vec * prod(tiling.window.size)
-    plan = KernelPlan(
+    return KernelPlan(
         task.context,
         "depthwise",
         problem.operands,
@@ -83,9 +83,8 @@ def _plan(task: Task, tiling: Tiling, name: str) -> Plan:
         grid=across * along,
         threads=tiling.threads,
         code=epilogue.code,
+        name=name,
     )
-    plan.name = name
-    return plan
 
 
 def _sums(tiling: Tiling) -> int:
