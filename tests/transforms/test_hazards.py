@@ -51,10 +51,10 @@ def replays(monkeypatch):
     """What reaches a GPU: "graph" for a graph's launch, and "direct" or "capture" for a run of the plans."""
     log, launch, run = [], graphs.Graph.launch, Schedule.run
 
-    def logged_run(self, addresses, arena, stream):
+    def logged_run(self, addresses, arena, stream, **how):
         if isinstance(stream, cb.cuda.Stream):
             log.append("capture" if stream.is_capturing() else "direct")
-        run(self, addresses, arena, stream)
+        run(self, addresses, arena, stream, **how)
 
     monkeypatch.setattr(graphs.Graph, "launch", lambda *args: (log.append("graph"), launch(*args)))
     monkeypatch.setattr(Schedule, "run", logged_run)
@@ -408,7 +408,7 @@ def test_nesting_and_methods(device):
 # Failures
 
 
-def fail(*_):
+def fail(*_, **__):
     raise CudaError("it broke")
 
 
