@@ -9,6 +9,7 @@ import pytest
 
 import cobia as cb
 from cobia.core import dispatch
+from cobia.cuda.kernel import KernelPlan
 from cobia.driver import api, graphs, kernel, memory
 from cobia.driver.context import get_context
 from cobia.driver.streams import Handle, current_stream
@@ -30,21 +31,22 @@ def spin(stream, milliseconds):
 
 @libraries("torch", "cupy")
 def test_work_goes_to_their_stream_and_nothing_waits(library):
-    launch, streams = kernel.Launch.__call__, []
+    launch, streams = KernelPlan.run, []
 
-    def noting(self, addresses, stream):
+    def noting(self, addresses, workspace, stream):
         streams.append(stream.handle)
-        launch(self, addresses, stream)
+        launch(self, addresses, workspace, stream)
 
     with library.stream() as handle:
         x = library.make(whole(9))
         _, pullback = cb.vjp(cb.square, x)
-        cb.neg(x), pullback(x)
+        for _ in range(2):  # Their pool then has the blocks.
+            cb.neg(x), pullback(x)
         before = emulator.counters.copy()
-        with mock.patch.object(kernel.Launch, "__call__", noting):
+        with mock.patch.object(KernelPlan, "run", noting):
             y, (gradient,) = cb.neg(x), pullback(x)
         assert set(streams) == {handle}
-        assert set(emulator.counters - before) <= {"launches", "cuLaunchKernel", "cuStreamIsCapturing"}
+        assert set(emulator.counters - before) <= {"launches", "cuLaunchKernelEx", "cuStreamIsCapturing"}
         same(library, y, -whole(9))
         same(library, gradient, 2 * whole(9) ** 2)
         with pytest.raises(ValueError, match="broadcast"):

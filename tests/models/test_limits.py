@@ -8,7 +8,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import make_dataclass
 from pathlib import Path
-from types import MappingProxyType
+from types import MappingProxyType, SimpleNamespace
 
 import numpy as np
 import pytest
@@ -228,6 +228,8 @@ def test_what_a_template_is_given(monkeypatch, frozen):
     long = "é\n🙂" * 1_000_000
     values = {"a": MappingProxyType({"x": 1}), "b": make_dataclass("B", ["x"])(2), "c": Path("3"), "d": long}
     assert render("{{ a.x }}{{ b.x }}{{ c }}{{ d }}", **values) == "123" + long
+    call = SimpleNamespace(function=SimpleNamespace(name="look"), _secret=1)
+    assert render("{{ call.function.name }}{{ call | length }}", call=call) == "look1"
     with pytest.raises(cb.Error, match="plain data"):
         render("", a={(1, 2): 3})
 

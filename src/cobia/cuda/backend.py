@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Collection, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
@@ -13,6 +12,7 @@ from cobia.core import dispatch
 from cobia.core.backend import Backend, Plan, Problem, Verdict
 from cobia.core.device import Device
 from cobia.core.options import state
+from cobia.core.threads import in_background
 from cobia.cuda.scratch import Scratch
 from cobia.cuda.tuner import Tuner
 from cobia.driver import graphs, memory
@@ -83,12 +83,10 @@ class CudaBackend:
             with stream:
                 return plan(problem)
 
-        pool = ThreadPoolExecutor(max(planners, 1))
-        try:
-            with self._hoarding_little():
-                return list(pool.map(on_stream, problems))
-        finally:
-            pool.shutdown(cancel_futures=True)
+        jobs = [partial(on_stream, problem) for problem in problems]
+        with self._hoarding_little(), in_background(jobs, max(planners, 1)) as plans:
+            pass
+        return plans
 
     @contextmanager
     def _hoarding_little(self) -> Iterator[None]:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import os
 import textwrap
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 
 from cobia.core import dtypes, progress
 from cobia.core.backend import Plan, Problem, Verdict
 from cobia.core.errors import CudaError, OutOfMemoryError
+from cobia.core.threads import in_background
 from cobia.cuda.registry import Candidate, KernelError, Refused
 from cobia.cuda.scratch import Scratch
 from cobia.driver.context import Context
@@ -85,15 +86,16 @@ def _race(entries: Sequence[Entry], problem: Problem, context: Context, build: S
 
 
 def _build_all(entries: Sequence[Entry], context: Context, build: Step) -> None:
+    def attempt(entry: Entry) -> None:
+        with context:
+            entry.attempt(build)
+
     # Compilers release the GIL. Composites stay on this thread, since their parts race on its stream.
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, 8), initializer=context.bind) as pool:
-        attempt = context.guard(Entry.attempt)
-        jobs = [pool.submit(attempt, entry, build) for entry in entries if not entry.candidate.composite]
+    jobs = [partial(attempt, entry) for entry in entries if not entry.candidate.composite]
+    with in_background(jobs, min(os.cpu_count() or 1, 8)):
         for entry in entries:
             if entry.candidate.composite:
                 entry.attempt(build)
-        for job in jobs:
-            job.result()
 
 
 def _check(entries: Sequence[Entry], scratch: Scratch, tolerance: float) -> bool:

@@ -78,7 +78,7 @@ class Descriptor:
         raw.cudnnBackendCreateDescriptor(code, byref(self.pointer))
 
     def __del__(self) -> None:
-        if self.pointer:
+        if getattr(self, "pointer", None):  # Ctrl-C may have cut `__init__` short.
             self._destroy(self.pointer)
 
     @classmethod

@@ -56,6 +56,11 @@ def _as_data(value: Any) -> Any:
         return dict(value)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return dataclasses.asdict(value)
+    # A record, such as a client library's tool call, is read by its fields. Anything else is text.
+    if hasattr(value, "model_dump"):
+        return value.model_dump()
+    if type(value).__str__ is object.__str__ and hasattr(value, "__dict__"):
+        return {name: field for name, field in vars(value).items() if not name.startswith("_")}
     return str(value)
 
 

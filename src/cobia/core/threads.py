@@ -1,0 +1,51 @@
+"""Jobs on other threads. `concurrent.futures` will not do: it stops working when the main thread ends."""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+
+@contextmanager
+def in_background(jobs: Sequence[Callable[[], Any]], threads: int) -> Iterator[list[Any]]:
+    """Run `jobs` while the block does. Leaving it waits for them, and then the list holds their results.
+
+    After a failure no further job starts, and the error of the first in order is raised.
+    """
+    pending, results = deque(enumerate(jobs)), [None] * len(jobs)
+    errors: dict[int, BaseException] = {}
+    crew: list[threading.Thread] = []
+
+    def work() -> None:
+        with suppress(IndexError):  # No job is left.
+            while True:
+                number, job = pending.popleft()
+                try:
+                    results[number] = job()
+                except BaseException as error:
+                    errors[number] = error
+                    pending.clear()
+
+    try:
+        with suppress(RuntimeError):  # Python may start no thread while it shuts down.
+            for _ in range(min(threads, len(jobs))):
+                thread = threading.Thread(target=work)
+                thread.start()
+                crew.append(thread)
+        yield results
+        if not crew:
+            work()
+        for thread in crew:
+            thread.join()
+    finally:
+        pending.clear()
+        for thread in crew:
+            thread.join()
+    if errors:
+        try:
+            raise errors[min(errors)]
+        finally:
+            errors.clear()  # Or a cycle through the traceback would keep the job's memory.
