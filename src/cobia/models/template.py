@@ -59,7 +59,7 @@ def _as_data(value: Any) -> Any:
     # A record, such as a client library's tool call, is read by its fields. Anything else is text.
     if hasattr(value, "model_dump"):
         return value.model_dump()
-    if type(value).__str__ is object.__str__ and hasattr(value, "__dict__"):
+    if hasattr(value, "__dict__") and not any("__str__" in vars(kind) for kind in type(value).__mro__[:-1]):
         return {name: field for name, field in vars(value).items() if not name.startswith("_")}
     return str(value)
 
