@@ -270,3 +270,14 @@ def test_dropout_between_compiled_recurrent_layers_is_not_frozen(device):
     assert len({y.tobytes() for y in found[:, 0]}) == 3
     np.testing.assert_array_equal(found[:, 1], found[:, 0])  # The gradient has the forward's mask.
     np.testing.assert_array_equal(three_calls(), found)
+
+
+@pytest.mark.parametrize("dtype", [cb.float16, cb.bfloat16])
+def test_elu_of_every_16_bit_value_is_rounded_right_but_for_near_ties(dtype):
+    x = cb.asarray(np.arange(1 << 16, dtype=np.uint16).view(dtype.numpy))
+    with np.errstate(all="ignore"):
+        exact = cb.elu(x.to(cb.float64)).numpy()
+        found, nearest = (each.to(cb.float64).numpy() for each in (cb.elu(x.to("cuda")), cb.elu(x)))
+        finite = np.isfinite(exact)
+        np.testing.assert_array_equal(found[~finite], exact[~finite])
+        assert (abs(found - exact) <= abs(nearest - exact) + 1e-5 * abs(exact))[finite].all()

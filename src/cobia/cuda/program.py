@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cobia.core.backend import Problem
-from cobia.core.dtypes import DType
+from cobia.core.dtypes import DType, float32
 from cobia.core.layout import Spec
 from cobia.cuda.kernel import Constant, run_length
 from cobia.ops import fused
@@ -81,6 +81,8 @@ def _identity(dtype: DType) -> Program:
 def _source(program: Program, given: int, first_output: int) -> str:
     before, body, after = [], [], []
     numbers = 0
+    arrays = [node.dtype for node in program.nodes if node.function == "input"] + list(program.dtypes)
+    rough = all(dtype.itemsize == 2 for dtype in arrays)
     for index, node in enumerate(program.nodes):
         if node.function == "input":
             operand = int(node.text) - given
@@ -94,6 +96,8 @@ def _source(program: Program, given: int, first_output: int) -> str:
             value = f"{node.dtype}({node.text.lower().replace('inf', 'infinity<double>()')})"
         else:
             name = f"cast<{node.dtype}>" if node.function == "cast" else node.function
+            if name == "expm1" and rough and node.dtype is float32:
+                name = "rough_expm1"
             value = f"fn::{name}({', '.join(f'v{arg}' for arg in node.args)})"
         body.append(f"  const auto v{index} = {value};")
     for operand, result in enumerate(program.results, first_output):
