@@ -15,6 +15,7 @@ from cobia.driver.kernel import MAX_GRID
 
 MOST_ROWS = 8
 _SHAPES = [(2, 4), (1, 8), (2, 2), (4, 2), (1, 4), (4, 4)]  # Columns a team, and loads of each in flight.
+_STREAMED = 4 << 20  # Bytes, from which a model's matrices come from memory and not from L2.
 
 
 def candidates(task: Task, matrices: Sequence[Spec]) -> Iterator[Candidate]:
@@ -28,8 +29,11 @@ def candidates(task: Task, matrices: Sequence[Spec]) -> Iterator[Candidate]:
         raise Refused("there are too many rows")
     rows, runs = min(a.shape[1], MOST_ROWS), a.shape[2] // length
     rest = rest if tiled else [spec.permute((1, 2)) for spec in rest]
+    shapes = _SHAPES if task.thorough else _SHAPES[:1]
+    if rows == 1 and b.nbytes >= _STREAMED:
+        shapes = _SHAPES[-1:]  # Then the most loads in flight win. A race, on a warm cache, cannot see that.
     found = {}
-    for columns, ahead in _SHAPES if task.thorough else _SHAPES[:1]:
+    for columns, ahead in shapes:
         ahead = min(ahead, max(8 // rows, 1))  # The rows' loads take registers too.
         team = min(max(power_of_two(ceil_div(runs, ahead)), 32), 256)
         shape = columns, min(ahead, power_of_two(ceil_div(runs, team))), team
