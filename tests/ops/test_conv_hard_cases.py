@@ -174,3 +174,24 @@ def test_a_small_convolution_is_a_gemv_with_any_epilogue(batch, length, taps, st
     with cb.options(tune=False):
         on_every_candidate("cuda", check)
     assert any(re.search(r"\s{2}gemv of", name) for name in names), names
+
+
+@pytest.mark.parametrize("extra", [(1, 8, 1, 1), (1, 1, 1, 1), (2, 8, 4, 8), (2, 1, 4, 8), (1, 8, 4, 1)])
+def test_the_epilogue_of_a_transposed_convolution_whose_phases_become_channels(extra):
+    shapes = [(2, 8, 3, 3), (8, 8, 2, 4), extra]
+    x, w, other = (cb.asarray(np.moveaxis(whole_numbers(n, *size, c), -1, 1)) for n, c, *size in shapes)
+
+    def layer(x, w, other):
+        return cb.maximum(cb.conv_transpose2d(x, w, stride=(1, 2)), other)
+
+    operands = [each.to("cuda") for each in (x, w, other)]
+    assert_always("cuda", lambda: cb.compile(layer)(*operands), layer(x, w, other).numpy())
+
+
+@pytest.mark.parametrize("dtype", [cb.float16, cb.float64])
+def test_a_volume_convolved_to_few_channels(dtype):
+    shapes = [(2, 3, 4, 5, 8), (4, 2, 3, 1, 8)]
+    x, w = (cb.asarray(np.moveaxis(whole_numbers(*shape), -1, 1), dtype) for shape in shapes)
+    operands, geometry = (x.to("cuda"), w.to("cuda")), {"stride": (1, 1, 2), "padding": (1, 1, 0)}
+    assert "conv_narrow" in str(cb.explain(cb.conv3d, *operands, **geometry))
+    assert_always("cuda", lambda: cb.conv3d(*operands, **geometry), cb.conv3d(x, w, **geometry).numpy())

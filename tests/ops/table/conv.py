@@ -91,6 +91,7 @@ RECORDS = [
         call(array(2, 6, 40), array(6, 1, 31), padding=15, groups=6),
         call(array(1, 1, 400), array(7, 1, 10), stride=5),
         call(array(2, 5, 3), array(4, 5, 3), padding="valid"),
+        call(nhwc(2, 64, 75), nhwc(1, 64, 3), bias(1), padding=2).also_in(cb.bfloat16),  # A decoder's last.
         call(array(0, 2, 6), array(4, 2, 3)),
     ),
     conv(
@@ -122,6 +123,7 @@ RECORDS = [
         call(array(1, 2, 2, 3), array(3, 2, 3, 3), padding=4),  # Some outputs see only padding.
         call(array(2, 2, 4, 4), array(3, 2, 2, 2), stride=[9, np.int64(2)]),
         call(array(2, 4, 3, 5), array(1, 4, 3, 5)),
+        call(nhwc(2, 12, 9, 7), nhwc(3, 12, 3, 2), bias(3), (2, 1), (1, 2), (1, 2)),
         call(array(3, 6, 5), array(4, 3, 3, 3), bias(4)),
         call(array(0, 2, 6, 6), array(4, 2, 3, 3), bias(4)),
     ),
@@ -137,6 +139,7 @@ RECORDS = [
     conv_transpose(
         1,
         call(array(2, 16, 9), array(16, 8, 10), bias(8), stride=5),
+        call(nhwc(2, 16, 9), nhwc(16, 8, 8), bias(8), stride=4, padding=4),
         call(array(4, 7), array(4, 1, 3), None, 3, 1, 2, groups=4),
     ),
     conv_transpose(

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from cobia.core.backend import Problem
 from cobia.cuda.composite import unfused
 from cobia.cuda.conv.depthwise import depthwise, is_depthwise
-from cobia.cuda.conv.general import implicit_gemm
+from cobia.cuda.conv.general import implicit_gemm, narrow
 from cobia.cuda.conv.graphs import cudnn
 from cobia.cuda.conv.operands import operands_of
 from cobia.cuda.conv.rewrites import as_forward, as_gemv, as_matmul, padded, repacked
@@ -24,4 +24,4 @@ def _(op: Convolution, problem: Problem) -> Sequence[Provider]:
         return [depthwise, cudnn, unfused, implicit_gemm]
     if isinstance(op, ConvBackwardData):
         return [cudnn, as_matmul, padded, unfused, repacked, as_forward, col2im, implicit_gemm]
-    return [cudnn, as_matmul, padded, unfused, repacked, unfolded, as_gemv, implicit_gemm]
+    return [cudnn, as_matmul, padded, unfused, repacked, unfolded, as_gemv, narrow, implicit_gemm]

@@ -1,4 +1,4 @@
-"""Our own convolution kernels, which take every valid problem."""
+"""Our own convolution kernels: those that take every valid problem, and one for few channels."""
 
 from __future__ import annotations
 
@@ -10,15 +10,16 @@ from typing import Any
 from cobia.core.backend import Plan
 from cobia.core.layout import Spec, image_order
 from cobia.cuda.conv.operands import operands_of
-from cobia.cuda.kernel import KernelPlan, ceil_div, divisors
+from cobia.cuda.kernel import THREADS, KernelPlan, ceil_div, divisors, power_of_two, run_length
 from cobia.cuda.products import SMALL_PRODUCT, TILE
 from cobia.cuda.program import bind_epilogue, epilogue_operands
 from cobia.cuda.reduce import SummedParts
-from cobia.cuda.registry import Candidate, Task
-from cobia.ops.conv import ConvBackwardData, ConvBackwardFilter, Geometry
+from cobia.cuda.registry import Candidate, Refused, Task
+from cobia.ops.conv import Conv, ConvBackwardData, ConvBackwardFilter, Geometry
 
 _SHORTEST_SHARE = 256  # Pixels.
 _MOST_PARTS_BYTES = 64 << 20
+_NARROW = 4  # Channels of a result, and pixels of a team.
 
 
 def implicit_gemm(task: Task) -> Iterator[Candidate]:
@@ -33,6 +34,15 @@ def implicit_gemm(task: Task) -> Iterator[Candidate]:
     if parts > 1:
         yield Candidate("conv_filter in parts", partial(_filter_plan, task, parts), last_resort=slow)
     yield Candidate("conv_filter", partial(_filter_plan, task, 1), last_resort=slow)
+
+
+def narrow(task: Task) -> Iterator[Candidate]:
+    op, x, w, _ = operands_of(task.problem)
+    if isinstance(op, Conv) and op.geometry.groups == 1 and w.shape[0] <= _NARROW:
+        length = min(run_length(spec, spec.shape, spec.strides, 1) for spec in (x, w))
+        if length == 1:
+            raise Refused("the input and the filter are not both channels-last, in aligned runs")
+        yield Candidate("conv_narrow", partial(_narrow_plan, task, length))
 
 
 def _has_channels_inside(spec: Spec) -> bool:
@@ -76,6 +86,33 @@ def _plan(task: Task) -> Plan:
             ],
         ],
         grid=prod(tiles),
+        code=epilogue.code,
+    )
+
+
+def _narrow_plan(task: Task, length: int) -> Plan:
+    problem = task.problem
+    op, x, w, y = operands_of(problem)
+    pixels, team = y.numel // y.shape[1], min(power_of_two(x.shape[1] // length), 32)
+    epilogue = bind_epilogue(problem, epilogue_operands(problem))
+    shape = {"RANK": op.geometry.rank, "OUTPUTS": y.shape[1], "VEC": length, "TEAM": team, "PIXELS": _NARROW}
+    return KernelPlan(
+        task.context,
+        "conv_narrow",
+        problem.operands,
+        constants={**epilogue.constants, "T": x.dtype, **shape},
+        params=[
+            epilogue.params,
+            [
+                pixels,
+                prod(w.shape[1:]),
+                _patches(op.geometry, x, y, w),
+                w.strides[0],
+                w.strides[2:],
+                w.strides[1],
+            ],
+        ],
+        grid=ceil_div(pixels, THREADS // team * _NARROW),
         code=epilogue.code,
     )
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from math import prod
 
@@ -144,10 +144,9 @@ def as_forward(task: Task) -> Iterator[Candidate]:
         taps = _viewed(w, *w.shape[:2], *kernel, phases)[:, :, *[slice(None, None, -1)] * rank]
         w = taps.permute(-1, 1, *range(2, 2 + rank), 0).contiguous()
         w = w.reshape(phases * channels, *kernel, -1).permute(0, -1, *range(1, 1 + rank))
-        if phases == 1:
-            return write_by_way_of(
-                order, with_core(problem.op, forward), [packed(y, order), w, *rest[:-1]], rest[-1]
-            )
+        if not crop and (views := _phases_as_channels(rest, phases)):
+            *extras, out = views
+            return write_by_way_of(order, with_core(problem.op, forward), [packed(y, order), w, *extras], out)
         phased = dispatch.apply(forward, packed(y, order), w).permute(order)
         result = phased.reshape(*phased.shape[:-2], -1, channels)[..., crop : crop + x.shape[-1], :]
         result = result.permute(0, -1, *range(1, 1 + rank))
@@ -155,3 +154,27 @@ def as_forward(task: Task) -> Iterator[Candidate]:
 
     if min(before) >= 0:
         yield composite("as forward", task, body)
+
+
+def _phases_as_channels(operands: Sequence[Tensor], phases: int) -> Sequence[Tensor] | None:
+    """An epilogue's operands and its output, with so many neighbouring pixels as one, if they allow it."""
+    if phases == 1:
+        return operands
+    shape, order = operands[-1].shape, channels_last(operands[-1].ndim)
+    if shape[-1] % phases:
+        return None
+    folded = (shape[0], *shape[2:-1], shape[-1] // phases, phases * shape[1])
+    images = [tensor.expand(shape).permute(order) for tensor in operands]
+    views = [image.spec.reshape(folded) for image in images]
+    is_bias = [image.spec.moving_dims == [image.ndim - 1] for image in images]
+    if not views[-1] or not all(view or bias for view, bias in zip(views, is_bias, strict=True)):
+        return None
+
+    def repeated(bias: Tensor) -> Tensor:
+        vectors = bias[(0,) * (bias.ndim - 2)][:phases].contiguous()
+        return vectors.reshape(*(1,) * (bias.ndim - 1), -1)
+
+    return [
+        (image.view_as(view) if view else repeated(image)).permute(0, -1, *range(1, len(shape) - 1))
+        for image, view in zip(images, views, strict=True)
+    ]

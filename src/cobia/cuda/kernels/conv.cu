@@ -1,6 +1,7 @@
 // The general convolution or, with BACKWARD, its transpose: pixels by channels of the result, summed over
 // taps and the channels of the input. A result's coordinates are (n, channel, spatial...).
 #include "conv.cuh"
+#include "gemm.cuh"
 #include "program.cuh"
 
 struct Params {
@@ -35,11 +36,7 @@ struct Product {
   INLINE Wide<T> b(const Step& step, Index column) const { return widen(filter[column + step.weight]); }
 
   INLINE void store(Index m, Index n, Wide<T> sum) const {
-    const auto pixel = unravel(m, p.patches.pixels);
-    Pack<Index, SITE_RANK> at{{pixel[0], group * columns + n}};
-#pragma unroll
-    for (int d = 0; d < RANK; ++d) at[2 + d] = pixel[1 + d];
-    finish(epilogue, at, splat<1>(sum));
+    finish(epilogue, p.patches.coordinates(m, group * columns + n), splat<1>(sum));
   }
 };
 

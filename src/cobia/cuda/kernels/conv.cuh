@@ -3,7 +3,7 @@
 //
 // T: the operands' dtype. RANK: spatial dimensions.
 #pragma once
-#include "gemm.cuh"
+#include "common.cuh"
 
 // Reading the patches of an image.
 struct Patches {
@@ -37,16 +37,32 @@ struct Patches {
     return part;
   }
 
+  // Whether a tap of a patch lies in the image, and if so where.
   template <bool BACKWARD>
-  INLINE Wide<T> read(const T* image, const Part& patch, const Part& tap) const {
-    Index offset = patch.offset + tap.offset;
+  INLINE bool locate(const Part& patch, const Part& tap, Index& offset) const {
+    offset = patch.offset + tap.offset;
 #pragma unroll
     for (int d = 0; d < RANK; ++d) {
       Index at = BACKWARD ? patch.at[d] - tap.at[d] : patch.at[d] + tap.at[d];
-      if (BACKWARD && (at < 0 || stride[d].peel(at))) return 0;  // Between two windows.
-      if (!within(at, size[d])) return 0;
+      if (BACKWARD && (at < 0 || stride[d].peel(at))) return false;  // Between two windows.
+      if (!within(at, size[d])) return false;
       offset += at * strides[2 + d];
     }
-    return widen(image[offset]);
+    return true;
+  }
+
+  template <bool BACKWARD>
+  INLINE Wide<T> read(const T* image, const Part& patch, const Part& tap) const {
+    Index offset;
+    return locate<BACKWARD>(patch, tap, offset) ? widen(image[offset]) : Wide<T>(0);
+  }
+
+  // Those of the result that the nth patch gives: (n, channel, spatial...).
+  INLINE Pack<Index, 2 + RANK> coordinates(Index n, Index channel) const {
+    const auto pixel = unravel(n, pixels);
+    Pack<Index, 2 + RANK> at{{pixel[0], channel}};
+#pragma unroll
+    for (int d = 0; d < RANK; ++d) at[2 + d] = pixel[1 + d];
+    return at;
   }
 };

@@ -3,6 +3,7 @@
 //
 // Out: the result's dtype.
 #include "conv.cuh"
+#include "gemm.cuh"
 
 struct Params {
   Index rows, columns, depth;  // Of one group's product.
