@@ -21,6 +21,7 @@ KERNEL_FLAGS = [
     *COMMON_FLAGS,
     "-Og",  # Compiles as quickly as -O0, and runs faster.
     *["-nostdinc", "-nostdlib", "-fvisibility=hidden", "-fno-gnu-unique", "-fno-plt"],
+    "-fno-use-linker-plugin",
     *["-fno-exceptions", "-fno-rtti", "-fno-asynchronous-unwind-tables", "-fno-stack-protector"],
     *["-fsanitize=alignment,bounds", "-fno-sanitize-recover"],
     *["-fno-strict-aliasing", "-ffp-contract=off", "-fno-math-errno", "-Werror=return-type"],
