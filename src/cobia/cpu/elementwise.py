@@ -11,8 +11,8 @@ import numpy as np
 
 from cobia.core.dtypes import as_dtype
 from cobia.core.host import NDArray
-from cobia.cpu.registry import Call, bind, blocks, in_turn, store
-from cobia.cpu.scalar import BLOCK, FUNCTIONS, TAKE_OUT
+from cobia.cpu.registry import CACHED, Call, bind, blocks, in_turn, store
+from cobia.cpu.scalar import FUNCTIONS, TAKE_OUT
 from cobia.ops.elementwise import Elementwise
 from cobia.ops.fused import Fused
 from cobia.ops.program import Program, parse
@@ -41,13 +41,13 @@ def bind_program(
 ) -> Call:
     """With `spend_first`, the first input may be overwritten."""
     evaluate, first = _Code.of(program, spend_first).evaluate, outputs[0]
-    if first.size <= BLOCK and (first.flags.c_contiguous or first.size < 1024):
+    if first.size <= CACHED and (first.flags.c_contiguous or first.size < 1024):
         return partial(evaluate, inputs, outputs)
     order = sorted(range(first.ndim), key=lambda dim: -abs(first.strides[dim]))
     # Inputs are not broadcast, so that work on the small ones stays small.
     arrays = [array[(None,) * (first.ndim - array.ndim)].transpose(order) for array in (*inputs, *outputs)]
     calls = []
-    for block in blocks(arrays[-1].shape, BLOCK):
+    for block in blocks(arrays[-1].shape, CACHED):
         parts = [
             array[
                 tuple(cut if size > 1 else slice(None) for cut, size in zip(block, array.shape, strict=True))

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from cobia.core.host import NDArray
+from cobia.cpu.registry import CACHED
 
-BLOCK = 1 << 16  # Elements at a time. A chain's temporaries then stay in the cache.
 _ERFC_END = 26.5  # Beyond this it leaves the normal range of float64.
 
 
@@ -38,12 +38,12 @@ def _erfc(x: NDArray) -> NDArray:
 
 @cache
 def _zeros(dtype: np.dtype[Any]) -> NDArray:
-    return np.zeros(BLOCK, dtype)
+    return np.zeros(CACHED, dtype)
 
 
 def _relu(x: NDArray, out: NDArray | None = None) -> NDArray:
     """NumPy's maximum is three times as fast with an array of zeros as with one zero."""
-    suits = 1024 <= x.size <= BLOCK and x.flags.c_contiguous
+    suits = 1024 <= x.size <= CACHED and x.flags.c_contiguous
     result: NDArray = np.maximum(x, _zeros(x.dtype)[: x.size].reshape(x.shape) if suits else 0, out=out)
     return result
 
