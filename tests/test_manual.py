@@ -81,6 +81,13 @@ def test_an_example_of_cudnn(page, code, launches):  # noqa: F811
     exec(compile(code, page, "exec"), {})
 
 
+def test_the_examples_on_other_libraries_check_their_results():
+    blocks = re.findall(
+        r"```python\n(.*?)```", PAGES[ROOT / "docs/interop.md"] + PAGES[ROOT / "docs/cudnn.md"], re.DOTALL
+    )
+    assert blocks and [block for block in blocks if "assert" not in block] == []
+
+
 def test_the_commands_parse():
     blocks = (block for text in PAGES.values() for block in re.findall(r"```sh\n(.*?)```", text, re.DOTALL))
     lines = re.findall(r"^(?:\w+=\S+ )*cobia (.*)", "".join(blocks), re.MULTILINE)
