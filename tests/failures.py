@@ -13,7 +13,6 @@ import shutil
 import sys
 import tempfile
 import threading
-from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -22,7 +21,7 @@ import cobia as cb
 from cobia.core import dispatch
 from cobia.core.errors import OutOfMemoryError
 from cobia.core.options import ThreadState, state
-from cobia.cuda import decisions
+from cobia.cuda.tuning import winners
 from cobia.driver import allocator, api, disk_cache, kernel, nvrtc
 from cobia.driver.context import get_context
 from cobia.driver.streams import current_stream
@@ -122,7 +121,7 @@ def with_the_stream_restored(call):
 
 
 def building_a_kernel():
-    source = nvrtc.Source("empty", 'extern "C" __global__ void empty() {}', Path())
+    source = nvrtc.Source("empty", 'extern "C" __global__ void empty() {}', ())
     for path in (disk_cache.root() / "kernels").glob("*"):
         if b"empty" in path.read_bytes():
             path.unlink()
@@ -141,7 +140,7 @@ SCENARIOS = {
 
 def start_cold(scenario):
     dispatch.clear_plans()
-    decisions._memory.clear()
+    winners._memory.clear()
     return scenario()
 
 

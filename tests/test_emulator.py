@@ -8,14 +8,13 @@ import gc
 import re
 import struct
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import ml_dtypes
 import numpy as np
 import pytest
 
-import cobia
 from cobia.core.errors import CudaError, OutOfMemoryError
+from cobia.cuda.plan.sources import INCLUDE
 from cobia.driver import api, graphs, memory
 from cobia.driver.allocator import allocator_for
 from cobia.driver.context import get_context
@@ -24,8 +23,6 @@ from cobia.driver.nvrtc import Source
 from cobia.driver.streams import current_stream
 from tests import emulator
 from tests.emulator import KernelFault, build, machine
-
-KERNELS = Path(cobia.__file__).parent / "cuda" / "kernels"
 
 
 def stream():
@@ -55,7 +52,7 @@ def kernel(parameters, body, prelude="", name="probe"):
       int t = threadIdx.x, i = blockIdx.x * blockDim.x + t;
       {body}
     }}"""
-    return load_kernel(get_context(0), Source(name, text, KERNELS))
+    return load_kernel(get_context(0), Source(name, text, (INCLUDE,)))
 
 
 def run(kernel, *arrays, grid=1, block=32, **options):
@@ -200,8 +197,8 @@ def test_every_ptx_function_has_a_stand_in():
             re.findall(r"^(?=\w).*\binline\b.*?(\w+)\(", (folder / "ptx.cuh").read_text(), re.MULTILINE)
         )
 
-    assert "half_to_float" in functions(KERNELS)
-    assert functions(KERNELS) == functions(build.INCLUDE)
+    assert "half_to_float" in functions(INCLUDE)
+    assert functions(INCLUDE) == functions(build.INCLUDE)
 
 
 FAULTS = {

@@ -64,7 +64,7 @@ def test_the_wheel_has_every_source_file_and_no_other(wheel):
     with zipfile.ZipFile(wheel) as archive:
         packed = {name for name in archive.namelist() if ".dist-info/" not in name}
     assert packed == {path.relative_to(ROOT / "src").as_posix() for path in files}
-    assert "cobia/cuda/kernels/common.cuh" in packed
+    assert "cobia/cuda/include/common.cuh" in packed
 
 
 def test_only_an_extra_brings_cuda_and_each_brings_one(wheel):

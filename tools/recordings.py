@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cobia.core.buffer import Buffer
-from cobia.cuda import kernel as plans
+from cobia.cuda.plan import kernel as plans
 from cobia.driver import allocator, api, kernel, memory
 from cobia.driver.context import get_context
 from cobia.driver.nvrtc import Source

@@ -34,15 +34,16 @@ import numpy as np
 
 import cobia as cb
 from cobia.core.dtypes import DType, as_dtype
-from cobia.cuda import libraries, tuner
-from cobia.cuda.scratch import Scratch
+from cobia.cuda import libraries
+from cobia.cuda.tuning import tuner
+from cobia.cuda.tuning.scratch import Scratch
 from tests import emulator
 from tests.ops.candidates import on_every_candidate
 from tests.ops.layouts import INPUT_LAYOUTS, Placed, plain
 from tools import recordings
 from tools.recordings import Allocation, Recorder, Saved
 
-KERNELS = ROOT / "src" / "cobia" / "cuda" / "kernels"
+KERNELS = ROOT / "src" / "cobia" / "cuda"
 # Padding keeps an overrun from landing in the next allocation. The driver's refusals are cobia's to handle.
 TOOLS = {"memcheck": ["--padding", "1024", "--report-api-errors", "no"], "racecheck": []}
 LAYOUTS = ("misaligned-1", "reversed")  # For the samples that ask for every layout.
@@ -206,7 +207,7 @@ def run_calls(tool: str | None, folder: Path, options: argparse.Namespace) -> bo
         calls.run(options.workers)
     finally:
         launched = {name for file in calls.folder.glob("*.kernels") for name in file.read_text().split()}
-        missed = [] if options.k else sorted({file.stem for file in KERNELS.glob("*.cu")} - launched)
+        missed = [] if options.k else sorted({file.stem for file in KERNELS.rglob("*.cu")} - launched)
         verdict = "FAILED" if calls.failed else "clean"
         print(f"{calls.name}: {verdict} on {len(calls.finished())} calls and {len(launched)} kernel files")
         if missed:

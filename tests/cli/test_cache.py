@@ -6,7 +6,7 @@ import re
 import pytest
 
 from cobia.cli import main
-from cobia.cuda import decisions
+from cobia.cuda.tuning import winners
 from cobia.driver import disk_cache, nvrtc
 
 
@@ -15,7 +15,7 @@ def root(tmp_path, monkeypatch):
     monkeypatch.setenv("COBIA_CACHE_DIR", str(tmp_path / "cache"))
     for key in "ab":
         nvrtc._cubins.put(key, bytes(1 << 20))
-    decisions._disk.put("c", b"[]")
+    winners._disk.put("c", b"[]")
     return tmp_path / "cache"
 
 

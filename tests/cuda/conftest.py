@@ -1,7 +1,7 @@
 import pytest
 
 from cobia.core import dispatch
-from cobia.cuda import decisions, race
+from cobia.cuda.tuning import race, winners
 
 
 @pytest.fixture
@@ -10,7 +10,7 @@ def restart(tmp_path, monkeypatch):
 
     def forget():
         dispatch.clear_plans()
-        decisions._memory.clear()
+        winners._memory.clear()
 
     monkeypatch.setenv("COBIA_CACHE_DIR", str(tmp_path))
     forget()

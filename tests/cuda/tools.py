@@ -11,8 +11,8 @@ from cobia.core.device import as_device
 from cobia.core.layout import channels_last, dense
 from cobia.core.op import Op
 from cobia.core.options import Options, state
-from cobia.cuda.registry import Candidate, LibraryPlan, providers
-from cobia.cuda.scratch import Scratch
+from cobia.cuda.tuning.candidates import Candidate, LibraryPlan, providers
+from cobia.cuda.tuning.scratch import Scratch
 from cobia.driver import memory
 from cobia.ops.conv import Conv, Geometry
 from cobia.ops.fused import Fused

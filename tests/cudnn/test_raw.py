@@ -118,7 +118,7 @@ def test_a_failing_status_raises_with_the_reason():
 
 def test_import_loads_no_library(run_python):
     code = """
-        import cobia.cuda.cublaslt.gemm, cobia.cudnn.graph, cobia.cudnn.raw
+        import cobia.cuda.libraries.cublaslt.gemm, cobia.cudnn.graph, cobia.cudnn.raw
         print(open("/proc/self/maps").read())
     """
     mapped = run_python(code, emulate=False).stdout

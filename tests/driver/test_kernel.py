@@ -13,7 +13,7 @@ from cobia.driver.graphs import capture
 from cobia.driver.kernel import Launch, load_kernel
 from cobia.driver.nvrtc import Source
 from cobia.driver.streams import Stream, default_stream
-from tests.driver.tools import ADD, HERE, adder, download, upload
+from tests.driver.tools import ADD, adder, download, upload
 
 SHAPE = Source(
     "shape",
@@ -23,7 +23,7 @@ SHAPE = Source(
                         (int)blockDim.z, (int)(p.wide >> 32), p.narrow};
         for (int i = 0; i < 8; ++i) y[i] = values[i];
     }""",
-    HERE,
+    (),
 )
 
 
@@ -40,7 +40,7 @@ def test_dimensions_and_a_padded_struct_arrive(context, allocator, stream):
 
 
 def test_a_kernel_without_parameters_and_all_the_shared_memory(context, stream):
-    kernel = load_kernel(context, Source("idle", 'extern "C" __global__ void idle() {}', HERE))
+    kernel = load_kernel(context, Source("idle", 'extern "C" __global__ void idle() {}', ()))
     large, small = (Launch(kernel, 1, 1, 0, shared=nbytes) for nbytes in (context.max_shared, 16))
     small([], stream)
     large([], stream)

@@ -12,7 +12,7 @@ from pathlib import Path
 from cobia.core.errors import CudaError
 from cobia.driver import disk_cache, nvrtc
 folder = Path(sys.argv[1])
-source = nvrtc.Source("store", '#include "store.cu"', folder)
+source = nvrtc.Source("store", '#include "store.cu"', (folder,))
 """
 
 

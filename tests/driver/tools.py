@@ -1,7 +1,6 @@
 """Tiny kernels, and reading and writing buffers."""
 
 import struct
-from pathlib import Path
 
 import numpy as np
 
@@ -9,22 +8,20 @@ from cobia.driver import memory
 from cobia.driver.kernel import Launch, load_kernel
 from cobia.driver.nvrtc import Source
 
-HERE = Path(__file__).parent
-
 ADD = Source(
     "add",
     """extern "C" __global__ void add(const int* x, int* y, int count, int amount) {
         int i = blockIdx.x * blockDim.x + threadIdx.x;
         if (i < count) y[i] = x[i] + amount;
     }""",
-    HERE,
+    (),
 )
 SPIN = Source(
     "spin",
     """extern "C" __global__ void spin(volatile unsigned* x, int turns) {
         for (int i = 0; i < turns; ++i) *x = *x * 3 + 1;
     }""",
-    HERE,
+    (),
 )
 
 

@@ -79,7 +79,7 @@ def runtime():
 
 def kernel(source):
     text = f'#include "cuda.h"\n#line 1 "<{source.entry}>"\n{source.text}\nEMULATE({source.entry})\n'
-    return shared_object(source.entry, text, KERNEL_FLAGS, [INCLUDE, source.folder])
+    return shared_object(source.entry, text, KERNEL_FLAGS, [INCLUDE, *source.folders])
 
 
 def check_with_nvrtc(source, arch):

@@ -9,7 +9,7 @@ import pytest
 
 import cobia as cb
 from cobia.core import dispatch
-from cobia.cuda.kernel import KernelPlan
+from cobia.cuda.plan.kernel import KernelPlan
 from cobia.driver import api, graphs, kernel, memory
 from cobia.driver.context import get_context
 from cobia.driver.streams import Handle, current_stream

@@ -18,7 +18,7 @@ from safetensors.numpy import load_file, save_file
 
 import cobia as cb
 from cobia.core import dispatch
-from cobia.cuda import kernel
+from cobia.cuda.plan import kernel
 from cobia.models import template
 from cobia.models.template import Template
 from tests.models.checkpoints import PHOTO, edit_json

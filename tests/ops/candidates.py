@@ -9,7 +9,7 @@ import numpy as np
 from cobia.core import dispatch
 from cobia.core.backend import backend_for
 from cobia.core.device import as_device
-from cobia.cuda import kernel
+from cobia.cuda.plan import kernel
 from tests.ops.layouts import POISON
 
 

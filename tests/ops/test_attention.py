@@ -7,10 +7,10 @@ import pytest
 
 import cobia as cb
 from cobia.core.backend import backend_for
-from cobia.cuda import kernel
-from cobia.cuda.attention import graphs
-from cobia.cuda.registry import Refused, Task
-from cobia.cuda.scratch import Scratch
+from cobia.cuda.ops.attention import graphs
+from cobia.cuda.plan import kernel
+from cobia.cuda.tuning.candidates import Refused, Task
+from cobia.cuda.tuning.scratch import Scratch
 from cobia.driver import memory
 from cobia.driver.context import get_context
 from cobia.driver.streams import current_stream

@@ -7,9 +7,9 @@ import pytest
 
 import cobia as cb
 from cobia.core.backend import backend_for
-from cobia.cuda import kernel
-from cobia.cuda.attention import graphs
-from cobia.cuda.registry import Refused, Task
+from cobia.cuda.ops.attention import graphs
+from cobia.cuda.plan import kernel
+from cobia.cuda.tuning.candidates import Refused, Task
 from cobia.driver.context import get_context
 from cobia.ops.attention import Attention, AttentionBackward
 from tests.cuda.tools import CUDA, problem_of, rows

@@ -215,7 +215,7 @@ def plan_all(monkeypatch):
         return mock.NonCallableMock(context=context, fit=bytes)
 
     def explain(problem):
-        with mock.patch("cobia.cuda.kernel.load_kernel", load_kernel):
+        with mock.patch("cobia.cuda.plan.kernel.load_kernel", load_kernel):
             assert list(backend.plans(problem)), f"no candidate takes {problem}"
         return []
 
@@ -230,7 +230,7 @@ def plan_all(monkeypatch):
         return set(sources)
 
     monkeypatch.setattr(backend, "explain", explain)
-    monkeypatch.setattr("cobia.cuda.tuner.try_out", lambda *args, **kwargs: None)
+    monkeypatch.setattr("cobia.cuda.tuning.tuner.try_out", lambda *args, **kwargs: None)
     monkeypatch.setattr(backend.context, "total_memory", 1 << 50)
     return plan
 

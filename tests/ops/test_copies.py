@@ -44,5 +44,5 @@ def test_transposing_between_awkward_layouts(layout, device):
 
 
 def test_transposing_with_64_bit_indices(monkeypatch):
-    monkeypatch.setattr("cobia.cuda.kernel.NARROW_LIMIT", 0)
+    monkeypatch.setattr("cobia.cuda.plan.kernel.NARROW_LIMIT", 0)
     check_copy(transposed(3, 45, 67), cb.float32, "cuda")

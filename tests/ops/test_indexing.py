@@ -7,7 +7,7 @@ import torch
 import cobia as cb
 from cobia.core import dispatch
 from cobia.core.backend import backend_for
-from cobia.cuda.kernel import NARROW_LIMIT
+from cobia.cuda.plan.kernel import NARROW_LIMIT
 from tests.ops.candidates import on_every_candidate
 from tests.ops.layouts import INPUT_LAYOUTS, Placed
 from tests.transforms.tools import assert_close, random
@@ -148,7 +148,7 @@ def test_16_bit_gradients_add_up_in_float32(device):
 
 @pytest.mark.parametrize("narrow_limit", [NARROW_LIMIT, 0])
 def test_a_deterministic_gradient_adds_in_the_order_of_the_indices(narrow_limit, monkeypatch):
-    monkeypatch.setattr("cobia.cuda.kernel.NARROW_LIMIT", narrow_limit)
+    monkeypatch.setattr("cobia.cuda.plan.kernel.NARROW_LIMIT", narrow_limit)
     dispatch.clear_plans()
     ids, cotangent = np.random.default_rng(0).integers(0, 50, 3000) * 1000, random("cuda", 3000, 4)
     expected = np.zeros((50000, 4), np.float32)

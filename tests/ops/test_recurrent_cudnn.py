@@ -15,7 +15,7 @@ from cobia.core.device import CPU
 from cobia.core.errors import CudaError
 from cobia.core.layout import dense
 from cobia.cuda import libraries
-from cobia.cuda.recurrent import library
+from cobia.cuda.ops.recurrent import library
 from cobia.ops.recurrence import GATES
 from cobia.transforms.trees import flatten
 from tests.ops.candidates import on_every_candidate

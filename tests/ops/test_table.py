@@ -90,7 +90,7 @@ def test_each_operand_in_an_awkward_layout(trials, layout):
 
 @cases(layouts_dtype, cpu=False)
 def test_64_bit_indices_on_small_operands(trials, monkeypatch):
-    monkeypatch.setattr("cobia.cuda.kernel.NARROW_LIMIT", 0)
+    monkeypatch.setattr("cobia.cuda.plan.kernel.NARROW_LIMIT", 0)
     for trial in trials():
         with trial.named():
             trial.check(trial.operands())

@@ -128,7 +128,7 @@ def _nvrtc() -> tuple[str, str, str]:
 
 
 def _cublaslt() -> tuple[str, str, str]:
-    from cobia.cuda.cublaslt import api as cublaslt
+    from cobia.cuda.libraries.cublaslt import api as cublaslt
     from cobia.driver import libraries
 
     found = libraries.find("cublasLt", "cuBLASLt")

@@ -13,8 +13,8 @@ from cobia.core.backend import Backend, Plan, Problem, Verdict
 from cobia.core.device import Device
 from cobia.core.options import state
 from cobia.core.threads import in_background
-from cobia.cuda.scratch import Scratch
-from cobia.cuda.tuner import Tuner
+from cobia.cuda.tuning.scratch import Scratch
+from cobia.cuda.tuning.tuner import Tuner
 from cobia.driver import graphs, memory
 from cobia.driver.allocator import allocator_for, follow
 from cobia.driver.context import Context, device_count, get_context

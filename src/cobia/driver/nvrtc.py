@@ -24,7 +24,7 @@ _cubins = DiskCache("kernels", version=1)
 class Source(NamedTuple):
     entry: str  # The name of its one `extern "C" __global__` function.
     text: str
-    folder: Path  # Where the files named by `#include "..."` are.
+    folders: tuple[Path, ...]  # Searched in order for the files named by `#include "..."`.
 
 
 def version() -> tuple[int, int]:
@@ -75,7 +75,8 @@ def included_files(source: Source) -> dict[str, bytes]:
     names = _INCLUDE.findall(source.text)
     while names:
         name = names.pop()
-        if name not in files and (path := source.folder / name).is_file():
+        paths = (folder / name for folder in source.folders)
+        if name not in files and (path := next(filter(Path.is_file, paths), None)):
             files[name] = path.read_bytes()
             names += _INCLUDE.findall(files[name].decode())
     return files

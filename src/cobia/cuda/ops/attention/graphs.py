@@ -1,0 +1,203 @@
+"""Attention and its gradient for cuDNN, whose fused engines match these graphs and few variations."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import accumulate
+from typing import TYPE_CHECKING, Any
+
+from cobia.core import dtypes
+from cobia.core.backend import Plan, Problem
+from cobia.core.layout import Spec
+from cobia.cuda import libraries
+from cobia.cuda.libraries import engines
+from cobia.cuda.ops.attention.kernels import LARGEST_HEAD, has_packed_rows
+from cobia.cuda.ops.attention.tiling import forward_of
+from cobia.cuda.plan.kernel import NARROW_LIMIT
+from cobia.cuda.tuning.candidates import Candidate, LibraryPlan, Refused, Task
+from cobia.driver.allocator import ALIGNMENT
+from cobia.driver.kernel import MAX_GRID
+from cobia.ops.attention import Attention, AttentionBackward
+
+if TYPE_CHECKING:
+    from cobia.cudnn.graph import Graph, Node
+
+# cuDNN compiles for each new length, which takes most of a second. These many products are worth that.
+_WORTH_A_RACE = 2**27
+_WORTH_A_PLAIN_CALL = 2**33
+_FEWEST_QUERIES = 32  # Fewer is decoding, where the length changes at every step.
+_TILE = 128  # Of the gradient's engines, along the queries and the keys.
+_LARGEST_GRADIENT_HEAD = 128
+
+
+def cudnn(task: Task) -> Iterator[Candidate]:
+    problem = task.problem
+    q, k, v, *_ = _as_cudnn_reads_them(problem)
+    queries, keys = q.shape[2], k.shape[2]
+    products = math.prod(q.shape[:3]) * keys * (q.shape[3] + v.shape[3])
+    if queries < _FEWEST_QUERIES or products < (_WORTH_A_RACE if task.thorough else _WORTH_A_PLAIN_CALL):
+        raise Refused("the problem is too small to be worth compiling for")
+    is_gradient = isinstance(problem.op, AttentionBackward)
+    if is_gradient:
+        _check_gradient(problem)
+    libraries.require(libraries.CUDNN, task.context)
+    from cobia.cudnn import raw
+
+    if is_gradient and raw.cudnnGetVersion() < 90600:
+        raise Refused("before version 9.6 it does not clear its sums")
+    for candidate in engines.candidates(task, graph_of(problem), worth_compiling=True):
+        # The gradient's engines add with atomics, though their notes do not say so.
+        build = partial(_WithTemporaries, candidate.build, _temporaries(problem), atomic=is_gradient)
+        yield candidate._replace(build=build)
+
+
+class _WithTemporaries(LibraryPlan):
+    """An engine whose graph ends in tensors that nobody wants, which go to the workspace."""
+
+    def __init__(self, build: Callable[[], Plan], temporaries: Sequence[Spec], *, atomic: bool) -> None:
+        plan = build()
+        assert isinstance(plan, LibraryPlan)
+        self._plan = plan
+        sizes = (spec.nbytes + -spec.nbytes % ALIGNMENT for spec in temporaries)
+        *self._offsets, self._nbytes = accumulate(sizes, initial=0)
+        self.name, self.deterministic = plan.name, plan.deterministic and not atomic
+        self.workspace = self._nbytes + plan.workspace
+
+    def run(self, pointers: Sequence[int], workspace: int, stream: Any) -> None:
+        temporaries = [workspace + offset for offset in self._offsets]
+        self._plan.run((*pointers, *temporaries), workspace + self._nbytes, stream)
+
+    def recipe(self) -> str:
+        return self._plan.recipe()
+
+
+def _temporaries(problem: Problem) -> list[Spec]:
+    """What the engines insist on having in memory."""
+    q = _as_cudnn_reads_them(problem)[0]
+    each_row = q.fresh((*q.shape[:3], 1), dtypes.float32)
+    if isinstance(problem.op, AttentionBackward):
+        return [each_row, q.fresh(dtype=dtypes.float32)]  # The deltas, and the sums of the query's gradient.
+    return [] if forward_of(problem.op).statistics else [each_row]  # The log-sum-exp.
+
+
+def graph_of(problem: Problem) -> Graph:
+    """Its tensors are the problem's operands, and then its temporaries."""
+    from cobia.cudnn.graph import Graph
+
+    graph, specs = Graph(dtypes.float32), [*_as_cudnn_reads_them(problem), *_temporaries(problem)]
+    specs[1] = _transposed(specs[1])
+    if isinstance(problem.op, AttentionBackward):
+        specs[2] = _transposed(specs[2])
+        _backward(graph, problem.op.forward, *map(graph.tensor, specs))
+    else:
+        _forward(graph, forward_of(problem.op), *map(graph.tensor, specs))
+    return graph
+
+
+def _forward(graph: Graph, op: Attention, *tensors: Node) -> None:
+    q, k_transposed, v, out, statistics = tensors
+    scores = graph.pointwise("mul", graph.matmul(q, k_transposed), graph.scalar(op.scale, dtypes.float32, 4))
+    if op.causal:
+        scores = _causal(graph, scores, op)
+    peak = graph.reduction("max", scores, statistics.shape)
+    weights = graph.pointwise("exp", graph.pointwise("sub", scores, peak))
+    total = graph.reduction("add", weights, statistics.shape)
+    graph.pointwise("add", peak, graph.pointwise("log", total), out=statistics)
+    graph.matmul(graph.pointwise("div", weights, total, dtype=q.dtype), v, out=out)
+
+
+def _backward(graph: Graph, op: Attention, *tensors: Node) -> None:
+    """In the terms of attention_backward.cuh."""
+    q, k_transposed, v_transposed, out, statistics, dout, dq, dk, dv, deltas, dq_sums = tensors
+    scale = graph.scalar(op.scale, dtypes.float32, 4)
+
+    def by_keys(factors: Node, rows: Node, result: Node) -> None:
+        transposed = graph.transpose(factors, q.dtype)
+        if result.shape[1] == q.shape[1]:
+            graph.matmul(transposed, rows, out=result)
+        else:
+            graph.reduction("add", graph.matmul(transposed, rows, dtype=q.dtype), result.shape, out=result)
+
+    dots = graph.reduction("add", graph.pointwise("mul", dout, out), deltas.shape)
+    graph.pointwise("mul", dots, graph.scalar(1, dtypes.float32, 4), out=deltas)  # Where dropout would scale.
+    scores = graph.pointwise("sub", graph.pointwise("mul", graph.matmul(q, k_transposed), scale), statistics)
+    weights = graph.pointwise("exp", _causal(graph, scores, op) if op.causal else scores)
+    by_keys(weights, dout, dv)
+    slopes = graph.pointwise("mul", graph.pointwise("sub", graph.matmul(dout, v_transposed), deltas), weights)
+    slopes = graph.pointwise("mul", slopes, scale)
+    by_keys(slopes, q, dk)
+    graph.matmul(slopes, graph.transpose(k_transposed), out=dq_sums)
+    graph.pointwise("identity", dq_sums, out=dq)
+
+
+def _causal(graph: Graph, scores: Node, op: Attention) -> Node:
+    queries, keys = scores.shape[2:]
+    shifted = op.bottom_right and queries != keys
+    hidden = graph.scalar(-math.inf, dtypes.float32, 4)
+
+    def index(axis: int, *steps: tuple[str, int]) -> Node:
+        node = graph.pointwise("gen_index", scores, axis=axis, dtype=dtypes.int32)
+        for mode, amount in steps:
+            scalar = graph.scalar(amount, dtypes.int32, 4)
+            node = graph.pointwise(mode, node, scalar, dtype=dtypes.int32, math_prec=dtypes.int32)
+        return node
+
+    def where(comparison: str, left: Node, right: Node) -> Node:
+        visible = graph.pointwise(comparison, left, right, dtype=dtypes.bool, math_prec=dtypes.bool)
+        return graph.pointwise("binary_select", scores, hidden, visible)
+
+    scores = where("cmp_ge", index(2, *[("add", keys), ("sub", queries)] * shifted), index(3))
+    if op.window is not None and op.window < keys:
+        reach = index(3, ("add", op.window), *[("sub", keys), ("add", queries)] * shifted)
+        scores = where("cmp_gt", reach, index(2))
+    return scores
+
+
+def _transposed(spec: Spec) -> Spec:
+    (*batch, rows, columns), (*steps, row, column) = spec.shape, spec.strides
+    return spec._replace(shape=(*batch, columns, rows), strides=(*steps, column, row))
+
+
+def _as_cudnn_reads_them(problem: Problem) -> list[Spec]:
+    """The operands as (batch, heads, length, size), if cuDNN is sure to be right on them."""
+    op = forward_of(problem.op)
+    if op.has_mask or op.has_lengths:
+        raise Refused("a mask or key lengths could leave a query with no key")
+    if not 0 < op.scale < math.inf:
+        raise Refused("the scale is not a positive number")
+    if problem.outputs[0].ndim > 4:
+        raise Refused("there are more than two batch dimensions")
+    specs = [spec.view((1, 1, *spec.shape)[-4:], (0, 0, *spec.strides)[-4:]) for spec in problem.operands]
+    q, k, v, out, *others = specs
+    if q.shape[:2] != out.shape[:2] or k.shape[:2] != v.shape[:2] or k.shape[0] != q.shape[0]:
+        raise Refused("an operand is broadcast")
+    if not all(has_packed_rows(spec) and min(spec.strides) > 0 for spec in (q, k, v, out, *others[1:])):
+        raise Refused("the rows are not dense, aligned and in rising order")
+    if others and not others[0].is_contiguous:
+        raise Refused("the statistics are not contiguous")
+    if max(q.shape[:2]) > MAX_GRID[1] or max(spec.extent[1] for spec in specs) >= NARROW_LIMIT:
+        raise Refused("the batch or an operand is too large")
+    if max(q.shape[3], v.shape[3]) > LARGEST_HEAD:
+        raise Refused(f"a head size is over {LARGEST_HEAD}")
+    if k.shape[2] < 2 or (q.shape[2] > k.shape[2] and (op.bottom_right or op.window)):
+        raise Refused("there are too few keys")
+    return specs
+
+
+def _check_gradient(problem: Problem) -> None:
+    op = forward_of(problem.op)
+    q, k, v, out, _, dout, *_ = _as_cudnn_reads_them(problem)
+    queries, keys = q.shape[2], k.shape[2]
+    if problem.options.deterministic:
+        raise Refused("it adds up the query's gradient in no fixed order")
+    if queries % _TILE or keys % _TILE:
+        # It may give the padding of a tile the score 0. If the real scores are below -88, that overflows.
+        raise Refused(f"very negative scores could give NaN, unless the lengths are multiples of {_TILE}")
+    if op.causal and queries != keys and (op.window or not op.bottom_right):
+        raise Refused("a key could be seen by no query")
+    if max(q.shape[3], v.shape[3]) > _LARGEST_GRADIENT_HEAD:
+        raise Refused(f"a head size is over {_LARGEST_GRADIENT_HEAD}")
+    if dout.strides != out.strides:
+        raise Refused("the cotangent is not laid out as the result is")

@@ -1,0 +1,27 @@
+"""Convolution: which providers take a problem, and in what order an untuned call tries them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from cobia.core.backend import Problem
+from cobia.cuda.ops.conv.depthwise import depthwise, is_depthwise
+from cobia.cuda.ops.conv.general import implicit_gemm, narrow
+from cobia.cuda.ops.conv.graphs import cudnn
+from cobia.cuda.ops.conv.operands import operands_of
+from cobia.cuda.ops.conv.rewrites import as_forward, as_gemv, as_matmul, padded, repacked
+from cobia.cuda.ops.conv.unfolding import col2im, unfolded
+from cobia.cuda.plan.composite import unfused
+from cobia.cuda.tuning.candidates import Provider, providers
+from cobia.ops.conv import ConvBackwardData, Convolution
+
+
+@providers.register
+def _(op: Convolution, problem: Problem) -> Sequence[Provider]:
+    if not all(spec.numel for spec in operands_of(problem)[1:]):
+        return [implicit_gemm]
+    if is_depthwise(problem):
+        return [depthwise, cudnn, unfused, implicit_gemm]
+    if isinstance(op, ConvBackwardData):
+        return [cudnn, as_matmul, padded, unfused, repacked, as_forward, col2im, implicit_gemm]
+    return [cudnn, as_matmul, padded, unfused, repacked, unfolded, as_gemv, narrow, implicit_gemm]

@@ -1,0 +1,136 @@
+"""Our own kernels for convolutions that have one channel to a group."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from math import prod
+
+from cobia.core.backend import Plan, Problem
+from cobia.core.layout import channels_last
+from cobia.cuda.ops.conv.operands import operands_of
+from cobia.cuda.ops.program import bind_epilogue, epilogue_operands
+from cobia.cuda.ops.reduce import SummedParts
+from cobia.cuda.ops.stencil import Shapes, Tiling, Window, as_volume, tilings
+from cobia.cuda.plan.kernel import KernelPlan, divisors
+from cobia.cuda.tuning.candidates import Candidate, Refused, Task
+from cobia.ops.conv import ConvBackwardData, ConvBackwardFilter
+
+# Small windows are bound by memory, and want many threads. Large ones are bound by arithmetic, and want to
+# use each value that they load and convert many times.
+_SMALL_WINDOW = Shapes(
+    channels_last=[(4, 2, 4), (8, 2, 2), (4, 4, 4), (8, 1, 4), (4, 2, 2), (2, 1, 1)],
+    planar=[(1, 4, 8), (1, 2, 8), (1, 1, 16), (1, 2, 4), (1, 1, 1)],
+)
+_LARGE_WINDOW = Shapes(
+    channels_last=[(4, 2, 8), (4, 1, 8), (2, 4, 8), (4, 2, 4), (2, 2, 8), (1, 1, 4)],
+    planar=[(1, 4, 8), (1, 2, 16), (1, 2, 8), (1, 1, 32), (1, 1, 1)],
+)
+_FILTER = Shapes(
+    channels_last=[(4, 1, 8), (4, 2, 4), (2, 2, 8), (2, 4, 4), (8, 1, 4), (1, 1, 1)],
+    planar=[(1, 4, 8), (1, 2, 8), (1, 1, 16), (1, 1, 1)],
+)
+_MOST_UNROLLED = 1600  # Multiply-adds a thread. Longer code no longer fits the instruction cache.
+_MOST_SUMS = 112  # A thread's, in the filter gradient.
+_FEWEST_TILES = 4  # A thread's, for adding up the block's sums to be a small part of its work.
+
+
+def is_depthwise(problem: Problem) -> bool:
+    op, x, w, y = operands_of(problem)
+    return x.shape[1] == op.geometry.groups == y.shape[1] and w.shape[1] == 1
+
+
+def depthwise(task: Task) -> Iterator[Candidate]:
+    op, x, w, y = operands_of(task.problem)
+    window = Window.of(w.shape[2:], op.geometry.stride, op.geometry.before, op.geometry.dilation)
+    if isinstance(op, ConvBackwardFilter):
+        banded = map(_banded, tilings(window, [x], [y], _FILTER))
+        options = list({tiling.name: tiling for tiling in banded}.values())
+        fitting, build = [each for each in options if each.fits and _sums(each) <= _MOST_SUMS], _filter_plan
+    else:
+        backward = isinstance(op, ConvBackwardData)
+        shapes = _SMALL_WINDOW if window.size[2] <= 3 else _LARGE_WINDOW
+        options = list(
+            tilings(window, [y if backward else x], [x if backward else y], shapes, backward=backward)
+        )
+        fitting, build = [tiling for tiling in options if tiling.fits], _plan
+    if not fitting:
+        raise Refused("the window does not fit in registers")
+    # The smallest tile is there for when no other fits.
+    for tiling in [tiling for tiling in fitting if tiling is not options[-1]] or fitting:
+        name = f"depthwise {tiling.name}"
+        yield Candidate(name, partial(build, task, tiling, name))
+
+
+def _plan(task: Task, tiling: Tiling, name: str) -> Plan:
+    problem = task.problem
+    order = channels_last(5) if tiling.channels_last else range(5)
+    operands = [as_volume(spec).permute(order) for spec in epilogue_operands(problem)]
+    epilogue = bind_epilogue(problem, operands, tiling.vec * tiling.out_run)
+    stencil, across, along = tiling.launch()
+    w = as_volume(problem.inputs[1])
+    work = prod(tiling.tile) * tiling.vec * prod(tiling.window.size)
+    return KernelPlan(
+        task.context,
+        "depthwise",
+        problem.operands,
+        constants={
+            **epilogue.constants,
+            **tiling.constants(unrolled=work <= _MOST_UNROLLED and tiling.rows <= 18),
+        },
+        params=[epilogue.params, [stencil, tiling.inputs[0].strides, w.strides[0], w.strides[2:]]],
+        grid=across * along,
+        threads=tiling.threads,
+        code=epilogue.code,
+        name=name,
+    )
+
+
+def _sums(tiling: Tiling) -> int:
+    return prod(tiling.window.size) * tiling.vec * tiling.inputs[0].dtype.accumulator.itemsize // 4
+
+
+def _banded(tiling: Tiling) -> Tiling:
+    """The tiling for the largest band of the kernel that a thread can hold: all, a plane or a row."""
+    for dim in (0, 1):
+        if _sums(tiling) > _MOST_SUMS or tiling.rows > 18:
+            size, tile = (
+                (*values[:dim], 1, *values[dim + 1 :]) for values in (tiling.window.size, tiling.tile)
+            )
+            tiling = replace(tiling, window=tiling.window._replace(size=size), tile=tile)
+    return tiling
+
+
+def _filter_plan(task: Task, tiling: Tiling, name: str) -> Plan:
+    (x,), (y,), (out,) = tiling.inputs, tiling.results, task.problem.outputs
+    w = as_volume(out)
+    stencil, across, along = tiling.launch(channel_a_block=True)
+    bands = [whole // band for whole, band in zip(w.shape[2:4], tiling.window.size, strict=False)]
+    to_fill = task.context.sm_count * 8 // (across * prod(bands))
+    groups = max(min(to_fill, along // _FEWEST_TILES), along // 1024, 1)
+    part = out.fresh(
+        dtype=out.dtype.accumulator, order=(*range(1, out.ndim), 0) if tiling.channels_last else None
+    )
+    volume = as_volume(part)
+    first = KernelPlan(
+        task.context,
+        "depthwise_filter",
+        [x, y, SummedParts.stacked(part, groups)],
+        constants=tiling.constants(unrolled=True),
+        params=[
+            [
+                stencil,
+                groups,
+                divisors(bands),
+                x.strides,
+                y.strides,
+                part.numel,
+                volume.strides[0],
+                volume.strides[2:],
+            ]
+        ],
+        grid=groups * across * prod(bands),
+        threads=tiling.threads,
+    )
+    return SummedParts(name, first, part, groups, out, task.context)

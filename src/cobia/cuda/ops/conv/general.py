@@ -1,0 +1,151 @@
+"""Our own convolution kernels: those that take every valid problem, and one for few channels."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+from math import prod
+from typing import Any
+
+from cobia.core.backend import Plan
+from cobia.core.layout import Spec, image_order
+from cobia.cuda.ops.conv.operands import operands_of
+from cobia.cuda.ops.products import SMALL_PRODUCT, TILE
+from cobia.cuda.ops.program import bind_epilogue, epilogue_operands
+from cobia.cuda.ops.reduce import SummedParts
+from cobia.cuda.plan.kernel import THREADS, KernelPlan, ceil_div, divisors, power_of_two, run_length
+from cobia.cuda.tuning.candidates import Candidate, Refused, Task
+from cobia.ops.conv import Conv, ConvBackwardData, ConvBackwardFilter, Geometry
+
+_SHORTEST_SHARE = 256  # Pixels.
+_MOST_PARTS_BYTES = 64 << 20
+_NARROW = 4  # Channels of a result, and pixels of a team.
+
+
+def implicit_gemm(task: Task) -> Iterator[Candidate]:
+    op, _, w, y = operands_of(task.problem)
+    slow = y.numel * prod(w.shape[1:]) > SMALL_PRODUCT
+    if not isinstance(op, ConvBackwardFilter):
+        yield Candidate("conv", partial(_plan, task), last_resort=slow)
+        return
+    # A filter has few elements and each is a long sum, so blocks share the pixels out.
+    pixels = y.numel // y.shape[1]
+    parts = min(pixels // _SHORTEST_SHARE, _MOST_PARTS_BYTES // (w.numel * 8), task.context.sm_count * 4)
+    if parts > 1:
+        yield Candidate("conv_filter in parts", partial(_filter_plan, task, parts), last_resort=slow)
+    yield Candidate("conv_filter", partial(_filter_plan, task, 1), last_resort=slow)
+
+
+def narrow(task: Task) -> Iterator[Candidate]:
+    op, x, w, _ = operands_of(task.problem)
+    if isinstance(op, Conv) and op.geometry.groups == 1 and w.shape[0] <= _NARROW:
+        length = min(run_length(spec, spec.shape, spec.strides, 1) for spec in (x, w))
+        if length == 1:
+            raise Refused("the input and the filter are not both channels-last, in aligned runs")
+        yield Candidate("conv_narrow", partial(_narrow_plan, task, length))
+
+
+def _has_channels_inside(spec: Spec) -> bool:
+    return image_order(spec)[-1] == 1
+
+
+def _patches(geometry: Geometry, image: Spec, pixels: Spec, w: Spec) -> list[Any]:
+    """The `Patches` parameter: one patch of `image` for each pixel of `pixels`."""
+    taps = (*w.shape[2:], image.shape[1] // geometry.groups)
+    counts = divisors((pixels.shape[0], *pixels.shape[2:], *taps, *geometry.stride))
+    return [counts, image.shape[2:], geometry.before, geometry.dilation, image.strides]
+
+
+def _plan(task: Task) -> Plan:
+    problem = task.problem
+    op, (image, w), (out,) = operands_of(problem)[0], problem.inputs[:2], problem.outputs
+    groups, backward = op.geometry.groups, isinstance(op, ConvBackwardData)
+    rows, columns = out.numel // out.shape[1], out.shape[1] // groups
+    tiles = [groups, ceil_div(rows, TILE), ceil_div(columns, TILE)]
+    column_stride, channel_stride = w.strides[1::-1] if backward else w.strides[:2]
+    epilogue = bind_epilogue(problem, epilogue_operands(problem))
+    return KernelPlan(
+        task.context,
+        "conv",
+        problem.operands,
+        constants={
+            **epilogue.constants,
+            "T": image.dtype,
+            "RANK": op.geometry.rank,
+            "BACKWARD": backward,
+            "A_ALONG_K": _has_channels_inside(image),
+            "B_ALONG_K": not backward,
+            "OUT_ALONG_N": _has_channels_inside(out),
+        },
+        params=[
+            epilogue.params,
+            [
+                [rows, columns, prod(w.shape[2:]) * image.shape[1] // groups, divisors(tiles)],
+                _patches(op.geometry, image, out, w),
+                [w.shape[0] // groups * w.strides[0], column_stride, w.strides[2:], channel_stride],
+            ],
+        ],
+        grid=prod(tiles),
+        code=epilogue.code,
+    )
+
+
+def _narrow_plan(task: Task, length: int) -> Plan:
+    problem = task.problem
+    op, x, w, y = operands_of(problem)
+    pixels, team = y.numel // y.shape[1], min(power_of_two(x.shape[1] // length), 32)
+    epilogue = bind_epilogue(problem, epilogue_operands(problem))
+    shape = {"RANK": op.geometry.rank, "OUTPUTS": y.shape[1], "VEC": length, "TEAM": team, "PIXELS": _NARROW}
+    return KernelPlan(
+        task.context,
+        "conv_narrow",
+        problem.operands,
+        constants={**epilogue.constants, "T": x.dtype, **shape},
+        params=[
+            epilogue.params,
+            [
+                pixels,
+                prod(w.shape[1:]),
+                _patches(op.geometry, x, y, w),
+                w.strides[0],
+                w.strides[2:],
+                w.strides[1],
+            ],
+        ],
+        grid=ceil_div(pixels, THREADS // team * _NARROW),
+        code=epilogue.code,
+    )
+
+
+def _filter_plan(task: Task, parts: int) -> Plan:
+    op, x, out, y = operands_of(task.problem)
+    w = out if parts == 1 else out.fresh(dtype=out.dtype.accumulator, order=out.order)
+    rows, columns, pixels = w.shape[0] // op.geometry.groups, prod(w.shape[1:]), y.numel // y.shape[1]
+    tiles = [op.geometry.groups, ceil_div(rows, TILE), ceil_div(columns, TILE)]
+    plan = KernelPlan(
+        task.context,
+        "conv_filter",
+        [x, y, SummedParts.stacked(w, parts)],
+        constants={
+            "T": x.dtype,
+            "Out": w.dtype,
+            "RANK": op.geometry.rank,
+            "A_ALONG_K": not _has_channels_inside(y),
+            "B_ALONG_K": not _has_channels_inside(x),
+            "OUT_ALONG_N": True,
+        },
+        params=[
+            [
+                [rows, columns, pixels, ceil_div(pixels, parts), w.numel, divisors(tiles)],
+                _patches(op.geometry, x, y, w),
+                [y.strides[1], y.strides[0], y.strides[2:]],
+                [w.strides[0], w.strides[2:], w.strides[1]],
+            ]
+        ],
+        grid=(prod(tiles), parts),
+    )
+    return (
+        plan
+        if parts == 1
+        else SummedParts(f"conv_filter in {parts} parts", plan, w, parts, out, task.context)
+    )

@@ -1,0 +1,116 @@
+"""A convolution and its epilogue as a cuDNN graph."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+from typing import TYPE_CHECKING
+
+from cobia.core.backend import Problem
+from cobia.core.errors import CudaError
+from cobia.core.layout import MAX_ALIGN, Spec, channels_last, dense_strides
+from cobia.cuda import libraries
+from cobia.cuda.libraries import engines
+from cobia.cuda.ops.conv.operands import mirrored, operands_of
+from cobia.cuda.tuning.candidates import Candidate, Refused, Task
+from cobia.ops.conv import Conv, ConvBackwardData, ConvBackwardFilter
+
+if TYPE_CHECKING:
+    from cobia.cudnn.engines import Engine
+    from cobia.cudnn.graph import Graph
+
+_ACTIVATIONS = {
+    "relu": "relu_fwd",
+    "sigmoid": "sigmoid_fwd",
+    "tanh": "tanh_fwd",
+    "silu": "swish_fwd",
+    "gelu": "gelu_fwd",
+    "gelu_tanh": "gelu_approx_tanh_fwd",
+}
+_UNNOTED_TRANSFORM = 17  # Of the filter gradient's engines. It is Winograd's method, though no note says so.
+
+
+def cudnn(task: Task) -> Iterator[Candidate]:
+    libraries.require(libraries.CUDNN, task.context)
+    return engines.candidates(task, graph_of(task.problem), quirks=partial(_quirks, task.problem))
+
+
+def _quirks(problem: Problem, engine: Engine) -> str | None:
+    """Faults of cuDNN 9.19's engines that their notes do not own up to."""
+    op, x, w, y = operands_of(problem)
+    if "runtime_compilation" in engine.behaviors and op is problem.op and not isinstance(op, Conv):
+        return "engines of this kind leave some small results unwritten"
+    if not isinstance(op, ConvBackwardFilter):
+        return None
+    if (engines.transforms(engine) or engine.index == _UNNOTED_TRANSFORM) and not problem.options.tf32:
+        return "its transform loses digits over so long a sum, and tf32 is off"
+    splits = max(engine.knobs.get(name, 1) for name in ("split_k", "split_k_slc"))
+    if splits > 1 and x.dtype.itemsize == 2 and not problem.options.sum_in_16_bits:
+        # Some add their partial sums up in the output. Only the workspace tells, if it holds no copies too.
+        channels_fit = op.geometry.groups == 1 and not (x.shape[1] % 8 or y.shape[1] % 8)
+        if not (
+            channels_fit and x.is_channels_last and y.is_channels_last and _workspace(engine) >= 2 * w.nbytes
+        ):
+            return "it may round its partial sums to 16 bits"
+    return None
+
+
+def _workspace(engine: Engine) -> int:
+    try:
+        return engine.build().workspace
+    except CudaError:
+        return 0
+
+
+def graph_of(problem: Problem) -> Graph:
+    from cobia.cudnn.graph import Graph, Window
+
+    op, geometry = operands_of(problem)[0], mirrored(problem)
+    if geometry is None:
+        raise Refused("the output padding is a stride or more beyond the padding")
+    if geometry.before != geometry.after and not isinstance(op, Conv):
+        raise Refused("the padding is uneven, which its backward engines accept and then get wrong")
+    if max(*geometry.stride, *geometry.before, *geometry.after, *geometry.dilation) >= 2**31:
+        raise Refused("a stride, padding or dilation does not fit in 32 bits")
+    pattern = libraries.epilogue_pattern(problem, list(_ACTIVATIONS))
+    graph = Graph(problem.inputs[0].dtype.accumulator)
+    nodes = [graph.tensor(spec) for spec in _as_cudnn_reads_them(problem)]
+    first, second, y = nodes[0], nodes[1], nodes[-1]
+    ones, zeros = (1,) * (geometry.rank == 1), (0,) * (geometry.rank == 1)
+    window = Window(
+        stride=ones + geometry.stride,
+        before=zeros + geometry.before,
+        after=zeros + geometry.after,
+        dilation=ones + geometry.dilation,
+    )
+    # The precompiled engines match the residual before the bias, and no other order.
+    steps = [("add", [nodes[position]]) for position in pattern.addends]
+    if pattern.activation:
+        steps.append((_ACTIVATIONS[pattern.activation], []))
+    convolve = {
+        Conv: graph.convolution,
+        ConvBackwardData: graph.convolution_backward_data,
+        ConvBackwardFilter: graph.convolution_backward_filter,
+    }[type(op)]
+    value = convolve(first, second, shape=y.shape, out=None if steps else y, **window)
+    for number, (mode, others) in enumerate(steps, 1):
+        value = graph.pointwise(mode, value, *others, out=y if number == len(steps) else None)
+    return graph
+
+
+def _as_cudnn_reads_them(problem: Problem) -> list[Spec]:
+    """The operands with two or three spatial dimensions, and with strides that spell out one layout.
+
+    cuDNN tells the layout from the strides of size-1 dimensions too.
+    """
+    # It is told each alignment, but its fused engines fault on a misaligned bias, and the rest are slow.
+    if any(spec.align < MAX_ALIGN for spec in problem.operands):
+        raise Refused(f"an operand is not aligned to {MAX_ALIGN} bytes")
+    ndim = problem.outputs[0].ndim
+    specs = [spec.broadcast((1,) * (ndim - spec.ndim) + spec.shape) for spec in problem.operands]
+    if ndim == 3:
+        specs, ndim = [spec.unsqueeze(2) for spec in specs], 4
+    for order in (channels_last(ndim), range(ndim)):
+        if all(spec.is_dense_in(order) for spec in specs):
+            return [spec._replace(strides=dense_strides(spec.shape, order)) for spec in specs]
+    raise Refused("the operands are not all dense in one layout")

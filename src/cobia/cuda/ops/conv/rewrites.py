@@ -1,0 +1,180 @@
+"""Convolutions restated as problems that the libraries do better."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from math import prod
+
+from cobia.core import dispatch
+from cobia.core.layout import channels_last
+from cobia.core.tensor import Tensor
+from cobia.cuda.ops.conv.operands import is_pointwise, mirrored, operands_of, with_core
+from cobia.cuda.ops.products import gemv
+from cobia.cuda.ops.program import epilogue_operands
+from cobia.cuda.plan.composite import composite, finish, is_packed, packed, write_by_way_of
+from cobia.cuda.tuning.candidates import Candidate, Refused, Task
+from cobia.ops.conv import Conv, ConvBackwardData, ConvBackwardFilter, Geometry
+from cobia.ops.conversion import filled
+from cobia.ops.products import Matmul
+
+_SMALL_FOR_GEMV = 1 << 26  # Multiplications.
+
+
+def repacked(task: Task) -> Iterator[Candidate]:
+    """Copies operands to channels-last, which is what tensor cores read."""
+    problem = task.problem
+    order = channels_last(problem.outputs[0].ndim)
+
+    def body(first: Tensor, second: Tensor, *rest: Tensor) -> None:
+        write_by_way_of(
+            order, problem.op, [packed(first, order), packed(second, order), *rest[:-1]], rest[-1]
+        )
+
+    if not all(is_packed(spec, order) for spec in operands_of(problem)[1:]):
+        yield composite("repacked", task, body)
+
+
+def padded(task: Task) -> Iterator[Candidate]:
+    """Makes uneven padding a part of the image, since cuDNN's backward engines take only the even kind."""
+    problem = task.problem
+    op, x, _, _ = operands_of(problem)
+    geometry, order = mirrored(problem), channels_last(x.ndim)
+    if isinstance(op, Conv) or geometry is None or geometry.before == geometry.after:
+        return
+    size = tuple(map(sum, zip(geometry.before, x.shape[2:], geometry.after, strict=True)))
+    inside = (..., *(slice(start, start + n) for start, n in zip(geometry.before, x.shape[2:], strict=True)))
+    bare = geometry._replace(before=(0,) * geometry.rank, after=(0,) * geometry.rank)
+
+    def filter_gradient(x: Tensor, y: Tensor, w: Tensor) -> None:
+        image = filled(x.spec.fresh((*x.shape[:2], *size), order=order), 0)
+        image[inside] = x
+        write_by_way_of(order, replace(op, geometry=bare), [image, packed(y, order)], w)
+
+    def data_gradient(y: Tensor, w: Tensor, *rest: Tensor) -> None:
+        image = dispatch.apply(ConvBackwardData(bare, size), packed(y, order), packed(w, order))
+        finish(problem.op, image[inside], *rest)
+
+    yield composite("padded", task, filter_gradient if isinstance(op, ConvBackwardFilter) else data_gradient)
+
+
+def as_matmul(task: Task) -> Iterator[Candidate]:
+    """A 1x1 convolution multiplies each image's pixels by one matrix."""
+    problem = task.problem
+    op = operands_of(problem)[0]
+    groups = op.geometry.groups
+
+    def matrices(image: Tensor) -> Tensor:
+        """(N, groups, pixels, channels)"""
+        batch, channels, *size = image.shape
+        return _viewed(image, batch, groups, channels // groups, prod(size)).transpose(2, 3)
+
+    def filters(w: Tensor) -> Tensor:
+        return _viewed(w, groups, w.shape[0] // groups, w.shape[1])
+
+    def filter_gradient(x: Tensor, y: Tensor, w: Tensor) -> None:
+        x, y = (matrices(image).transpose(0, 1) for image in (x, y))
+        x, y = (_viewed(each, groups, prod(each.shape[1:3]), each.shape[3]) for each in (x, y))
+        dispatch.write(Matmul(), [y.transpose(1, 2), x], filters(w))
+
+    def image_by_filter(image: Tensor, w: Tensor, *rest: Tensor) -> None:
+        *extras, out = (matrices(tensor.expand(rest[-1].shape)) for tensor in rest)
+        matrix = filters(w).transpose(1, 2) if isinstance(op, Conv) else filters(w)
+        dispatch.write(with_core(problem.op, Matmul()), [matrices(image), matrix, *extras], out)
+
+    if is_pointwise(problem):
+        yield composite(
+            "as matmul", task, filter_gradient if isinstance(op, ConvBackwardFilter) else image_by_filter
+        )
+
+
+def as_gemv(task: Task) -> Iterator[Candidate]:
+    """In one dimension, channels-last, each window is a run of memory: a row of a matrix whose rows overlap.
+
+    It is for chunks of a stream, which are so small that launches count for more than tensor cores.
+    """
+    op, x, w, y = operands_of(task.problem)
+    geometry, (outputs, channels, taps, *_) = op.geometry, w.shape
+    is_plain = geometry.rank == geometry.groups == 1 and (taps == 1 or geometry.dilation == (1,))
+    if not (isinstance(op, Conv) and is_plain and not any(geometry.before + geometry.after)):
+        return
+    if y.numel * channels * taps > _SMALL_FOR_GEMV:
+        return
+    if not all(spec.permute((2, 1)).is_contiguous for spec in (x, w)):
+        raise Refused("the input and the filter are not both channels-last")
+    depth = channels * taps
+    windows = x.view((*y.shape[::2], depth), (x.strides[0], geometry.stride[0] * channels, 1))
+    filters = w.view((1, depth, outputs), (0, 1, w.strides[0]))
+    rest = [spec.permute((0, 2, 1)) for spec in epilogue_operands(task.problem)]
+    yield from gemv.candidates(task, [windows, filters, *rest])
+
+
+def _viewed(tensor: Tensor, *shape: int) -> Tensor:
+    view = tensor.spec.reshape(shape)
+    if view is None:
+        raise Refused("the pixels of an operand are not evenly spaced")
+    return tensor.view_as(view)
+
+
+def as_forward(task: Task) -> Iterator[Candidate]:
+    """A transposed convolution is a plain one by the flipped filter, and those have the better engines.
+
+    With a stride along the last dimension, each phase of it has taps of its own. The phases become channels,
+    which in channels-last memory lie just where the pixels that they stand for belong.
+    """
+    problem = task.problem
+    op, x, w, y = operands_of(problem)
+    geometry, rank, order = op.geometry, op.geometry.rank, channels_last(x.ndim)
+    phases, channels = geometry.stride[-1], x.shape[1]
+    if geometry.groups > 1 or prod(geometry.stride) > phases or is_pointwise(problem):
+        return
+    if phases > 1 and (w.shape[-1] % phases or geometry.dilation[-1] > 1):
+        return
+    kernel = (*w.shape[2:-1], w.shape[-1] // phases)
+    skipped, crop = divmod(geometry.before[-1], phases)
+    size = (*x.shape[2:-1], -(-(x.shape[-1] + crop) // phases))
+    spans = geometry.spans(kernel)
+    before = tuple(span - 1 - pad for span, pad in zip(spans, (*geometry.before[:-1], skipped), strict=True))
+    after = tuple(
+        n + span - 1 - pad - m for n, span, pad, m in zip(size, spans, before, y.shape[2:], strict=True)
+    )
+    forward = Conv(Geometry((1,) * rank, before, after, geometry.dilation, 1))
+
+    def body(y: Tensor, w: Tensor, *rest: Tensor) -> None:
+        taps = _viewed(w, *w.shape[:2], *kernel, phases)[:, :, *[slice(None, None, -1)] * rank]
+        w = taps.permute(-1, 1, *range(2, 2 + rank), 0).contiguous()
+        w = w.reshape(phases * channels, *kernel, -1).permute(0, -1, *range(1, 1 + rank))
+        if not crop and (views := _phases_as_channels(rest, phases)):
+            *extras, out = views
+            return write_by_way_of(order, with_core(problem.op, forward), [packed(y, order), w, *extras], out)
+        phased = dispatch.apply(forward, packed(y, order), w).permute(order)
+        result = phased.reshape(*phased.shape[:-2], -1, channels)[..., crop : crop + x.shape[-1], :]
+        result = result.permute(0, -1, *range(1, 1 + rank))
+        finish(problem.op, result, *rest)
+
+    if min(before) >= 0:
+        yield composite("as forward", task, body)
+
+
+def _phases_as_channels(operands: Sequence[Tensor], phases: int) -> Sequence[Tensor] | None:
+    """An epilogue's operands and its output, with so many neighbouring pixels as one, if they allow it."""
+    if phases == 1:
+        return operands
+    shape, order = operands[-1].shape, channels_last(operands[-1].ndim)
+    if shape[-1] % phases:
+        return None
+    folded = (shape[0], *shape[2:-1], shape[-1] // phases, phases * shape[1])
+    images = [tensor.expand(shape).permute(order) for tensor in operands]
+    views = [image.spec.reshape(folded) for image in images]
+    is_bias = [image.spec.moving_dims == [image.ndim - 1] for image in images]
+    if not views[-1] or not all(view or bias for view, bias in zip(views, is_bias, strict=True)):
+        return None
+
+    def repeated(bias: Tensor) -> Tensor:
+        vectors = bias[(0,) * (bias.ndim - 2)][:phases].contiguous()
+        return vectors.reshape(*(1,) * (bias.ndim - 1), -1)
+
+    return [
+        (image.view_as(view) if view else repeated(image)).permute(0, -1, *range(1, len(shape) - 1))
+        for image, view in zip(images, views, strict=True)
+    ]

@@ -1,0 +1,170 @@
+"""Elementwise programs: choosing how each operand is reached."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from math import prod
+from typing import NamedTuple
+
+from cobia.core.backend import Plan, Problem
+from cobia.core.layout import MAX_ALIGN, Spec, collapse, dense_strides
+from cobia.cuda.ops.program import access_of, bind
+from cobia.cuda.plan.kernel import KernelPlan, ceil_div, divisors, power_of_two, run_length
+from cobia.cuda.tuning.candidates import Candidate, Provider, Task, providers
+from cobia.driver.context import Context
+from cobia.ops.elementwise import Elementwise
+from cobia.ops.program import Program
+
+_THREADS = 128
+_SHORTEST_TURNED = 16  # Below this most of a tile would be empty, and the cache serves strided reads well.
+_SHARED_BYTES = 40 << 10
+_LINE_BYTES = 128
+_STACKED = 4  # Runs that share their tables.
+
+
+@providers.register
+def _(op: Elementwise, problem: Problem) -> Sequence[Provider]:
+    return [elementwise]
+
+
+def elementwise(task: Task) -> Iterator[Candidate]:
+    yield Candidate("elementwise", lambda: _plan(task.problem, task.context))
+
+
+def _plan(problem: Problem, context: Context) -> Plan:
+    assert isinstance(problem.op, Elementwise)
+    out = problem.outputs[0]
+    views = [spec.broadcast(out.shape).permute(out.order) for spec in problem.operands]
+    sizes, strides = collapse(views[0].shape, [view.strides for view in views])
+    if sizes[-1] >= _SHORTEST_TURNED:
+        for steps in strides[: len(problem.inputs)]:
+            if abs(steps[-1]) > 1 and 1 in steps and sizes[steps.index(1)] >= _SHORTEST_TURNED:
+                return _tiled(problem.op.program, context, views, sizes, strides, across=steps.index(1))
+    return _linear(problem.op.program, context, views, sizes, strides)
+
+
+def _linear(
+    program: Program, context: Context, specs: list[Spec], sizes: list[int], strides: list[list[int]]
+) -> Plan:
+    inputs = len(specs) - len(program.results)
+    # Broadcast operands come from the cache, so they may take several accesses for a run.
+    streamed = [spec for spec, steps in zip(specs, strides, strict=True) if all(steps)]
+    length = min(MAX_ALIGN // max(spec.dtype.itemsize for spec in streamed), 8)
+    while True:
+        reach = [_reach(spec, sizes, steps, length) for spec, steps in zip(specs, strides, strict=True)]
+        # Scattered stores are slow, so the outputs decide how long a run is.
+        stores_whole = all(each.access in ("FLAT", "VECTOR") for each in reach[inputs:])
+        # Half a run that stays within its row is cheaper than a whole one whose elements are each looked up.
+        half_is_better = length == 8 and sizes[-1] % 8 == 4 and _Reach("SCATTERED") in reach
+        if length == 1 or (stores_whole and not half_is_better):
+            break
+        length //= 2
+    access, steps, row_steps, spans = map(list, zip(*reach, strict=True))
+    # With few elements, more threads beat more loads in flight for each.
+    runs = 1 if prod(sizes) < context.sm_count * 2048 * length else 2 if length > 2 else 4
+    stack = _stacking_dim(specs, sizes, strides, length) if runs > 1 else -1
+    height, shared = sizes[stack], [int(stack >= 0 and not each[stack]) for each in strides]
+    if stack >= 0:
+        runs, access = _STACKED, ["VECTOR" if each == "FLAT" else each for each in access]
+        sizes = [*sizes[:stack], ceil_div(height, runs), *sizes[stack + 1 :]]
+    binding = bind(program, access, strides)
+    constants = {"VEC": length, "RUNS": runs, "STACK": stack, "ROW": _row(sizes, length)}
+    tables = {"SHARED": shared, "SPAN": spans, "STEP": steps, "ROW_STEP": row_steps}
+    return KernelPlan(
+        context,
+        "elementwise",
+        specs,
+        constants={**binding.constants, **constants, **tables},
+        params=[binding.params, [prod(sizes), height, divisors(sizes)]],
+        grid=ceil_div(prod(sizes), _THREADS * length * (runs if stack < 0 else 1)),
+        threads=_THREADS,
+        code=binding.code,
+    )
+
+
+class _Reach(NamedTuple):
+    """How a run lies in one operand. `elementwise.cu` explains the fields."""
+
+    access: str
+    step: int = 0
+    row_step: int = 0
+    span: int = 0
+
+
+def _row(sizes: list[int], length: int) -> int:
+    """A run may cover several short rows, if all runs then lie alike."""
+    is_short = len(sizes) > 1 and length % sizes[-1] == 0 and prod(sizes[-2:]) % length == 0
+    return sizes[-1] if is_short else length
+
+
+def _reach(spec: Spec, sizes: list[int], steps: list[int], length: int) -> _Reach:
+    alignment = min(length * spec.dtype.itemsize, MAX_ALIGN)
+    if tuple(steps) == dense_strides(sizes) and spec.align >= alignment:
+        return _Reach("FLAT")
+    row = _row(sizes, length)
+    if row == length:
+        if len(sizes) > 1 and sizes[-1] % length:
+            return _Reach("SCATTERED")
+        if steps[-1] == -1 and length > 1:
+            return _Reach("STRIDED", -1, 0, length)
+        if len(sizes) == 1:
+            return _Reach("STRIDED" if steps[0] else "SPLAT")
+        return _Reach(access_of(spec, sizes, steps, length))
+    row_step, step = steps[-2:]
+    if row_step == row * step:
+        return _Reach(access_of(spec, [*sizes[:-2], prod(sizes[-2:])], [*steps[:-2], step], length))
+    offsets = {i % row * step + i // row * row_step for i in range(length)}
+    span = max(offsets) - min(offsets) + 1
+    is_window = span == len(offsets) == power_of_two(span)
+    return _Reach("SCATTERED", step, row_step, span) if is_window else _Reach("SCATTERED")
+
+
+def _stacking_dim(specs: list[Spec], sizes: list[int], strides: list[list[int]], length: int) -> int:
+    """A dimension along which a thread can reuse its tables, if they outweigh the output. Else -1.
+
+    Reading them anew for each run, as RoPE would for each head, makes the L2 cache the limit.
+    """
+    itemsize, inner = specs[-1].dtype.itemsize, 1 if _row(sizes, length) == length else 2
+    for dim in reversed(range(len(sizes) - inner)):
+        tables = [spec for spec, s in zip(specs, strides, strict=True) if not s[dim] and any(s[-inner:])]
+        slab = prod(sizes[dim + 1 :])
+        fits = slab % length == 0 and slab * itemsize >= _LINE_BYTES and sizes[dim] >= _STACKED
+        if fits and sum(spec.dtype.itemsize for spec in tables) > itemsize:
+            return dim
+    return -1
+
+
+def _tiled(
+    program: Program,
+    context: Context,
+    specs: list[Spec],
+    sizes: list[int],
+    strides: list[list[int]],
+    across: int,
+) -> Plan:
+    order = [*(dim for dim in range(len(sizes) - 1) if dim != across), across, len(sizes) - 1]
+    sizes, *strides = ([values[dim] for dim in order] for values in (sizes, *strides))
+    inputs = len(specs) - len(program.results)
+    turned = [i for i in range(inputs) if strides[i][-2] == 1 and abs(strides[i][-1]) > 1]
+    widest = max(specs[i].dtype.accumulator.itemsize for i in turned)
+    tile = 64 if len(turned) * widest * 64 * 65 <= _SHARED_BYTES and min(sizes[-2:]) > 32 else 32
+    turned = turned[: _SHARED_BYTES // (widest * tile * (tile + 1))]
+    longest = min(tile * tile // 256, 8)
+    length = min(longest, *(run_length(specs[i], sizes, strides[i]) for i in range(inputs, len(specs))))
+    access = [
+        "TRANSPOSED" if i in turned else access_of(spec, sizes, strides[i], length)
+        for i, spec in enumerate(specs)
+    ]
+    lengths = [min(longest, run_length(spec, sizes, strides[i], -2)) for i, spec in enumerate(specs)]
+    tiles = [*sizes[:-2], *(ceil_div(size, tile) for size in sizes[-2:])]
+    binding = bind(program, access, strides)
+    return KernelPlan(
+        context,
+        "transpose",
+        specs,
+        constants={**binding.constants, "TILE": tile, "VEC": length, "ACROSS": lengths},
+        params=[binding.params, [sizes[-2:], divisors(tiles)]],
+        grid=prod(tiles),
+        threads=256,
+        code=binding.code,
+    )

@@ -1,0 +1,30 @@
+"""Every family of ops. Importing one enters its providers in the registry."""
+
+from cobia.cuda import libraries
+from cobia.cuda.ops import (  # noqa: F401
+    attention,
+    channel_norm,
+    conv,
+    creation,
+    elementwise,
+    grid,
+    indexing,
+    local_response,
+    losses,
+    norm,
+    pool,
+    products,
+    recurrent,
+    reduce,
+    scan,
+    softmax,
+)
+from cobia.cuda.tuning.candidates import Provider
+
+# A stored winner holds only for the versions of the libraries that it raced.
+LIBRARY_OF: dict[Provider, str] = {
+    attention.graphs.cudnn: libraries.CUDNN,
+    conv.graphs.cudnn: libraries.CUDNN,
+    products.cublaslt: libraries.CUBLASLT,
+    recurrent.library.cudnn: libraries.CUDNN,
+}

@@ -1,0 +1,230 @@
+"""Sampling on grids, and its two gradients."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from math import prod
+from typing import Any, NamedTuple
+
+from cobia.core import dispatch, dtypes
+from cobia.core.backend import Plan, Problem
+from cobia.core.layout import Shape, Spec, channels_last, image_order, inverse
+from cobia.core.op import Op
+from cobia.core.tensor import Tensor
+from cobia.cuda.plan.composite import composite
+from cobia.cuda.plan.kernel import THREADS, Constant, KernelPlan, ceil_div, divisors, power_of_two, run_length
+from cobia.cuda.tuning.candidates import Candidate, Provider, Refused, Task, providers
+from cobia.ops.conversion import Fill
+from cobia.ops.grid import TAPS, GridSample, GridSampleBackwardGrid, GridSampleBackwardInput, Sampler
+from cobia.ops.indexed import GatherBackward, Lookup
+
+_LINE_BYTES = 128
+_BYTES_IN_FLIGHT = 64  # For each thread.
+_SM_THREADS = 2048
+_WIDE_BLOCK = 1024
+_PLANES_BYTES = 128 << 10
+
+
+@dataclass(frozen=True)
+class _Corners(Op):
+    """From a grid to the pixels that each point reads, numbered through the batch, and their weights."""
+
+    sampler: Sampler
+    image: Shape
+
+    def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
+        (grid,) = inputs
+        shape = (*grid.shape[:-1], TAPS[self.sampler.mode] ** len(self.image))
+        return grid.fresh(shape, dtypes.int64), grid.fresh(shape, grid.dtype.accumulator)
+
+
+@providers.register
+def _(
+    op: GridSample | GridSampleBackwardGrid | GridSampleBackwardInput, problem: Problem
+) -> Sequence[Provider]:
+    is_flat = isinstance(op, GridSampleBackwardGrid) and op.sampler.mode == "nearest"
+    if is_flat or not all(spec.numel for spec in problem.operands):
+        return [zeros]
+    if isinstance(op, GridSample):
+        return [planes, sample]
+    return [slopes] if isinstance(op, GridSampleBackwardGrid) else [scatter]
+
+
+@providers.register
+def _(op: _Corners, problem: Problem) -> Sequence[Provider]:
+    return [corners]
+
+
+class _Walk(NamedTuple):
+    """What all the kernels share: `grid.cuh` explains it. `x` and `y` may be cotangents."""
+
+    sampler: Sampler
+    x: Spec
+    grid: Spec
+    y: Spec
+    team: int = 1
+    vector: int = 1
+
+    def in_teams(self, *, vectors: bool = True) -> _Walk:
+        """Channels-last, a team covers a cache line of channels. Otherwise neighbouring points do."""
+        if image_order(self.x, self.y)[-1] != 1:
+            return self
+        vector = min(run_length(spec, spec.shape, spec.strides, 1) for spec in (self.x, self.y))
+        vector = vector if vectors else 1
+        most = min(_LINE_BYTES // (vector * self.x.dtype.itemsize), self.x.shape[1] // vector, 32)
+        return self._replace(team=power_of_two(most + 1) // 2, vector=vector)
+
+    @property
+    def threads(self) -> int:
+        return prod(self.grid.shape[:-1]) * self.team
+
+    def splits(self, task: Task, batch: int = 1) -> int:
+        """Among how many teams to share a point's channels, so that few points still fill the GPU."""
+        turns = ceil_div(self.x.shape[1], self.team * self.vector * batch)
+        return min(turns, ceil_div(task.context.sm_count * _SM_THREADS, self.threads), 1 << 15)
+
+    def plan(
+        self,
+        task: Task,
+        file: str,
+        constants: Mapping[str, Constant] | None = None,
+        *,
+        dgrid: Spec | None = None,
+        threads: int | None = None,
+        splits: int = 1,
+        block: int = THREADS,
+        shared: int = 0,
+    ) -> Plan:
+        (mode, padding, align_corners), x, grid, y, team, vector = self
+        threads = threads or self.threads
+        strides = [x.strides, y.strides, grid.strides, (dgrid or grid).strides]
+        return KernelPlan(
+            task.context,
+            file,
+            task.problem.operands,
+            constants={
+                "T": y.dtype,
+                "Coordinate": grid.dtype,
+                "RANK": x.ndim - 2,
+                "TAPS": TAPS[mode],
+                "ZEROS": padding == "zeros",
+                "REFLECTS": padding == "reflection",
+                "ALIGNED": align_corners,
+                "TEAM": team,
+                "VEC": vector,
+                **(constants or {}),
+            },
+            params=[[threads, x.shape[1], divisors(grid.shape[:-1]), x.shape[2:], strides]],
+            grid=(ceil_div(threads, block), splits),
+            threads=block,
+            shared=shared,
+        )
+
+
+class _ClearingPlan(Plan):
+    name = "zeros"
+
+    def __init__(self, task: Task) -> None:
+        (out,) = task.problem.outputs
+        self._fill = task.plan_op(Fill("0", out), [], [out]) if out.numel else Plan()
+
+    def run(self, pointers: Sequence[int], workspace: int, stream: Any) -> None:
+        self._fill.run(pointers[-1:], 0, stream)
+
+
+def zeros(task: Task) -> Iterator[Candidate]:
+    yield Candidate("zeros", partial(_ClearingPlan, task))
+
+
+def planes(task: Task) -> Iterator[Candidate]:
+    """Shared memory serves a rough grid nearly as fast as a smooth one, which the caches cannot."""
+    op, (x, grid), (y,), _ = task.problem
+    assert isinstance(op, GridSample)
+    if not (x.is_contiguous and grid.is_contiguous and y.is_contiguous):
+        raise Refused("an operand is not contiguous")
+    (images, channels), pixels, points = x.shape[:2], prod(x.shape[2:]), prod(y.shape[2:])
+    fitting = min(_PLANES_BYTES, task.context.max_shared) // (pixels * x.dtype.itemsize)
+    if not fitting:
+        raise Refused("a plane does not fit in shared memory")
+    count = max(n for n in (1, 2, 3, 4) if n <= fitting and channels % n == 0)
+    blocks, shared = images * channels // count, count * pixels * x.dtype.itemsize
+    pays = blocks >= task.context.sm_count and points >= max(pixels // 2, 4 * _WIDE_BLOCK)
+
+    def build() -> Plan:
+        block = _WIDE_BLOCK if 2 * shared > _PLANES_BYTES else _WIDE_BLOCK // 2
+        constants = {"PLANES": count, "RUN": run_length(x, [blocks, count * pixels], [count * pixels, 1])}
+        walk = _Walk(op.sampler, x, grid, y)
+        return walk.plan(task, "grid_planes", constants, threads=blocks * block, block=block, shared=shared)
+
+    if task.thorough or (pays and count > 1):  # A lone plane must bear all the work on coordinates.
+        yield Candidate("grid_planes", build, last_resort=not pays)
+
+
+def sample(task: Task) -> Iterator[Candidate]:
+    op, (x, grid), (y,), _ = task.problem
+    assert isinstance(op, GridSample)
+    walk = _Walk(op.sampler, x, grid, y).in_teams()
+    run_bytes = TAPS[op.sampler.mode] ** (x.ndim - 2) * max(walk.vector * x.dtype.itemsize, 4)
+    most = min(_BYTES_IN_FLIGHT // run_bytes, 4)
+    batch = max((n for n in range(2, most + 1) if x.shape[1] % (n * walk.team * walk.vector) == 0), default=1)
+    splits = walk.splits(task, batch)
+    yield Candidate("grid_sample", partial(walk.plan, task, "grid_sample", {"BATCH": batch}, splits=splits))
+
+
+def slopes(task: Task) -> Iterator[Candidate]:
+    op, (x, grid, dy), (dgrid,), _ = task.problem
+    assert isinstance(op, GridSampleBackwardGrid)
+    walk = _Walk(op.sampler, x, grid, dy).in_teams()
+    yield Candidate("grid_slopes", partial(walk.plan, task, "grid_slopes", dgrid=dgrid))
+
+
+def scatter(task: Task) -> Iterator[Candidate]:
+    """Atomics are always the fastest. The others serve `deterministic`, with a workspace and without."""
+    yield Candidate("atomic", partial(_ScatterPlan, task, serial=False))
+    yield composite("by corners", task, partial(_scatter_by_corners, task.problem.op))._replace(
+        last_resort=True
+    )
+    yield Candidate("serial", partial(_ScatterPlan, task, serial=True), last_resort=True)
+
+
+class _ScatterPlan(Plan):
+    def __init__(self, task: Task, *, serial: bool) -> None:
+        op, (dy, grid), (dx,), _ = task.problem
+        assert isinstance(op, GridSampleBackwardInput)
+        self.name, self.deterministic = "serial" if serial else "atomic", serial
+        self._clear = _ClearingPlan(task)
+        walk = _Walk(op.sampler, dx, grid, dy)
+        if serial:
+            self._add = walk.plan(
+                task, "grid_scatter", {"SERIAL": True}, threads=prod(dx.shape[:2]), block=32
+            )
+        else:
+            walk = walk.in_teams(vectors=False)
+            self._add = walk.plan(task, "grid_scatter", {"SERIAL": False}, splits=walk.splits(task))
+
+    def run(self, pointers: Sequence[int], workspace: int, stream: Any) -> None:
+        self._clear.run(pointers, 0, stream)
+        self._add.run(pointers, 0, stream)
+
+
+def _scatter_by_corners(op: Op, dy: Tensor, grid: Tensor, dx: Tensor) -> None:
+    """Sampling is a weighted gather of rows of channels, and a gather's gradient can sort its shares."""
+    assert isinstance(op, GridSampleBackwardInput)
+    order, (batch, channels, *image) = channels_last(dx.ndim), dx.shape
+    pixels, weights = dispatch.apply_all(_Corners(op.sampler, op.image), [grid])
+    shares = weights[..., None] * dy.permute(order)[..., None, :]
+    outside = batch * prod(image)
+    table = dx.spec.fresh((outside + 1, *[1] * pixels.ndim, channels))
+    sums = dispatch.apply(
+        GatherBackward(Lookup((0,)), table, outside), shares, pixels[..., None].expand(shares.shape)
+    )
+    dx.copy_(sums[:outside].reshape(batch, *image, channels).permute(inverse(order)))
+
+
+def corners(task: Task) -> Iterator[Candidate]:
+    op, (grid,), _, _ = task.problem
+    assert isinstance(op, _Corners)
+    x = grid.fresh((grid.shape[0], 1, *op.image))
+    yield Candidate("grid_corners", partial(_Walk(op.sampler, x, grid, x).plan, task, "grid_corners"))

@@ -1,0 +1,69 @@
+"""Local response normalisation and its gradient."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterator, Sequence
+from functools import partial
+from math import prod
+
+from cobia.core.backend import Plan, Problem
+from cobia.core.layout import collapse
+from cobia.cuda.plan.kernel import THREADS, KernelPlan, ceil_div, divisors, run_length
+from cobia.cuda.tuning.candidates import Candidate, Provider, Task, providers
+from cobia.ops.local_response import LocalResponse, LocalResponseBackward
+
+_LONGEST_HELD = 16  # Channels in a window.
+_RUNS = (16, 8, 32)  # Channels a thread. More share more of their windows, and fewer fill the GPU sooner.
+
+
+@providers.register
+def _(op: LocalResponse | LocalResponseBackward, problem: Problem) -> Sequence[Provider]:
+    return [local_response]
+
+
+def local_response(task: Task) -> Iterator[Candidate]:
+    op = task.problem.op
+    norm = op.norm if isinstance(op, LocalResponseBackward) else op
+    assert isinstance(norm, LocalResponse)
+    held = sum(norm.reach(task.problem.inputs[0].shape[1])) < _LONGEST_HELD
+    for run in _RUNS[: None if task.thorough else 1] if held else (1,):
+        yield Candidate(name := f"local_response of {run} channels", partial(_plan, task, name, norm, run))
+
+
+def _plan(task: Task, name: str, norm: LocalResponse, run: int) -> Plan:
+    op, specs = task.problem.op, task.problem.operands
+    out = specs[-1]
+    channels = out.shape[1]
+    before, after = norm.reach(channels)
+    length = min(run, *(run_length(spec, spec.shape, spec.strides, 1) for spec in specs))
+
+    # Threads follow the order of the output in memory.
+    place = out.order.index(1)
+    (outer, outer_strides), (inner, inner_strides) = (
+        collapse([out.shape[dim] for dim in dims], [[spec.strides[dim] for dim in dims] for spec in specs])
+        for dims in (out.order[:place], out.order[place + 1 :])
+    )
+    sizes, steps = [*outer, ceil_div(channels, run), *inner], [spec.strides[1] for spec in specs]
+    strides = [[*a, step * run, *b] for a, step, b in zip(outer_strides, steps, inner_strides, strict=True)]
+    numbers = struct.pack("3d", norm.k, norm.alpha / norm.size, norm.beta)
+    return KernelPlan(
+        task.context,
+        "local_response",
+        specs,
+        constants={
+            "T": out.dtype,
+            "GRADIENT": op is not norm,
+            "BEFORE": before,
+            "AFTER": after,
+            "HELD": run > 1,
+            "RUN": run,
+            "VEC": length,
+            "RANK": len(sizes),
+            "AXIS": len(outer),
+            "QUICK": out.dtype.itemsize == 2 and norm.k > 0 and norm.alpha >= 0,
+        },
+        params=[[numbers, prod(sizes), channels, divisors(sizes), strides, steps]],
+        grid=ceil_div(prod(sizes), THREADS),
+        name=name,
+    )

@@ -1,0 +1,141 @@
+"""Pooling and its gradient: tiles in registers for small windows, and a general kernel for the rest."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from math import prod
+from typing import NamedTuple
+
+from cobia.core import dispatch, dtypes
+from cobia.core.backend import Plan, Problem
+from cobia.core.layout import Spec, image_order
+from cobia.cuda.ops.stencil import Shapes, Tiling, Window, as_volume, tilings
+from cobia.cuda.plan.composite import composite
+from cobia.cuda.plan.kernel import THREADS, KernelPlan, ceil_div, divisors, run_length
+from cobia.cuda.tuning.candidates import Candidate, Provider, Refused, Task, providers
+from cobia.ops.pool import Adaptive, AvgPool, MaxPool, Pool, PoolBackward, Sliding
+from cobia.ops.reduce import Reduce
+
+_FORWARD = Shapes(channels_last=[(8, 2, 2), (8, 1, 2), (8, 1, 1)], planar=[(1, 2, 8), (1, 2, 4), (1, 1, 4)])
+_BACKWARD = Shapes(channels_last=[(8, 1, 1), (8, 2, 4), (4, 2, 4)], planar=[(1, 2, 8), (1, 4, 8), (1, 2, 16)])
+_MOST_TAPS = 64  # Larger windows have enough work for a thread in one result.
+
+
+@providers.register
+def _(op: Pool | PoolBackward, problem: Problem) -> Sequence[Provider]:
+    return [tiles, as_reduction, general] if all(spec.numel for spec in problem.operands) else [general]
+
+
+class _Operands(NamedTuple):
+    pool: Pool
+    backward: bool
+    x: Spec  # Or their cotangents.
+    y: Spec
+    marks: tuple[Spec, ...]  # One or none.
+
+
+def _operands_of(problem: Problem) -> _Operands:
+    op, inputs, outputs, _ = problem
+    if isinstance(op, PoolBackward):
+        return _Operands(op.pool, True, outputs[0], inputs[0], inputs[1:])
+    assert isinstance(op, Pool)
+    return _Operands(op, False, inputs[0], outputs[0], outputs[1:])
+
+
+def tiles(task: Task) -> Iterator[Candidate]:
+    pool, backward, x, y, marks = _operands_of(task.problem)
+    windows = [window for window in pool.windows if isinstance(window, Sliding)]
+    if len(windows) < len(pool.windows) or prod(window.kernel for window in windows) > _MOST_TAPS:
+        raise Refused("the windows are adaptive or large")
+    if marks and marks[0].dtype is not dtypes.uint8:
+        raise Refused("it gives no indices")
+    window = Window.of(*list(zip(*windows, strict=True))[:4])
+    divisor = _common_divisor(pool, windows, x, y) if isinstance(pool, AvgPool) else 1
+    if backward:
+        options = tilings(window, [y, *marks], [x], _BACKWARD, backward=True)
+    else:
+        options = tilings(window, [x], [y, *marks], _FORWARD)
+    fitting = [tiling for tiling in options if tiling.fits]
+    if not fitting:
+        raise Refused("the window does not fit in registers")
+    for tiling in fitting:
+        name = f"pool_tiles {tiling.name}"
+        yield Candidate(name, partial(_tiles_plan, task, tiling, divisor, name))
+
+
+def _common_divisor(pool: AvgPool, windows: Sequence[Sliding], x: Spec, y: Spec) -> int:
+    for window, size, count in zip(windows, x.shape[2:], y.shape[2:], strict=True):
+        overhangs = (count - 1) * window.stride + window.kernel > size + 2 * window.padding
+        if pool.divisor is None and (overhangs or (window.padding and not pool.count_padding)):
+            raise Refused("the windows at the edges have divisors of their own")
+    return pool.divisor or prod(window.kernel for window in windows)
+
+
+def _tiles_plan(task: Task, tiling: Tiling, divisor: int, name: str) -> Plan:
+    pool, _, _, y, marks = _operands_of(task.problem)
+    stencil, across, along = tiling.launch()
+    strides = [spec.strides for spec in (tiling.inputs[0], tiling.results[0], as_volume((*marks, y)[0]))]
+    kind = {"MAX": isinstance(pool, MaxPool), "MARKS": bool(marks)}
+    return KernelPlan(
+        task.context,
+        "pool_tiles",
+        task.problem.operands,
+        constants={**tiling.constants(unrolled=tiling.rows <= 12), **kind},
+        params=[[stencil, divisor, strides]],
+        grid=across * along,
+        threads=tiling.threads,
+        name=name,
+    )
+
+
+def as_reduction(task: Task) -> Iterator[Candidate]:
+    """A maximum over the whole image, which many threads can share."""
+    pool, backward, x, _, marks = _operands_of(task.problem)
+    pairs = zip(pool.windows, x.shape[2:], strict=True)
+    whole = all(window == Adaptive(1) or (window[0], *window[2:4]) == (size, 0, 1) for window, size in pairs)
+    if whole and isinstance(pool, MaxPool) and not backward and not marks:
+        op = Reduce("amax", tuple(range(2, x.ndim)), x.dtype)
+        yield composite("as reduction", task, lambda x, y: dispatch.write(op, [x], y))
+
+
+def general(task: Task) -> Iterator[Candidate]:
+    file = "pool_backward" if isinstance(task.problem.op, PoolBackward) else "pool"
+    yield Candidate(file, partial(_general_plan, task, file))
+
+
+def _general_plan(task: Task, file: str) -> Plan:
+    pool, backward, x, y, marks = _operands_of(task.problem)
+    result = task.problem.outputs[0]
+    order = image_order(result, x, y)
+    # Marks of 8 bytes take several accesses to a run.
+    lengths = [
+        run_length(spec._replace(dtype=x.dtype), spec.shape, spec.strides, 1) for spec in (x, y, *marks)
+    ]
+    length = min(lengths) if order[-1] == 1 else 1
+    sizes = [result.shape[dim] // (length if dim == 1 else 1) for dim in order]
+    windows = [window if isinstance(window, Sliding) else Sliding(0, 0) for window in pool.windows]
+    size, stride, padding, dilation, _ = zip(*windows, strict=True)
+    divisor = pool.divisor if isinstance(pool, AvgPool) else None
+    strides = [x.strides, y.strides, (*marks, y)[0].strides if backward else ()]
+    return KernelPlan(
+        task.context,
+        file,
+        task.problem.operands,
+        constants={
+            "T": x.dtype,
+            "Mark": marks[0].dtype if marks else dtypes.int64,
+            "RANK": len(windows),
+            "SIZE": size,
+            "STRIDE": stride,
+            "PADDING": padding,
+            "DILATION": dilation,
+            "CHANNELS_LAST": order[-1] == 1,
+            "VEC": length,
+            "MAX": isinstance(pool, MaxPool),
+            "MARKS": bool(marks),
+            "COUNT_PADDING": isinstance(pool, AvgPool) and pool.count_padding,
+        },
+        params=[[prod(sizes), divisor or 0, divisors(sizes), x.shape[2:], y.shape[2:], strides]],
+        grid=ceil_div(prod(sizes), THREADS),
+    )

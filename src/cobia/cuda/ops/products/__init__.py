@@ -1,0 +1,180 @@
+"""Matrix products: cuBLASLt's algorithms, and our own kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from math import prod
+from typing import TYPE_CHECKING, Any
+
+from cobia.core.backend import Plan, Problem
+from cobia.core.errors import ArgumentError
+from cobia.core.layout import Spec, collapse
+from cobia.core.tensor import Tensor
+from cobia.cuda import libraries
+from cobia.cuda.ops.products import gemv
+from cobia.cuda.ops.program import bind_epilogue, epilogue_operands
+from cobia.cuda.plan.composite import composite, is_packed, packed, unfused, write_by_way_of
+from cobia.cuda.plan.kernel import KernelPlan, ceil_div, divisors
+from cobia.cuda.tuning.candidates import Candidate, LibraryPlan, Provider, Refused, Task, providers
+from cobia.ops.products import Matmul
+
+if TYPE_CHECKING:
+    from cobia.cuda.libraries.cublaslt.gemm import Algorithm, Gemm
+
+TILE = 64  # As in gemm.cuh.
+SMALL_PRODUCT = 1 << 24  # Multiplications, up to which launches cost more than the lack of tensor cores.
+_WORKSPACE = 32 << 20  # What NVIDIA advises for Hopper.
+
+
+@providers.register
+def _(op: Matmul, problem: Problem) -> Sequence[Provider]:
+    if not problem.inputs[0].dtype.is_floating_point or not problem.inputs[0].numel:
+        return [tiled]
+    rows = _matrices(problem)[0].shape[-2]
+    if rows > gemv.MOST_ROWS:
+        return [cublaslt, unfused, repacked, tiled]
+    # From three rows on, tensor cores begin to tell.
+    return [*([few_rows, cublaslt] if rows < 3 else [cublaslt, few_rows]), unfused, repacked, tiled]
+
+
+def few_rows(task: Task) -> Iterator[Candidate]:
+    matrices = _matrices(task.problem)
+    if matrices[-1].shape[:-2] != (1,):
+        raise Refused("it takes no batches")
+    return gemv.candidates(task, matrices)
+
+
+def _matrices(problem: Problem) -> list[Spec]:
+    """All operands as (batch..., rows, columns), with as few batch dimensions as their strides allow."""
+    *batch, m, n = problem.outputs[0].shape
+    a, b = (spec.broadcast((*batch, *spec.shape[-2:])) for spec in problem.inputs[:2])
+    specs = [a, b, *epilogue_operands(problem)]
+    # If all matrices share b, their rows may be one tall matrix.
+    steps = [(*spec.strides[:-2], 0 if index == 1 else spec.strides[-2]) for index, spec in enumerate(specs)]
+    sizes, strides = collapse((*batch, m), steps)
+    if len(sizes) == 1 and not strides[1][0]:
+        tall = [
+            spec.view((1, sizes[0], spec.shape[-1]), (0, *row, spec.strides[-1]))
+            for spec, row in zip(specs, strides, strict=True)
+        ]
+        return [tall[0], b.view((1, b.shape[-2], n), (0, *b.strides[-2:])), *tall[2:]]
+    sizes, strides = collapse(batch, [spec.strides[:-2] for spec in specs])
+    return [
+        spec.view((*sizes, *spec.shape[-2:]), (*outer, *spec.strides[-2:]))
+        for spec, outer in zip(specs, strides, strict=True)
+    ]
+
+
+class GemmPlan(LibraryPlan):
+    def __init__(self, gemm: Gemm, algorithm: Algorithm, bias: int | None, addend: int | None) -> None:
+        self.name = f"cuBLASLt {algorithm.name}"
+        self.workspace = algorithm.workspace
+        self.deterministic = algorithm.deterministic
+        self._gemm, self._algorithm = gemm, algorithm
+        self._bias, self._addend = bias, addend  # Their positions among the operands.
+
+    def run(self, pointers: Sequence[int], workspace: int, stream: Any) -> None:
+        bias = pointers[self._bias] if self._bias else 0
+        addend = pointers[self._addend] if self._addend else 0
+        self._gemm.run(
+            self._algorithm, pointers[0], pointers[1], pointers[-1], bias, addend, workspace, stream
+        )
+
+    def recipe(self) -> str:
+        return self._algorithm.serialize()
+
+
+def _gemm(task: Task) -> tuple[Gemm, int | None, int | None]:
+    from cobia.cuda.libraries.cublaslt.gemm import Gemm
+
+    libraries.require(libraries.CUBLASLT, task.context)
+    pattern = libraries.epilogue_pattern(task.problem, ("relu", "gelu_tanh"))
+    specs = _matrices(task.problem)
+    a, b, d = specs[0], specs[1], specs[-1]
+    if d.ndim > 3:
+        raise Refused("the batch dimensions do not merge into one")
+    roles: dict[str, Any] = {}
+    positions: dict[str, int] = {}
+    for position in reversed(pattern.addends):
+        spec = specs[position]
+        role = "bias" if spec.moving_dims in ([1], [2]) and "bias" not in roles else "addend"
+        if role in roles:
+            raise Refused("it adds one bias and one matrix at most")
+        if role == "bias":
+            spec = spec.permute((2,) if spec.moving_dims == [2] else (1, 0))
+            spec = spec.view((spec.shape[0], 1)[: spec.ndim], spec.strides)
+        roles[role], positions[role] = spec, position
+    options = task.problem.options
+    roles |= {"tf32": options.tf32, "sum_in_16_bits": options.sum_in_16_bits}
+    try:
+        gemm = Gemm(a, b, d, **roles, activation=pattern.activation, ordinal=task.context.ordinal)
+    except ArgumentError as error:
+        raise Refused(str(error)) from None
+    return gemm, positions.get("bias"), positions.get("addend")
+
+
+def cublaslt(task: Task) -> Iterator[Candidate]:
+    gemm, bias, addend = _gemm(task)
+    limit = task.problem.options.workspace_limit
+    if task.recipe:
+        algorithms = [gemm.algorithm(task.recipe[1])]
+    else:
+        algorithms = gemm.algorithms(
+            _WORKSPACE if limit is None else min(limit, _WORKSPACE), 16 if task.thorough else 4
+        )
+    if not algorithms:
+        raise Refused("it has no algorithm for these operands")
+    for algorithm in algorithms:
+        yield Candidate(f"cuBLASLt {algorithm.name}", partial(GemmPlan, gemm, algorithm, bias, addend))
+
+
+def repacked(task: Task) -> Iterator[Candidate]:
+    """Copies what cuBLASLt cannot address, or only slowly."""
+    problem = task.problem
+    (out,) = problem.outputs
+    if all(map(_suits, (*problem.inputs[:2], out))) and _matrices(problem)[0].ndim == 3:
+        return
+    libraries.require(libraries.CUBLASLT, task.context)
+
+    def body(a: Tensor, b: Tensor, *rest: Tensor) -> None:
+        batch = out.shape[:-2]
+        a, b = (x if prod(x.shape[:-2]) == 1 else x.expand(*batch, *x.shape[-2:]) for x in (a, b))
+        operands = [x if _suits(x.spec) else packed(x, range(x.ndim)) for x in (a, b)]
+        if [x.spec for x in operands] == list(problem.inputs[:2]) and is_packed(out, range(out.ndim)):
+            raise Refused("it is the epilogue's operands that are in the way")
+        write_by_way_of(range(out.ndim), problem.op, [*operands, *rest[:-1]], rest[-1])
+
+    yield composite("repacked", task, body)
+
+
+def _suits(spec: Spec) -> bool:
+    dims = list(range(spec.ndim))
+    return is_packed(spec, dims) or is_packed(spec, [*dims[:-2], dims[-1], dims[-2]])
+
+
+def tiled(task: Task) -> Iterator[Candidate]:
+    size = task.problem.outputs[0].numel * task.problem.inputs[0].shape[-1]
+    yield Candidate("matmul", partial(_tiled, task), last_resort=size > SMALL_PRODUCT)
+
+
+def _tiled(task: Task) -> Plan:
+    a, b, *rest = _matrices(task.problem)
+    *batch, m, n = rest[-1].shape
+    tiles = [*batch, ceil_div(m, TILE), ceil_div(n, TILE)]
+    epilogue = bind_epilogue(task.problem, rest)
+    return KernelPlan(
+        task.context,
+        "matmul",
+        task.problem.operands,
+        constants={
+            **epilogue.constants,
+            "T": a.dtype,
+            "A_ALONG_K": abs(a.strides[-1]) <= abs(a.strides[-2]),
+            "B_ALONG_K": abs(b.strides[-2]) <= abs(b.strides[-1]),
+            "OUT_ALONG_N": abs(rest[-1].strides[-1]) <= abs(rest[-1].strides[-2]),
+        },
+        params=[epilogue.params, [m, n, a.shape[-1], divisors(tiles), a.strides, b.strides]],
+        grid=prod(tiles),
+        code=epilogue.code,
+    )

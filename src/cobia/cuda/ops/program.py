@@ -1,0 +1,111 @@
+"""Elementwise programs as CUDA source, and their operands as `program.cuh` wants them."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Sequence
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cobia.core.backend import Problem
+from cobia.core.dtypes import DType, float32
+from cobia.core.layout import Spec
+from cobia.cuda.plan.kernel import Constant, run_length
+from cobia.ops import fused
+from cobia.ops.program import Builder, Program, parse
+
+
+class Binding(NamedTuple):
+    """What a program adds to a `KernelPlan`."""
+
+    constants: dict[str, Constant]
+    params: list[Any]  # The rest of its `Operands`, after the addresses.
+    code: str
+
+
+def bind(
+    program: Program, access: Sequence[str], strides: Sequence[Sequence[int]], *, given: int = 0
+) -> Binding:
+    """`access` and `strides` have one entry an array. With `given` = 1, input 0 is the kernel's result."""
+    with np.errstate(over="ignore"):
+        numbers = [
+            np.array(parse(node.text), node.dtype.numpy).tobytes().ljust(8, b"\0")
+            for node in program.nodes
+            if node.function == "number"
+        ]
+    constants: dict[str, Constant] = {
+        "OPERANDS": len(access),
+        "NUMBERS": len(numbers),
+        "SITE_RANK": len(strides[0]),
+        "ACCESS": access,
+    }
+    first_output = len(access) - len(program.results)
+    return Binding(
+        constants, [numbers or [struct.pack("q", 0)], strides], _source(program, given, first_output)
+    )
+
+
+def access_of(spec: Spec, shape: Sequence[int], strides: Sequence[int], length: int) -> str:
+    """How runs of `length` along the last dimension lie. They must not cross the end of a row."""
+    if strides[-1] == 0:
+        return "SPLAT"
+    return (
+        "VECTOR" if run_length(spec, shape, strides) >= min(length, 16 // spec.dtype.itemsize) else "STRIDED"
+    )
+
+
+def epilogue_operands(problem: Problem) -> list[Spec]:
+    """The further inputs of a problem's epilogue, broadcast, and then its output."""
+    (out,) = problem.outputs
+    return [*(spec.broadcast(out.shape) for spec in fused.split(problem.op, problem.inputs).extras), out]
+
+
+def bind_epilogue(problem: Problem, operands: Sequence[Spec], length: int = 1) -> Binding:
+    """`operands` are views of `epilogue_operands` by the kernel's coordinates, with runs along the last."""
+    program = fused.split(problem.op, problem.inputs).epilogue or _identity(operands[-1].dtype)
+    access = [
+        access_of(spec, spec.shape, spec.strides, length) if length > 1 else "STRIDED" for spec in operands
+    ]
+    return bind(program, access, [spec.strides for spec in operands], given=1)
+
+
+@cache
+def _identity(dtype: DType) -> Program:
+    builder = Builder()
+    return builder.finish([builder.input(0, dtype)])
+
+
+@lru_cache(maxsize=1024)
+def _source(program: Program, given: int, first_output: int) -> str:
+    before, body, after = [], [], []
+    numbers = 0
+    arrays = [node.dtype for node in program.nodes if node.function == "input"] + list(program.dtypes)
+    rough = all(dtype.itemsize == 2 for dtype in arrays)
+    for index, node in enumerate(program.nodes):
+        if node.function == "input":
+            operand = int(node.text) - given
+            source = "site.result" if operand < 0 else f"site.template load<{operand}, {node.dtype}>()"
+            before.append(f"const auto in{index} = {source};")
+            value = f"in{index}[i]"
+        elif node.function == "number":
+            value = f"site.operands.numbers[{numbers}].as_{node.dtype}"
+            numbers += 1
+        elif node.function == "literal":
+            value = f"{node.dtype}({node.text.lower().replace('inf', 'infinity<double>()')})"
+        else:
+            name = f"cast<{node.dtype}>" if node.function == "cast" else node.function
+            if name == "expm1" and rough and node.dtype is float32:
+                name = "rough_expm1"
+            value = f"fn::{name}({', '.join(f'v{arg}' for arg in node.args)})"
+        body.append(f"  const auto v{index} = {value};")
+    for operand, result in enumerate(program.results, first_output):
+        node = program.nodes[result]
+        if node.function == "cast" and program.nodes[node.args[0]].dtype is node.dtype.accumulator:
+            result = node.args[0]  # The store rounds it, two at a time.
+        before.append(f"Pack<Wide<{node.dtype}>, Site::WIDTH> out{operand};")
+        body.append(f"  out{operand}[i] = v{result};")
+        after.append(f"site.template store<{operand}, {node.dtype}>(out{operand});")
+    lines = [*before, "#pragma unroll", "for (int i = 0; i < Site::WIDTH; ++i) {", *body, "}", *after]
+    return "\n  ".join(["template <class Site>\nINLINE void program(const Site& site) {", *lines]) + "\n}\n"

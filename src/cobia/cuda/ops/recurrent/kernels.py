@@ -1,0 +1,91 @@
+"""Our own kernels for the steps of a recurrent layer. `recurrence.cuh` explains their stages and teams."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from math import gcd
+from typing import Any, NamedTuple
+
+from cobia.core.backend import Plan
+from cobia.core.layout import MAX_ALIGN
+from cobia.cuda.plan.kernel import KernelPlan, ceil_div, power_of_two
+from cobia.cuda.tuning.candidates import Candidate, Task
+from cobia.ops.recurrence import GATES, Recurrence, RecurrenceBackward
+
+_CELLS = ("relu", "tanh", "lstm", "gru")  # As the kernels number them.
+_FORWARD = "gates weight_hh bias_hh weight_hr h0 c0 lengths y hn cn unprojected before kept"
+_BACKWARD = "d_y d_hn d_cn weight_hh weight_hr kept before lengths d_gates d_recurrent d_h d_h0 d_c0"
+
+# An SM reads about this many bytes of weights in the time that one more launch takes.
+_BYTES_OF_A_LAUNCH = 256 << 10
+
+
+class _Tiling(NamedTuple):
+    stepwise: bool
+    rows: int
+    threads: int
+
+
+class _Stages(Plan):
+    def __init__(self, name: str, kernel: KernelPlan, places: Sequence[int | None], launches: int) -> None:
+        self.name, self._kernel, self._places, self._launches = name, kernel, places, launches
+
+    def run(self, pointers: Sequence[int], workspace: int, stream: Any) -> None:
+        addresses = [0 if place is None else pointers[place] for place in self._places]
+        for stage in range(self._launches):  # It goes as an address, since only those vary between launches.
+            self._kernel.run([*addresses, stage], 0, stream)
+
+
+def own_kernels(task: Task) -> Iterator[Candidate]:
+    op = task.problem.op
+    assert isinstance(op, Recurrence | RecurrenceBackward)
+    tilings = {
+        "one launch, a block a sequence": _Tiling(False, 1, 512),
+        "a launch a step": _Tiling(True, 4, 128),
+    }
+    nbytes = task.problem.inputs[op.roles.index("weight_hh")].nbytes // op.layer.directions
+    for name in reversed(tilings) if nbytes > _BYTES_OF_A_LAUNCH else tilings:
+        yield Candidate(name, partial(_plan, task, op, name, tilings[name]))
+
+
+def _plan(task: Task, op: Recurrence | RecurrenceBackward, name: str, tiling: _Tiling) -> Plan:
+    layer, operands, forward = op.layer, task.problem.operands, isinstance(op, Recurrence)
+    (steps, batch, *_), dtype = operands[0].shape, operands[0].dtype
+    length = gcd(layer.hidden, layer.width, MAX_ALIGN // dtype.itemsize)
+    units, size = (layer.hidden, layer.width) if forward else (layer.width, GATES[layer.cell] * layer.hidden)
+    team = min(power_of_two(size // length), 32)
+    if not tiling.stepwise:  # All units at once if they fit, but no load of less than a sector.
+        team = min(team, max(tiling.threads // power_of_two(units), 2))
+    team = max(team, tiling.rows)
+    threads = min(tiling.threads, max(power_of_two(units * team), 32))
+    tiles = min(ceil_div(layer.hidden * team, threads), 65535) if tiling.stepwise else 1
+    places = [
+        op.roles.index(role) if role in op.roles else None
+        for role in (_FORWARD if forward else _BACKWARD).split()
+    ]
+    kernel = KernelPlan(
+        task.context,
+        "recurrence" if forward else "recurrence_backward",
+        [operands[place or 0] for place in [*places, None]],
+        constants={
+            "T": dtype,
+            "CELL": _CELLS.index(layer.cell),
+            "HIDDEN": layer.hidden,
+            "WIDTH": layer.width,
+            "DIRECTIONS": layer.directions,
+            "BIAS": forward and layer.bias,
+            "PROJECTS": bool(layer.projection),
+            "LENGTHS": op.lengths,
+            "KEEPS": isinstance(op, Recurrence) and op.keeps,
+            "STEPWISE": tiling.stepwise,
+            "ROWS": tiling.rows,
+            "TEAM": team,
+            "VEC": length,
+        },
+        params=[[steps, batch]],
+        grid=(ceil_div(batch, tiling.rows), tiles, layer.directions),
+        threads=threads,
+    )
+    stages = steps * (2 if layer.projection else 1) + (not forward)
+    return _Stages(name, kernel, places, stages if tiling.stepwise else 1)

@@ -1,0 +1,191 @@
+"""Whole recurrent layers through cuDNN."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import lru_cache, partial
+from math import prod
+from typing import TYPE_CHECKING, Any
+
+from cobia.core import dtypes
+from cobia.core.backend import Plan, Problem
+from cobia.core.errors import CudaError
+from cobia.core.layout import Spec
+from cobia.core.options import Options
+from cobia.cuda import libraries
+from cobia.cuda.tuning.candidates import Candidate, Refused, Task
+from cobia.driver import memory
+from cobia.driver.allocator import ALIGNMENT, allocator_for
+from cobia.driver.context import Context, get_context
+from cobia.driver.streams import current_stream, outside_capture
+from cobia.ops.recurrence import GATES, Join, Layer
+from cobia.ops.recurrent_library import Terms, WholeLayer, WholeLayerBackward
+
+if TYPE_CHECKING:
+    from cobia.cudnn.rnn import Network
+
+STANDARD, PERSISTENT, SMALL = "standard", "persist_static", "persist_static_small_h"
+
+
+class _Forward(Plan):
+    def __init__(self, network: Network, problem: Problem, context: Context) -> None:
+        self.name, self._network = f"cuDNN {network.algorithm}", network
+        self.workspace = network.workspace
+
+    def run(self, pointers: Sequence[int], workspace: int, stream: Any) -> None:
+        if self._network.has_cell:
+            x, weights, h0, c0, y, hn, cn, *reserve = pointers
+        else:
+            (x, weights, h0, y, hn, *reserve), c0, cn = pointers, 0, 0
+        self._network.forward(stream.handle, x, weights, (h0, c0), y, (hn, cn), workspace, *reserve)
+
+
+class _Backward(Plan):
+    def __init__(self, network: Network, problem: Problem, context: Context) -> None:
+        self.name, self._network, self._context = f"cuDNN {network.algorithm}", network, context
+        self._inputs = len(problem.inputs)
+        self._copy = network.workspace + -network.workspace % ALIGNMENT
+        self.workspace = self._copy + network.reserve
+
+    def run(self, pointers: Sequence[int], workspace: int, stream: Any) -> None:
+        network, inputs, outputs = self._network, pointers[: self._inputs], pointers[self._inputs :]
+        if network.has_cell:
+            (x, weights, h0, c0, y, reserve, d_y, d_hn, d_cn), (d_x, d_h0, d_c0, *rest) = inputs, outputs
+        else:
+            (x, weights, h0, y, reserve, d_y, d_hn), (d_x, d_h0, *rest) = inputs, outputs
+            c0 = d_cn = d_c0 = 0
+        # cuDNN overwrites the reserve, and a pullback may be called again.
+        copy = workspace + self._copy
+        memory.copy_on_device(self._context, copy, reserve, network.reserve, stream)
+        network.backward_data(
+            stream.handle, weights, (h0, c0), y, d_y, (d_hn, d_cn), d_x, (d_h0, d_c0), workspace, copy
+        )
+        for d_weights in rest:
+            memory.fill(self._context, d_weights, 0, network.weight_space, stream)
+            network.add_weight_gradients(stream.handle, x, h0, y, d_weights, workspace, copy)
+
+
+def cudnn(task: Task) -> Iterator[Candidate]:
+    libraries.require(libraries.CUDNN, task.context)
+    problem, context = task.problem, task.context
+    op, x = problem.op, problem.inputs[0]
+    assert isinstance(op, WholeLayer | WholeLayerBackward)
+
+    def pinned() -> Plan:  # `find_terms` has tried it.
+        network = _network(op.layer, x, op.terms.algorithm, op.terms.tf32, context, training=True)
+        return (_Forward if isinstance(op, WholeLayer) else _Backward)(network, problem, context)
+
+    def build(algorithm: str) -> Plan:
+        network = _network(op.layer, x, algorithm, problem.options.tf32, context, training=False)
+        if weight_layout(op.layer, network) != op.terms.weights:
+            raise Refused("it lays the weights out in another way")
+        return _tried(_Forward(network, problem, context), problem, context)
+
+    if isinstance(op, WholeLayerBackward) or op.keeps:
+        yield Candidate(f"cuDNN {op.terms.algorithm}", pinned)
+        return
+    algorithms = _likely_algorithms(op.layer, x, problem.options, context)
+    if task.thorough and _may_persist(op.layer, x, problem.options) and PERSISTENT not in algorithms:
+        algorithms.append(PERSISTENT)
+    for algorithm in algorithms:
+        yield Candidate(f"cuDNN {algorithm}", partial(build, algorithm))
+
+
+@lru_cache(maxsize=1024)
+def find_terms(layer: Layer, x: Spec, options: Options, training: bool) -> Terms | None:
+    """No other candidate can stand in for a pass that needs the reserve, so both are tried here."""
+    context = get_context(x.device.ordinal)
+    widest = max(layer.inputs, layer.directions * GATES[layer.cell] * layer.hidden)
+    # A layer in parts needs no workspace, and has 64-bit offsets.
+    if options.workspace_limit is not None or prod(x.shape[:2]) * widest >= 2**30:
+        return None
+    if layer.projection >= layer.hidden or libraries.status(libraries.CUDNN, context).fault:
+        return None
+    with context, outside_capture(context):
+        for algorithm in _likely_algorithms(layer, x, options, context) if training else [STANDARD]:
+            with suppress(Refused, CudaError):
+                network = _network(layer, x, algorithm, options.tf32, context, training=training)
+                terms = Terms(weight_layout(layer, network), algorithm, options.tf32, network.reserve)
+                if training:
+                    _try_both_passes(WholeLayer(layer, terms, keeps=True), network, x, options, context)
+                return terms
+    return None
+
+
+def _may_persist(layer: Layer, x: Spec, options: Options) -> bool:
+    """In float32 the persistent algorithms keep only five digits of an LSTM's results."""
+    suits = x.dtype is dtypes.float16 or (x.dtype is dtypes.float32 and options.tf32)
+    return suits and not layer.projection and x.shape[1] <= 128
+
+
+def _likely_algorithms(layer: Layer, x: Spec, options: Options, context: Context) -> list[str]:
+    """The persistent ones keep the weights in registers, and are quick where those fit and tile evenly."""
+    batch, gated = x.shape[1], GATES[layer.cell] > 1
+    if not _may_persist(layer, x, options):
+        return [STANDARD]
+    if layer.hidden <= (128 if gated else 256):
+        return [SMALL, STANDARD]
+    tiles = layer.hidden % 128 == layer.inputs % 128 == 0 and layer.hidden <= 1024 and layer.directions == 1
+    suits = batch % 8 == 0 if x.dtype is dtypes.float16 else batch <= 8
+    if tiles and suits and layer.cell != "gru" and context.sm_count >= 98:
+        return [PERSISTENT, STANDARD]
+    return [STANDARD]
+
+
+def _network(
+    layer: Layer, x: Spec, algorithm: str, tf32: bool, context: Context, *, training: bool
+) -> Network:
+    from cobia.cudnn.handle import handle_for
+    from cobia.cudnn.rnn import Network, Sizes
+
+    sizes = Sizes(x.shape[0], x.shape[1], layer.inputs, layer.hidden, layer.width, layer.directions)
+    handle = handle_for(context.ordinal)
+    return Network(handle, layer.cell, sizes, x.dtype, algorithm, tf32=tf32, training=training)
+
+
+def weight_layout(layer: Layer, network: Network) -> Join:
+    """cuDNN has PyTorch's order of gates, but gives a place for each. Absent biases stay zero."""
+    gates, itemsize = GATES[layer.cell], network.dtype.itemsize
+    offsets = []
+    for direction in range(layer.directions):
+        for name, shape in layer.shapes.items():
+            first, count = {"ih": (0, gates), "hh": (gates, gates), "hr": (2 * gates, 1)}[name[-2:]]
+            places = [network.offset(direction, first + gate, bias="bias" in name) for gate in range(count)]
+            if places != [places[0] + gate * prod(shape) // count * itemsize for gate in range(count)]:
+                raise Refused(f"the gates of {name} are not side by side")
+            offsets.append(places[0] // itemsize)
+    return Join(tuple(offsets), network.weight_space // itemsize)
+
+
+def _try_both_passes(op: WholeLayer, network: Network, x: Spec, options: Options, context: Context) -> None:
+    layer = op.layer
+    sizes = (layer.width, layer.hidden)[: 1 + network.has_cell]
+    states = [x.fresh((layer.directions, x.shape[1], size)) for size in sizes]
+    inputs = (x, x.fresh((op.terms.weights.size,)), *states)
+    y, *_, reserve = outputs = op.infer(*inputs)
+    forward = Problem(op, inputs, outputs, options)
+    back, inputs = WholeLayerBackward(layer, op.terms, for_weights=True), (*inputs, y, reserve, y, *states)
+    for kind, problem in (
+        (_Forward, forward),
+        (_Backward, Problem(back, inputs, back.infer(*inputs), options)),
+    ):
+        plan = kind(network, problem, context)
+        if plan.workspace > max(1 << 30, 2 * network.reserve):  # The tuner would refuse it.
+            raise Refused("its workspace is too large")
+        _tried(plan, problem, context)
+
+
+def _tried(plan: Plan, problem: Problem, context: Context) -> Plan:
+    """cuDNN refuses some algorithms only when they run.
+
+    The tuner's own trial puts all operands in one buffer, which could stall a kernel whose blocks signal to
+    each other through them.
+    """
+    stream, allocate = current_stream(context), allocator_for(context).allocate
+    buffers = [allocate(spec.nbytes, stream) for spec in problem.operands]
+    for buffer in buffers:
+        memory.fill(context, buffer.address, 0, buffer.nbytes, stream)
+    workspace = allocate(plan.workspace, stream)
+    plan.run([buffer.address for buffer in buffers], workspace.address, stream)
+    return plan

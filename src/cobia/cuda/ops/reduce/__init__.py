@@ -1,0 +1,215 @@
+"""Reductions: sharing each result among enough threads, and enough blocks, to fill the GPU."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterator, Sequence
+from functools import partial
+from math import prod
+from typing import Any
+
+from cobia.core import dtypes
+from cobia.core.backend import Plan, Problem
+from cobia.core.layout import Spec, collapse
+from cobia.cuda.plan.kernel import THREADS, Constant, KernelPlan, ceil_div, divisors, power_of_two, run_length
+from cobia.cuda.tuning.candidates import Candidate, Provider, Task, providers
+from cobia.driver.context import Context
+from cobia.ops.reduce import POSITIONS, Reduce
+
+_SM_THREADS = 1024  # As many as the kernel's launch bounds promise room for.
+_FEWEST_LOADS = 8  # A thread's, below which a second launch costs more than it saves.
+_MOST_LOADS = 4096  # A thread's, above which its running sum would lose digits.
+_MOST_SHARED = 48 << 10
+
+# The kinds of reduce_states.cuh, in its order, and how many fields the state of each has.
+_STATES = {
+    "sum": 1, "prod": 1, "amax": 1, "amin": 1, "l1_norm": 1, "l2_norm": 1, "max_norm": 1,
+    "argmax": 2, "argmin": 2, "var": 4, "logsumexp": 2,
+}  # fmt: skip
+_SAME_STATE = {"mean": "sum", "any": "amax", "all": "amin"}
+
+
+@providers.register
+def _(op: Reduce, problem: Problem) -> Sequence[Provider]:
+    return [teams]
+
+
+class _Reduction:
+    """An op on `x` as the kernel sees it, which is the same in both passes."""
+
+    def __init__(self, op: Reduce, x: Spec, divisor: float) -> None:
+        self.kind = _SAME_STATE.get(op.kind, op.kind)
+        self.divisor = divisor
+        self.ordered = op.kind in POSITIONS
+        accumulator = x.dtype.accumulator if self.ordered else op.dtype.accumulator
+        accumulator = dtypes.bool if op.kind in ("any", "all") else accumulator
+        position = dtypes.int64 if self.ordered and op.count(x.shape) >= 2**31 else dtypes.int32
+        self.state_bytes = _STATES[self.kind] * max(accumulator.itemsize, position.itemsize * self.ordered)
+        self.constants: dict[str, Constant] = {
+            "KIND": list(_STATES).index(self.kind),
+            "Acc": accumulator,
+            "Position": position,
+            "STATE_BYTES": self.state_bytes,
+        }
+
+
+class _Layout:
+    """How blocks of `threads` share the reduction of `x` over `dims`, which goes to `y`.
+
+    Where neighbours in memory go to different results, at least `abreast` teams read side by side.
+    """
+
+    def __init__(
+        self,
+        reduction: _Reduction,
+        x: Spec,
+        y: Spec,
+        dims: Sequence[int],
+        context: Context,
+        *,
+        threads: int = THREADS,
+        abreast: int = 8,
+        from_states: bool = False,
+    ) -> None:
+        self.reduction, self.x, self.y, self.context = reduction, x, y, context
+        self.threads, self.from_states = threads, from_states
+        kept = [dim for dim in x.order if dim not in dims]
+        reduced = dims if reduction.ordered else [dim for dim in x.order if dim in dims]
+        kept_x, kept_y, reduced_x = x.permute(kept), y.permute(kept), x.permute(reduced)
+        self.kept, (self.x_kept, self.y_kept) = collapse(kept_x.shape, [kept_x.strides, kept_y.strides])
+        self.reduced, (self.x_reduced,) = collapse(reduced_x.shape, [reduced_x.strides])
+        self.inner = self.kept == [1] or (
+            self.reduced != [1] and abs(self.x_reduced[-1]) < abs(self.x_kept[-1])
+        )
+
+        self.length = 1 if from_states else self._run_length()
+        sizes, *strides = (
+            (self.reduced, self.x_reduced) if self.inner else (self.kept, self.x_kept, self.y_kept)
+        )
+        sizes[-1] //= self.length
+        for steps in strides:
+            steps[-1] *= self.length
+
+        self.teams, self.runs = prod(self.kept), prod(self.reduced)
+        wanted = power_of_two(ceil_div(context.sm_count * _SM_THREADS, self.teams))
+        if self.inner:  # A warp along the row at least, so that it reads whole lines.
+            self.members = min(max(wanted, 32), power_of_two(ceil_div(self.runs, 2)), threads)
+        else:
+            most = threads // min(power_of_two(self.teams), abreast)
+            self.members = min(wanted, power_of_two(ceil_div(self.runs, 4)), most)
+        self.blocks = ceil_div(self.teams, threads // self.members)
+        self.loads = self.runs // self.members
+        self.shared = threads * reduction.state_bytes * (1 if self.inner else self.length)
+
+    def _run_length(self) -> int:
+        if self.inner:
+            return min(run_length(self.x, self.kept + self.reduced, self.x_kept + self.x_reduced), 8)
+        reads = run_length(self.x, self.reduced + self.kept, self.x_reduced + self.x_kept)
+        # The states of a run must leave registers for the loads.
+        return widest_run(min(reads, 64 // self.reduction.state_bytes), self.y, self.kept, self.y_kept)
+
+    def parts(self) -> int:
+        """How many blocks should share a result. All are to be resident at once: a second wave would idle."""
+        resident = self.context.sm_count * _SM_THREADS // self.threads
+        to_fill = min(resident // self.blocks, self.loads // _FEWEST_LOADS)
+        return min(max(to_fill, ceil_div(self.loads, _MOST_LOADS), 1), 4096)
+
+    def plan(self, name: str = "reduce", parts: int = 1) -> Plan:
+        return KernelPlan(
+            self.context,
+            "reduce",
+            [self.x, _stacked(self.y, parts)],
+            constants={
+                **self.reduction.constants,
+                "T": self.x.dtype,
+                "Out": self.y.dtype,
+                "FROM_STATES": self.from_states,
+                "TO_STATES": parts > 1,
+                "KEPT": len(self.kept),
+                "REDUCED": len(self.reduced),
+                "INNER": self.inner,
+                "VEC": self.length,
+            },
+            params=[
+                [struct.pack("d", self.reduction.divisor)],
+                [
+                    [self.teams, self.runs, self.members.bit_length() - 1, self.y.numel * (parts > 1)],
+                    divisors(self.kept + self.reduced),
+                    [self.x_kept, self.x_reduced, self.y_kept],
+                ],
+            ],
+            grid=(self.blocks, parts),
+            threads=self.threads,
+            name=name,
+        )
+
+
+def widest_run(reads: int, out: Spec, shape: Sequence[int], strides: Sequence[int], dim: int = -1) -> int:
+    """Of the `reads` elements that one load could take, how many can also be stored together in `out`."""
+    stores = run_length(out, shape, strides, dim)
+    # A narrow input's run may take several accesses to store.
+    return min(reads, 8) if stores * out.dtype.itemsize == 16 else min(reads, stores, 8)
+
+
+def _stacked(part: Spec, count: int) -> Spec:
+    return part.view((count, *part.shape), (part.numel, *part.strides))
+
+
+class _TwoPasses(Plan):
+    """A kernel that writes parts of each result, and a second that joins them: in order, unlike atomics."""
+
+    def __init__(self, name: str, first: Plan, second: Plan, workspace: int) -> None:
+        self.name, self.workspace = name, workspace
+        self._first, self._second = first, second
+
+    def run(self, pointers: Sequence[int], workspace: int, stream: Any) -> None:
+        self._first.run((*pointers[:-1], workspace), 0, stream)
+        self._second.run((workspace, pointers[-1]), 0, stream)
+
+
+class SummedParts(_TwoPasses):
+    """Any kernel that writes partial sums, and a second that adds them up.
+
+    `first` takes the problem's inputs and then `count` arrays, each laid out as the dense `part`.
+    """
+
+    stacked = staticmethod(_stacked)
+
+    def __init__(
+        self, name: str, first: Plan, part: Spec, count: int, out: Spec, context: Context, divisor: int = 1
+    ) -> None:
+        parts = _stacked(part, count)
+        total = _Reduction(Reduce("sum", (0,), out.dtype), parts, divisor)
+        second = _Layout(total, parts, out.unsqueeze(0), [0], context)
+        super().__init__(name, first, second.plan(), parts.nbytes)
+
+
+def _in_parts(name: str, first: _Layout, out: Spec) -> Plan:
+    parts, reduction = first.parts(), first.reduction
+    states = _stacked(first.y, parts)
+    second = _Layout(reduction, states, out.unsqueeze(0), [0], first.context, from_states=True)
+    return _TwoPasses(name, first.plan(parts=parts), second.plan(), states.numel * reduction.state_bytes)
+
+
+def teams(task: Task) -> Iterator[Candidate]:
+    op, (x,), (y,), _ = task.problem
+    assert isinstance(op, Reduce)
+    reduction = _Reduction(op, x, op.divisor(x.shape))
+    layout = partial(_Layout, reduction, x, dims=op.dims, context=task.context)
+    whole = layout(y)
+    if whole.parts() > 1:
+        # Wider blocks read longer stretches of memory, but leave more parts to merge.
+        part = y.fresh(dtype=y.dtype.accumulator, order=x.order)
+        firsts = [layout(part, abreast=abreast) for abreast in ((16, 32, 8) if task.thorough else (16,))]
+        for parts, first in {first.parts(): first for first in firsts}.items():
+            if parts > 1:
+                name = f"reduce in {parts} parts"
+                yield Candidate(name, partial(_in_parts, name, first, y))
+    if task.thorough and whole.loads > _FEWEST_LOADS:
+        # The largest blocks may get by with no second launch, if they read narrowly enough to reach every SM.
+        larges = [layout(y, threads=_SM_THREADS, abreast=abreast) for abreast in (4, 8)]
+        for members, large in {large.members: large for large in larges}.items():
+            if members > whole.members and large.loads <= _MOST_LOADS and large.shared <= _MOST_SHARED:
+                name = f"reduce by {members} threads a result"
+                yield Candidate(name, partial(large.plan, name))
+    yield Candidate("reduce", whole.plan, last_resort=whole.loads > _MOST_LOADS)

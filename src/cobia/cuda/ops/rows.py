@@ -1,0 +1,114 @@
+"""Launches of the kernels that stand on `rows.cuh`."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from math import prod
+from typing import NamedTuple
+
+from cobia.core.backend import Plan
+from cobia.core.layout import MAX_ALIGN, Spec, collapse
+from cobia.cuda.plan.kernel import Constant, KernelPlan, ceil_div, divisors, power_of_two, run_length
+from cobia.driver.context import Context
+
+_MOST_THREADS = 1024
+_RESERVED = 2048  # Bytes of shared memory, for the sums.
+
+
+class Teams(NamedTuple):
+    size: int
+    held: int  # Runs a thread, or 0 if they do not fit in registers.
+    shelved: int = 0  # Then so many runs of each array that is read again stay in shared memory,
+    shared: int = 0  # which takes so many bytes.
+
+    def __str__(self) -> str:
+        return f"by {self.size} threads a row" + f", {self.shared >> 10} KiB shelved" * bool(self.shelved)
+
+
+class Rows:
+    """The rows along `dim` of the first operand. The others broadcast to it, or have one value a row."""
+
+    def __init__(self, context: Context, operands: Sequence[Spec], dim: int, *, vectors: bool = True) -> None:
+        self._context, self._operands = context, operands
+        first = operands[0]
+        specs = [spec.broadcast(first.shape) for spec in operands]
+        others = [spec.permute([d for d in first.order if d != dim]) for spec in specs]
+        self._outer, strides = collapse(others[0].shape, [spec.strides for spec in others])
+        wide = [
+            spec for spec, operand in zip(specs, operands, strict=True) if operand.shape[dim - first.ndim] > 1
+        ]
+        self.length = min((_run_length(spec, first, dim) for spec in wide), default=1) if vectors else 1
+        self.count, self.runs = prod(self._outer), first.shape[dim] // self.length
+        self._along = self.count == 1 or abs(first.strides[dim]) <= abs(strides[0][-1]) or not strides[0][-1]
+        self._strides = [
+            [*each, spec.strides[dim] * self.length] for each, spec in zip(strides, specs, strict=True)
+        ]
+
+    def teams(
+        self, shares: Sequence[int], most_held: int, *, largest: int = _MOST_THREADS, exact: bool = False
+    ) -> Iterator[Teams]:
+        """Teams whose threads have about so many runs each. `exact` is for widths that a model fixes."""
+        found = {}
+        for share in shares:
+            size = min(power_of_two(ceil_div(self.runs, share)), largest if self._along else largest // 32)
+            held = max(ceil_div(self.runs, size), 1) if exact else power_of_two(ceil_div(self.runs, size))
+            found[size] = Teams(size, held if held <= most_held else 0)
+        return iter(found.values())
+
+    def with_shelves(self, choices: Iterable[Teams], arrays: int) -> Iterator[Teams]:
+        """Each choice; and before it, if it has no room for a row of so many arrays, those that have more."""
+        for teams in choices:
+            if not teams.held and self.threads(teams) == teams.size:
+                # All of an SM's shared memory, or half, which leaves room for a second block.
+                nbytes = self.length * self._operands[0].dtype.itemsize * arrays
+                most = (self._context.max_shared - _RESERVED) // nbytes // (2 * teams.size) * teams.size
+                for runs in (most,) if self.runs <= most else (2 * most, most):
+                    yield teams._replace(shelved=runs, shared=nbytes * runs)
+            yield teams
+
+    def threads(self, teams: Teams) -> int:
+        return max(teams.size * (1 if self._along else 32), 128)
+
+    def blocks(self, teams: Teams) -> int:
+        """As many as give each row a team."""
+        return ceil_div(self.count, self.threads(teams) // teams.size)
+
+    def plan(
+        self,
+        file: str,
+        teams: Teams,
+        constants: Mapping[str, Constant],
+        *,
+        grid: int | None = None,
+        epsilon: float = 0,
+    ) -> Plan:
+        return KernelPlan(
+            self._context,
+            file,
+            self._operands,
+            constants={
+                **constants,
+                "T": self._operands[0].dtype,
+                "ARRAYS": len(self._operands),
+                "OUTER": len(self._outer),
+                "TEAM": teams.size,
+                "VEC": self.length,
+                "HELD": teams.held,
+                "SHELVED": teams.shelved,
+                "FULL": teams.held * teams.size == self.runs,
+                "ALONG": self._along,
+            },
+            params=[[struct.pack("d", epsilon), self.count, self.runs, divisors(self._outer), self._strides]],
+            grid=self.blocks(teams) if grid is None else grid,
+            threads=self.threads(teams),
+            shared=teams.shared,
+            name=f"{file} {teams}",
+        )
+
+
+def _run_length(spec: Spec, first: Spec, dim: int) -> int:
+    """In elements of the first operand's dtype. A run of a wider one takes several accesses."""
+    if spec.dtype is not first.dtype and spec.align == MAX_ALIGN:
+        spec = spec._replace(dtype=first.dtype)
+    return run_length(spec, spec.shape, spec.strides, dim)

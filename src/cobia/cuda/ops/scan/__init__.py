@@ -1,0 +1,152 @@
+"""Running sums, top-k and sampling: work along one dimension."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from math import prod
+from typing import Any, NamedTuple
+
+from cobia.core import dtypes
+from cobia.core.backend import Plan, Problem
+from cobia.core.layout import Spec, collapse
+from cobia.cuda.ops.reduce import widest_run
+from cobia.cuda.plan.kernel import THREADS, Constant, Divisor, KernelPlan, ceil_div, divisors, run_length
+from cobia.cuda.plan.launches import Launches
+from cobia.cuda.tuning.candidates import Candidate, Provider, Task, providers
+from cobia.ops.scan import Cumsum, Draw, TopK
+
+_MOST_PARTS = 256  # Each part adds up the totals of all before it.
+_SHORT_ROW = 64  # Up to here, comparing all pairs beats sorting.
+_SMALL_K = THREADS // 2  # Up to here, sifting leaves little to sort.
+
+
+@providers.register
+def _(op: Cumsum | TopK | Draw, problem: Problem) -> Sequence[Provider]:
+    return [{Cumsum: cumsum, TopK: topk, Draw: draw}[type(op)]]
+
+
+def _rows(specs: Sequence[Spec], dim: int, run: int = 1) -> tuple[list[int], list[list[int]]]:
+    """The sizes of the dimensions besides `dim`; each operand's strides along them, and then along `dim`."""
+    others = [spec.permute([d for d in specs[0].order if d != dim]) for spec in specs]
+    outer, strides = collapse(others[0].shape, [spec.strides for spec in others])
+    return outer, [[*each, spec.strides[dim] * run] for each, spec in zip(strides, specs, strict=True)]
+
+
+def cumsum(task: Task) -> Iterator[Candidate]:
+    op, (x,), (y,), _ = task.problem
+    assert isinstance(op, Cumsum)
+    length = widest_run(run_length(x, x.shape, x.strides, op.dim), y, y.shape, y.strides, op.dim)
+    outer, strides = _rows([x, y], op.dim, length)
+    rows, runs = prod(outer), x.shape[op.dim] // length
+    resident = task.context.sm_count * 1024
+    if runs <= 8 or (rows >= 32 and 0 < abs(strides[0][-2]) < abs(x.strides[op.dim])):
+        team = 1  # A warp lies across the rows.
+    else:
+        team = 32 if runs <= 256 or rows * 32 >= resident else THREADS
+    held = 16 if team == length == 1 else 4
+    tiles = ceil_div(runs, team * held)
+
+    def build(name: str, part_tiles: int) -> Plan:
+        parts = ceil_div(tiles, part_tiles)
+        totals = y.fresh((parts - 1, rows), y.dtype.accumulator)
+        shape = {"OUTER": len(outer), "TEAM": team, "VEC": length, "HELD": held, "REVERSE": op.reverse}
+        kernels = [
+            KernelPlan(
+                task.context,
+                "cumsum",
+                [x, y, totals],
+                constants={"T": x.dtype, "Out": y.dtype, **shape, "TOTALS": first},
+                params=[[rows, runs, part_tiles * team * held, divisors(outer), strides]],
+                grid=(ceil_div(rows, THREADS // team), parts - first),  # Nothing needs the last total.
+            )
+            for first in ((True, False) if parts > 1 else (False,))
+        ]
+        return Launches(name, kernels, [totals.nbytes])
+
+    # Parts read the input twice, so they are for when the rows alone would leave most of the GPU idle.
+    parts = min(resident // (rows * team), tiles, _MOST_PARTS)
+    if parts >= 4:
+        yield Candidate("cumsum in parts", partial(build, "cumsum in parts", ceil_div(tiles, parts)))
+    yield Candidate("cumsum", partial(build, "cumsum", tiles), last_resort=parts >= 4 and tiles > 1024)
+
+
+class _Lists(NamedTuple):
+    """One level of a merge sort, as in topk.cuh."""
+
+    start: int
+    span: int
+    lists: Divisor
+    room: Divisor
+
+
+def topk(task: Task) -> Iterator[Candidate]:
+    op, (x,), _, _ = task.problem
+    assert isinstance(op, TopK)
+    outer, strides = _rows(task.problem.operands, op.dim)
+    rows, length = prod(outer), x.shape[op.dim]
+    wide = x.dtype.itemsize == 8 or length >= 2**32
+
+    def room_for(entries: int) -> Spec:
+        return x.fresh((entries, 1 + wide), dtypes.int64)
+
+    def kernel(
+        file: str, workspace: Spec, params: Sequence[Any], grid: int, threads: int = THREADS, **more: Constant
+    ) -> Plan:
+        return KernelPlan(
+            task.context,
+            file,
+            [*task.problem.operands, workspace],
+            constants={"T": x.dtype, "OUTER": len(outer), "WIDE": wide, **more},
+            params=[[rows, length, op.k, op.largest, divisors(outer), strides], params],
+            grid=grid,
+            threads=threads,
+        )
+
+    def by_sorting() -> Plan:
+        sift = op.k <= _SMALL_K and length > 512
+        threads, held = (THREADS, 8 if wide else 16) if sift else (1024, 2) if length > 512 else (128, 4)
+        group = 32 if sift else 8  # Each launch merges so many lists into one.
+        spans = [threads * held]
+        while spans[-1] < length:
+            spans.append(spans[-1] * group)
+        shapes = [(ceil_div(length, span), min(op.k, span)) for span in spans]
+        sizes = [rows * lists * room for lists, room in shapes[:-1]]
+        # The levels take turns with two parts of the workspace. The last goes straight to the outputs.
+        even, odd = max(sizes[::2], default=0), max(sizes[1::2], default=0)
+        workspace = room_for(even + odd)
+        levels = [
+            _Lists(even * (level % 2), min(span, length), *divisors(shape))
+            for level, (span, shape) in enumerate(zip(spans, shapes, strict=True))
+        ]
+        kernels = [
+            kernel("topk_tiles", workspace, levels[0], rows * shapes[0][0], threads, HELD=held, SIFT=sift)
+        ]
+        for source, target, size in zip(levels, levels[1:], sizes, strict=False):
+            params = [source, target, Divisor(group), 1 << source.room.value.bit_length() - 1]
+            kernels.append(kernel("topk_merge", workspace, params, ceil_div(size, THREADS)))
+        return Launches("topk by sorting", kernels, [workspace.nbytes])
+
+    def by_counting() -> Plan:
+        ranks = kernel("topk_ranks", room_for(0), [Divisor(length)], ceil_div(x.numel, THREADS))
+        return Launches("topk by counting", [ranks], [0])
+
+    if length > _SHORT_ROW:
+        yield Candidate("topk by sorting", by_sorting)
+    yield Candidate("topk by counting", by_counting, last_resort=length > 4 * _SHORT_ROW)
+
+
+def draw(task: Task) -> Iterator[Candidate]:
+    weights, _, _, out = operands = task.problem.operands
+    strides = [(0, *spec.strides)[-2:] for spec in operands]
+    yield Candidate(
+        "draw",
+        lambda: KernelPlan(
+            task.context,
+            "draw",
+            operands,
+            constants={"T": weights.dtype},
+            params=[[out.numel, weights.shape[-1], Divisor(out.shape[-1]), strides]],
+            grid=ceil_div(out.numel, THREADS),
+        ),
+    )

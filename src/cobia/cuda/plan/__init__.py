@@ -1,0 +1,1 @@
+"""Plans for the GPU: kernel launches, their parameters, and plans made of other plans."""

@@ -1,0 +1,1 @@
+"""Choosing a plan: candidates, the race between them, and the stored winners."""

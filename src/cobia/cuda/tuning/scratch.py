@@ -1,0 +1,154 @@
+"""Running plans on operands of their own: to see that they work, agree, and how long they take."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import struct
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from cobia.core import dtypes
+from cobia.core.backend import Plan, Problem
+from cobia.core.buffer import Buffer
+from cobia.core.errors import OutOfMemoryError
+from cobia.core.layout import MAX_ALIGN, Spec, dense
+from cobia.cuda.plan.kernel import THREADS, KernelPlan, ceil_div
+from cobia.driver import graphs, memory
+from cobia.driver.allocator import ALIGNMENT, allocator_for
+from cobia.driver.context import Context
+from cobia.driver.streams import Event, current_stream, drain
+
+_LOOP_SECONDS = 300e-6  # Long enough for the events' own microseconds not to matter.
+
+_track = threading.Lock()  # Races run side by side, but only one may be timing.
+
+
+class Operand:
+    """Memory for a spec. Its address is aligned as the spec promises and no better, so that faults show."""
+
+    def __init__(self, spec: Spec, buffer: Buffer) -> None:
+        self.buffer = buffer
+        self.address = buffer.address + self._start(spec)
+        self.flat = dense((buffer.nbytes // spec.dtype.itemsize,), spec.dtype, spec.device)
+
+    @staticmethod
+    def size(spec: Spec) -> int:
+        return Operand._start(spec) + spec.extent[1]
+
+    @staticmethod
+    def _start(spec: Spec) -> int:
+        return ceil_div(-spec.extent[0], ALIGNMENT) * ALIGNMENT + spec.align % MAX_ALIGN
+
+
+def try_out(plan: Plan, problem: Problem, context: Context, *, run: bool) -> None:
+    """See that the plan's workspace can be had and, with `run`, that a launch is accepted."""
+    stream, allocate = current_stream(context), allocator_for(context).allocate
+    workspace = allocate(plan.workspace, stream)
+    if not run:
+        return
+    try:
+        shared = allocate(max(map(Operand.size, problem.operands)), stream)  # The results do not matter.
+    except OutOfMemoryError:
+        return  # The call itself needs no such room, and should not lose its fast plan for want of it.
+    plan.run([Operand(spec, shared).address for spec in problem.operands], workspace.address, stream)
+
+
+class Scratch:
+    """Random inputs for a problem, and room for its outputs. The user's arrays are never touched."""
+
+    def __init__(self, problem: Problem, context: Context) -> None:
+        self._problem, self._context = problem, context
+        self._stream = current_stream(context)
+        self._inputs = self._allocate(problem.inputs)
+        self._outputs = self._allocate(problem.outputs)
+        self._reference: list[Operand] = []
+        for seed, operand in enumerate(self._inputs):
+            if operand.flat.dtype.is_floating_point and operand.flat.numel:
+                params = [operand.flat.numel, seed, struct.pack("f", problem.op.typical_scale(seed))]
+                self._launch("noise", [operand], params, ceil_div(operand.flat.numel, THREADS))
+            elif operand.flat.numel and (value := problem.op.typical_value(seed, problem.inputs)):
+                values = np.full(operand.flat.numel, value).astype(operand.flat.dtype.numpy)
+                memory.copy(context, operand.buffer.address, values.ctypes.data, values.nbytes, self._stream)
+            else:
+                self._fill(operand, 0)
+
+    def run(self, plan: Plan) -> float:
+        """Compute the outputs. Returns a rough time."""
+        work = self._work(plan, 1)
+        work(self._stream)  # The first run loads code.
+        for operand in self._outputs:
+            self._fill(operand, 0xFF)  # NaN, wherever the plan fails to write.
+        return self._seconds(work, 1)
+
+    def wait(self) -> None:
+        drain(self._stream)
+
+    def keep_as_reference(self) -> None:
+        spare = self._reference or self._allocate(self._problem.outputs)
+        self._reference, self._outputs = self._outputs, spare
+
+    def distance(self) -> float:
+        """The largest relative distance between an output and the reference's."""
+        worst = 0.0
+        for ours, theirs in zip(self._outputs, self._reference, strict=True):
+            (sums,) = self._allocate([dense((2,), dtypes.float64, self._context.device)])
+            self._fill(sums, 0)
+            blocks = min(ceil_div(ours.flat.numel + 1, THREADS), self._context.sm_count * 8)
+            self._launch("distance", [ours, theirs, sums], [ours.flat.numel], blocks)
+            found = (ctypes.c_double * 2)()
+            memory.copy(self._context, ctypes.addressof(found), sums.address, 16, self._stream)
+            apart, size = found
+            worst = max(worst, math.sqrt(apart / size) if size else math.inf if apart else 0.0)
+        return worst
+
+    def time(self, plan: Plan, expected: float) -> float:
+        """The seconds a run takes back to back."""
+        repeats = max(min(int(_LOOP_SECONDS / max(expected, 1e-6)), 20), 1)
+        return self._seconds(self._work(plan, repeats), 4 if expected < 10 * _LOOP_SECONDS else 1) / repeats
+
+    def _work(self, plan: Plan, repeats: int) -> Callable[[Any], None]:
+        pointers = [operand.address for operand in (*self._inputs, *self._outputs)]
+        workspace = allocator_for(self._context).allocate(plan.workspace, self._stream)
+        # A plan that counts on zeros there must not win by luck.
+        memory.fill(self._context, workspace.address, 0xFF, plan.workspace, self._stream)
+
+        def work(stream: Any) -> None:
+            for _ in range(repeats):
+                plan.run(pointers, workspace.address, stream)
+
+        return work
+
+    def _seconds(self, work: Callable[[Any], None], tries: int) -> float:
+        """The least of so many. Its events are in a graph, since other threads may hold up the host."""
+        start, end = Event(self._context, timing=True), Event(self._context, timing=True)
+
+        def timed(stream: Any) -> None:
+            start.record_at_replay(stream)
+            work(stream)
+            end.record_at_replay(stream)
+
+        graph, best = graphs.capture(self._context, timed), math.inf
+        for _ in range(tries):
+            with _track:
+                graph.launch(self._stream)
+                self.wait()
+            best = min(best, end.seconds_since(start))
+        return best
+
+    def _allocate(self, specs: Sequence[Spec]) -> list[Operand]:
+        allocate = allocator_for(self._context).allocate
+        return [Operand(spec, allocate(Operand.size(spec), self._stream)) for spec in specs]
+
+    def _fill(self, operand: Operand, byte: int) -> None:
+        memory.fill(self._context, operand.buffer.address, byte, operand.buffer.nbytes, self._stream)
+
+    def _launch(self, file: str, operands: Sequence[Operand], params: list[Any], grid: int) -> None:
+        specs = [operand.flat for operand in operands]
+        plan = KernelPlan(
+            self._context, file, specs, constants={"T": specs[0].dtype}, params=[params], grid=grid
+        )
+        plan.run([operand.buffer.address for operand in operands], 0, self._stream)

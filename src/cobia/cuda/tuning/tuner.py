@@ -1,0 +1,158 @@
+"""Choosing a plan: the stored winner if there is one, else a race if asked for, else the first that works."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import cached_property
+
+from cobia.core.backend import Plan, Problem, Verdict
+from cobia.core.errors import CudaError, Error, OutOfMemoryError
+from cobia.cuda import libraries
+from cobia.cuda.ops import families
+from cobia.cuda.tuning import race, winners
+from cobia.cuda.tuning.candidates import Candidate, KernelError, LibraryPlan, Refused, Task, providers
+from cobia.cuda.tuning.race import FAULTS, Entry
+from cobia.cuda.tuning.scratch import try_out
+from cobia.cuda.tuning.winners import Decision
+from cobia.driver.context import Context
+from cobia.ops import fused
+
+
+class Tuner:
+    def __init__(self, context: Context) -> None:
+        self.context = context
+
+    def plan(self, problem: Problem) -> Plan:
+        return _Search(problem, self.context).plan()
+
+    def plans(self, problem: Problem) -> Iterator[Plan]:
+        """Every candidate that takes the problem."""
+        return _Search(problem, self.context).plans()
+
+    def explain(self, problem: Problem) -> list[Verdict]:
+        return _Search(problem, self.context).explain()
+
+
+class _Search:
+    """The search for one problem's plan. `wholes` are the problems whose composites wait for it."""
+
+    def __init__(self, problem: Problem, context: Context, wholes: tuple[Problem, ...] = ()) -> None:
+        if (nbytes := sum(spec.nbytes for spec in problem.outputs)) > context.total_memory:
+            raise OutOfMemoryError(
+                f"the result needs {nbytes:,} bytes, but {context.device} has {context.total_memory:,} in all"
+            )
+        if problem in wholes:
+            raise Refused("it leads back to the problem that it was to solve")
+        self._problem, self._context, self._wholes = problem, context, wholes
+        self._providers = providers(fused.split(problem.op, problem.inputs).op, problem)
+
+    def plan(self) -> Plan:
+        plan = self._recall()
+        if plan is None and self._problem.options.tune:
+            entries = list(self._entries(thorough=True))
+            if race.is_open(entries):
+                with suppress(OutOfMemoryError):  # With no room for scratch operands, go without a race.
+                    race.run(entries, self._problem, self._context, self._build, everyone=False)
+                    plan = self._crown(entries)
+        return plan or self._first_that_works()
+
+    def plans(self) -> Iterator[Plan]:
+        for entry in self._entries(thorough=True):
+            entry.attempt(self._build_and_try)
+            if entry.plan and not entry.refused:
+                yield entry.plan
+
+    def explain(self) -> list[Verdict]:
+        entries = list(self._entries(thorough=True))
+        race.run(entries, self._problem, self._context, self._build, everyone=True)
+        plan = self._recall()
+        if plan is None and self._problem.options.tune and race.is_open(entries):
+            plan = self._crown(entries)
+        chosen = (plan or self._first_that_works()).name
+        return [entry.verdict(chosen) for entry in entries]
+
+    def _task(self, thorough: bool, recipe: tuple[str, str] | None = None) -> Task:
+        def plan_part(part: Problem) -> Plan:
+            return _Search(part, self._context, (*self._wholes, self._problem)).plan()
+
+        return Task(self._problem, self._context, plan_part, thorough, recipe)
+
+    def _entries(self, *, thorough: bool) -> Iterator[Entry]:
+        task = self._task(thorough)
+        for provider in self._providers:
+            try:
+                for candidate in provider(task):
+                    yield Entry(provider.__name__, candidate)
+            except FAULTS as error:
+                name = families.LIBRARY_OF.get(provider, provider.__name__.replace("_", " "))
+                entry = Entry(provider.__name__, Candidate(name, Plan))
+                entry.refuse(error)
+                yield entry
+
+    def _build(self, entry: Entry) -> Plan:
+        entry.plan = plan = entry.candidate.build()
+        options = self._problem.options
+        limit = options.workspace_limit
+        if limit is None:  # Some engines ask for tens of gigabytes, to save nothing.
+            limit = max(1 << 30, 3 * sum(spec.nbytes for spec in self._problem.operands))
+        if plan.workspace > limit:
+            raise Refused(f"its workspace is over the limit of {limit:,} bytes")
+        if options.deterministic and not plan.deterministic:
+            raise Refused("it is not deterministic")
+        return plan
+
+    def _build_and_try(self, entry: Entry) -> Plan:
+        plan = self._build(entry)
+        if plan.workspace or isinstance(plan, LibraryPlan):
+            try_out(plan, self._problem, self._context, run=isinstance(plan, LibraryPlan))
+        return plan
+
+    def _first_that_works(self) -> Plan:
+        reasons, starved = [], False
+        for entry in self._entries(thorough=False):
+            entry.attempt(self._build_and_try)
+            if entry.plan and not entry.refused:
+                return entry.plan
+            reasons.append(f"{entry.candidate.name}: {entry.refused}")
+            starved |= entry.starved
+        kind = OutOfMemoryError if starved else CudaError
+        raise kind("\n".join([f"no candidate can run {self._problem}", *reasons]))
+
+    def _crown(self, entries: Sequence[Entry]) -> Plan | None:
+        finishers = [entry for entry in entries if entry.finished]
+        if not finishers:
+            return None
+        winner = min(finishers, key=lambda entry: entry.seconds or 0)
+        plan = winner.plan
+        assert plan is not None
+        recipe = plan.recipe() if isinstance(plan, LibraryPlan) else ""
+        decision = Decision(winner.provider, winner.candidate.name, recipe, plan.deterministic)
+        # A process with more memory free should give the others their turn.
+        winners.remember(self._key, decision, lasting=not any(entry.starved for entry in entries))
+        return plan
+
+    def _recall(self) -> Plan | None:
+        decision = None if self._problem.op.pointwise else winners.recall(self._key)
+        if decision is None:
+            return None
+        task = self._task(True, (decision.name, decision.recipe))
+        try:
+            for provider in self._providers:
+                for candidate in provider(task) if provider.__name__ == decision.provider else ():
+                    if candidate.name == decision.name:
+                        plan = self._build_and_try(Entry(decision.provider, candidate))
+                        plan.deterministic &= decision.deterministic  # A recipe does not record it.
+                        return plan
+        except KernelError:
+            raise
+        except (Refused, Error):
+            pass  # A winner that no longer loads or fits is as good as none.
+        return None
+
+    @cached_property
+    def _key(self) -> str:
+        context = self._context
+        used = filter(None, map(families.LIBRARY_OF.get, self._providers))
+        versions = [libraries.status(library, context).version for library in used]
+        return winners.key_for(self._problem, f"{context.name} {context.sm_count} {versions}")
