@@ -28,8 +28,8 @@ from cobia.driver.streams import current_stream
 
 PACKAGE = os.path.dirname(cb.__file__)
 # These keep no state, so an interrupt in them is one in their caller.
-PURE = ("ops/", "transforms/passes/", "transforms/graph", "transforms/trees", "core/layout", "core/dtypes")
-STATEFUL = ("ops/random", "transforms/passes/constants")
+PURE = ("ops/", "compiler/passes/", "compiler/graph", "core/trees", "core/layout", "core/dtypes")
+STATEFUL = ("ops/random", "compiler/passes/constants")
 
 
 def whole_numbers(*shape, device="cuda"):

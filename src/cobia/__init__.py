@@ -4,6 +4,8 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
+from cobia.autodiff.gradients import value_and_grad, vjp
+from cobia.compiler.function import compile
 from cobia.core.dtypes import bfloat16, bool, float16, float32, float64, int32, int64, uint8
 from cobia.core.errors import Error
 from cobia.core.explain import explain
@@ -94,8 +96,6 @@ from cobia.ops.unary import (
     square,
     tanh,
 )
-from cobia.transforms.compiler import compile
-from cobia.transforms.gradients import value_and_grad, vjp
 
 if TYPE_CHECKING:
     from cobia import cuda, models, streaming

@@ -7,10 +7,10 @@ from torch.nn import functional
 
 import cobia as cb
 from cobia.core.layout import channels_last
+from tests.compiler.tools import assert_close, random, steps_of
 from tests.ops.candidates import on_every_candidate
 from tests.ops.layouts import INPUT_LAYOUTS, Placed, plain
 from tests.ops.oracle import Expected, to_numpy, widened
-from tests.transforms.tools import assert_close, random, steps_of
 
 NORMS = {
     "batch": lambda ops, x, *affine: ops.batch_norm(x, None, None, *affine, training=True),

@@ -8,9 +8,9 @@ import cobia as cb
 from cobia.core import dispatch
 from cobia.core.backend import backend_for
 from cobia.cuda.plan.kernel import NARROW_LIMIT
+from tests.compiler.tools import assert_close, random
 from tests.ops.candidates import on_every_candidate
 from tests.ops.layouts import INPUT_LAYOUTS, Placed
-from tests.transforms.tools import assert_close, random
 
 ROWS, COLUMN = np.array([2, -3]), np.array([[1], [-1], [0]], np.int32)
 SUBSCRIPTS = [

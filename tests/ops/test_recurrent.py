@@ -10,8 +10,8 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import cobia as cb
 from cobia.core import dispatch
+from cobia.core.trees import flatten
 from cobia.ops.recurrence import Layer, Recurrence
-from cobia.transforms.trees import flatten
 from tests.ops.candidates import on_every_candidate
 
 # Of the largest value in an array. Each step rounds h, and each passes on the errors of those before.

@@ -14,10 +14,10 @@ from cobia.core.backend import backend_for
 from cobia.core.device import CPU
 from cobia.core.errors import CudaError
 from cobia.core.layout import dense
+from cobia.core.trees import flatten
 from cobia.cuda import libraries
 from cobia.cuda.ops.recurrent import library
 from cobia.ops.recurrence import GATES
-from cobia.transforms.trees import flatten
 from tests.ops.candidates import on_every_candidate
 from tests.ops.test_recurrent import Net, Trial
 

@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 
+from cobia.autodiff.gradients import vjp
+from cobia.autodiff.tape import Tape
+from cobia.core import trees
 from cobia.core.adapter import adapter_for, as_tensor
 from cobia.core.errors import TraceError
 from cobia.core.options import state
 from cobia.core.tensor import Tensor
 from cobia.ops.dropout import Dropout
-from cobia.transforms import trees
-from cobia.transforms.gradients import vjp
-from cobia.transforms.tape import Tape
 
 _keeps_graph = getattr(torch._C._autograd, "_get_current_graph_task_keep_graph", lambda: True)
 _backward_pass = getattr(torch._C, "_current_graph_task_id", lambda: -1)

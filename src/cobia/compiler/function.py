@@ -10,18 +10,18 @@ from typing import Any, NamedTuple, overload
 
 import numpy as np
 
-from cobia.core import dispatch
+from cobia.compiler import passes, tracer
+from cobia.compiler.executable import Executable
+from cobia.compiler.freezer import Freezer
+from cobia.compiler.graph import Graph
+from cobia.compiler.report import Steps, time_steps
+from cobia.core import dispatch, trees
 from cobia.core.adapter import NeedsGradientError
 from cobia.core.arrays import Border, in_autograd
 from cobia.core.cache import BoundedCache
 from cobia.core.errors import ArgumentTypeError, TraceError
 from cobia.core.options import state
 from cobia.core.tensor import Tensor
-from cobia.transforms import passes, tracer, trees
-from cobia.transforms.executable import Executable
-from cobia.transforms.freezer import Freezer
-from cobia.transforms.graph import Graph
-from cobia.transforms.report import Steps, time_steps
 
 _MOST_TRACES = 32  # Each has an arena of its own.
 _ONLY_TENSORS = frozenset([Tensor])

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 
+from cobia.compiler.graph import Graph, Kind, Node, Storage
 from cobia.ops.elementwise import Elementwise
-from cobia.transforms.graph import Graph, Kind, Node, Storage
 
 
 def drop_dead_code(graph: Graph) -> Graph:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+from cobia.compiler.graph import Graph, Kind, Node, Ref, make_node
 from cobia.core.layout import Spec
 from cobia.ops import fused
 from cobia.ops.elementwise import Elementwise
 from cobia.ops.program import Builder, Program, Value
-from cobia.transforms.graph import Graph, Kind, Node, Ref, make_node
 
 Line = tuple[Value | None, Value]  # Slope and intercept. A constant has no slope.
 

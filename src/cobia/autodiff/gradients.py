@@ -6,6 +6,8 @@ import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from cobia.autodiff.tape import Tape, pull_back
+from cobia.core import trees
 from cobia.core.adapter import NATIVE, adapter_for, as_tensor
 from cobia.core.arguments import as_ints
 from cobia.core.arrays import Border, as_number
@@ -16,8 +18,6 @@ from cobia.core.layout import Spec
 from cobia.core.options import call_with, state
 from cobia.core.tensor import Tensor
 from cobia.ops.conversion import filled
-from cobia.transforms import trees
-from cobia.transforms.tape import Tape, pull_back
 
 
 def vjp(function: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:

@@ -12,11 +12,11 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+from cobia.compiler.graph import Storage
+from cobia.compiler.schedule import Schedule
 from cobia.core import dispatch
 from cobia.core.backend import Backend
 from cobia.core.layout import MAX_ALIGN
-from cobia.transforms.graph import Storage
-from cobia.transforms.schedule import Schedule
 
 _MOST_GRAPHS = 4
 _SMALL = 2 << 20  # Bytes, which take about as long to copy as a launch does.

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from cobia.compiler.graph import Graph, Node, Ref
 from cobia.ops import fused
 from cobia.ops.elementwise import Elementwise
-from cobia.transforms.graph import Graph, Node, Ref
 
 
 def fuse_residuals(graph: Graph) -> Graph:

@@ -11,10 +11,10 @@ from functools import partial
 import numpy as np
 
 import cobia as cb
+from cobia.compiler.tracer import Tracer
 from cobia.core.layout import broadcast_shapes
 from cobia.core.options import overriding
-from cobia.transforms.tracer import Tracer
-from tests.transforms.op_steps import OP_STEPS, SMOOTH
+from tests.compiler.op_steps import OP_STEPS, SMOOTH
 
 SHAPES = [(), (4,), (6,), (4, 6), (6, 4), (4, 4), (1, 4), (2, 4, 6), (2, 4, 4, 6), (1, 4, 6, 4), (2, 0, 4)]
 FLOATS = [cb.float16, cb.bfloat16, cb.float32, cb.float64]

@@ -10,14 +10,15 @@ import numpy as np
 import pytest
 
 import cobia as cb
+from cobia.compiler import function as compiler
+from cobia.compiler import replay
+from cobia.compiler.schedule import Schedule
 from cobia.core import dispatch
 from cobia.core.errors import ArgumentError, ArgumentTypeError, CudaError, TraceError
 from cobia.driver import graphs
 from cobia.driver.context import get_context
-from cobia.transforms import compiler, replay
-from cobia.transforms.schedule import Schedule
 from tests import emulator
-from tests.transforms.tools import assert_close, random, steps_of
+from tests.compiler.tools import assert_close, random, steps_of
 
 either_way = pytest.mark.parametrize("freeze", [False, True], ids=["live", "frozen"])
 

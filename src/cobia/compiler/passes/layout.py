@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from cobia.compiler.graph import Graph, Kind, Node, Ref, Storage, copy_op, temporary
+from cobia.compiler.passes.views import carry_over
 from cobia.core.layout import Spec, channels_last
 from cobia.ops import fused
-from cobia.transforms.graph import Graph, Kind, Node, Ref, Storage, copy_op, temporary
-from cobia.transforms.passes.views import carry_over
 
 
 def prefer_channels_last(graph: Graph) -> Graph:

@@ -5,10 +5,10 @@ from __future__ import annotations
 import weakref
 from collections.abc import Hashable
 
+from cobia.compiler.graph import Graph, Kind, Node, Storage
 from cobia.core import dispatch
 from cobia.core.backend import Plan, backend_for
 from cobia.core.buffer import Buffer
-from cobia.transforms.graph import Graph, Kind, Node, Storage
 
 # Constants by what they were computed from, so that the graphs of one function share its folded weights.
 Folded = weakref.WeakValueDictionary[Hashable, Buffer]

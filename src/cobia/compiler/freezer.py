@@ -5,8 +5,8 @@ from __future__ import annotations
 import weakref
 from collections.abc import Iterable
 
+from cobia.compiler.graph import Graph, Kind, Storage
 from cobia.core.buffer import Buffer
-from cobia.transforms.graph import Graph, Kind, Storage
 
 
 class Freezer:

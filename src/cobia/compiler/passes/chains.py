@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from cobia.compiler.graph import Graph, Node, Ref, Storage
+from cobia.compiler.passes.views import carry_over, may_overlap
 from cobia.core.layout import Spec
 from cobia.ops.elementwise import Elementwise
 from cobia.ops.program import Builder, Program, Value
-from cobia.transforms.graph import Graph, Node, Ref, Storage
-from cobia.transforms.passes.views import carry_over, may_overlap
 
 # Beyond these a kernel runs out of registers, or takes long to compile.
 _MOST_OPERANDS = 16

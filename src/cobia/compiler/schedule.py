@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
+from cobia.compiler import arena
+from cobia.compiler.graph import Graph, Kind, Ref, Storage
 from cobia.core import dispatch
 from cobia.core.backend import Plan, Problem
-from cobia.transforms import arena
-from cobia.transforms.graph import Graph, Kind, Ref, Storage
 
 
 class Step(NamedTuple):

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import replace
 
+from cobia.compiler.graph import Graph, Node, Ref, Storage
+from cobia.compiler.passes.redundancy import is_copy
 from cobia.ops import fused
 from cobia.ops.conv import Conv
 from cobia.ops.creation import Empty
 from cobia.ops.elementwise import Elementwise
-from cobia.transforms.graph import Graph, Node, Ref, Storage
-from cobia.transforms.passes.redundancy import is_copy
 
 Box = list[range]  # Positions along each dimension.
 

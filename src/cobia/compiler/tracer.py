@@ -9,7 +9,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from cobia.core import dtypes, host
+from cobia.compiler.graph import Graph, Kind, Node, Ref, Storage, copy_op, make_node
+from cobia.core import dtypes, host, trees
 from cobia.core.adapter import as_tensor
 from cobia.core.buffer import NO_STREAM, Buffer
 from cobia.core.device import CPU
@@ -18,8 +19,6 @@ from cobia.core.layout import dense
 from cobia.core.op import Op
 from cobia.core.options import call_with, state
 from cobia.core.tensor import Tensor
-from cobia.transforms import trees
-from cobia.transforms.graph import Graph, Kind, Node, Ref, Storage, copy_op, make_node
 
 T = TypeVar("T")
 

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from cobia.autodiff.cotangents import Cotangent, View
 from cobia.core import dispatch
 from cobia.core.backend import Problem
 from cobia.core.buffer import Buffer
@@ -18,7 +19,6 @@ from cobia.core.op import Op
 from cobia.core.options import Options, call_with, overriding, state
 from cobia.core.tensor import Tensor
 from cobia.ops.conversion import Convert, Fill
-from cobia.transforms.cotangents import Cotangent, View
 
 
 @dataclass(eq=False)

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import cobia as cb
-from cobia.transforms import arena
+from cobia.compiler import arena
+from tests.compiler.tools import assert_close, random, steps_of
 from tests.models.checkpoints import TINY, write_resnet
-from tests.transforms.tools import assert_close, random, steps_of
 
 
 def steps(function, *arguments, freeze=False):

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from cobia.compiler.graph import Ref
 from cobia.core.layout import alignment, collapse
-from cobia.transforms.graph import Ref
 
 
 def may_overlap(a: Ref, b: Ref) -> bool:

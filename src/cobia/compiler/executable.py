@@ -5,6 +5,9 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Sequence
 
+from cobia.compiler.graph import Graph
+from cobia.compiler.replay import Replayer
+from cobia.compiler.schedule import Schedule
 from cobia.core import dispatch
 from cobia.core.backend import backend_for
 from cobia.core.buffer import Buffer
@@ -12,9 +15,6 @@ from cobia.core.cache import BoundedCache
 from cobia.core.device import CPU
 from cobia.core.errors import ArgumentError
 from cobia.core.tensor import Tensor
-from cobia.transforms.graph import Graph
-from cobia.transforms.replay import Replayer
-from cobia.transforms.schedule import Schedule
 
 
 class Executable:

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from cobia.transforms.graph import Graph
-from cobia.transforms.passes.affine import fold_scales_into_weights
-from cobia.transforms.passes.chains import fuse_chains
-from cobia.transforms.passes.constants import Folded, fold_constants
-from cobia.transforms.passes.epilogues import fuse_biases, fuse_epilogues
-from cobia.transforms.passes.layout import prefer_channels_last
-from cobia.transforms.passes.padding import fuse_padding
-from cobia.transforms.passes.redundancy import drop_dead_code, drop_repeats
-from cobia.transforms.passes.residuals import fuse_residuals
-from cobia.transforms.passes.scatters import fuse_prologues, scatter_in_place
+from cobia.compiler.graph import Graph
+from cobia.compiler.passes.affine import fold_scales_into_weights
+from cobia.compiler.passes.chains import fuse_chains
+from cobia.compiler.passes.constants import Folded, fold_constants
+from cobia.compiler.passes.epilogues import fuse_biases, fuse_epilogues
+from cobia.compiler.passes.layout import prefer_channels_last
+from cobia.compiler.passes.padding import fuse_padding
+from cobia.compiler.passes.redundancy import drop_dead_code, drop_repeats
+from cobia.compiler.passes.residuals import fuse_residuals
+from cobia.compiler.passes.scatters import fuse_prologues, scatter_in_place
 
 __all__ = ["Folded", "drop_dead_code", "optimize"]
 

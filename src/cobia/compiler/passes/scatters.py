@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from cobia.compiler.graph import Graph, Node, Ref, Storage, copy_op, temporary
+from cobia.compiler.passes.chains import Assembly
+from cobia.compiler.passes.redundancy import is_copy
+from cobia.compiler.passes.views import carry_over, may_overlap
 from cobia.ops.elementwise import Elementwise
 from cobia.ops.indexed import Scatter
-from cobia.transforms.graph import Graph, Node, Ref, Storage, copy_op, temporary
-from cobia.transforms.passes.chains import Assembly
-from cobia.transforms.passes.redundancy import is_copy
-from cobia.transforms.passes.views import carry_over, may_overlap
 
 
 def scatter_in_place(graph: Graph) -> Graph:

@@ -7,9 +7,9 @@ from unittest import mock
 import pytest
 
 import cobia as cb
+from tests.compiler.op_steps import OP_STEPS
+from tests.compiler.programs import OF_ONE_OP, STEPS, Program, check
 from tests.conftest import REAL_GPU
-from tests.transforms.op_steps import OP_STEPS
-from tests.transforms.programs import OF_ONE_OP, STEPS, Program, check
 
 BATCH = 10
 ROUNDS = int(os.environ.get("COBIA_TEST_ROUNDS", "1"))  # So many times the seeds, for a longer hunt.

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from cobia.compiler.schedule import Schedule
 from cobia.core.backend import Backend
-from cobia.transforms.schedule import Schedule
 
 
 class TimedStep(NamedTuple):

@@ -3,7 +3,7 @@
 import pytest
 
 import cobia as cb
-from tests.transforms.tools import assert_close, random, steps_of
+from tests.compiler.tools import assert_close, random, steps_of
 
 
 def steps(function, cache, *arguments):

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from cobia.compiler.graph import Graph, Node, Storage
+from cobia.compiler.passes.chains import Assembly
+from cobia.compiler.passes.redundancy import is_copy
+from cobia.compiler.passes.views import carry_over
 from cobia.ops import fused
 from cobia.ops.elementwise import Elementwise
-from cobia.transforms.graph import Graph, Node, Storage
-from cobia.transforms.passes.chains import Assembly
-from cobia.transforms.passes.redundancy import is_copy
-from cobia.transforms.passes.views import carry_over
 
 _MOST_INPUTS = 8
 

@@ -1,0 +1,1 @@
+"""`compile`: the tracer, the graph, its passes, the arena and replay."""

@@ -1,1 +1,0 @@
-"""Functions of functions: `vjp` and `compile`. Both follow a function by intercepting its ops."""
