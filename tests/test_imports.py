@@ -14,8 +14,13 @@ def test_a_resnet_on_the_gpu_imports_no_other_model_or_backend(run_python, tmp_p
         print(*sys.modules)
     """
     loaded = set(run_python(code, tmp_path).stdout.split())
-    assert "cobia.models.resnet" in loaded
-    assert not loaded & {"cobia.models.llama", "cobia.models.mimi", "cobia.cudnn.typed", "cobia.cpu.conv"}
+    assert "cobia.models.resnet.model" in loaded
+    assert not loaded & {
+        "cobia.models.llama.model",
+        "cobia.models.mimi.model",
+        "cobia.cudnn.typed",
+        "cobia.cpu.conv",
+    }
 
 
 def test_the_typed_cudnn_api_loads_on_first_use(run_python):

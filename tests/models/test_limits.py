@@ -19,10 +19,10 @@ from safetensors.numpy import load_file, save_file
 import cobia as cb
 from cobia.core import dispatch
 from cobia.cuda.plan import kernel
-from cobia.models import template
-from cobia.models.template import Template
+from cobia.models.io import template
+from cobia.models.io.template import Template
 from tests.models.checkpoints import PHOTO, edit_json
-from tests.models.test_checkpoints import write_index, write_raw
+from tests.models.io.test_checkpoints import write_index, write_raw
 
 CHAT = [{"role": "user", "content": "Hi"}]
 
@@ -147,7 +147,7 @@ def test_no_text_of_a_file_reaches_a_kernel(copy_of, monkeypatch, family):
             dispatch.clear_plans()
         return set(sources)
 
-    monkeypatch.setattr("cobia.models.mimi._Codec._in_range", lambda _, codes: np.zeros_like(codes))
+    monkeypatch.setattr("cobia.models.mimi.model._Codec._in_range", lambda _, codes: np.zeros_like(codes))
     innocent = compiled()
     path = folder / "config.json"
     for key, value in json.loads(path.read_text()).items():

@@ -19,9 +19,9 @@ import numpy as np
 import cobia as cb
 from cobia.bench import data
 from cobia.bench.data import Input, Shape, Upload
-from cobia.models.config import Config
-from cobia.models.llama_config import Architecture, read_architecture
-from cobia.models.transformer import EMBEDDING, Transformer
+from cobia.models.io.config import Config
+from cobia.models.llama.config import Architecture, read_architecture
+from cobia.models.llama.transformer import EMBEDDING, Transformer
 
 CACHE = 512
 LLAMA_1B = {

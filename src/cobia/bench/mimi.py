@@ -12,10 +12,10 @@ import numpy as np
 import cobia as cb
 from cobia.bench.data import Input, NDArray, Shape, Upload, normal_values
 from cobia.bench.resnet import cobia_model
-from cobia.models.config import Config
-from cobia.models.mimi_config import read_architecture
-from cobia.models.mimi_layers import load_decoder, load_encoder
-from cobia.models.mimi_quantizer import Quantizer
+from cobia.models.io.config import Config
+from cobia.models.mimi.config import read_architecture
+from cobia.models.mimi.layers import load_decoder, load_encoder
+from cobia.models.mimi.quantizer import Quantizer
 
 _CODEBOOKS = 8  # As speech models use it. More would cost the peer two kernels each, and cobia none.
 _SMALL = {

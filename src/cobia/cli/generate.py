@@ -36,7 +36,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from cobia.models.sampling import check_sampling
+    from cobia.models.llama.sampling import check_sampling
 
     cb.manual_seed(secrets.randbits(63) if arguments.seed is None else arguments.seed)
     check_sampling(arguments.temperature, arguments.top_k, arguments.top_p, 1)  # Before any download.

@@ -10,11 +10,11 @@ import numpy as np
 
 import cobia as cb
 from cobia.core.errors import ArgumentTypeError
-from cobia.models.checkpoint import open_checkpoint
-from cobia.models.llama_config import FAMILY
-from cobia.models.weights import Weights
+from cobia.models.io.checkpoint import open_checkpoint
+from cobia.models.io.weights import Weights
+from cobia.models.llama.config import FAMILY
 
-# By the `model_type` of config.json: a module and its class. Only the one that is asked for is imported.
+# By the `model_type` of config.json: a package and its class. Only the one that is asked for is imported.
 _ARCHITECTURES = {
     "resnet": ("resnet", "ResNet"),
     "mimi": ("mimi", "Mimi"),
@@ -33,7 +33,7 @@ def load(repo_or_folder: str | os.PathLike[str], device: str | None = None, dtyp
     checkpoint = open_checkpoint(repo_or_folder)
     config = checkpoint.config("config.json")
     module, name = _ARCHITECTURES[config.choice("model_type", _ARCHITECTURES)]
-    architecture = getattr(importlib.import_module(f"cobia.models.{module}"), name)
+    architecture = getattr(importlib.import_module(f"cobia.models.{module}.model"), name)
     return architecture(checkpoint, config, device, dtype)
 
 

@@ -13,15 +13,15 @@ import numpy as np
 
 import cobia as cb
 from cobia.core.errors import ArgumentError, ArgumentTypeError, MissingFileError, OutOfRangeError
-from cobia.models.checkpoint import Checkpoint
 from cobia.models.checks import as_integer
-from cobia.models.config import Config
-from cobia.models.decoder import Decoder, capacity_for
-from cobia.models.llama_config import read_architecture, read_end_tokens
-from cobia.models.sampling import Sampling, check_sampling
-from cobia.models.text import Tokenizer
-from cobia.models.transformer import EMBEDDING, HEAD, Transformer
-from cobia.models.weights import Weights
+from cobia.models.io.checkpoint import Checkpoint
+from cobia.models.io.config import Config
+from cobia.models.io.text import Tokenizer
+from cobia.models.io.weights import Weights
+from cobia.models.llama.config import read_architecture, read_end_tokens
+from cobia.models.llama.decoder import Decoder, capacity_for
+from cobia.models.llama.sampling import Sampling, check_sampling
+from cobia.models.llama.transformer import EMBEDDING, HEAD, Transformer
 
 NDArray = np.ndarray[Any, Any]
 

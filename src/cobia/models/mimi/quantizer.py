@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import cobia as cb
-from cobia.models.mimi_config import Architecture
-from cobia.models.weights import Parameter
+from cobia.models.io.weights import Parameter
+from cobia.models.mimi.config import Architecture
 
 _LEAST_USAGE = 1e-5  # As in transformers.
 

@@ -6,8 +6,8 @@ import math
 from dataclasses import dataclass
 
 from cobia.core.errors import FileFormatError
-from cobia.models.attention_config import read_frequencies, read_heads
-from cobia.models.config import MAX_LAYERS, Config
+from cobia.models.io.attention_config import read_frequencies, read_heads
+from cobia.models.io.config import MAX_LAYERS, Config
 
 # Settings that would change the results, each with the one value that is honoured.
 _FIXED = {

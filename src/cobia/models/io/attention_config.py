@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from cobia.core.errors import FileFormatError
-from cobia.models.config import Config
+from cobia.models.io.config import Config
 
 _ROPE_KEYS = {
     "default": (),

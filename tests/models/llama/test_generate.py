@@ -8,8 +8,8 @@ import torch
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 import cobia as cb
-from cobia.models.sampling import check_sampling, choose
-from cobia.models.transformer import Transformer
+from cobia.models.llama.sampling import check_sampling, choose
+from cobia.models.llama.transformer import Transformer
 from tests.models.checkpoints import edit_json
 
 

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import cobia as cb
-from cobia.models.sampling import Rule, Sampling, choose
-from cobia.models.transformer import Cache, Transformer
+from cobia.models.llama.sampling import Rule, Sampling, choose
+from cobia.models.llama.transformer import Cache, Transformer
 
 # A prompt enters the cache in chunks of these sizes, so that few shapes are ever traced and tuned.
 _CHUNKS = (32, 128, 512)

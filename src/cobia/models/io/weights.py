@@ -13,9 +13,9 @@ import numpy as np
 
 import cobia as cb
 from cobia.core.errors import FileFormatError, MissingFileError
-from cobia.models.checkpoint import Checkpoint
-from cobia.models.config import MAX_JSON_BYTES, Config, read_start
-from cobia.models.extras import require
+from cobia.models.io.checkpoint import Checkpoint
+from cobia.models.io.config import MAX_JSON_BYTES, Config, read_start
+from cobia.models.io.extras import require
 
 Parameter = Callable[[str, tuple[int, ...]], cb.Tensor]  # Gives the weight of that name and shape.
 

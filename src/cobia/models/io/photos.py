@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from cobia.core.errors import ArgumentError, ArgumentTypeError, FileFormatError, MissingFileError
-from cobia.models.config import Config, is_count, is_number
-from cobia.models.extras import require
+from cobia.models.io.config import Config, is_count, is_number
+from cobia.models.io.extras import require
 
 _MODES = {1: "L", 3: "RGB"}  # By the number of channels.
 _PROCESSORS = (

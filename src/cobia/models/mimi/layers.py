@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import cobia as cb
-from cobia.models.mimi_config import Architecture
-from cobia.models.weights import Parameter, widened
+from cobia.models.io.weights import Parameter, widened
+from cobia.models.mimi.config import Architecture
 
 Layer = Callable[[cb.Tensor], cb.Tensor]
 Norm = tuple[cb.Tensor, cb.Tensor]  # Its weight and its bias.

@@ -11,10 +11,10 @@ import numpy as np
 
 import cobia as cb
 from cobia.core.errors import ArgumentError, ArgumentTypeError, FileFormatError
-from cobia.models.checkpoint import Checkpoint
-from cobia.models.config import MAX_LAYERS, Config
-from cobia.models.photos import Preprocessor
-from cobia.models.weights import Weights, widened
+from cobia.models.io.checkpoint import Checkpoint
+from cobia.models.io.config import MAX_LAYERS, Config
+from cobia.models.io.photos import Preprocessor
+from cobia.models.io.weights import Weights, widened
 
 Activation = Callable[[cb.Tensor], cb.Tensor]
 

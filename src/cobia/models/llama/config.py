@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from cobia.models.attention_config import read_frequencies, read_heads
-from cobia.models.config import MAX_LAYERS, Config
+from cobia.models.io.attention_config import read_frequencies, read_heads
+from cobia.models.io.config import MAX_LAYERS, Config
 
 # By `model_type`: the default context, and the default number of key heads.
 FAMILY = {"llama": (2048, None), "mistral": (131072, 8), "qwen2": (32768, 32)}

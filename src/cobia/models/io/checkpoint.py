@@ -8,8 +8,8 @@ import re
 from pathlib import Path
 
 from cobia.core.errors import ArgumentTypeError, MissingFileError
-from cobia.models.config import Config
-from cobia.models.extras import require
+from cobia.models.io.config import Config
+from cobia.models.io.extras import require
 
 _REPOSITORY = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
 

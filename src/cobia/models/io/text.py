@@ -8,10 +8,10 @@ from functools import cached_property
 from typing import Any
 
 from cobia.core.errors import ArgumentError, ArgumentTypeError, FileFormatError, MissingFileError
-from cobia.models.checkpoint import Checkpoint
-from cobia.models.config import MAX_JSON_BYTES, Config, read_start
-from cobia.models.extras import require
-from cobia.models.template import Template
+from cobia.models.io.checkpoint import Checkpoint
+from cobia.models.io.config import MAX_JSON_BYTES, Config, read_start
+from cobia.models.io.extras import require
+from cobia.models.io.template import Template
 
 _MAX_TOKENIZER_BYTES = 128 << 20
 _TEMPLATE_FILE = "chat_template.jinja"

@@ -18,8 +18,8 @@ from contextlib import suppress
 from typing import Any
 
 from cobia.core.errors import ArgumentError, ArgumentTypeError, FileFormatError, LibraryError
-from cobia.models import template_worker
-from cobia.models.extras import require
+from cobia.models.io import template_worker
+from cobia.models.io.extras import require
 
 MAX_LENGTH = 256 << 10
 MAX_SECONDS = 5.0

@@ -10,13 +10,13 @@ import numpy as np
 
 import cobia as cb
 from cobia.core.errors import ArgumentError, ArgumentTypeError, OutOfRangeError
-from cobia.models.checkpoint import Checkpoint
 from cobia.models.checks import as_integer
-from cobia.models.config import Config
-from cobia.models.mimi_config import Architecture, read_architecture
-from cobia.models.mimi_layers import Conv, Layer, Residual, Transformer, load_decoder, load_encoder
-from cobia.models.mimi_quantizer import Quantizer
-from cobia.models.weights import Weights, widened
+from cobia.models.io.checkpoint import Checkpoint
+from cobia.models.io.config import Config
+from cobia.models.io.weights import Weights, widened
+from cobia.models.mimi.config import Architecture, read_architecture
+from cobia.models.mimi.layers import Conv, Layer, Residual, Transformer, load_decoder, load_encoder
+from cobia.models.mimi.quantizer import Quantizer
 
 
 class _Codec:

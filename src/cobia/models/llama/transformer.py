@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 import cobia as cb
-from cobia.models.llama_config import Architecture
-from cobia.models.weights import Parameter, widened
+from cobia.models.io.weights import Parameter, widened
+from cobia.models.llama.config import Architecture
 
 Tables = tuple[cb.Tensor, cb.Tensor]  # The rotary embedding's cosines and sines.
 

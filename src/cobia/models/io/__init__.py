@@ -1,0 +1,1 @@
+"""Reading what a model is saved with: checkpoints, configs, tokenizers and photos."""

@@ -1,0 +1,1 @@
+"""Llama and the language models that share its architecture."""
