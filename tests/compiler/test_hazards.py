@@ -50,14 +50,14 @@ def assert_same_history(device, make, calls, freeze=False):
 @pytest.fixture
 def replays(monkeypatch):
     """What reaches a GPU: "graph" for a graph's launch, and "direct" or "capture" for a run of the plans."""
-    log, launch, run = [], graphs.Graph.launch, Schedule.run
+    log, launch, run = [], graphs.CudaGraph.launch, Schedule.run
 
     def logged_run(self, addresses, arena, stream, **how):
         if isinstance(stream, cb.cuda.Stream):
             log.append("capture" if stream.is_capturing() else "direct")
         run(self, addresses, arena, stream, **how)
 
-    monkeypatch.setattr(graphs.Graph, "launch", lambda *args: (log.append("graph"), launch(*args)))
+    monkeypatch.setattr(graphs.CudaGraph, "launch", lambda *args: (log.append("graph"), launch(*args)))
     monkeypatch.setattr(Schedule, "run", logged_run)
     return log
 

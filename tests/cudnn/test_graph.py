@@ -18,7 +18,7 @@ from cobia.core.errors import ArgumentError, FileFormatError
 from cobia.core.layout import channels_last, dense
 from cobia.cudnn import CudnnError, raw
 from cobia.cudnn.backend import Descriptor
-from cobia.cudnn.graph import Graph
+from cobia.cudnn.graph import GraphBuilder
 from cobia.cudnn.handle import Handle, handle_for
 from cobia.cudnn.plan import _MAX_PACKS
 
@@ -46,14 +46,14 @@ def rows(shape, dtype=bfloat16):
 
 
 def conv_bias_relu(dtype=bfloat16):
-    graph = Graph(dtype.accumulator)
+    graph = GraphBuilder(dtype.accumulator)
     x, w, b, y = (graph.tensor(image(shape, dtype)) for shape in (X, W, B, Y))
     graph.pointwise("relu_fwd", graph.pointwise("add", graph.convolution(x, w, **WINDOW, shape=Y), b), out=y)
     return graph
 
 
 def one_convolution(method, shapes, dtype):
-    graph = Graph(dtype.accumulator)
+    graph = GraphBuilder(dtype.accumulator)
     first, second, out = (graph.tensor(image(shape, dtype)) for shape in shapes)
     getattr(graph, method)(first, second, **WINDOW, shape=out.shape, out=out)
     return graph
@@ -94,7 +94,7 @@ def test_each_direction_has_engines(described, method, dtype):
 
 
 def test_three_dimensions_groups_and_uneven_padding():
-    graph = Graph(float32)
+    graph = GraphBuilder(float32)
     x, w = graph.tensor(image((2, 8, 5, 6, 7))), graph.tensor(image((12, 2, 2, 2, 2)))
     y = graph.tensor(image((2, 12, 5, 6, 7)))
     ones = (1, 1, 1)
@@ -103,7 +103,7 @@ def test_three_dimensions_groups_and_uneven_padding():
 
 
 def test_causal_attention_is_a_valid_graph():
-    graph = Graph(float32)
+    graph = GraphBuilder(float32)
     spec = rows((2, 4, 128, 64))
     q, k, v, out = map(graph.tensor, (spec, spec.permute((0, 1, 3, 2)), spec, spec))
     scores = graph.pointwise("mul", graph.matmul(q, k), graph.scalar(0.125, float32, 4))
@@ -127,14 +127,14 @@ def test_causal_attention_is_a_valid_graph():
     ],
 )
 def test_a_virtual_result_follows_its_full_size_input(spec, strides):
-    graph = Graph(float32)
+    graph = GraphBuilder(float32)
     result = graph.pointwise("add", graph.tensor(spec), graph.tensor(rows((1, 16, 1, 1))))
     result = graph.pointwise("elu_bwd", result, result, elu_alpha=2)
     assert (result.shape, result.strides, result.dtype) == (spec.shape, strides, float32)
 
 
 def test_bad_graphs_are_refused():
-    graph = Graph(float32)
+    graph = GraphBuilder(float32)
     x, w = graph.tensor(image(X)), graph.tensor(image(W))
     with pytest.raises(CudnnError, match=r"BAD_PARAM\w*: \S"):
         graph.convolution(x, w, **WINDOW, shape=(4, 32, 9, 9))
@@ -143,7 +143,7 @@ def test_bad_graphs_are_refused():
     with pytest.raises(ArgumentError, match="`out` has"):
         graph.pointwise("exp", x, out=w)
     with pytest.raises(ArgumentError, match="another graph"):
-        Graph(float32).pointwise("exp", x)
+        GraphBuilder(float32).pointwise("exp", x)
     with pytest.raises(ArgumentError, match="no handle"):
         conv_bias_relu().finalize(None).engines()
 
@@ -164,7 +164,7 @@ def test_limit_and_notes_filter_the_ranking(described):
 
 
 def test_no_engine_says_why(described):
-    graph = Graph(float64)
+    graph = GraphBuilder(float64)
     a, b, c = (graph.tensor(rows((2, 8, 8), float64)) for _ in range(3))
     graph.matmul(graph.matmul(a, b), graph.matmul(b, a), out=c)
     with pytest.raises(CudnnError, match=r"no engine for this graph\nmode A: (?!no reason)"):
@@ -197,7 +197,7 @@ def test_a_damaged_plan_is_refused(described, text):
 
 
 def test_execute_binds_what_the_graph_uses(described, monkeypatch):
-    graph = Graph(float32)
+    graph = GraphBuilder(float32)
     x, _, w, y = (graph.tensor(image(shape)) for shape in (X, B, W, Y))
     graph.scalar(1, float32, 4)
     graph.convolution(x, w, **WINDOW, shape=Y, out=y)
@@ -286,7 +286,7 @@ def test_both_backward_directions_run(gpu):
 @pytest.mark.gpu
 def test_a_compiled_plan_with_a_scalar_loads_and_runs(gpu):
     def scaled_and_folded():
-        graph = Graph(float32)
+        graph = GraphBuilder(float32)
         x, w, y = (graph.tensor(image(shape, float16)) for shape in (X, W, Y))
         half = graph.scalar(0.5, float32, 4)
         graph.pointwise(

@@ -193,7 +193,7 @@ def test_planning_stays_out_of_their_capture(library):
     dispatch.clear_plans()
     cb.neg(x, out=x)
     context = get_context(0)
-    graphs.Graph(context, api.check(driver.cuGraphInstantiate(recorded, 0)), None).launch(
+    graphs.CudaGraph(context, api.check(driver.cuGraphInstantiate(recorded, 0)), None).launch(
         current_stream(context)
     )
     same(library, results[0], cb.conv2d(-whole(1, 2, 5, 7), whole(2, 2, 3, 3), padding=2))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Sequence
 
-from cobia.compiler.graph import Graph
+from cobia.compiler.graph import OpGraph
 from cobia.compiler.replay import Replayer
 from cobia.compiler.schedule import Schedule
 from cobia.core import dispatch
@@ -21,7 +21,7 @@ class Executable:
     """The passes take it that no array which is written into overlaps another. A call on which one does
     runs the graph as it was traced."""
 
-    def __init__(self, graph: Graph, optimize: Callable[[Graph], Graph]) -> None:
+    def __init__(self, graph: OpGraph, optimize: Callable[[OpGraph], OpGraph]) -> None:
         self._graph, self._optimize = graph, optimize
         self._writes = not graph.written.isdisjoint([*graph.arguments, *graph.closed_over])
         self._overlaps: BoundedCache[tuple[int, ...], bool] = BoundedCache(64)
@@ -50,7 +50,7 @@ class Executable:
         return self._overlaps.put(key, _has_overlap(self._graph, arguments)) if known is None else known
 
 
-def _has_overlap(graph: Graph, arguments: Sequence[Tensor]) -> bool:
+def _has_overlap(graph: OpGraph, arguments: Sequence[Tensor]) -> bool:
     spans = []
     for storage, tensor in zip(graph.arguments, arguments, strict=True):
         low, high = tensor.spec.extent
@@ -69,7 +69,7 @@ def _has_overlap(graph: Graph, arguments: Sequence[Tensor]) -> bool:
 class Variant:
     """A graph with its plans and its memory. Whatever need not be done at each call is done here once."""
 
-    def __init__(self, graph: Graph, overlaps: bool) -> None:
+    def __init__(self, graph: OpGraph, overlaps: bool) -> None:
         self.schedule = schedule = Schedule(graph, overlaps)
         in_place = frozenset(graph.arguments) if overlaps else graph.written
         self.backend = backend_for(next(iter(graph.devices), CPU))

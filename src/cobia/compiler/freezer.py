@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Iterable
 
-from cobia.compiler.graph import Graph, Kind, Storage
+from cobia.compiler.graph import Kind, OpGraph, Storage
 from cobia.core.buffer import Buffer
 
 
@@ -17,7 +17,7 @@ class Freezer:
         self._frozen: weakref.WeakSet[Buffer] = weakref.WeakSet()
         self._thawed: weakref.WeakSet[Buffer] = weakref.WeakSet()
 
-    def freeze(self, graph: Graph) -> Graph:
+    def freeze(self, graph: OpGraph) -> OpGraph:
         constants = {}
         for storage in graph.closed_over:
             if storage not in graph.written and storage.memory not in self._thawed:

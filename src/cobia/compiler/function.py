@@ -13,7 +13,7 @@ import numpy as np
 from cobia.compiler import passes, tracer
 from cobia.compiler.executable import Executable
 from cobia.compiler.freezer import Freezer
-from cobia.compiler.graph import Graph
+from cobia.compiler.graph import OpGraph
 from cobia.compiler.report import Steps, time_steps
 from cobia.core import dispatch, trees
 from cobia.core.adapter import NeedsGradientError
@@ -108,7 +108,7 @@ class Compiled:
             return trace
 
 
-def _optimize(freezer: Freezer | None, folded: passes.Folded, graph: Graph) -> Graph:
+def _optimize(freezer: Freezer | None, folded: passes.Folded, graph: OpGraph) -> OpGraph:
     return passes.optimize(freezer.freeze(graph) if freezer else graph, folded)
 
 

@@ -98,13 +98,13 @@ def copy_op(spec: Spec) -> Op:
 
 
 @dataclass(frozen=True)
-class Graph:
+class OpGraph:
     nodes: tuple[Node, ...]
     arguments: tuple[Storage, ...]
     results: tuple[Ref, ...]
     guards: tuple[Callable[[], None], ...] = ()  # Those of the buffers that it closes over.
 
-    def with_nodes(self, nodes: Iterable[Node | None]) -> Graph:
+    def with_nodes(self, nodes: Iterable[Node | None]) -> OpGraph:
         return replace(self, nodes=tuple(node for node in nodes if node is not None))
 
     @cached_property

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 from cobia.compiler import arena
-from cobia.compiler.graph import Graph, Kind, Ref, Storage
+from cobia.compiler.graph import Kind, OpGraph, Ref, Storage
 from cobia.core import dispatch
 from cobia.core.backend import Plan, Problem
 
@@ -22,7 +22,7 @@ class Step(NamedTuple):
 class Schedule:
     """The base addresses are those of `arguments`, then of `outputs`, then of the arena, and then zero."""
 
-    def __init__(self, graph: Graph, overlaps: bool) -> None:
+    def __init__(self, graph: OpGraph, overlaps: bool) -> None:
         """With `overlaps`, a write to one of the user's arrays may reach any other."""
         nodes = [node for node in graph.nodes if any(ref.spec.numel for ref in node.outputs)]
         touched = dict.fromkeys(ref.storage for node in nodes for ref in (*node.inputs, *node.outputs))

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from cobia.compiler.graph import Graph, Kind, Node, Ref, Storage, copy_op, make_node
+from cobia.compiler.graph import Kind, Node, OpGraph, Ref, Storage, copy_op, make_node
 from cobia.core import dtypes, host, trees
 from cobia.core.adapter import as_tensor
 from cobia.core.buffer import NO_STREAM, Buffer
@@ -81,7 +81,7 @@ class Tracer:
 
 def trace(
     function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
-) -> tuple[Graph, Any, Any]:
+) -> tuple[OpGraph, Any, Any]:
     """The graph of a call, the structure of its result, and that one's leaves with `ARRAY` for each array."""
     graph, result_structure, results, stand_ins = _follow(function, *trees.flatten((args, kwargs)))
     if kept := _survivors(stand_ins):
@@ -103,7 +103,7 @@ ARRAY = object()
 
 def _follow(
     function: Callable[..., Any], leaves: Sequence[Any], structure: trees.Structure
-) -> tuple[Graph, Any, Any, list[weakref.ref[Buffer]]]:
+) -> tuple[OpGraph, Any, Any, list[weakref.ref[Buffer]]]:
     """Nothing that this returns holds a tensor, so whatever stays alive is the user's."""
     tracer = Tracer()
     arguments, given = [], list(leaves)
@@ -124,7 +124,7 @@ def _follow(
     tensors = [x if x is not None and x.buffer.writable else None for x in map(as_tensor, results)]
     refs = tuple(tracer.ref(tensor) for tensor in tensors if tensor is not None)
     results = [leaf if tensor is None else ARRAY for leaf, tensor in zip(results, tensors, strict=True)]
-    graph = Graph(tuple(tracer.nodes), tuple(arguments), refs, tuple(tracer.guards.values()))
+    graph = OpGraph(tuple(tracer.nodes), tuple(arguments), refs, tuple(tracer.guards.values()))
     return graph, result_structure, results, tracer.stand_ins
 
 
@@ -135,7 +135,7 @@ def _survivors(references: Sequence[weakref.ref[T]]) -> list[T]:
     return [thing for reference in references if (thing := reference()) is not None]
 
 
-def _renew_private_arrays(graph: Graph) -> Graph:
+def _renew_private_arrays(graph: OpGraph) -> OpGraph:
     """A NumPy array that the function made itself, and writes into or returns, must be new at each call.
 
     Such an array is told from one that it closes over by letting go of it, and seeing whether it dies.

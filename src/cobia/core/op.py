@@ -87,7 +87,7 @@ class Lowered(NamedTuple):
         return spec
 
 
-class Composite(Op):
+class FrontendOp(Op):
     """An op that always lowers: it checks a call as users make it, and names the op that does the work."""
 
     def lower(self, *inputs: Spec) -> Lowered:

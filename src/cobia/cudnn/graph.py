@@ -1,6 +1,6 @@
 """Describe a computation to cuDNN, one operation at a time.
 
-graph = Graph(float32)
+graph = GraphBuilder(float32)
 x, w, y = map(graph.tensor, specs)
 graph.pointwise("relu_fwd", graph.convolution(x, w, **window, shape=y.shape), out=y)
 plan = graph.finalize(handle).engines()[0].build()
@@ -57,7 +57,7 @@ class Window(TypedDict):
     dilation: Sequence[int]
 
 
-class Graph:
+class GraphBuilder:
     """A graph under construction, whose arithmetic is done in `compute`.
 
     Each operation writes to `out`, a node from `tensor`, or else to a new virtual node.

@@ -11,7 +11,7 @@ from cobia.driver.context import Context
 from cobia.driver.streams import Stream
 
 
-class Graph:
+class CudaGraph:
     _executable: Any = None
 
     def __init__(self, context: Context, executable: Any, work: object) -> None:
@@ -35,7 +35,7 @@ class Graph:
             check(result)
 
 
-def capture(context: Context, work: Callable[[Stream], None]) -> Graph:
+def capture(context: Context, work: Callable[[Stream], None]) -> CudaGraph:
     """Record what `work` queues on the stream it is given. It must not allocate on it or wait for it."""
     driver = api.load()
     context.tidy()
@@ -43,7 +43,7 @@ def capture(context: Context, work: Callable[[Stream], None]) -> Graph:
     stream.private = True
     mode = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL  # Other threads carry on.
 
-    def record() -> Graph:
+    def record() -> CudaGraph:
         try:  # Ctrl-C may come at any point, and a capture left open would fail the thread's later calls.
             check(driver.cuStreamBeginCapture(stream.raw, mode))
             work(stream)
@@ -54,7 +54,7 @@ def capture(context: Context, work: Callable[[Stream], None]) -> Graph:
             raise
         graph = check(driver.cuStreamEndCapture(stream.raw))
         try:
-            return Graph(context, check(driver.cuGraphInstantiate(graph, 0)), work)
+            return CudaGraph(context, check(driver.cuGraphInstantiate(graph, 0)), work)
         finally:
             driver.cuGraphDestroy(graph)
 

@@ -12,7 +12,7 @@ from cobia.core.arguments import as_int, as_ints, per_dim
 from cobia.core.arrays import Array, public
 from cobia.core.errors import ArgumentError
 from cobia.core.layout import Shape, Spec
-from cobia.core.op import Composite, Lowered, require_floating
+from cobia.core.op import FrontendOp, Lowered, require_floating
 from cobia.core.tensor import Tensor
 from cobia.ops import reduce
 from cobia.ops.conv import Conv, ConvBackwardData, ConvBackwardFilter, Convolution, Geometry
@@ -21,7 +21,7 @@ from cobia.ops.images import Ints, batched, per_channel
 
 
 @dataclass(frozen=True)
-class ConvLayer(Composite):
+class ConvLayer(FrontendOp):
     """Its inputs are the input, the weight and perhaps a bias."""
 
     geometry: Geometry
@@ -75,7 +75,7 @@ class ConvTransposeLayer(ConvLayer):
 
 
 @dataclass(frozen=True)
-class LayerGradient(Composite):
+class LayerGradient(FrontendOp):
     """One gradient of a layer, on its own. Its inputs come in the order that `roles` gives them."""
 
     geometry: Geometry

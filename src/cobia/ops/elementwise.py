@@ -11,7 +11,7 @@ from cobia.core import dispatch, dtypes
 from cobia.core.dtypes import DEFAULT_OF_KIND, DType, Kind, kind_of, promote
 from cobia.core.errors import ArgumentError, ArgumentTypeError
 from cobia.core.layout import Spec, broadcast_shapes
-from cobia.core.op import Composite, Gradients, Lowered, Op
+from cobia.core.op import FrontendOp, Gradients, Lowered, Op
 from cobia.core.tensor import Tensor
 from cobia.ops.derivatives import differentiate
 from cobia.ops.program import Builder, Number, Program, Value, integer_range, parse, spell
@@ -58,7 +58,7 @@ class Elementwise(Op):
         return [found.get(position) for position in range(len(wanted))]
 
 
-class Pointwise(Composite):
+class Pointwise(FrontendOp):
     """An op that is an `Elementwise` once its inputs' dtypes are known."""
 
     pointwise: ClassVar[bool] = True

@@ -11,14 +11,14 @@ from cobia.core.arguments import as_dim, as_int
 from cobia.core.arrays import Array, Operand, public
 from cobia.core.errors import ArgumentError, ArgumentTypeError, OutOfRangeError
 from cobia.core.layout import Shape, Spec, broadcast_shapes
-from cobia.core.op import Composite, Lowered, require_same_dtype
+from cobia.core.op import FrontendOp, Lowered, require_same_dtype
 from cobia.core.tensor import Tensor
 from cobia.ops.indexed import Gather, Lookup, Scatter, putting
 from cobia.ops.program import spell
 
 
 @dataclass(frozen=True)
-class Take(Composite):
+class Take(FrontendOp):
     """The lookup's dimensions give way to those of the broadcast index arrays, which start at `at`."""
 
     lookup: Lookup
@@ -32,7 +32,7 @@ class Take(Composite):
 
 
 @dataclass(frozen=True)
-class Put(Composite):
+class Put(FrontendOp):
     """Overwrites what `Take` reads with `number` or, if there is none, with the last input."""
 
     lookup: Lookup
@@ -64,7 +64,7 @@ class IndexCopy(Put):
 
 
 @dataclass(frozen=True)
-class GatherAlong(Composite):
+class GatherAlong(FrontendOp):
     dim: int
 
     def lower(self, *inputs: Spec) -> Lowered:
@@ -76,7 +76,7 @@ class GatherAlong(Composite):
 
 
 @dataclass(frozen=True)
-class ScatterAlong(Composite):
+class ScatterAlong(FrontendOp):
     dim: int
     number: str | None = None
 

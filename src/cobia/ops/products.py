@@ -11,7 +11,7 @@ from cobia.core import dispatch, dtypes
 from cobia.core.arrays import Array, public
 from cobia.core.errors import ArgumentError, ArgumentTypeError
 from cobia.core.layout import Spec, broadcast_shapes
-from cobia.core.op import Composite, Gradients, Lowered, Op, require_same_dtype
+from cobia.core.op import FrontendOp, Gradients, Lowered, Op, require_same_dtype
 from cobia.core.tensor import Tensor
 from cobia.ops.fused import with_bias
 
@@ -57,7 +57,7 @@ def _product(a: Tensor, b: Tensor, like: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Product(Composite):
+class Product(FrontendOp):
     """`Matmul`, where either operand may be a vector."""
 
     def lower(self, *inputs: Spec) -> Lowered:
@@ -76,7 +76,7 @@ class Product(Composite):
 
 
 @dataclass(frozen=True)
-class Linear(Composite):
+class Linear(FrontendOp):
     def lower(self, *inputs: Spec) -> Lowered:
         x, w, *rest = inputs
         require_same_dtype(**dict(zip(("input", "weight", "bias"), inputs, strict=False)))

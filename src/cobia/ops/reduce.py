@@ -13,7 +13,7 @@ from cobia.core.arrays import Array, as_number, public
 from cobia.core.dtypes import DType, as_dtype
 from cobia.core.errors import ArgumentError, ArgumentTypeError, OutOfRangeError
 from cobia.core.layout import Shape, Spec
-from cobia.core.op import Composite, Gradients, Lowered, Op, require_floating
+from cobia.core.op import FrontendOp, Gradients, Lowered, Op, require_floating
 from cobia.core.tensor import Tensor
 from cobia.ops.elementwise import Formula
 from cobia.ops.program import Value, call, where
@@ -112,7 +112,7 @@ _PROD_BACKWARD = Formula(lambda x, product, zeros, dy: _product_of_the_others(x,
 
 
 @dataclass(frozen=True)
-class Squeezed(Composite):
+class Squeezed(FrontendOp):
     """A reduction that drops its dimensions."""
 
     op: Reduce

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from cobia.compiler.graph import Graph
+from cobia.compiler.graph import OpGraph
 from cobia.compiler.passes.affine import fold_scales_into_weights
 from cobia.compiler.passes.chains import fuse_chains
 from cobia.compiler.passes.constants import Folded, fold_constants
@@ -16,7 +16,7 @@ from cobia.compiler.passes.scatters import fuse_prologues, scatter_in_place
 __all__ = ["Folded", "drop_dead_code", "optimize"]
 
 
-def optimize(graph: Graph, folded: Folded) -> Graph:
+def optimize(graph: OpGraph, folded: Folded) -> OpGraph:
     """No array from outside that the graph writes into may overlap another."""
     graph = drop_repeats(drop_dead_code(fuse_padding(scatter_in_place(graph))))
     graph = fold_constants(graph, folded)  # So that the next pass sees which operands are constant.

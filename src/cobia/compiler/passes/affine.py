@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from cobia.compiler.graph import Graph, Kind, Node, Ref, make_node
+from cobia.compiler.graph import Kind, Node, OpGraph, Ref, make_node
 from cobia.core.layout import Spec
 from cobia.ops import fused
 from cobia.ops.elementwise import Elementwise
@@ -13,7 +13,7 @@ from cobia.ops.program import Builder, Program, Value
 Line = tuple[Value | None, Value]  # Slope and intercept. A constant has no slope.
 
 
-def fold_scales_into_weights(graph: Graph) -> Graph:
+def fold_scales_into_weights(graph: OpGraph) -> OpGraph:
     nodes: list[list[Node]] = [[node] for node in graph.nodes]
     for position, node in enumerate(graph.nodes):
         op, inputs, epilogue, extras = fused.split(node.op, node.inputs)
@@ -35,7 +35,7 @@ def fold_scales_into_weights(graph: Graph) -> Graph:
     return graph.with_nodes(node for group in nodes for node in group)
 
 
-def _sole_reader(graph: Graph, result: Ref) -> int | None:
+def _sole_reader(graph: OpGraph, result: Ref) -> int | None:
     if result.storage not in graph.pinned and len(graph.readers[result.storage]) == 1:
         (position,) = graph.readers[result.storage]
         op, _, outputs, _ = node = graph.nodes[position]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from cobia.compiler.graph import Graph, Node, Ref, Storage
+from cobia.compiler.graph import Node, OpGraph, Ref, Storage
 from cobia.compiler.passes.views import carry_over, may_overlap
 from cobia.core.layout import Spec
 from cobia.ops.elementwise import Elementwise
@@ -15,7 +15,7 @@ _MOST_OPERANDS = 16
 _MOST_STEPS = 256
 
 
-def fuse_chains(graph: Graph) -> Graph:
+def fuse_chains(graph: OpGraph) -> OpGraph:
     """Each elementwise node in turn takes in the ones that feed it, which so move to its place."""
     nodes: list[Node | None] = list(graph.nodes)
     makers: dict[Storage, int] = {}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Hashable
 
-from cobia.compiler.graph import Graph, Kind, Node, Storage
+from cobia.compiler.graph import Kind, Node, OpGraph, Storage
 from cobia.core import dispatch
 from cobia.core.backend import Plan, backend_for
 from cobia.core.buffer import Buffer
@@ -14,7 +14,7 @@ from cobia.core.buffer import Buffer
 Folded = weakref.WeakValueDictionary[Hashable, Buffer]
 
 
-def fold_constants(graph: Graph, folded: Folded) -> Graph:
+def fold_constants(graph: OpGraph, folded: Folded) -> OpGraph:
     known: set[Storage] = set()
     early, late = [], []
     for node in graph.nodes:
@@ -31,7 +31,7 @@ def fold_constants(graph: Graph, folded: Folded) -> Graph:
     return graph.with_nodes(node.reading(constants) for node in late)
 
 
-def _is_foldable(node: Node, graph: Graph, known: set[Storage]) -> bool:
+def _is_foldable(node: Node, graph: OpGraph, known: set[Storage]) -> bool:
     if any(ref.storage in graph.pinned for ref in node.outputs):
         return False
     if not all(ref.storage.kind is Kind.CONSTANT or ref.storage in known for ref in node.inputs):

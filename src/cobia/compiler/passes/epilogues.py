@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from cobia.compiler.graph import Graph, Node, Storage
+from cobia.compiler.graph import Node, OpGraph, Storage
 from cobia.compiler.passes.chains import Assembly
 from cobia.compiler.passes.redundancy import is_copy
 from cobia.compiler.passes.views import carry_over
@@ -14,11 +14,11 @@ from cobia.ops.elementwise import Elementwise
 _MOST_INPUTS = 8
 
 
-def fuse_epilogues(graph: Graph) -> Graph:
+def fuse_epilogues(graph: OpGraph) -> OpGraph:
     return _fuse(graph, lambda node: True)
 
 
-def fuse_biases(graph: Graph) -> Graph:
+def fuse_biases(graph: OpGraph) -> OpGraph:
     def adds_bias(node: Node) -> bool:
         assert isinstance(node.op, Elementwise)
         functions = [each.function for each in node.op.program.nodes if each.function != "cast"]
@@ -30,7 +30,7 @@ def fuse_biases(graph: Graph) -> Graph:
     return _fuse(graph, adds_bias)
 
 
-def _fuse(graph: Graph, qualifies: Callable[[Node], bool]) -> Graph:
+def _fuse(graph: OpGraph, qualifies: Callable[[Node], bool]) -> OpGraph:
     nodes: list[Node | None] = list(graph.nodes)
     makers: dict[Storage, int] = {}
     for position, node in enumerate(graph.nodes):

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from cobia.compiler.graph import Graph, Kind, Node, Ref, Storage, copy_op, temporary
+from cobia.compiler.graph import Kind, Node, OpGraph, Ref, Storage, copy_op, temporary
 from cobia.compiler.passes.views import carry_over
 from cobia.core.layout import Spec, channels_last
 from cobia.ops import fused
 
 
-def prefer_channels_last(graph: Graph) -> Graph:
+def prefer_channels_last(graph: OpGraph) -> OpGraph:
     """Changes only temporaries and constants. Whether to copy anything else is for the tuner to find out."""
     wanted = _wanted(graph)
     moved: dict[Storage, Ref] = {}
@@ -45,7 +45,7 @@ def prefer_channels_last(graph: Graph) -> Graph:
     return graph.with_nodes(nodes)
 
 
-def _wanted(graph: Graph) -> set[Storage]:
+def _wanted(graph: OpGraph) -> set[Storage]:
     """The storages that such an op reads whole, directly or through ops that keep their input's layout."""
     wanted: set[Storage] = set()
     for node in reversed(graph.nodes):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import replace
 
-from cobia.compiler.graph import Graph, Node, Ref, Storage
+from cobia.compiler.graph import Node, OpGraph, Ref, Storage
 from cobia.compiler.passes.redundancy import is_copy
 from cobia.ops import fused
 from cobia.ops.conv import Conv
@@ -15,7 +15,7 @@ from cobia.ops.elementwise import Elementwise
 Box = list[range]  # Positions along each dimension.
 
 
-def fuse_padding(graph: Graph) -> Graph:
+def fuse_padding(graph: OpGraph) -> OpGraph:
     """A trace has no op for padding. It has a blank array, a copy into its middle, and fills round that."""
     writers: defaultdict[Storage, list[int]] = defaultdict(list)
     for position, node in enumerate(graph.nodes):

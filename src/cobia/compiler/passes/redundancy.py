@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 
-from cobia.compiler.graph import Graph, Kind, Node, Storage
+from cobia.compiler.graph import Kind, Node, OpGraph, Storage
 from cobia.ops.elementwise import Elementwise
 
 
-def drop_dead_code(graph: Graph) -> Graph:
+def drop_dead_code(graph: OpGraph) -> OpGraph:
     needed = {ref.storage for ref in graph.results}
     kept = []
     for node in reversed(graph.nodes):
@@ -19,7 +19,7 @@ def drop_dead_code(graph: Graph) -> Graph:
     return graph.with_nodes(reversed(kept))
 
 
-def drop_repeats(graph: Graph) -> Graph:
+def drop_repeats(graph: OpGraph) -> OpGraph:
     """Reuse a value that is there already: an equal node's, or the source of a plain copy."""
     seen: dict[Hashable, Node] = {}
     same_as: dict[Storage, Storage] = {}

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from cobia.compiler.graph import Graph, Node, Ref
+from cobia.compiler.graph import Node, OpGraph, Ref
 from cobia.ops import fused
 from cobia.ops.elementwise import Elementwise
 
 
-def fuse_residuals(graph: Graph) -> Graph:
+def fuse_residuals(graph: OpGraph) -> OpGraph:
     nodes: list[Node | None] = list(graph.nodes)
     sums: dict[Ref, int] = {}
     for position, node in enumerate(graph.nodes):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from cobia.compiler.graph import Graph, Node, Ref, Storage, copy_op, temporary
+from cobia.compiler.graph import Node, OpGraph, Ref, Storage, copy_op, temporary
 from cobia.compiler.passes.chains import Assembly
 from cobia.compiler.passes.redundancy import is_copy
 from cobia.compiler.passes.views import carry_over, may_overlap
@@ -12,7 +12,7 @@ from cobia.ops.elementwise import Elementwise
 from cobia.ops.indexed import Scatter
 
 
-def scatter_in_place(graph: Graph) -> Graph:
+def scatter_in_place(graph: OpGraph) -> OpGraph:
     """A scatter into a temporary, which is then only copied back over its table, becomes a write."""
     replaced: dict[int, list[Node]] = {}
     for start, node in enumerate(graph.nodes):
@@ -39,7 +39,7 @@ def scatter_in_place(graph: Graph) -> Graph:
     return graph.with_nodes(each for at, node in enumerate(graph.nodes) for each in replaced.get(at, [node]))
 
 
-def fuse_prologues(graph: Graph) -> Graph:
+def fuse_prologues(graph: OpGraph) -> OpGraph:
     """A scatter takes in the elementwise node that makes its source."""
     nodes: list[Node | None] = list(graph.nodes)
     for start, maker in enumerate(graph.nodes):
@@ -88,7 +88,7 @@ def _table_at(origins: Ref, table: Ref, op: Scatter) -> Ref:
     return origins.seen_as(spec.view((*picked.shape, *sizes), (*picked.strides, *spec.strides)))
 
 
-def _only_reader(graph: Graph, node: Node) -> int | None:
+def _only_reader(graph: OpGraph, node: Node) -> int | None:
     """The position of the one node that has any use for this one's output."""
     storage = node.outputs[0].storage
     readers = graph.readers.get(storage, ())

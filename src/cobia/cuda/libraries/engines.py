@@ -12,7 +12,7 @@ from cobia.cuda.tuning.candidates import Candidate, LibraryPlan, Refused, Task
 
 if TYPE_CHECKING:
     from cobia.cudnn.engines import Engine
-    from cobia.cudnn.graph import Graph
+    from cobia.cudnn.graph import GraphBuilder
     from cobia.cudnn.plan import ExecutionPlan
 
 # How far down the heuristics' list a race looks. An engine that compiles at run time takes about a second.
@@ -37,7 +37,7 @@ class EnginePlan(LibraryPlan):
 
 def candidates(
     task: Task,
-    graph: Graph,
+    graph: GraphBuilder,
     *,
     worth_compiling: bool = False,
     quirks: Callable[[Engine], str | None] = lambda engine: None,

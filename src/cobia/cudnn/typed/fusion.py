@@ -20,7 +20,7 @@ from cobia.cudnn.typed.call import Call, Handle, Layout
 from cobia.cudnn.typed.descriptor import as_sizes
 
 
-class Graph(graph.Graph):
+class Graph(graph.GraphBuilder):
     """Operations that cuDNN runs as one. Each gives a virtual node, or writes to `out`, from `output`."""
 
     def __init__(self, compute: Any = float32) -> None:

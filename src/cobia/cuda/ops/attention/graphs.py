@@ -22,7 +22,7 @@ from cobia.driver.kernel import MAX_GRID
 from cobia.ops.attention import Attention, AttentionBackward
 
 if TYPE_CHECKING:
-    from cobia.cudnn.graph import Graph, Node
+    from cobia.cudnn.graph import GraphBuilder, Node
 
 # cuDNN compiles for each new length, which takes most of a second. These many products are worth that.
 _WORTH_A_RACE = 2**27
@@ -82,11 +82,11 @@ def _temporaries(problem: Problem) -> list[Spec]:
     return [] if forward_of(problem.op).statistics else [each_row]  # The log-sum-exp.
 
 
-def graph_of(problem: Problem) -> Graph:
+def graph_of(problem: Problem) -> GraphBuilder:
     """Its tensors are the problem's operands, and then its temporaries."""
-    from cobia.cudnn.graph import Graph
+    from cobia.cudnn.graph import GraphBuilder
 
-    graph, specs = Graph(dtypes.float32), [*_as_cudnn_reads_them(problem), *_temporaries(problem)]
+    graph, specs = GraphBuilder(dtypes.float32), [*_as_cudnn_reads_them(problem), *_temporaries(problem)]
     specs[1] = _transposed(specs[1])
     if isinstance(problem.op, AttentionBackward):
         specs[2] = _transposed(specs[2])
@@ -96,7 +96,7 @@ def graph_of(problem: Problem) -> Graph:
     return graph
 
 
-def _forward(graph: Graph, op: Attention, *tensors: Node) -> None:
+def _forward(graph: GraphBuilder, op: Attention, *tensors: Node) -> None:
     q, k_transposed, v, out, statistics = tensors
     scores = graph.pointwise("mul", graph.matmul(q, k_transposed), graph.scalar(op.scale, dtypes.float32, 4))
     if op.causal:
@@ -108,7 +108,7 @@ def _forward(graph: Graph, op: Attention, *tensors: Node) -> None:
     graph.matmul(graph.pointwise("div", weights, total, dtype=q.dtype), v, out=out)
 
 
-def _backward(graph: Graph, op: Attention, *tensors: Node) -> None:
+def _backward(graph: GraphBuilder, op: Attention, *tensors: Node) -> None:
     """In the terms of attention_backward.cuh."""
     q, k_transposed, v_transposed, out, statistics, dout, dq, dk, dv, deltas, dq_sums = tensors
     scale = graph.scalar(op.scale, dtypes.float32, 4)
@@ -132,7 +132,7 @@ def _backward(graph: Graph, op: Attention, *tensors: Node) -> None:
     graph.pointwise("identity", dq_sums, out=dq)
 
 
-def _causal(graph: Graph, scores: Node, op: Attention) -> Node:
+def _causal(graph: GraphBuilder, scores: Node, op: Attention) -> Node:
     queries, keys = scores.shape[2:]
     shifted = op.bottom_right and queries != keys
     hidden = graph.scalar(-math.inf, dtypes.float32, 4)

@@ -17,7 +17,7 @@ from cobia.ops.conv import Conv, ConvBackwardData, ConvBackwardFilter
 
 if TYPE_CHECKING:
     from cobia.cudnn.engines import Engine
-    from cobia.cudnn.graph import Graph
+    from cobia.cudnn.graph import GraphBuilder
 
 _ACTIVATIONS = {
     "relu": "relu_fwd",
@@ -62,8 +62,8 @@ def _workspace(engine: Engine) -> int:
         return 0
 
 
-def graph_of(problem: Problem) -> Graph:
-    from cobia.cudnn.graph import Graph, Window
+def graph_of(problem: Problem) -> GraphBuilder:
+    from cobia.cudnn.graph import GraphBuilder, Window
 
     op, geometry = operands_of(problem)[0], mirrored(problem)
     if geometry is None:
@@ -73,7 +73,7 @@ def graph_of(problem: Problem) -> Graph:
     if max(*geometry.stride, *geometry.before, *geometry.after, *geometry.dilation) >= 2**31:
         raise Refused("a stride, padding or dilation does not fit in 32 bits")
     pattern = libraries.epilogue_pattern(problem, list(_ACTIVATIONS))
-    graph = Graph(problem.inputs[0].dtype.accumulator)
+    graph = GraphBuilder(problem.inputs[0].dtype.accumulator)
     nodes = [graph.tensor(spec) for spec in _as_cudnn_reads_them(problem)]
     first, second, y = nodes[0], nodes[1], nodes[-1]
     ones, zeros = (1,) * (geometry.rank == 1), (0,) * (geometry.rank == 1)
