@@ -155,8 +155,11 @@ def clobbers(op: Op, out: Tensor, tensor: Tensor, position: int) -> bool:
     """Whether writing `out` could change elements of the input at `position` before `op` has read them."""
     if not out.may_overlap(tensor):
         return False
-    same = out.address == tensor.address and out.spec._replace(align=tensor.spec.align) == tensor.spec
-    return not (same and (op.pointwise or (op.updates and position == 0)))
+    return not (_is_same_view(out, tensor) and (op.pointwise or (op.updates and position == 0)))
+
+
+def _is_same_view(a: Tensor, b: Tensor) -> bool:
+    return a is b or (a.address == b.address and a.spec._replace(align=b.spec.align) == b.spec)
 
 
 def infer(op: Op, inputs: Sequence[Spec]) -> tuple[Spec, ...]:
@@ -224,6 +227,8 @@ def _prepare(key: tuple[Any, ...]) -> _Call:
 
 def _apply_into(op: Op, inputs: Sequence[Tensor], out: Tensor) -> None:
     specs = [tensor.spec for tensor in inputs]
+    if op.updates and state.interceptor is None and _is_same_view(out, inputs[0]):
+        op = op.without_copy()
     if state.interceptor is None and (op, state.options, out.spec, *specs) in _calls:
         return write(op, inputs, out)
     result = infer(op, specs)[0]

@@ -49,6 +49,10 @@ class Op:
         """The variant, if any, that adds a second input to its first, and appends that sum as an output."""
         return None
 
+    def without_copy(self) -> Op:
+        """Of an op that `updates`: the variant for a call whose output is its first input."""
+        raise NotImplementedError
+
     def typical_value(self, position: int, inputs: Sequence[Spec]) -> int:
         """What to fill an integer or bool input with when candidates are compared. Zero is a valid index."""
         return 0

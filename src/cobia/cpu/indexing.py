@@ -43,7 +43,7 @@ def _scatter(op: Scatter, *arrays: NDArray) -> None:
         arrays[-1],
     )
     view, subscript = _locate(op.lookup, out, indices)
-    if not op.in_place and table.ctypes.data != out.ctypes.data:
+    if not op.in_place:
         store(out, table)
     if indices[0].size:
         values = np.empty(indices[0].shape, out.dtype)

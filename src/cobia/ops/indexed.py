@@ -9,7 +9,8 @@ as the box, or has size 1 and is broadcast. So with `dims == (0,)`, position (a,
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from typing import ClassVar, NamedTuple
 
 from cobia.core import dispatch
@@ -82,14 +83,24 @@ class GatherBackward(Op):
 
 
 @dataclass(frozen=True)
-class Scatter(Op):
+class Update(Op):
+    """An op that changes some elements of a table. Unless `in_place`, it first copies all the others."""
+
+    in_place: bool = field(default=False, kw_only=True)  # The output is the table itself.
+
+    updates: ClassVar[bool] = True
+
+    @lru_cache(256)  # noqa: B019  It is on the path of every such call, and ops are small.
+    def without_copy(self) -> Op:
+        return replace(self, in_place=True)
+
+
+@dataclass(frozen=True)
+class Scatter(Update):
     """From a table, index arrays and the inputs of `program`, to the table with its results put in."""
 
     lookup: Lookup
     program: Program
-    in_place: bool = False  # The compiler knows that the output is the table itself.
-
-    updates: ClassVar[bool] = True
 
     @property
     def name(self) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 from cobia.core import dispatch, indexing
 from cobia.core.arguments import as_dim, as_int
@@ -13,7 +13,7 @@ from cobia.core.errors import ArgumentError, ArgumentTypeError, OutOfRangeError
 from cobia.core.layout import Shape, Spec, broadcast_shapes
 from cobia.core.op import FrontendOp, Lowered, require_same_dtype
 from cobia.core.tensor import Tensor
-from cobia.ops.indexed import Gather, Lookup, Scatter, putting
+from cobia.ops.indexed import Gather, Lookup, Scatter, Update, putting
 from cobia.ops.program import spell
 
 
@@ -32,21 +32,19 @@ class Take(FrontendOp):
 
 
 @dataclass(frozen=True)
-class Put(FrontendOp):
+class Put(FrontendOp, Update):
     """Overwrites what `Take` reads with `number` or, if there is none, with the last input."""
 
     lookup: Lookup
     at: int
     number: str | None = None
 
-    updates: ClassVar[bool] = True
-
     def lower(self, *inputs: Spec) -> Lowered:
         count = 1 + len(self.lookup.dims)
         table, sources = inputs[0], inputs[count:]
         lookup, added, indices = _arrange(self.lookup, self.at, table, inputs[1:count])
         sources = tuple(_fit(source, indices[0].shape) for source in sources)
-        op = Scatter(lookup, putting(self.number or sources[0], table))
+        op = Scatter(lookup, putting(self.number or sources[0], table), in_place=self.in_place)
         return Lowered(op, (_unsqueeze(table, added), *indices, *sources), added)
 
 
@@ -76,11 +74,9 @@ class GatherAlong(FrontendOp):
 
 
 @dataclass(frozen=True)
-class ScatterAlong(FrontendOp):
+class ScatterAlong(FrontendOp, Update):
     dim: int
     number: str | None = None
-
-    updates: ClassVar[bool] = True
 
     def lower(self, *inputs: Spec) -> Lowered:
         table, index, *sources = inputs
@@ -91,7 +87,7 @@ class ScatterAlong(FrontendOp):
             _require_room("src", source, index, None)
         sources = [source.view(index.shape, _at_least_1d(source).strides) for source in sources]
         added = _added_along(self.dim, table)
-        op = Scatter(Lookup((self.dim,)), putting(self.number or sources[0], table))
+        op = Scatter(Lookup((self.dim,)), putting(self.number or sources[0], table), in_place=self.in_place)
         return Lowered(op, (_unsqueeze(table, added), index, *sources), added)
 
 

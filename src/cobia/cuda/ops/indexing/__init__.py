@@ -77,8 +77,7 @@ class _ScatterPlan(Plan):
             )
 
     def run(self, pointers: Sequence[int], workspace: int, stream: Any) -> None:
-        if pointers[0] != pointers[-1]:
-            self._copy.run([pointers[0], pointers[-1]], 0, stream)
+        self._copy.run([pointers[0], pointers[-1]], 0, stream)
         self._kernel.run(pointers[1:], 0, stream)
 
 
