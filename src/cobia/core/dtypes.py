@@ -1,11 +1,11 @@
-"""Element types, and PyTorch's rules for mixing them."""
+"""Element types, their traits, and PyTorch's rules for mixing them."""
 
 from __future__ import annotations
 
 import builtins
 from contextlib import suppress
 from enum import IntEnum
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -21,29 +21,46 @@ class Kind(IntEnum):
     FLOAT = 2
 
 
-_BY_NAME: dict[str, DType] = {}
-
-
 class DType:
-    """An element type. There is one object for each, so they compare by identity."""
+    """An element type and its traits. There is one object for each, so they compare by identity.
 
-    def __init__(self, name: str, itemsize: int, kind: Kind) -> None:
+    Ask a trait, and not `itemsize`, for anything but a size: int16 is as wide as float16, and fp8 as int8.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        kind: Kind,
+        itemsize: int,
+        *,
+        digits: int,
+        exponent: int = 0,
+        signed: builtins.bool = True,
+    ) -> None:
         self.name = name
-        self.itemsize = itemsize
         self.kind = kind
+        self.itemsize = itemsize
+        self.digits = digits  # Bits of precision, as in C++'s `numeric_limits`.
+        self.exponent = exponent  # Bits of the exponent.
+        self.signed = signed
         self.is_floating_point = kind is Kind.FLOAT
-        _BY_NAME[name] = self
+        self.is_low_precision = self.is_floating_point and itemsize < 4  # Stored so, but computed in float32.
+        self.is_half = self.is_floating_point and itemsize == 2  # What `mma.m16n8k16` multiplies.
 
     @cached_property
     def numpy(self) -> np.dtype[Any]:
-        if self.name == "bfloat16":
+        if not hasattr(np, self.name):
             import ml_dtypes  # noqa: F401  It teaches NumPy the name, in over half a second.
         return np.dtype(self.name)
 
     @property
     def accumulator(self) -> DType:
         """The type that arithmetic on this one is done in."""
-        return float32 if self.is_floating_point and self.itemsize == 2 else self
+        return float32 if self.is_low_precision else self
+
+    def holds(self, other: DType) -> builtins.bool:
+        """Whether it has every value of `other` exactly."""
+        return self.digits >= other.digits and self.exponent >= other.exponent and self.signed >= other.signed
 
     def __repr__(self) -> str:
         return self.name
@@ -52,16 +69,17 @@ class DType:
         return as_dtype, (self.name,)
 
 
-float16 = DType("float16", 2, Kind.FLOAT)
-bfloat16 = DType("bfloat16", 2, Kind.FLOAT)
-float32 = DType("float32", 4, Kind.FLOAT)
-float64 = DType("float64", 8, Kind.FLOAT)
-int32 = DType("int32", 4, Kind.INTEGER)
-int64 = DType("int64", 8, Kind.INTEGER)
-uint8 = DType("uint8", 1, Kind.INTEGER)
-bool = DType("bool", 1, Kind.BOOL)
+float16 = DType("float16", Kind.FLOAT, 2, digits=11, exponent=5)
+bfloat16 = DType("bfloat16", Kind.FLOAT, 2, digits=8, exponent=8)
+float32 = DType("float32", Kind.FLOAT, 4, digits=24, exponent=8)
+float64 = DType("float64", Kind.FLOAT, 8, digits=53, exponent=11)
+int32 = DType("int32", Kind.INTEGER, 4, digits=31)
+int64 = DType("int64", Kind.INTEGER, 8, digits=63)
+uint8 = DType("uint8", Kind.INTEGER, 1, digits=8, signed=False)
+bool = DType("bool", Kind.BOOL, 1, digits=1, signed=False)
 
-ALL = tuple(_BY_NAME.values())
+ALL = (float16, bfloat16, float32, float64, int32, int64, uint8, bool)
+_BY_NAME = {dtype.name: dtype for dtype in ALL}
 NAMES = ", ".join(_BY_NAME)
 DEFAULT_OF_KIND = {Kind.BOOL: bool, Kind.INTEGER: int64, Kind.FLOAT: float32}
 
@@ -87,8 +105,10 @@ def kind_of(number: builtins.bool | int | float) -> Kind:
     return Kind.INTEGER if isinstance(number, int) else Kind.FLOAT
 
 
+@cache
 def promote(a: DType, b: DType) -> DType:
-    """The smallest dtype of the higher kind that holds both."""
-    if {a, b} == {float16, bfloat16}:
-        return float32
-    return max(a, b, key=lambda dtype: (dtype.kind, dtype.itemsize))
+    """That of the higher kind or, within a kind, the smallest that holds both."""
+    if a.kind != b.kind:
+        return a if a.kind > b.kind else b
+    fits = (dtype for dtype in (a, b, *ALL) if dtype.kind == a.kind and dtype.holds(a) and dtype.holds(b))
+    return min(fits, key=lambda dtype: dtype.itemsize)

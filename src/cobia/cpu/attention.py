@@ -10,7 +10,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from cobia.core import host
 from cobia.core.host import NDArray
-from cobia.cpu.registry import Call, bind, blocks, run, store, widened
+from cobia.cpu.registry import Call, bind, blocks, is_low_precision, run, store, widened
 from cobia.ops.attention import Attention, AttentionBackward
 
 _SCORES = 1 << 20  # In one block.
@@ -125,7 +125,7 @@ def _scores(
 
 def _for_blas(matrices: NDArray) -> NDArray:
     """In the type of the arithmetic, with dense rows. What the batch repeats is converted once."""
-    if matrices.itemsize >= 4 and _has_dense_rows(matrices):
+    if not is_low_precision(matrices.dtype) and _has_dense_rows(matrices):
         return matrices
     plain = widened(_once(matrices, matrices.ndim - 2))
     return np.broadcast_to(plain if _has_dense_rows(plain) else np.ascontiguousarray(plain), matrices.shape)

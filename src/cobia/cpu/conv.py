@@ -12,7 +12,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from cobia.core.host import NDArray
 from cobia.cpu.products import multiply
-from cobia.cpu.registry import Call, bind, blocks, run, store, widened
+from cobia.cpu.registry import Call, bind, blocks, is_low_precision, run, store, widened
 from cobia.ops.conv import Conv, ConvBackwardData, ConvBackwardFilter, Geometry
 
 _BLOCK = 1 << 21  # Elements of patches at a time, which bounds the memory.
@@ -92,8 +92,8 @@ def _is_one_product(geometry: Geometry, x: NDArray, w: NDArray, y: NDArray) -> b
     """Whether each pixel is its own patch, and BLAS can take the arrays as they are."""
     if geometry.groups > 1 or {*w.shape[1:-1], *geometry.stride} != {1} or any(geometry.before):
         return False
-    is_dense = all(array.flags.c_contiguous and array.size and array.itemsize >= 4 for array in (x, w, y))
-    return is_dense and x.shape[:-1] == y.shape[:-1]
+    is_dense = all(array.flags.c_contiguous and array.size for array in (x, w, y))
+    return is_dense and x.shape[:-1] == y.shape[:-1] and not any(is_low_precision(a.dtype) for a in (x, w, y))
 
 
 def _convolve(parts: list[_Block], x: NDArray, w: NDArray, y: NDArray, groups: int) -> None:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial, singledispatch
+from functools import cache, partial, singledispatch
+from typing import Any
 
 import numpy as np
 
@@ -40,11 +41,14 @@ def in_turn(calls: Sequence[Call]) -> Call:
     return calls[0] if len(calls) == 1 else run_all
 
 
+@cache
+def is_low_precision(dtype: np.dtype[Any]) -> bool:
+    return as_dtype(dtype).is_low_precision
+
+
 def widened(array: NDArray) -> NDArray:
     """`array` in the type that arithmetic on it is done in."""
-    if array.itemsize >= 4:
-        return array
-    return array.astype(as_dtype(array.dtype).accumulator.numpy, copy=False)
+    return array.astype(np.float32) if is_low_precision(array.dtype) else array
 
 
 def blocks(shape: Sequence[int], limit: int) -> Iterator[tuple[slice, ...]]:

@@ -59,7 +59,7 @@ class ExecutionPlan:
                 raise failure("cudnnBackendExecute", status)
 
     def serialize(self) -> str:
-        """Text for `GraphBuilder.load_plan`: the engine and its knobs, and any kernels that were compiled for it."""
+        """Text for `load_plan`: the engine and its knobs, and any kernels that were compiled for it."""
         saved = dict(self._recipe)
         if self._compiled:
             # cuDNN does not serialise every engine. The rest are built again from their knobs.

@@ -5,7 +5,6 @@ from __future__ import annotations
 from ctypes import byref, c_size_t, c_void_p
 from typing import NamedTuple
 
-from cobia.core import dtypes
 from cobia.core.dtypes import DType
 from cobia.cudnn import raw
 from cobia.cudnn.enums import MathType
@@ -67,7 +66,7 @@ class Network:
                 dropout=self._dropout,
                 algorithm=algorithm,
                 dtype=dtype,
-                math_type=MathType.TENSOR_OP if dtype in (dtypes.float16, dtypes.bfloat16) else exact,
+                math_type=MathType.TENSOR_OP if dtype.is_half else exact,
             ).pointer
             raw.cudnnGetRNNWeightSpaceSize(handle.pointer, self._rnn, byref(weight_space))
             raw.cudnnGetRNNTempSpaceSizes(

@@ -87,9 +87,13 @@ def _objection(engine: Engine, problem: Problem) -> str | None:
     dtype, notes = problem.inputs[0].dtype, engine.notes
     if "down_convert_inputs" in notes:
         return "it rounds the inputs to a narrower type"
-    if "reduced_precision_reduction" in notes and dtype.itemsize == 2 and not problem.options.sum_in_16_bits:
+    if (
+        "reduced_precision_reduction" in notes
+        and dtype.is_low_precision
+        and not problem.options.sum_in_16_bits
+    ):
         return "it sums in 16 bits"
-    if transforms(engine) and dtype.itemsize == 2:
+    if transforms(engine) and dtype.is_low_precision:
         return "its transform is too inexact in 16 bits"
     if "tensor_core" in notes and dtype is dtypes.float32 and not problem.options.tf32:
         return "it uses TF32, and tf32 is off"

@@ -82,7 +82,7 @@ def _source(program: Program, given: int, first_output: int) -> str:
     before, body, after = [], [], []
     numbers = 0
     arrays = [node.dtype for node in program.nodes if node.function == "input"] + list(program.dtypes)
-    rough = all(dtype.itemsize == 2 for dtype in arrays)
+    rough = all(dtype.is_low_precision for dtype in arrays)
     for index, node in enumerate(program.nodes):
         if node.function == "input":
             operand = int(node.text) - given

@@ -141,5 +141,8 @@ def _attempt_on_device(entry: Entry, step: Step, scratch: Scratch) -> None:
 def _tolerance(problem: Problem) -> float:
     """The relative distance that the order of sums and of roundings can explain."""
     floating = [spec.dtype for spec in problem.operands if spec.dtype.is_floating_point]
-    coarsest = min(floating, key=lambda dtype: dtype.itemsize, default=dtypes.float64)
-    return {2: 3e-2, 4: 5e-3 if problem.options.tf32 else 1e-4, 8: 1e-10}[coarsest.itemsize]
+    if any(dtype.is_low_precision for dtype in floating):
+        return max(3e-2, *(2.0 ** (2 - dtype.digits) for dtype in floating))
+    if dtypes.float32 in floating:
+        return 5e-3 if problem.options.tf32 else 1e-4
+    return 1e-10

@@ -87,7 +87,7 @@ class Gemm:
         if tf32 and a.dtype is float32:
             compute = api.CUBLAS_COMPUTE_32F_FAST_TF32
         # Tensor cores can sum in float16, but not in bfloat16: there only a split's partial sums are rounded.
-        self._rounds_sums = sum_in_16_bits and d.dtype.itemsize == 2
+        self._rounds_sums = sum_in_16_bits and d.dtype.is_low_precision
         self._scale = float16 if self._rounds_sums and d.dtype is float16 else d.dtype.accumulator
         if self._scale is float16:
             compute = api.CUBLAS_COMPUTE_16F
@@ -202,7 +202,7 @@ class Gemm:
     def _preference(self, workspace_limit: int) -> api.Descriptor:
         preference = api.Descriptor("cublasLtMatmulPreference")
         preference.set(api.CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, c_uint64(workspace_limit))
-        if self._dtype.itemsize == 2 and not self._rounds_sums:  # The other schemes round partial sums.
+        if self._dtype.is_low_precision and not self._rounds_sums:  # The other schemes round partial sums.
             preference.set(
                 api.CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
                 c_uint32(api.CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE),

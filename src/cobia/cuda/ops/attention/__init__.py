@@ -12,13 +12,13 @@ from cobia.ops.attention import Attention, AttentionBackward
 
 @providers.register
 def _(op: Attention, problem: Problem) -> Sequence[Provider]:
-    if problem.inputs[0].dtype.itemsize > 2:
+    if not problem.inputs[0].dtype.is_half:
         return [kernels.general]
     return [graphs.cudnn, kernels.tensor_cores, kernels.general]
 
 
 @providers.register
 def _(op: AttentionBackward, problem: Problem) -> Sequence[Provider]:
-    if problem.inputs[0].dtype.itemsize > 2:
+    if not problem.inputs[0].dtype.is_half:
         return [backward.general]
     return [graphs.cudnn, backward.tensor_cores, backward.general]

@@ -43,7 +43,7 @@ def has_packed_rows(spec: Spec) -> bool:
 
 def suits_tensor_cores(m: Matrices) -> bool:
     sizes_fit = all(size % 8 == 0 and 0 < size <= LARGEST_HEAD for size in (m.depth, m.width))
-    return m.q.dtype.itemsize == 2 and m.keys > 0 and sizes_fit
+    return m.q.dtype.is_half and m.keys > 0 and sizes_fit
 
 
 def detour_for_tensor_cores(task: Task, m: Matrices) -> Candidate | None:

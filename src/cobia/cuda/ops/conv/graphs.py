@@ -45,7 +45,7 @@ def _quirks(problem: Problem, engine: Engine) -> str | None:
     if (engines.transforms(engine) or engine.index == _UNNOTED_TRANSFORM) and not problem.options.tf32:
         return "its transform loses digits over so long a sum, and tf32 is off"
     splits = max(engine.knobs.get(name, 1) for name in ("split_k", "split_k_slc"))
-    if splits > 1 and x.dtype.itemsize == 2 and not problem.options.sum_in_16_bits:
+    if splits > 1 and x.dtype.is_low_precision and not problem.options.sum_in_16_bits:
         # Some add their partial sums up in the output. Only the workspace tells, if it holds no copies too.
         channels_fit = op.geometry.groups == 1 and not (x.shape[1] % 8 or y.shape[1] % 8)
         if not (

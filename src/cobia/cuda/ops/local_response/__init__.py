@@ -61,7 +61,7 @@ def _plan(task: Task, name: str, norm: LocalResponse, run: int) -> Plan:
             "VEC": length,
             "RANK": len(sizes),
             "AXIS": len(outer),
-            "QUICK": out.dtype.itemsize == 2 and norm.k > 0 and norm.alpha >= 0,
+            "QUICK": out.dtype.is_low_precision and norm.k > 0 and norm.alpha >= 0,
         },
         params=[[numbers, prod(sizes), channels, divisors(sizes), strides, steps]],
         grid=ceil_div(prod(sizes), THREADS),
