@@ -17,7 +17,8 @@ add_library(cobia SHARED
 set_target_properties(cobia PROPERTIES
   VERSION ${PROJECT_VERSION} SOVERSION 1
   CXX_STANDARD 20 CXX_STANDARD_REQUIRED ON CXX_VISIBILITY_PRESET hidden UNITY_BUILD ON)
-target_include_directories(cobia PUBLIC include PRIVATE ${PROJECT_BINARY_DIR})
+# errata.def, the table of refused engines, is the Python package's.
+target_include_directories(cobia PUBLIC include PRIVATE ${PROJECT_BINARY_DIR} ../src/cobia/cuda/tuning)
 target_compile_definitions(cobia PRIVATE COBIA_VERSION="${PROJECT_VERSION}")
 target_compile_options(cobia PRIVATE -Wall -Wextra)
 target_link_libraries(cobia PRIVATE Threads::Threads ${CMAKE_DL_LIBS})

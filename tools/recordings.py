@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cobia.core.buffer import Buffer
-from cobia.cuda.plan import kernel as plans
+from cobia.cuda.plan import commands
 from cobia.driver import allocator, api, kernel, memory
 from cobia.driver.context import get_context
 from cobia.driver.nvrtc import Source
@@ -131,7 +131,7 @@ class Recorder:
                     recorder._consider(self, sources[self.kernel], addresses)
                 super().__call__(addresses, *args)
 
-        plans.load_kernel, plans.Launch = load_kernel, Launch
+        commands.load_kernel, commands.Launch = load_kernel, Launch
 
     def _consider(self, launch: Any, source: Source, addresses: Sequence[int]) -> None:
         starts = [Allocation.start_of(address) for address in addresses]

@@ -15,7 +15,7 @@ def root(tmp_path, monkeypatch):
     monkeypatch.setenv("COBIA_CACHE_DIR", str(tmp_path / "cache"))
     for key in "ab":
         nvrtc._cubins.put(key, bytes(1 << 20))
-    winners._disk.put("c", b"[]")
+    winners._disk().put("c", b"[]")
     return tmp_path / "cache"
 
 

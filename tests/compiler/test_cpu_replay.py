@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import cobia as cb
-from cobia.cpu.backend import NumPyPlan
+from cobia.core.plan import Executor
 
 IMAGE, HEADS = (2, 8, 70, 70), (2, 4, 6, 8)  # The image is more than one block of elementwise work.
 CASES = {
@@ -42,6 +42,6 @@ def test_a_steady_loop_binds_nothing_again(monkeypatch):
     x = cb.ones((4, 4))
     step = cb.compile(lambda: x.copy_(x @ x / 2))
     step()
-    monkeypatch.delattr(NumPyPlan, "run")
+    monkeypatch.delattr(Executor, "run")
     step()
     assert x.tolist() == [[8.0] * 4] * 4

@@ -12,9 +12,9 @@ import pytest
 import cobia as cb
 from cobia.compiler import function as compiler
 from cobia.compiler import replay
-from cobia.compiler.schedule import Schedule
 from cobia.core import dispatch
 from cobia.core.errors import ArgumentError, ArgumentTypeError, CudaError, TraceError
+from cobia.core.plan import Executor
 from cobia.driver import graphs
 from cobia.driver.context import get_context
 from tests import emulator
@@ -50,15 +50,15 @@ def assert_same_history(device, make, calls, freeze=False):
 @pytest.fixture
 def replays(monkeypatch):
     """What reaches a GPU: "graph" for a graph's launch, and "direct" or "capture" for a run of the plans."""
-    log, launch, run = [], graphs.CudaGraph.launch, Schedule.run
+    log, launch, run = [], graphs.CudaGraph.launch, Executor.run
 
-    def logged_run(self, addresses, arena, stream, **how):
-        if isinstance(stream, cb.cuda.Stream):
+    def logged_run(self, addresses, arena, stream):
+        if isinstance(stream, cb.cuda.Stream) and self.plan.name.endswith(" steps"):
             log.append("capture" if stream.is_capturing() else "direct")
-        run(self, addresses, arena, stream, **how)
+        run(self, addresses, arena, stream)
 
     monkeypatch.setattr(graphs.CudaGraph, "launch", lambda *args: (log.append("graph"), launch(*args)))
-    monkeypatch.setattr(Schedule, "run", logged_run)
+    monkeypatch.setattr(Executor, "run", logged_run)
     return log
 
 
@@ -427,7 +427,7 @@ def test_calls_work_after_a_failure(device, stage, monkeypatch):
         if stage == "tracing":
             patch.setitem(hooks, "tracing", fail)
         else:
-            patch.setattr(*((dispatch, "plan_for") if stage == "planning" else (Schedule, "run")), fail)
+            patch.setattr(*((dispatch, "plan_for") if stage == "planning" else (Executor, "run")), fail)
         with pytest.raises(CudaError, match="it broke"):
             function(x)
     assert (x + 1).tolist() == list(range(1, 9))

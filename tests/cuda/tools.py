@@ -11,9 +11,10 @@ from cobia.core.device import as_device
 from cobia.core.layout import channels_last, dense
 from cobia.core.op import Op
 from cobia.core.options import Options, state
-from cobia.cuda.tuning.candidates import Candidate, LibraryPlan, providers
+from cobia.core.plan import Call, Command, Plan, Pointer
+from cobia.cuda.plan.commands import Memcpy
+from cobia.cuda.tuning.candidates import Candidate, providers
 from cobia.cuda.tuning.scratch import Scratch
-from cobia.driver import memory
 from cobia.ops.conv import Conv, Geometry
 from cobia.ops.fused import Fused
 from cobia.ops.program import Builder
@@ -54,7 +55,7 @@ class Copy(Op):
 
 
 @dataclass
-class Copier(LibraryPlan):
+class Copier:
     """A candidate for `Copy`, which the stopwatch of `enter` says takes `seconds`."""
 
     name: str
@@ -66,21 +67,24 @@ class Copier(LibraryPlan):
     skipped: int = 0  # Bytes at the end that it leaves unwritten.
 
     def __call__(self, task):
-        self.context, self.nbytes = task.context, task.problem.outputs[0].nbytes
-        yield Candidate(self.name, lambda: self, last_resort=self.last_resort)
+        nbytes = task.problem.outputs[0].nbytes - self.skipped
+        commands = [Command(Memcpy(nbytes), (Pointer(1), Pointer(0)))]
+        commands += [Command(_Flaw(self.flaw), (Pointer(1),))] * bool(self.flaw)
+        plan = Plan(self.name, tuple(commands), self.workspace, self.deterministic)
+        yield Candidate(self.name, lambda: plan, last_resort=self.last_resort, save_engine=lambda: self.name)
 
     def __post_init__(self):
         self.__name__ = self.name  # It is its own provider.
 
     __hash__ = object.__hash__
 
-    def run(self, pointers, workspace, stream):
-        memory.copy_on_device(self.context, pointers[1], pointers[0], self.nbytes - self.skipped, stream)
-        if self.flaw:
-            self.flaw(pointers[1], stream)
 
-    def recipe(self):
-        return self.name
+@dataclass(frozen=True)
+class _Flaw(Call):
+    function: object
+
+    def load(self, device):
+        return lambda addresses, stream: self.function(*addresses, stream)
 
 
 _field = []
@@ -95,7 +99,7 @@ def enter(monkeypatch, *field):
 
         def claimed(self, plan, *args, measure=measure):
             seconds = measure(self, plan, *args)
-            return getattr(plan, "seconds", seconds)
+            return next((each.seconds for each in field if getattr(each, "name", "") == plan.name), seconds)
 
         monkeypatch.setattr(Scratch, name, claimed)
 

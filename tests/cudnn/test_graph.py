@@ -114,7 +114,7 @@ def test_causal_attention_is_a_valid_graph():
     weights = graph.pointwise("exp", graph.pointwise("sub", scores, peak))
     weights = graph.pointwise("div", weights, graph.reduction("add", weights, peak.shape), dtype=bfloat16)
     graph.matmul(weights, v, out=out)
-    scalars = graph.finalize(None).signature.scalars.values()
+    scalars = dict(graph.finalize(None).signature.scalars).values()
     assert np.frombuffer(b"".join(scalars), np.float32).tolist() == [0.125, -np.inf]
 
 

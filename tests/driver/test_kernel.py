@@ -10,7 +10,7 @@ from cobia.core.errors import ArgumentError, CudaError
 from cobia.driver import kernel as kernels
 from cobia.driver import memory
 from cobia.driver.graphs import capture
-from cobia.driver.kernel import Launch, load_kernel
+from cobia.driver.kernel import PROGRAMMATIC_DEPENDENT_LAUNCH, Launch, cluster, load_kernel
 from cobia.driver.nvrtc import Source
 from cobia.driver.streams import Stream, default_stream
 from tests.driver.tools import ADD, adder, download, upload
@@ -33,10 +33,25 @@ def uncached_add(context):
 
 def test_dimensions_and_a_padded_struct_arrive(context, allocator, stream):
     y = allocator.allocate(32, stream)
-    Launch(load_kernel(context, SHAPE), (2, 3, 4), (5, 6), 1, struct.pack("qi", 7 << 32, 8))(
+    Launch(load_kernel(context, SHAPE), (2, 3, 4), (5, 6), 1, struct.pack("qi0q", 7 << 32, 8))(
         [y.address], stream
     )
     assert download(y, stream) == [2, 3, 4, 5, 6, 1, 7, 8]
+
+
+@pytest.mark.gpu
+def test_clusters_join_programmatic_dependent_launch(context, allocator, stream):
+    if context.capability < (9, 0):
+        pytest.skip("clusters need compute capability 9.0")
+    text = """extern "C" __global__ void ranks(int* y) {
+        int rank, size;
+        asm volatile("griddepcontrol.wait;" ::: "memory");
+        asm("mov.u32 %0, %%cluster_ctarank; mov.u32 %1, %%cluster_nctarank;" : "=r"(rank), "=r"(size));
+        y[blockIdx.x] = 10 * size + rank;
+    }"""
+    y, kernel = allocator.allocate(32, stream), load_kernel(context, Source("ranks", text, ()))
+    Launch(kernel, 8, 1, 1, attributes=[cluster(4), PROGRAMMATIC_DEPENDENT_LAUNCH])([y.address], stream)
+    assert download(y, stream) == [40, 41, 42, 43] * 2
 
 
 def test_a_kernel_without_parameters_and_all_the_shared_memory(context, stream):

@@ -9,7 +9,7 @@ import pytest
 
 import cobia as cb
 from cobia.core import dispatch
-from cobia.cuda.plan.kernel import KernelPlan
+from cobia.core.plan import Executor
 from cobia.driver import api, graphs, kernel, memory
 from cobia.driver.context import get_context
 from cobia.driver.streams import Handle, current_stream
@@ -31,7 +31,7 @@ def spin(stream, milliseconds):
 
 @libraries("torch", "cupy")
 def test_work_goes_to_their_stream_and_nothing_waits(library):
-    launch, streams = KernelPlan.run, []
+    launch, streams = Executor.run, []
 
     def noting(self, addresses, workspace, stream):
         streams.append(stream.handle)
@@ -43,7 +43,7 @@ def test_work_goes_to_their_stream_and_nothing_waits(library):
         for _ in range(2):  # Their pool then has the blocks.
             cb.neg(x), pullback(x)
         before = emulator.counters.copy()
-        with mock.patch.object(KernelPlan, "run", noting):
+        with mock.patch.object(Executor, "run", noting):
             y, (gradient,) = cb.neg(x), pullback(x)
         assert set(streams) == {handle}
         assert set(emulator.counters - before) <= {"launches", "cuLaunchKernelEx", "cuStreamIsCapturing"}

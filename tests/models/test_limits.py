@@ -18,7 +18,7 @@ from safetensors.numpy import load_file, save_file
 
 import cobia as cb
 from cobia.core import dispatch
-from cobia.cuda.plan import kernel
+from cobia.cuda.plan import commands
 from cobia.models.io import template
 from cobia.models.io.template import Template
 from tests.models.checkpoints import PHOTO, edit_json
@@ -134,8 +134,8 @@ def test_no_text_of_a_file_reaches_a_kernel(copy_of, monkeypatch, family):
     def record(context, source):
         sources.append(source.text)
 
-    monkeypatch.setattr(kernel, "load_kernel", record)
-    monkeypatch.setattr(kernel, "Launch", lambda *_, **__: lambda *_: None)
+    monkeypatch.setattr(commands, "load_kernel", record)
+    monkeypatch.setattr(commands, "Launch", lambda *_, **__: lambda *_: None)
 
     def compiled():
         sources.clear()

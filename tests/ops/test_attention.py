@@ -8,7 +8,7 @@ import pytest
 import cobia as cb
 from cobia.core.backend import backend_for
 from cobia.cuda.ops.attention import graphs
-from cobia.cuda.plan import kernel
+from cobia.cuda.plan import commands
 from cobia.cuda.tuning.candidates import Refused, Task
 from cobia.cuda.tuning.scratch import Scratch
 from cobia.driver import memory
@@ -133,8 +133,8 @@ def test_more_matrices_than_a_grid_is_high(device, dtype, batch):
 
 
 def test_a_new_key_length_compiles_nothing(monkeypatch):
-    sources, load = set(), kernel.load_kernel
-    monkeypatch.setattr(kernel, "load_kernel", lambda *args: sources.add(args[1]) or load(*args))
+    sources, load = set(), commands.load_kernel
+    monkeypatch.setattr(commands, "load_kernel", lambda *args: sources.add(args[1]) or load(*args))
     backend = backend_for(CUDA)
     for length in range(1, 513):
         keys = rows(1, 2, length, 64)

@@ -8,7 +8,7 @@ import pytest
 import cobia as cb
 from cobia.core.backend import backend_for
 from cobia.cuda.ops.attention import graphs
-from cobia.cuda.plan import kernel
+from cobia.cuda.plan import commands
 from cobia.cuda.tuning.candidates import Refused, Task
 from cobia.driver.context import get_context
 from cobia.ops.attention import Attention, AttentionBackward
@@ -129,8 +129,8 @@ def test_the_cpu_never_holds_all_the_scores():
 
 
 def test_a_new_length_compiles_nothing_and_the_workspace_is_linear(monkeypatch):
-    sources, load = set(), kernel.load_kernel
-    monkeypatch.setattr(kernel, "load_kernel", lambda *args: sources.add(args[1]) or load(*args))
+    sources, load = set(), commands.load_kernel
+    monkeypatch.setattr(commands, "load_kernel", lambda *args: sources.add(args[1]) or load(*args))
     for length in range(1, 300, 7):
         x = rows(1, 2, length, 64)
         assert backend_for(CUDA).plan(backward_of(x, x)).workspace == 2 * length * 4

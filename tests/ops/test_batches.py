@@ -210,13 +210,11 @@ def plan_all(monkeypatch):
     """Builds every candidate for each op of a batch, and gives the sources of their kernels."""
     backend, sources = backend_for(as_device("cuda")), set()
 
-    def load_kernel(context, source):
-        sources.add(source.text)
-        return mock.NonCallableMock(context=context, fit=bytes)
-
     def explain(problem):
-        with mock.patch("cobia.cuda.plan.kernel.load_kernel", load_kernel):
-            assert list(backend.plans(problem)), f"no candidate takes {problem}"
+        with mock.patch("cobia.cuda.tuning.tuner.Executor"):
+            plans = list(backend.plans(problem))
+        assert plans, f"no candidate takes {problem}"
+        sources.update(call.source for plan in plans for call, _ in plan.commands if hasattr(call, "source"))
         return []
 
     def plan(batch, copies):

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 import cobia as cb
-from cobia.core.backend import Plan, backend_for
+from cobia.core.backend import backend_for
 from cobia.core.device import as_device
+from cobia.core.plan import Plan
 from tests.ops import candidates
 from tests.ops.layouts import INPUT_LAYOUTS, Placed
 from tests.ops.oracle import Expected

@@ -16,6 +16,7 @@ from cobia.core.errors import CudaError
 from cobia.core.layout import dense
 from cobia.core.trees import flatten
 from cobia.cuda import libraries
+from cobia.cuda.libraries.rnn import RnnLayer
 from cobia.cuda.ops.recurrent import library
 from cobia.ops.recurrence import GATES
 from tests.ops.candidates import on_every_candidate
@@ -75,25 +76,20 @@ class StandIn:
 
     workspace = 100
 
-    def __init__(self, layer, x, algorithm, tf32, context, *, training):
-        self.layer, self.dtype, self.algorithm, self.has_cell = (
-            layer,
-            x.dtype,
-            algorithm,
-            layer.cell == "lstm",
-        )
-        self.x, self.y = x.shape, (*x.shape[:2], layer.directions * layer.width)
-        self.states = [(layer.directions, x.shape[1], layer.hidden)] * (1 + self.has_cell)
-        self.module = Net(
-            layer.cell, inputs=layer.inputs, hidden=layer.hidden, both=layer.directions == 2
-        ).module()
+    def __init__(self, rnn, device):
+        steps, batch, inputs, hidden, width, directions = rnn.sizes
+        self.cell, self.dtype, self.algorithm = rnn.cell, getattr(cb, rnn.dtype), rnn.algorithm
+        self.has_cell = rnn.cell == "lstm"
+        self.x, self.y = (steps, batch, inputs), (steps, batch, directions * width)
+        self.states = [(directions, batch, hidden)] * (1 + self.has_cell)
+        self.module = Net(rnn.cell, inputs=inputs, hidden=hidden, both=directions == 2).module()
         self.count = sum(each.numel() for each in self.module.parameters())
-        self.weight_space, self.reserve = 8 * self.count, 8 * prod(self.x) * training
+        self.weight_space, self.reserve = 8 * self.count, 8 * prod(self.x) * rnn.training
 
     def offset(self, direction, gate, *, bias):
-        side, gate = divmod(gate, GATES[self.layer.cell])
+        side, gate = divmod(gate, GATES[self.cell])
         weights, position = list(self.module.parameters()), 4 * direction + 2 * bias + side
-        size = weights[position].numel() // GATES[self.layer.cell]
+        size = weights[position].numel() // GATES[self.cell]
         return 8 * (sum(each.numel() for each in weights[:position]) + gate * size)
 
     def at(self, address, shape):
@@ -158,7 +154,7 @@ def stand_in(monkeypatch):
     status = libraries.status
     works = {libraries.CUDNN: libraries._Status("stand-in")}
     monkeypatch.setattr(libraries, "status", lambda name, context: works.get(name) or status(name, context))
-    monkeypatch.setattr(library, "_network", StandIn)
+    monkeypatch.setattr(RnnLayer, "network", lambda rnn, device: StandIn(rnn, device))
     monkeypatch.setattr(library, "_may_persist", lambda *_: True)
     library.find_terms.cache_clear()
     yield

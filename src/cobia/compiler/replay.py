@@ -2,29 +2,30 @@
 
 A CUDA graph fixes its addresses, and those of library kernels cannot be patched safely. So a few graphs are
 kept, by address: in a steady loop the allocator hands out the same few, and nothing is copied. Small operands
-whose addresses keep changing are then copied through a fixed place. Whatever is left is launched directly.
+whose addresses keep changing are then copied through staging buffers. Whatever is left is launched directly.
 """
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from cobia.compiler.graph import Storage
 from cobia.compiler.schedule import Schedule
 from cobia.core import dispatch
-from cobia.core.backend import Backend
+from cobia.core.backend import Backend, Stream
 from cobia.core.layout import MAX_ALIGN
+from cobia.core.plan import Command, Executor, Plan, Pointer
 
 _MOST_GRAPHS = 4
 _SMALL = 2 << 20  # Bytes, which take about as long to copy as a launch does.
-_PATIENCE = 64  # Direct launches before a graph gives way. Capturing costs about as much as a few of them.
+_EVICT_AFTER = 64  # Misses. Capturing costs about as much as a few direct launches.
 
 
 class _Stage(NamedTuple):
-    """A fixed place for an operand, aligned as the operand is."""
+    """A staging buffer for an operand, aligned as the operand is."""
 
     address: int
     low: int
@@ -32,38 +33,38 @@ class _Stage(NamedTuple):
 
 
 class Replayer:
-    def __init__(self, schedule: Schedule, backend: Backend, in_place: frozenset[Storage]) -> None:
+    def __init__(self, schedule: Schedule, backend: Backend[Stream], in_place: frozenset[Storage]) -> None:
         """The storages that are `in_place` are never copied."""
         self._schedule, self._backend, self._in_place = schedule, backend, in_place
         self._storages = schedule.arguments + schedule.outputs
-        self._own = [backend.allocate(schedule.arena_bytes, backend.current_stream())]
-        self._graphs: dict[tuple[int, ...], Callable[[Any], None]] = {}
+        self._fixed = [storage.memory.address for storage in schedule.fixed]
+        self._direct = Executor(schedule.plan, backend.device)
+        self._in_graph = Executor(schedule.plan.in_graph(schedule.read_only), backend.device)
+        self._own = [backend.allocate(schedule.plan.workspace, backend.current_stream())]
+        self._graphs: dict[tuple[int, ...], Callable[[Stream], None]] = {}
         self._stages: dict[int, _Stage] = {}
+        self._copy_in = self._copy_out = Executor(Plan(), backend.device)
         self._misses = 0
         self._lock = threading.Lock()  # Calls take turns on the arena: here, and on the GPU by its stream.
 
-    def run(self, addresses: Sequence[int], stream: Any) -> None:
+    def run(self, addresses: Sequence[int], stream: Stream) -> None:
         backend = self._backend
         if dispatch.is_in_foreign_capture():  # Its replays would not take turns, so it gets its own arena.
-            arena = dispatch.allocate(backend, stream, self._schedule.arena_bytes)
-            return self._schedule.run(addresses, arena.address, stream)
+            arena = dispatch.allocate(backend, stream, self._direct.workspace)
+            return self._direct.run((*addresses, *self._fixed), arena.address, stream)
         with self._lock:
             for buffer in self._own:
                 if buffer.stream is not stream:
                     dispatch.acquire(buffer, backend, stream, write=True)
             if backend.is_capturing(stream):
-                return self._schedule.run(addresses, self._own[0].address, stream)
+                return self._direct.run((*addresses, *self._fixed), self._own[0].address, stream)
             work = self._graphs.get(self._key(addresses)) or self._miss(addresses, stream)
             if not self._stages:
                 return work(stream)
-            inputs = len(self._schedule.arguments)
-            for slot, (address, low, nbytes) in self._stages.items():
-                if slot < inputs:
-                    backend.copy_within(address + low, addresses[slot] + low, nbytes, stream)
+            bases = (*addresses, *self._key(addresses))
+            self._copy_in.run(bases, 0, stream)
             work(stream)
-            for slot, (address, low, nbytes) in self._stages.items():
-                if slot >= inputs:
-                    backend.copy_within(addresses[slot] + low, address + low, nbytes, stream)
+            self._copy_out.run(bases, 0, stream)
 
     def _key(self, addresses: Sequence[int]) -> tuple[int, ...]:
         if not self._stages:
@@ -73,26 +74,43 @@ class Replayer:
             key[slot] = stage.address
         return tuple(key)
 
-    def _miss(self, addresses: Sequence[int], stream: Any) -> Callable[[Any], None]:
+    def _miss(self, addresses: Sequence[int], stream: Stream) -> Callable[[Stream], None]:
         if len(self._graphs) == _MOST_GRAPHS:
             self._misses += 1
-            if self._stage_the_restless(self._key(addresses), stream):
+            if self._stage_changing_operands(self._key(addresses), stream):
                 self._graphs.clear()
-            elif self._misses % _PATIENCE == 0:
+            elif self._misses % _EVICT_AFTER == 0:
                 del self._graphs[next(iter(self._graphs))]
         key = self._key(addresses)
-        work = partial(self._schedule.run, key, self._own[0].address)
+        bases, arena = (*key, *self._fixed), self._own[0].address
         if len(self._graphs) < _MOST_GRAPHS:
-            self._graphs[key] = self._backend.capture(partial(work, in_graph=True))
-        return self._graphs.get(key, work)
+            self._graphs[key] = self._backend.capture(partial(self._in_graph.run, bases, arena))
+        return self._graphs.get(key) or partial(self._direct.run, bases, arena)
 
-    def _stage_the_restless(self, key: tuple[int, ...], stream: Any) -> bool:
-        before = len(self._stages)
+    def _stage_changing_operands(self, key: tuple[int, ...], stream: Stream) -> bool:
+        """Returns whether it found any."""
+        stages = dict(self._stages)
         for slot, storage in enumerate(self._storages):
             low, high = storage.whole.extent
-            may_move = 0 < high - low <= _SMALL and storage not in self._in_place and slot not in self._stages
+            may_move = 0 < high - low <= _SMALL and storage not in self._in_place and slot not in stages
             if may_move and any(other[slot] != key[slot] for other in self._graphs):
                 start = -low + (storage.whole.align + low) % MAX_ALIGN
                 self._own.append(buffer := self._backend.allocate(start + high, stream))
-                self._stages[slot] = _Stage(buffer.address + start, low, high - low)
-        return len(self._stages) > before
+                stages[slot] = _Stage(buffer.address + start, low, high - low)
+        if stages == self._stages:
+            return False
+        # Set together, lest Ctrl-C leave an operand staged but not copied.
+        copies = self._copies(stages, inwards=True), self._copies(stages, inwards=False)
+        self._stages, (self._copy_in, self._copy_out) = stages, copies
+        return True
+
+    def _copies(self, stages: Mapping[int, _Stage], *, inwards: bool) -> Executor:
+        """Its bases are the call's addresses, and then those that the graph has in their place."""
+        commands = []
+        for slot, (_, low, nbytes) in stages.items():
+            own, staged = Pointer(slot, low), Pointer(len(self._storages) + slot, low)
+            if (slot < len(self._schedule.arguments)) == inwards:
+                commands.append(
+                    Command(self._backend.memcpy(nbytes), (staged, own) if inwards else (own, staged))
+                )
+        return Executor(Plan("staging", tuple(commands)), self._backend.device)

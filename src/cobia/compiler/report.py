@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from cobia.compiler.schedule import Schedule
-from cobia.core.backend import Backend
+from cobia.core.backend import Backend, Stream
 
 
 class TimedStep(NamedTuple):
@@ -35,8 +35,8 @@ class Steps:
     __repr__ = __str__
 
 
-def time_steps(schedule: Schedule, backend: Backend) -> Steps:
+def time_steps(schedule: Schedule, backend: Backend[Stream]) -> Steps:
     plans = {step.problem: step.plan for step in schedule.steps}
     seconds = {problem: backend.time(plan, problem) for problem, plan in plans.items()}
     steps = [TimedStep(str(step.problem), step.plan.name, seconds[step.problem]) for step in schedule.steps]
-    return Steps(steps, schedule.arena_bytes)
+    return Steps(steps, schedule.plan.workspace)

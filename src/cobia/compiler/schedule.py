@@ -1,26 +1,25 @@
-"""A graph as plans and addresses."""
+"""A graph as one plan."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Hashable
+from typing import NamedTuple
 
 from cobia.compiler import arena
-from cobia.compiler.graph import Kind, OpGraph, Ref, Storage
+from cobia.compiler.graph import Kind, OpGraph, Ref
 from cobia.core import dispatch
-from cobia.core.backend import Plan, Problem
+from cobia.core.backend import Problem
+from cobia.core.plan import WORKSPACE, Plan, Pointer, concatenate
 
 
 class Step(NamedTuple):
     problem: Problem
     plan: Plan
-    places: list[tuple[int, int]]  # For each operand: which base address, and the offset from it.
-    workspace: int  # An offset in the arena.
-    settled: list[int]  # The positions of the inputs that no step writes.
 
 
 class Schedule:
-    """The base addresses are those of `arguments`, then of `outputs`, then of the arena, and then zero."""
+    """`plan` has the commands of all `steps`. Its workspace is the arena, and its bases are the storages
+    of `arguments`, of `outputs` and of `fixed`, in that order."""
 
     def __init__(self, graph: OpGraph, overlaps: bool) -> None:
         """With `overlaps`, a write to one of the user's arrays may reach any other."""
@@ -30,7 +29,7 @@ class Schedule:
         returned = dict.fromkeys(ref.storage for ref in graph.results)
         self.outputs = [storage for storage in returned if storage.kind is Kind.TEMPORARY]
         self.fixed = [storage for storage in touched if storage.buffer is not None]
-        bases = {storage: index for index, storage in enumerate(self.arguments + self.outputs)}
+        bases = {storage: index for index, storage in enumerate(self.arguments + self.outputs + self.fixed)}
 
         problems = [_tuned(node.problem) for node in nodes]
         plans = dispatch.plans_for(problems)
@@ -42,35 +41,24 @@ class Schedule:
                 if storage.kind is Kind.TEMPORARY and storage not in bases:
                     first = lives[storage].first if storage in lives else at
                     lives[storage] = arena.Life(storage.whole.nbytes, first, at)
-        offsets, self.arena_bytes = arena.lay_out(lives)
+        offsets, arena_bytes = arena.lay_out(lives)
 
-        def place(ref: Ref) -> tuple[int, int]:
-            if ref.storage.buffer is not None:
-                return -1, ref.storage.buffer.address + ref.offset
+        def pointer(ref: Ref) -> Pointer:
             if ref.storage in bases:
-                return bases[ref.storage], ref.offset
-            return -2, offsets[ref.storage] + ref.offset
+                return Pointer(bases[ref.storage], ref.offset)
+            return Pointer(WORKSPACE, offsets[ref.storage] + ref.offset)
 
-        def is_settled(storage: Storage) -> bool:
-            return not (overlaps or storage.kind is Kind.TEMPORARY or storage in graph.written)
-
-        self.steps = [
-            Step(
-                problem,
-                plans[problem],
-                [place(ref) for ref in (*node.inputs, *node.outputs)],
-                offsets[at],
-                [position for position, ref in enumerate(node.inputs) if is_settled(ref.storage)],
-            )
-            for at, (node, problem) in enumerate(zip(nodes, problems, strict=True))
-        ]
-
-    def run(self, addresses: Sequence[int], arena_address: int, stream: Any, in_graph: bool = False) -> None:
-        """`in_graph`: the steps become a graph of their own, which starts when all before it has ended."""
-        bases = (*addresses, arena_address, 0)
-        for _, plan, places, workspace, settled in self.steps:
-            pointers = [bases[base] + offset for base, offset in places]
-            (plan.in_graph(settled) if in_graph else plan).run(pointers, arena_address + workspace, stream)
+        self.steps = [Step(problem, plans[problem]) for problem in problems]
+        parts = (
+            step.plan.rebased([pointer(ref) for ref in (*node.inputs, *node.outputs)], offsets[at])
+            for at, (node, step) in enumerate(zip(nodes, self.steps, strict=True))
+        )
+        self.plan = concatenate(f"{len(nodes)} steps", parts, arena_bytes)
+        self.read_only = {
+            base
+            for storage, base in bases.items()
+            if not (overlaps or storage.kind is Kind.TEMPORARY or storage in graph.written)
+        }
 
 
 def _tuned(problem: Problem) -> Problem:

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import importlib
 import threading
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, NewType, Protocol
 
 from cobia.core.buffer import Buffer
 from cobia.core.device import Device
 from cobia.core.layout import Spec
 from cobia.core.op import Op
 from cobia.core.options import Options
+from cobia.core.plan import Call, Plan, S
+
+Stream = NewType("Stream", object)  # Of whichever backend. Code above the backends only passes it on.
 
 
 class Problem(NamedTuple):
@@ -31,24 +34,6 @@ class Problem(NamedTuple):
         return f"{self.op.name}({', '.join(map(str, self.inputs))}) -> {', '.join(map(str, self.outputs))}"
 
 
-class Plan:
-    """A built way to solve one problem."""
-
-    name = "nothing to do"
-    workspace = 0  # Bytes of scratch memory that `run` needs.
-    deterministic = True
-
-    def run(self, pointers: Sequence[int], workspace: int, stream: Any) -> None:
-        """Enqueue the work, given the addresses of the inputs and then the outputs.
-
-        On a GPU it never allocates, compiles or synchronises, so eager calls, tuning and capture share it.
-        """
-
-    def in_graph(self, settled: Collection[int]) -> Plan:
-        """The plan for a CUDA graph in which nothing writes the inputs at these positions."""
-        return self
-
-
 class Verdict(NamedTuple):
     """How one candidate fared."""
 
@@ -60,30 +45,32 @@ class Verdict(NamedTuple):
     chosen: bool = False
 
 
-class Backend(Protocol):
+class Backend(Protocol[S]):
+    """A device whose streams are of the type `S`."""
+
     device: Device
 
-    def current_stream(self) -> Any:
+    def current_stream(self) -> S:
         """The calling thread's stream on this device, made ready for use."""
 
-    def allocate(self, nbytes: int, stream: Any) -> Buffer: ...
+    def allocate(self, nbytes: int, stream: S) -> Buffer: ...
 
-    def order(self, buffer: Buffer, stream: Any, write: bool) -> None:
+    def order(self, buffer: Buffer, stream: S, write: bool) -> None:
         """Make `stream` wait for what other streams have yet to do with `buffer`."""
 
-    def copy(self, destination: int, source: int, nbytes: int, stream: Any) -> None:
+    def copy(self, destination: int, source: int, nbytes: int, stream: S) -> None:
         """Copy between this device and any other memory. Host memory is done with on return."""
 
-    def copy_within(self, destination: int, source: int, nbytes: int, stream: Any) -> None:
-        """Copy on this device, without waiting."""
+    def memcpy(self, nbytes: int) -> Call[S]:
+        """The call that copies on this device, to its first operand from its second."""
 
-    def follow(self, stream: Any, other: Any) -> None:
+    def follow(self, stream: S, other: S) -> None:
         """Make `stream` wait for what is now queued on `other`."""
 
     def outside_capture(self) -> AbstractContextManager[None]:
         """If the current stream is being recorded, the block's work goes to another and is done at once."""
 
-    def beside(self, stream: Any) -> AbstractContextManager[Any]:
+    def fork(self, stream: S) -> AbstractContextManager[S]:
         """Gives a second stream, which starts from where `stream` is now and joins it after the block."""
 
     def plan(self, problem: Problem) -> Plan: ...
@@ -96,18 +83,18 @@ class Backend(Protocol):
     def time(self, plan: Plan, problem: Problem) -> float:
         """The seconds that one run takes, on scratch operands."""
 
-    def capture(self, work: Callable[[Any], None]) -> Callable[[Any], None]:
+    def capture(self, work: Callable[[S], None]) -> Callable[[S], None]:
         """Something that does what `work(stream)` does, with as little host time as the device allows."""
 
-    def is_capturing(self, stream: Any) -> bool:
+    def is_capturing(self, stream: S) -> bool:
         """Whether someone else is recording this stream's work."""
 
 
-_backends: dict[Device, Backend] = {}
+_backends: dict[Device, Backend[Stream]] = {}
 _loading = threading.RLock()
 
 
-def backend_for(device: Device) -> Backend:
+def backend_for(device: Device) -> Backend[Stream]:
     if device not in _backends:
         with _loading:
             if device not in _backends:

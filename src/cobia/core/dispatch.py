@@ -7,13 +7,14 @@ from functools import lru_cache
 from operator import attrgetter
 from typing import Any, NamedTuple, Protocol
 
-from cobia.core.backend import Backend, Plan, Problem, backend_for
+from cobia.core.backend import Backend, Problem, Stream, backend_for
 from cobia.core.buffer import NO_STREAM, Buffer
 from cobia.core.cache import BoundedCache
 from cobia.core.errors import ArgumentError, ArgumentTypeError, TraceError
 from cobia.core.layout import Spec
 from cobia.core.op import Lowered, Op
 from cobia.core.options import state
+from cobia.core.plan import Executor, Plan
 from cobia.core.tensor import Tensor
 
 
@@ -34,15 +35,15 @@ class Observer:
 
 
 class _Call(NamedTuple):
-    backend: Backend
-    plan: Plan
+    backend: Backend[Stream]
+    executor: Executor
     outputs: tuple[tuple[Spec, int], ...]  # With their sizes in bytes.
 
 
 _spec_of = attrgetter("spec")
 _calls: BoundedCache[tuple[Any, ...], _Call] = BoundedCache(4096)
 shortcuts: BoundedCache[Any, Any] = BoundedCache(4096)  # They hold plans too: see shortcuts.py.
-_captured: set[Plan] = set()  # Their kernels are in graphs of other libraries, whose end we cannot see.
+_captured: set[Executor] = set()  # Their kernels are in graphs of other libraries, whose end we cannot see.
 
 
 def apply(op: Op, *inputs: Tensor, out: Tensor | None = None) -> Tensor:
@@ -57,7 +58,7 @@ def apply_all(op: Op, inputs: Sequence[Tensor]) -> list[Tensor]:
     if state.interceptor is not None:
         return _intercept(state.interceptor, op, inputs)
     key = (op, state.options, None, *map(_spec_of, inputs))
-    backend, plan, outputs = _calls.get(key) or _prepare(key)
+    backend, executor, outputs = _calls.get(key) or _prepare(key)
     stream = backend.current_stream()
     pointers = _addresses(inputs, backend, stream)
     lent = state.lender is not None  # Otherwise two calls can be spared, and this is every op's path.
@@ -66,10 +67,10 @@ def apply_all(op: Op, inputs: Sequence[Tensor]) -> list[Tensor]:
         buffer = allocate(backend, stream, nbytes, spec) if lent else backend.allocate(nbytes, stream)
         results.append(Tensor(buffer, buffer.address, spec))
         pointers.append(buffer.address)
-    if lent or plan.workspace:
-        launch(plan, pointers, backend, stream)
+    if lent or executor.workspace:
+        launch(executor, pointers, backend, stream)
     else:
-        plan.run(pointers, 0, stream)
+        executor.run(pointers, 0, stream)
     return results
 
 
@@ -80,15 +81,18 @@ def apply_side_by_side(*calls: tuple[Op, Sequence[Tensor]]) -> list[Tensor]:
     results, launches = [], []
     for op, inputs in calls:
         key = (op, state.options, None, *[tensor.spec for tensor in inputs])
-        backend, plan, ((spec, nbytes),) = _calls.get(key) or _prepare(key)
+        backend, executor, ((spec, nbytes),) = _calls.get(key) or _prepare(key)
         stream = backend.current_stream()
-        buffer, scratch = allocate(backend, stream, nbytes, spec), allocate(backend, stream, plan.workspace)
+        buffer, scratch = (
+            allocate(backend, stream, nbytes, spec),
+            allocate(backend, stream, executor.workspace),
+        )
         results.append(Tensor(buffer, buffer.address, spec))
-        launches.append((plan, [*_addresses(inputs, backend, stream), buffer.address], scratch))
-    with backend.beside(stream) as second:
-        for (plan, pointers, scratch), each in zip(launches, (stream, second), strict=True):
-            plan.run(pointers, scratch.address, each)
-            _note(plan, pointers)
+        launches.append((executor, [*_addresses(inputs, backend, stream), buffer.address], scratch))
+    with backend.fork(stream) as second:
+        for (executor, pointers, scratch), each in zip(launches, (stream, second), strict=True):
+            executor.run(pointers, scratch.address, each)
+            _note(executor, pointers)
     return results
 
 
@@ -101,18 +105,18 @@ def write(op: Op, inputs: Sequence[Tensor], out: Tensor) -> None:
         state.interceptor.write(op, inputs, out)
     else:
         key = (op, state.options, out.spec, *[tensor.spec for tensor in inputs])
-        backend, plan, _ = _calls.get(key) or _prepare(key)
+        backend, executor, _ = _calls.get(key) or _prepare(key)
         inputs = [x.clone() if clobbers(op, out, x, position) else x for position, x in enumerate(inputs)]
         if any(tensor.spec is not spec for tensor, spec in zip(inputs, key[3:], strict=True)):
             return write(op, inputs, out)
         stream = backend.current_stream()
         pointers = _addresses(inputs, backend, stream)
         acquire(out.buffer, backend, stream, write=True)
-        launch(plan, [*pointers, out.address], backend, stream)
+        launch(executor, [*pointers, out.address], backend, stream)
         out.buffer.root.version += 1
 
 
-def allocate(backend: Backend, stream: Any, nbytes: int, spec: Spec | None = None) -> Buffer:
+def allocate(backend: Backend[Stream], stream: Stream, nbytes: int, spec: Spec | None = None) -> Buffer:
     """For a result or for scratch, from the library whose arrays the call is on."""
     lender = state.lender
     if lender is None or lender.stream is not stream:
@@ -120,28 +124,28 @@ def allocate(backend: Backend, stream: Any, nbytes: int, spec: Spec | None = Non
     return lender.allocate(nbytes, spec)
 
 
-def launch(plan: Plan, pointers: Sequence[int], backend: Backend, stream: Any) -> None:
-    if plan.workspace:
-        scratch = allocate(backend, stream, plan.workspace)
-        plan.run(pointers, scratch.address, stream)
+def launch(executor: Executor, pointers: Sequence[int], backend: Backend[Stream], stream: Stream) -> None:
+    if executor.workspace:
+        scratch = allocate(backend, stream, executor.workspace)
+        executor.run(pointers, scratch.address, stream)
     else:
-        plan.run(pointers, 0, stream)
+        executor.run(pointers, 0, stream)
     if state.lender is not None:
-        _note(plan, pointers)
+        _note(executor, pointers)
 
 
-def _note(plan: Plan, pointers: Sequence[int]) -> None:
+def _note(executor: Executor, pointers: Sequence[int]) -> None:
     if state.launches is not None:
-        state.launches.append((plan, pointers))
+        state.launches.append((executor, pointers))
     if is_in_foreign_capture():
-        _captured.add(plan)
+        _captured.add(executor)
 
 
 def is_in_foreign_capture() -> bool:
     return state.lender is not None and state.lender.capturing
 
 
-def acquire(buffer: Buffer, backend: Backend, stream: Any, *, write: bool = False) -> None:
+def acquire(buffer: Buffer, backend: Backend[Stream], stream: Stream, *, write: bool = False) -> None:
     """Make it safe for `stream` to use `buffer`."""
     root = buffer.root
     if root.stream is NO_STREAM:
@@ -201,7 +205,7 @@ def clear_plans() -> None:
     shortcuts.clear()
 
 
-def _addresses(tensors: Sequence[Tensor], backend: Backend, stream: Any) -> list[int]:
+def _addresses(tensors: Sequence[Tensor], backend: Backend[Stream], stream: Stream) -> list[int]:
     pointers = []
     for tensor in tensors:
         if tensor.buffer.stream is not stream:
@@ -216,8 +220,9 @@ def _prepare(key: tuple[Any, ...]) -> _Call:
     if out is not None:
         _check_destination(out, outputs[0])
         outputs = (out,)
-    plan = plan_for(Problem(op, tuple(inputs), outputs, options))
-    call = _Call(backend_for(outputs[0].device), plan, tuple((spec, spec.nbytes) for spec in outputs))
+    device = outputs[0].device
+    executor = Executor(plan_for(Problem(op, tuple(inputs), outputs, options)), device)
+    call = _Call(backend_for(device), executor, tuple((spec, spec.nbytes) for spec in outputs))
     if options.tune:  # What tuning found also serves the calls that do not ask for it.
         shortcuts.clear()
         for tune in (None, False):

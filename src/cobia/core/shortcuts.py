@@ -11,9 +11,10 @@ from itertools import combinations
 from typing import Any, NamedTuple
 
 from cobia.core.adapter import ADAPTERS, Adapter
-from cobia.core.backend import Backend, Plan, backend_for
+from cobia.core.backend import Backend, Stream, backend_for
 from cobia.core.dtypes import DType
 from cobia.core.layout import Spec
+from cobia.core.plan import Executor
 from cobia.core.tensor import Tensor
 
 _PLAIN = frozenset([type(None), bool, int, str, DType])
@@ -21,8 +22,8 @@ _INTEGERS = frozenset([int])
 
 
 class Shortcut(NamedTuple):
-    backend: Backend
-    plan: Plan
+    backend: Backend[Stream]
+    executor: Executor
     inputs: tuple[int, ...]  # Which of the call's arrays it reads.
     spec: Spec
     nbytes: int
@@ -48,7 +49,7 @@ def describe(adapter: Adapter, values: Sequence[Any]) -> tuple[tuple[Any, ...], 
 
 def take(shortcut: Shortcut, adapter: Adapter, addresses: Sequence[int]) -> Any:
     """The call's result. None during a capture, which needs the long way."""
-    backend, plan, inputs, spec, nbytes = shortcut
+    backend, executor, inputs, spec, nbytes = shortcut
     backend.current_stream()  # It readies the thread, and raises for an earlier bad index.
     lender = adapter.lender(spec.device)
     assert lender is not None
@@ -57,24 +58,24 @@ def take(shortcut: Shortcut, adapter: Adapter, addresses: Sequence[int]) -> Any:
         return None
     result = lender.allocate(nbytes, spec)
     pointers = [*map(addresses.__getitem__, inputs), result.address]
-    if plan.workspace:
-        scratch = lender.allocate(plan.workspace, None)
-        plan.run(pointers, scratch.address, stream)
+    if executor.workspace:
+        scratch = lender.allocate(executor.workspace, None)
+        executor.run(pointers, scratch.address, stream)
     else:
-        plan.run(pointers, 0, stream)
+        executor.run(pointers, 0, stream)
     return adapter.unwrap(Tensor(result, result.address, spec))
 
 
 def learn(
     addresses: Sequence[int],
     arrays: Sequence[Tensor],
-    launches: Sequence[tuple[Plan, Sequence[int]]],
+    launches: Sequence[tuple[Executor, Sequence[int]]],
     result: Any,
 ) -> Shortcut | None:
     """From a call that went the long way. Its launch is matched to its arrays by address."""
     if len(launches) != 1 or type(result) is not Tensor or len(arrays) != len(addresses):
         return None
-    ((plan, (*inputs, output)),), spec = launches, result.spec
+    ((executor, (*inputs, output)),), spec = launches, result.spec
     is_new = result.address == output and output not in addresses
     is_whole = spec.is_dense and spec.nbytes == result.buffer.nbytes
     is_unclear = any(
@@ -83,4 +84,6 @@ def learn(
     are_plain = all(each.numel() and each.device is spec.device for each in (*arrays, result))
     if is_unclear or not (is_new and is_whole and are_plain and set(inputs) <= set(addresses)):
         return None
-    return Shortcut(backend_for(spec.device), plan, tuple(map(addresses.index, inputs)), spec, spec.nbytes)
+    return Shortcut(
+        backend_for(spec.device), executor, tuple(map(addresses.index, inputs)), spec, spec.nbytes
+    )

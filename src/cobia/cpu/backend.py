@@ -6,35 +6,57 @@ import ctypes
 import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from dataclasses import dataclass
+from typing import TypeAlias
 
 import numpy as np
 
 from cobia.core import host
-from cobia.core.backend import Backend, Plan, Problem, Verdict
+from cobia.core.backend import Backend, Problem, Verdict
 from cobia.core.buffer import Buffer
 from cobia.core.device import Device
 from cobia.core.errors import OutOfMemoryError
-from cobia.cpu.registry import Call, bind
+from cobia.core.layout import Spec
+from cobia.core.op import Op
+from cobia.core.plan import Call, Command, Executor, Launcher, Plan, Pointer
+from cobia.cpu.registry import Call as Bound
+from cobia.cpu.registry import bind
+
+# There are no streams: a call is made at once, unless a capture gives a list to record it in.
+Recording: TypeAlias = list[Bound] | None
 
 
-class NumPyPlan(Plan):
-    name = "NumPy"
+@dataclass(frozen=True)
+class _NumPyCall(Call[Recording]):
+    op: Op
+    operands: tuple[Spec, ...]
 
-    def __init__(self, problem: Problem) -> None:
-        self._op = problem.op
-        self._operands = problem.operands
-        self._bind = bind.dispatch(type(problem.op))
+    def load(self, device: Device) -> Launcher[Recording]:
+        op, operands, bind_arrays = self.op, self.operands, bind.dispatch(type(self.op))
 
-    def run(self, pointers: Sequence[int], workspace: int, stream: Any) -> None:
-        call = self._bind(self._op, *map(host.array_at, pointers, self._operands))
-        if stream is None:
-            _make([call])
-        else:  # The list of a capture.
-            stream.append(call)
+        def launch(addresses: Sequence[int], recording: Recording) -> None:
+            call = bind_arrays(op, *map(host.array_at, addresses, operands))
+            if recording is None:
+                _make([call])
+            else:
+                recording.append(call)
+
+        return launch
 
 
-def _make(calls: Sequence[Call]) -> None:
+@dataclass(frozen=True)
+class _Memcpy(Call[Recording]):
+    nbytes: int
+
+    def load(self, device: Device) -> Launcher[Recording]:
+        def launch(addresses: Sequence[int], recording: Recording) -> None:
+            assert recording is None  # Only replay copies, and around a capture.
+            ctypes.memmove(addresses[0], addresses[1], self.nbytes)
+
+        return launch
+
+
+def _make(calls: Sequence[Bound]) -> None:
     with np.errstate(all="ignore"):  # Infinities and NaN are results like any other.
         for call in calls:
             call()
@@ -47,33 +69,35 @@ class CpuBackend:
     def current_stream(self) -> None:
         return None
 
-    def allocate(self, nbytes: int, stream: Any) -> Buffer:
+    def allocate(self, nbytes: int, stream: Recording) -> Buffer:
         try:
             return host.allocate(nbytes)
         except (MemoryError, ValueError):
             raise OutOfMemoryError(f"cannot allocate {nbytes:,} bytes of host memory") from None
 
-    def order(self, buffer: Buffer, stream: Any, write: bool) -> None:
+    def order(self, buffer: Buffer, stream: Recording, write: bool) -> None:
         pass
 
-    def copy(self, destination: int, source: int, nbytes: int, stream: Any) -> None:
+    def copy(self, destination: int, source: int, nbytes: int, stream: Recording) -> None:
         ctypes.memmove(destination, source, nbytes)
 
-    copy_within = copy
+    def memcpy(self, nbytes: int) -> Call[Recording]:
+        return _Memcpy(nbytes)
 
-    def follow(self, stream: Any, other: Any) -> None:
+    def follow(self, stream: Recording, other: Recording) -> None:
         pass
 
     def outside_capture(self) -> AbstractContextManager[None]:
         return nullcontext()
 
-    def beside(self, stream: Any) -> AbstractContextManager[None]:
+    def fork(self, stream: Recording) -> AbstractContextManager[None]:
         return nullcontext()
 
     def plan(self, problem: Problem) -> Plan:
         from cobia.cpu import families  # noqa: F401  Not sooner: a copy to the GPU needs none of them.
 
-        return NumPyPlan(problem)
+        operands = tuple(map(Pointer, range(len(problem.operands))))
+        return Plan("NumPy", (Command(_NumPyCall(problem.op, problem.operands), operands),))
 
     def plan_each(self, plan: Callable[[Problem], Plan], problems: Sequence[Problem]) -> list[Plan]:
         return [plan(problem) for problem in problems]
@@ -88,19 +112,19 @@ class CpuBackend:
         pointers = [buffer.address - low for buffer, (low, _) in zip(buffers, extents, strict=True)]
         for pointer, spec in zip(pointers, problem.operands, strict=True):
             host.array_at(pointer, spec)[...] = spec.dtype.is_floating_point  # Zero is a valid index.
-        start = time.perf_counter()
-        plan.run(pointers, 0, None)
+        executor, start = Executor(plan, self.device), time.perf_counter()
+        executor.run(pointers, 0, None)
         return time.perf_counter() - start
 
-    def capture(self, work: Callable[[Any], None]) -> Callable[[Any], None]:
+    def capture(self, work: Callable[[Recording], None]) -> Callable[[Recording], None]:
         """A replay finds every view of the operands already made."""
-        calls: list[Call] = []
+        calls: list[Bound] = []
         work(calls)
         return lambda stream: _make(calls)
 
-    def is_capturing(self, stream: Any) -> bool:
+    def is_capturing(self, stream: Recording) -> bool:
         return False
 
 
-def create(device: Device) -> Backend:
+def create(device: Device) -> Backend[Recording]:
     return CpuBackend(device)

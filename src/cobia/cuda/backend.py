@@ -3,43 +3,30 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
-from typing import Any
 
 from cobia.core import dispatch
-from cobia.core.backend import Backend, Plan, Problem, Verdict
+from cobia.core.backend import Backend, Problem, Verdict
 from cobia.core.device import Device
 from cobia.core.options import state
+from cobia.core.plan import Call, Plan
 from cobia.core.threads import in_background
+from cobia.cuda.plan.commands import Memcpy
 from cobia.cuda.tuning.scratch import Scratch
 from cobia.cuda.tuning.tuner import Tuner
 from cobia.driver import graphs, memory
 from cobia.driver.allocator import allocator_for, follow
-from cobia.driver.context import Context, device_count, get_context
-from cobia.driver.streams import beside, current_stream, outside_capture
+from cobia.driver.context import get_context
+from cobia.driver.streams import Stream, beside, current_stream, outside_capture
 
 _MOST_PLANNERS = 8
-_MOST_HOARDED = 32 << 20  # Bytes that trials may leave in our cache, when the work is in another's memory.
-
-
-class _OnDevice(Plan):
-    """With several GPUs, a library launches on whichever is current."""
-
-    def __init__(self, plan: Plan, context: Context) -> None:
-        self.name, self.workspace, self.deterministic = plan.name, plan.workspace, plan.deterministic
-        self._plan, self._context, self._run = plan, context, context.guard(plan.run)
-
-    def run(self, pointers: Sequence[int], workspace: int, stream: Any) -> None:
-        self._run(pointers, workspace, stream)
-
-    def in_graph(self, settled: Collection[int]) -> Plan:
-        return _OnDevice(self._plan.in_graph(settled), self._context)
+_MOST_CACHED = 32 << 20  # Bytes that trials may leave in our cache, when the work is in another's memory.
 
 
 class CudaBackend:
-    beside, follow = staticmethod(beside), staticmethod(follow)
+    fork, follow = staticmethod(beside), staticmethod(follow)
 
     def __init__(self, device: Device) -> None:
         self.device = device
@@ -48,17 +35,19 @@ class CudaBackend:
         # These are on the path of every call, so they are bound here and not wrapped in methods.
         self.allocate = allocator_for(self.context).allocate
         self.order = allocator_for(self.context).order
-        self.copy_within = partial(memory.copy_on_device, self.context)
 
-    def current_stream(self) -> Any:
+    def current_stream(self) -> Stream:
         stream = current_stream(self.context)
         if self.context.bad_index.size:  # Every call starts here, before it has changed anything.
             self.context.bad_index.raise_if_set()
         return stream
 
-    def copy(self, destination: int, source: int, nbytes: int, stream: Any) -> None:
+    def copy(self, destination: int, source: int, nbytes: int, stream: Stream) -> None:
         memory.copy(self.context, destination, source, nbytes, stream)
         self.context.bad_index.raise_if_set()
+
+    def memcpy(self, nbytes: int) -> Call[Stream]:
+        return Memcpy(nbytes)
 
     def outside_capture(self) -> AbstractContextManager[None]:
         return outside_capture(self.context)
@@ -66,9 +55,8 @@ class CudaBackend:
     def plan(self, problem: Problem) -> Plan:
         if dispatch.is_in_foreign_capture():  # A race's threads would ruin it.
             problem = problem._replace(options=problem.options._replace(tune=False))
-        with self._hoarding_little(), self.context, self.outside_capture():
-            plan = self._tuner.plan(problem)
-        return plan if device_count() == 1 else _OnDevice(plan, self.context)
+        with self._trimming_cache(), self.context, self.outside_capture():
+            return self._tuner.plan(problem)
 
     def plan_each(self, plan: Callable[[Problem], Plan], problems: Sequence[Problem]) -> list[Plan]:
         """Compiling takes most of the time, and releases the GIL."""
@@ -84,16 +72,16 @@ class CudaBackend:
                 return plan(problem)
 
         jobs = [partial(on_stream, problem) for problem in problems]
-        with self._hoarding_little(), in_background(jobs, max(planners, 1)) as plans:
+        with self._trimming_cache(), in_background(jobs, max(planners, 1)) as plans:
             pass
         return plans
 
     @contextmanager
-    def _hoarding_little(self) -> Iterator[None]:
+    def _trimming_cache(self) -> Iterator[None]:
         allocator = allocator_for(self.context)
         reserved = allocator.reserved
         yield
-        if state.lender and allocator.reserved - reserved > _MOST_HOARDED and not state.lender.capturing:
+        if state.lender and allocator.reserved - reserved > _MOST_CACHED and not state.lender.capturing:
             allocator.empty_cache()
 
     def plans(self, problem: Problem) -> Iterator[Plan]:
@@ -110,12 +98,12 @@ class CudaBackend:
             scratch = Scratch(problem, self.context)
             return scratch.time(plan, scratch.run(plan))
 
-    def capture(self, work: Callable[[Any], None]) -> Callable[[Any], None]:
+    def capture(self, work: Callable[[Stream], None]) -> Callable[[Stream], None]:
         return graphs.capture(self.context, work).launch
 
-    def is_capturing(self, stream: Any) -> bool:
-        return bool(stream.is_capturing())
+    def is_capturing(self, stream: Stream) -> bool:
+        return stream.is_capturing()
 
 
-def create(device: Device) -> Backend:
+def create(device: Device) -> Backend[Stream]:
     return CudaBackend(device)

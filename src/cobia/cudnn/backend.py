@@ -7,7 +7,7 @@ is `strides` of a "tensor". The C type of an attribute follows from the Python t
 from __future__ import annotations
 
 from collections.abc import Sequence
-from ctypes import byref, c_bool, c_char, c_double, c_float, c_int, c_int64, c_void_p
+from ctypes import byref, c_bool, c_char, c_double, c_float, c_int, c_int64, c_void_p, create_string_buffer
 from enum import IntEnum
 from functools import cache
 from typing import Any, Self, TypeVar
@@ -15,6 +15,7 @@ from typing import Any, Self, TypeVar
 from cobia.core.dtypes import DType
 from cobia.core.errors import ArgumentError
 from cobia.cudnn import raw
+from cobia.cudnn.description import Record, Setting
 from cobia.cudnn.handle import Handle
 from cobia.cudnn.raw._binding import symbols
 
@@ -66,16 +67,17 @@ def constant(enum: type[E], prefix: str, name: str) -> E:
 class Descriptor:
     """A backend descriptor. It frees itself, and until then keeps alive the descriptors that it refers to."""
 
-    __slots__ = ("_destroy", "_prefix", "pointer", "referents")
+    __slots__ = ("_destroy", "_prefix", "kind", "pointer", "referents", "settings")
 
     def __init__(self, kind: str) -> None:
         """An empty descriptor, for cuDNN to fill."""
         self.pointer = c_void_p()
         self.referents: list[object] = []
+        self.settings: list[tuple[int, int, Sequence[Any], Any]] = []  # Attribute, type, values, C array.
         self._prefix = f"CUDNN_ATTR_{kind.upper().replace('BACKWARD', 'BWD')}_"
         self._destroy = symbols["cudnnBackendDestroyDescriptor"]  # At exit, globals may go before we do.
-        code = constant(raw.cudnnBackendDescriptorType_t, "CUDNN_BACKEND_", f"{kind}_descriptor")
-        raw.cudnnBackendCreateDescriptor(code, byref(self.pointer))
+        self.kind = constant(raw.cudnnBackendDescriptorType_t, "CUDNN_BACKEND_", f"{kind}_descriptor")
+        raw.cudnnBackendCreateDescriptor(self.kind, byref(self.pointer))
 
     def __del__(self) -> None:
         if getattr(self, "pointer", None):  # Ctrl-C may have cut `__init__` short.
@@ -95,8 +97,9 @@ class Descriptor:
         """Set an attribute to a value, or to a list or tuple of values of one type."""
         values = value if isinstance(value, list | tuple) else [value]
         code, array = _encode(values)
-        raw.cudnnBackendSetAttribute(self.pointer, self._attribute(name), code, len(array), array)
-        self.referents.append((values, array))
+        attribute = self._attribute(name)
+        raw.cudnnBackendSetAttribute(self.pointer, attribute, code, len(array), array)
+        self.settings.append((attribute, code, values, array))
 
     def numbers(self, name: str, of: type = int, capacity: int = 1) -> list[int]:
         """An attribute that holds integers, or members of the enum `of`."""
@@ -133,6 +136,40 @@ class Descriptor:
 
     def _attribute(self, name: str) -> int:
         return int(constant(raw.cudnnBackendAttributeName_t, self._prefix, name))
+
+
+def describe(roots: Sequence[Descriptor]) -> tuple[tuple[Record, ...], tuple[int, ...]]:
+    """Records of these descriptors, each after those that it refers to; and the positions of the roots."""
+    found: dict[Descriptor, tuple[int, Record]] = {}
+    positions = tuple(_position(root, found) for root in roots)
+    return tuple(record for _, record in found.values()), positions
+
+
+def _position(descriptor: Descriptor, found: dict[Descriptor, tuple[int, Record]]) -> int:
+    if descriptor not in found:
+        settings = []
+        for attribute, code, values, array in descriptor.settings:
+            refers = isinstance(values[0], Descriptor)
+            elements = tuple(_position(each, found) for each in values) if refers else bytes(array)
+            settings.append(Setting(attribute, int(code), len(array), elements))
+        found[descriptor] = len(found), Record(int(descriptor.kind), tuple(settings))
+    return found[descriptor][0]
+
+
+def rebuild(records: Sequence[Record], roots: Sequence[int]) -> list[Descriptor]:
+    """The inverse of `describe`."""
+    built: list[Descriptor] = []
+    for kind, settings in records:
+        name = raw.cudnnBackendDescriptorType_t(kind).name
+        descriptor = Descriptor(name.removeprefix("CUDNN_BACKEND_").removesuffix("_DESCRIPTOR"))
+        for attribute, code, length, elements in settings:
+            values = [elements] if isinstance(elements, bytes) else [built[at] for at in elements]
+            array = create_string_buffer(elements) if isinstance(elements, bytes) else _encode(values)[1]
+            raw.cudnnBackendSetAttribute(descriptor.pointer, attribute, code, length, array)
+            descriptor.referents.append((values, array))
+        raw.cudnnBackendFinalize(descriptor.pointer)
+        built.append(descriptor)
+    return [built[at] for at in roots]
 
 
 def _encode(values: Sequence[Any]) -> tuple[int, Any]:

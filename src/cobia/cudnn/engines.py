@@ -12,8 +12,9 @@ from functools import cached_property
 from cobia.core.errors import ArgumentError, FileFormatError
 from cobia.cudnn import raw
 from cobia.cudnn.backend import Descriptor, Knob, constant
+from cobia.cudnn.description import Signature
 from cobia.cudnn.handle import Handle
-from cobia.cudnn.plan import ExecutionPlan, Signature
+from cobia.cudnn.plan import ExecutionPlan
 
 _MAX_NOTES = 32
 
@@ -62,7 +63,7 @@ class OperationGraph:
     def engine(self, index: int, knobs: Mapping[str, int]) -> Engine:
         """The engine that had this index and these knobs, with no call to the heuristics."""
         choices = [
-            Descriptor.of("knob_choice", knob_type=_knob_type(name), knob_value=value)
+            Descriptor.of("knob_choice", knob_type=knob_type(name), knob_value=value)
             for name, value in knobs.items()
         ]
         with self.handle.lock:
@@ -126,9 +127,10 @@ class Engine:
     def build(self) -> ExecutionPlan:
         """Make the plan, which may compile kernels. It takes no handle, so threads can build side by side."""
         descriptor = Descriptor.of("execution_plan", engine_config=self._config)
-        recipe = {"index": self.index, "knobs": self.knobs}
         compiled = "runtime_compilation" in self.behaviors
-        return ExecutionPlan(descriptor, self._graph.signature, self._graph.handle, recipe, compiled)
+        return ExecutionPlan(
+            descriptor, self._graph.signature, self._graph.handle, self.index, self.knobs, compiled
+        )
 
     def _notes(self, attribute: str, enum: type[IntEnum]) -> frozenset[str]:
         codes = self._engine.numbers(attribute, enum, _MAX_NOTES)
@@ -153,7 +155,7 @@ def load_plan(
         return OperationGraph(operations, signature, handle).engine(index, knobs).build()
     with handle.lock:
         descriptor = Descriptor.of("execution_plan", json_representation=representation, handle=handle)
-    return ExecutionPlan(descriptor, signature, handle, {"index": index, "knobs": knobs}, compiled=True)
+    return ExecutionPlan(descriptor, signature, handle, index, knobs, compiled=True)
 
 
 # A later cuDNN has knobs and notes that our enums lack. Those go by their numbers.
@@ -165,7 +167,7 @@ def _name(enum: type[IntEnum], after: str, code: int) -> str:
     return enum(code).name.partition(after)[2].lower()
 
 
-def _knob_type(name: str) -> Knob:
+def knob_type(name: str) -> Knob:
     if name.isdecimal():
         return Knob(name)
     return Knob(constant(raw.cudnnBackendKnobType_t, "CUDNN_KNOB_TYPE_", name))

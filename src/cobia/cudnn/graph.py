@@ -21,10 +21,11 @@ from cobia.core.dtypes import DType
 from cobia.core.errors import ArgumentError
 from cobia.core.layout import MAX_ALIGN, Shape, Spec, broadcast_shapes, dense_strides
 from cobia.cudnn import raw
-from cobia.cudnn.backend import Descriptor, constant
+from cobia.cudnn.backend import Descriptor, constant, describe
+from cobia.cudnn.description import GraphDescription, Signature
 from cobia.cudnn.engines import OperationGraph, load_plan
 from cobia.cudnn.handle import Handle
-from cobia.cudnn.plan import ExecutionPlan, Signature
+from cobia.cudnn.plan import ExecutionPlan
 
 
 @dataclass(frozen=True, eq=False)
@@ -171,11 +172,14 @@ class GraphBuilder:
         """Restore a plan that was serialised for an equal graph, GPU model and cuDNN version."""
         return load_plan(text, self._operations, self._signature(), handle)
 
+    def describe(self) -> GraphDescription:
+        return GraphDescription(*describe(self._operations), self._signature())
+
     def _signature(self) -> Signature:
         # cuDNN refuses an address for a tensor that no operation touches.
         return Signature(
             operands=tuple(node.uid if node in self._used else None for node in self._operands),
-            scalars={node.uid: value for node, value in self._scalars.items() if node in self._used},
+            scalars=tuple((node.uid, value) for node, value in self._scalars.items() if node in self._used),
         )
 
     def _node(self, shape: Shape, strides: Shape, dtype: DType, align: int, **flags: bool) -> Node:

@@ -9,24 +9,18 @@ from contextlib import suppress
 from ctypes import addressof, c_int64, create_string_buffer
 from functools import cache
 from itertools import compress
-from typing import Any, NamedTuple
+from typing import Any
 
 from cobia.core.errors import ArgumentError
 from cobia.cudnn import loader, raw
 from cobia.cudnn.backend import Descriptor
+from cobia.cudnn.description import Signature
 from cobia.cudnn.handle import Handle
 from cobia.cudnn.raw._binding import failure
 from cobia.driver.streams import Stream
 
 # Layers of one shape share a plan, and each comes with its own addresses.
 _MAX_PACKS = 64
-
-
-class Signature(NamedTuple):
-    """What a graph is run with."""
-
-    operands: tuple[int | None, ...]  # The id of each, or None if the graph does not use it.
-    scalars: Mapping[int, bytes]
 
 
 class ExecutionPlan:
@@ -37,30 +31,35 @@ class ExecutionPlan:
         descriptor: Descriptor,
         signature: Signature,
         handle: Handle,
-        recipe: Mapping[str, object],
+        index: int,
+        knobs: Mapping[str, int],
         compiled: bool,
     ) -> None:
         self.workspace = descriptor.number("workspace_size")
+        self.index, self.knobs = index, knobs  # The engine's.
         self._descriptor = descriptor
         self._handle = handle
-        self._recipe = recipe
         self._compiled = compiled
         self._packs = VariantPacks(signature)
         self._execute = _bare("cudnnBackendExecute")
 
     def execute(self, pointers: Sequence[int], workspace: int, stream: Stream) -> None:
         """Launch on `stream`. `pointers` are the addresses of the graph's tensors, in their order."""
+        self.launch((*pointers, workspace), stream)
+
+    def launch(self, addresses: tuple[int, ...], stream: Stream) -> None:
+        """`execute`, with the workspace as the last address."""
         handle = self._handle
         with handle.lock:  # It guards the packs too.
             if stream.handle != handle.stream:
                 handle.use(stream.handle)
-            pack = self._packs[(*pointers, workspace)]
+            pack = self._packs[addresses]
             if status := self._execute(handle.pointer, self._descriptor.pointer, pack.pointer):
                 raise failure("cudnnBackendExecute", status)
 
     def serialize(self) -> str:
         """Text for `load_plan`: the engine and its knobs, and any kernels that were compiled for it."""
-        saved = dict(self._recipe)
+        saved: dict[str, object] = {"index": self.index, "knobs": self.knobs}
         if self._compiled:
             # cuDNN does not serialise every engine. The rest are built again from their knobs.
             with suppress(raw.CudnnError), self._handle.lock:
@@ -73,11 +72,11 @@ class VariantPacks(dict[tuple[int, ...], Descriptor]):
 
     def __init__(self, signature: Signature) -> None:
         self._used = [uid is not None for uid in signature.operands]
-        uids = [*signature.scalars, *(uid for uid in signature.operands if uid is not None)]
+        uids = [*dict(signature.scalars), *(uid for uid in signature.operands if uid is not None)]
         self._uids = (c_int64 * len(uids))(*uids)
         self._count = c_int64(len(uids))
         self._one = c_int64(1)
-        self._scalars = [create_string_buffer(value, 16) for value in signature.scalars.values()]
+        self._scalars = [create_string_buffer(value, 16) for _, value in signature.scalars]
         self._scalar_addresses = [addressof(scalar) for scalar in self._scalars]
         self._pack_addresses = struct.Struct(f"{len(uids)}P").pack
         self._set = _bare("cudnnBackendSetAttribute")

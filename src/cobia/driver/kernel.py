@@ -8,7 +8,7 @@ import math
 import struct
 import threading
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from cobia.core.cache import BoundedCache
 from cobia.core.errors import ArgumentError, CudaError
@@ -25,11 +25,27 @@ MAX_THREADS = 1024
 # A launch's `extra`: five words that point at the parameters and at their size, then that size.
 _EXTRA = struct.Struct("6Q")
 _BUFFER_POINTER, _BUFFER_SIZE, _END = 1, 2, 0
-# A CUlaunchConfig (grid, block, shared memory, stream, attributes and their number), then one attribute.
-_CONFIG = struct.Struct("7I2QI4x I4xI60x")
-_STREAM_OFFSET, _ATTRIBUTE_OFFSET = 32, 56
-_PROGRAMMATIC_STREAM_SERIALIZATION = 6
+# A CUlaunchConfig: grid, block, shared memory, stream, the address of the attributes, and their number.
+_CONFIG = struct.Struct("7I2QI4x")
+_STREAM_OFFSET = 32
+_ATTRIBUTE = struct.Struct("I4x16I")  # A CUlaunchAttribute.
 _put_stream = struct.Struct("Q").pack_into
+
+
+class Attribute(NamedTuple):
+    """A `CUlaunchAttributeID`, and the leading 32-bit words of its value."""
+
+    id: int
+    words: tuple[int, ...]
+
+
+# PDL: the kernel may start before the one ahead of it has ended, and must wait for that by itself.
+PROGRAMMATIC_DEPENDENT_LAUNCH = Attribute(6, (1,))
+
+
+def cluster(x: int, y: int = 1, z: int = 1) -> Attribute:
+    """Thread block clusters of this shape, which must divide the grid's."""
+    return Attribute(4, (x, y, z))
 
 
 class Kernel:
@@ -49,26 +65,17 @@ class Kernel:
             if result[0]:
                 raise CudaError(f"cannot load the kernel {name}: {api.describe(driver, result[0])}")
             self.function = result[1]
-            self._last_offset = self._size = 0
+            self.parameter_bytes = 0
             for index in itertools.count():
                 result = driver.cuFuncGetParamInfo(self.function, index)
                 if result[0].name == "CUDA_ERROR_INVALID_VALUE":  # The only way to learn their number.
                     break
-                self._last_offset, size = check(result)
-                self._size = self._last_offset + size
+                offset, size = check(result)
+                self.parameter_bytes = offset + size
 
     def __del__(self) -> None:
         if self._module is not None:
             self.context.retired.append(("cuModuleUnload", self._module))
-
-    def fit(self, parameters: bytes) -> bytes:
-        """`parameters` at the exact size that the driver insists on. Only padding may be added or cut."""
-        excess = parameters[self._size :]
-        if len(excess) >= 8 or any(excess) or len(parameters) <= self._last_offset < self._size:
-            raise CudaError(
-                f"the kernel {self.name} takes {self._size} bytes of parameters, not {len(parameters)}"
-            )
-        return parameters[: self._size].ljust(self._size, b"\0")
 
     def allow_shared(self, nbytes: int) -> None:
         """Raise the limit on dynamic shared memory. It never falls, since launches share the kernel."""
@@ -87,10 +94,9 @@ class Kernel:
 
 
 class Launch:
-    """A kernel call with all but its addresses and its stream settled.
+    """A kernel call with all but its addresses and its stream fixed.
 
     The kernel's parameters are `pointers` addresses followed by `scalars`, which are already packed.
-    An `early` kernel may start before the one ahead of it has ended, and must wait for that by itself.
     """
 
     def __init__(
@@ -101,7 +107,7 @@ class Launch:
         pointers: int,
         scalars: bytes = b"",
         shared: int = 0,
-        early: bool = False,
+        attributes: Sequence[Attribute] = (),
     ) -> None:
         self.kernel = kernel
         self.grid = _dimensions(kernel, "grid", grid, MAX_GRID)
@@ -109,9 +115,14 @@ class Launch:
         if math.prod(self.block) > MAX_THREADS:
             raise ArgumentError(f"the block {self.block} of {kernel.name} has over {MAX_THREADS} threads")
         kernel.allow_shared(shared)
-        self._parameters = kernel.fit(bytes(8 * pointers) + scalars)
+        self._parameters = bytes(8 * pointers) + scalars
+        if len(self._parameters) != kernel.parameter_bytes:
+            raise CudaError(
+                f"the kernel {kernel.name} takes {kernel.parameter_bytes} bytes of parameters, "
+                f"not {len(self._parameters)}"
+            )
         self._pack = struct.Struct(f"{pointers}Q").pack_into
-        self._shared, self._early = shared, early and kernel.context.capability >= (9, 0)
+        self._shared, self._attributes = shared, attributes
         self._launch, self._function = kernel.context.guard(api.load().cuLaunchKernelEx), kernel.function
         self._local = threading.local()  # The driver reads the parameters with the GIL released.
 
@@ -132,16 +143,20 @@ class Launch:
             )
 
     def _new_packet(self) -> tuple[bytearray, Any, int]:
-        """This thread's configuration, parameters and `extra`, in one piece; and how to pass the two ends."""
+        """This thread's configuration, parameters, attributes and `extra`, in one piece; and its pointers."""
         self.kernel.context.bind()
         size = len(self._parameters)
-        offset = _CONFIG.size + size + -size % 8
-        packet = bytearray((bytes(_CONFIG.size) + self._parameters).ljust(offset + _EXTRA.size, b"\0"))
+        attributes_at = _CONFIG.size + size + -size % 8
+        packet = bytearray((bytes(_CONFIG.size) + self._parameters).ljust(attributes_at, b"\0"))
+        for code, words in self._attributes:
+            packet += _ATTRIBUTE.pack(code, *words, *[0] * (16 - len(words)))
+        extra_at = len(packet)
+        packet += bytes(_EXTRA.size)
         start = ctypes.addressof(ctypes.c_char.from_buffer(packet))
-        attributes = start + _ATTRIBUTE_OFFSET, int(self._early), _PROGRAMMATIC_STREAM_SERIALIZATION, 1
+        attributes = start + attributes_at, len(self._attributes)
         _CONFIG.pack_into(packet, 0, *self.grid, *self.block, self._shared, 0, *attributes)
-        extra, parameters = start + offset, start + _CONFIG.size
-        _EXTRA.pack_into(packet, offset, _BUFFER_POINTER, parameters, _BUFFER_SIZE, extra + 40, _END, size)
+        extra, parameters = start + extra_at, start + _CONFIG.size
+        _EXTRA.pack_into(packet, extra_at, _BUFFER_POINTER, parameters, _BUFFER_SIZE, extra + 40, _END, size)
         return packet, api.load().CUlaunchConfig(_ptr=start), extra if size else 0
 
 

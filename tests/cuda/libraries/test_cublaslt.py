@@ -17,7 +17,7 @@ from cobia.core.dtypes import as_dtype, bfloat16, float16, float32, float64, int
 from cobia.core.errors import ArgumentError, FileFormatError
 from cobia.core.layout import alignment, dense, strided
 from cobia.cuda.libraries.cublaslt import api
-from cobia.cuda.libraries.cublaslt.gemm import Algorithm, Gemm
+from cobia.cuda.libraries.cublaslt.gemm import Algorithm, Gemm, Product
 
 CUDA = as_device("cuda")
 ACTIVATIONS = {
@@ -46,7 +46,7 @@ def operand(rng, shape, major, dtype=np.float64, pad=0):
 
 
 def problem(sizes, majors, fused, dtype=np.float64, pad=0):
-    """The operands in the order of `Gemm.run`, and the result before any activation."""
+    """The operands in the order of `Product.arguments`, and the result before any activation."""
     rng = np.random.default_rng(0)
     batch, m, n, k = sizes
     a = operand(rng, (batch, m, k), majors[0], dtype, pad)
@@ -64,7 +64,13 @@ def problem(sizes, majors, fused, dtype=np.float64, pad=0):
 
 def gemm_for(arrays, **options):
     a, b, d, bias, addend = map(spec_of, arrays)
-    return Gemm(a, b, d, bias=bias, addend=addend, ordinal=0, **options)
+    return Gemm(Product.of(a, b, d, bias=bias, addend=addend, **options), 0)
+
+
+def launcher(gemm, algorithm):
+    """It takes the addresses in the order of `problem`, the workspace's, and a stream."""
+    launch = gemm.launcher(bytes(algorithm.algo), algorithm.workspace)
+    return lambda *args: launch((*gemm._product.arguments(*args[:5]), args[5]), args[6])
 
 
 def attribute(kind, descriptor, code, c_type=c_int):
@@ -159,8 +165,8 @@ def test_every_layout_reaches_the_library_right(launches, majors, activation):
     for *sizes, fused, pad in itertools.product((1, 2), (1, 3), (1, 4), (1, 5), (False, True), (0, 3)):
         arrays, expected = problem(sizes, majors, fused, pad=pad)
         addresses = [0 if array is None else array.ctypes.data for array in arrays]
-        gemm_for(arrays, activation=activation).run(
-            algorithm, *addresses, 1 << 40, SimpleNamespace(handle=1 << 41)
+        launcher(gemm_for(arrays, activation=activation), algorithm)(
+            *addresses, 1 << 40, SimpleNamespace(handle=1 << 41)
         )
         np.testing.assert_allclose(arrays[2], ACTIVATIONS[activation](expected))
     assert set(launches) == {(1 << 40, 1 << 33, 1 << 41)}
@@ -168,10 +174,10 @@ def test_every_layout_reaches_the_library_right(launches, majors, activation):
 
 def test_each_run_takes_its_own_bias(launches):
     (a, b, d, bias, addend), expected = problem((1, 3, 4, 5), ["row"] * 3, fused=True)
-    gemm = gemm_for([a, b, d, bias, addend])
     algorithm = SimpleNamespace(algo=api.cublasLtMatmulAlgo_t(), workspace=0)
+    run = launcher(gemm_for([a, b, d, bias, addend]), algorithm)
     for shift, each in [(0, bias), (1, bias + 1), (0, bias)]:
-        gemm.run(algorithm, *(x.ctypes.data for x in (a, b, d, each, addend)), 0, SimpleNamespace(handle=0))
+        run(*(x.ctypes.data for x in (a, b, d, each, addend)), 0, SimpleNamespace(handle=0))
         np.testing.assert_array_equal(d, expected + shift)
 
 
@@ -186,7 +192,7 @@ def test_each_run_takes_its_own_bias(launches):
     ],
 )
 def test_the_search_is_told_the_true_alignment(a, align):
-    preference = Gemm(a, spec(2, 8, 8), spec(2, 8, 8), ordinal=0)._preference(1 << 20)
+    preference = Gemm(Product.of(a, spec(2, 8, 8), spec(2, 8, 8)), 0)._preference(1 << 20)
     told = [attribute(preference.kind, preference.pointer.value, code) for code in (5, 6, 7, 8, 3)]
     assert told == [16, align, 16, 16, api.CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE]
 
@@ -201,7 +207,7 @@ def test_the_search_is_told_the_true_alignment(a, align):
     ],
 )
 def test_compute_type(dtype, tf32, compute):
-    operation = Gemm(*[spec(1, 8, 8, dtype=dtype)] * 3, tf32=tf32, ordinal=0)._operation
+    operation = Gemm(Product.of(*[spec(1, 8, 8, dtype=dtype)] * 3, tf32=tf32), 0)._operation
     assert attribute(operation.kind, operation.pointer.value, 0) == vars(api)[f"CUBLAS_COMPUTE_{compute}"]
 
 
@@ -228,7 +234,7 @@ def test_compute_type(dtype, tf32, compute):
 )
 def test_what_cannot_be_expressed_is_refused(change, reason):
     with pytest.raises(ArgumentError, match=re.escape(reason)):
-        Gemm(**{"a": spec(2, 4, 6), "b": spec(2, 6, 8), "d": spec(2, 4, 8), **change}, ordinal=0)
+        Product.of(**{"a": spec(2, 4, 6), "b": spec(2, 6, 8), "d": spec(2, 4, 8), **change})
 
 
 def test_a_foreign_or_damaged_algorithm_is_refused():
@@ -237,7 +243,7 @@ def test_a_foreign_or_damaged_algorithm_is_refused():
     text = algorithm.serialize()
     for damaged in ("", "9" + text, text[:-2], text[:-1] + "x"):
         with pytest.raises(FileFormatError):
-            Gemm(*[spec(1, 8, 8)] * 3, ordinal=0).algorithm(damaged)
+            Gemm(Product.of(*[spec(1, 8, 8)] * 3), 0).algorithm(damaged)
 
 
 @pytest.mark.gpu
@@ -274,7 +280,7 @@ def test_gemm_runs(dtype, sizes, majors, activation):
             tensors = [None if array is None else upload(array) for array in arrays]
             workspace = upload(np.zeros(algorithm.workspace + 1, np.uint8))
             addresses = [0 if tensor is None else tensor.address for tensor in tensors]
-            gemm.run(algorithm, *addresses, workspace.address, current_stream(context))
+            launcher(gemm, algorithm)(*addresses, workspace.address, current_stream(context))
             result = tensors[2].numpy().astype(np.float64)
             result = result if majors[2] == "row" else result.mT
             np.testing.assert_allclose(result, ACTIVATIONS[activation](expected), **tolerance)

@@ -1,5 +1,6 @@
 """What we ask of cuDNN and cuBLASLt. With no GPU the real cuDNN still ranks engines for our graphs."""
 
+import json
 from types import SimpleNamespace
 from unittest import mock
 
@@ -14,9 +15,12 @@ from cobia.core.options import Options
 from cobia.cuda import libraries
 from cobia.cuda.libraries import Pattern, engines, epilogue_pattern
 from cobia.cuda.ops.conv import graphs
+from cobia.cuda.plan.serialize import from_data, to_data
 from cobia.cuda.tuning import race, tuner
 from cobia.cuda.tuning.candidates import Refused, Task
 from cobia.cudnn import handle
+from cobia.cudnn.backend import rebuild
+from cobia.cudnn.engines import OperationGraph
 from cobia.driver.context import get_context
 from cobia.ops.conv import ConvBackwardData, ConvBackwardFilter, Geometry
 from cobia.ops.products import Matmul
@@ -88,8 +92,9 @@ def offered(described, monkeypatch):  # noqa: F811
 
     def offered(problem, thorough=True):
         task = Task(problem, SimpleNamespace(ordinal=0), None, thorough)
-        builds = [candidate.build for candidate in engines.candidates(task, graphs.graph_of(problem))]
-        return [build.args[0] for build in builds if build.func is engines._build]
+        graph = graphs.graph_of(problem)
+        by_name = {f"cuDNN {engine.name}": engine for engine in graph.finalize(described).engines()}
+        return [by_name[each.name] for each in engines.candidates(task, graph) if each.save_engine]
 
     return offered
 
@@ -116,6 +121,16 @@ def test_cudnn_accepts_our_graphs(offered, name):
         *range(1, len(problem.operands) + 1),
     )
     assert name in COMPILED_ONLY or offered(problem)
+
+
+@pytest.mark.parametrize("name", sorted(PROBLEMS.keys() - COMPILED_ONLY))
+def test_a_graph_that_is_rebuilt_from_plain_data_gets_the_same_engines(described, name):  # noqa: F811
+    graph = graphs.graph_of(PROBLEMS[name])
+    read = from_data(json.loads(json.dumps(to_data(graph.describe()))))
+    rebuilt = OperationGraph(rebuild(read.descriptors, read.operations), read.signature, described)
+    original = graph.finalize(described)
+    assert rebuilt.signature == original.signature
+    assert [each.name for each in rebuilt.engines()] == [each.name for each in original.engines()]
 
 
 @pytest.mark.parametrize("thorough", [False, True])

@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 
 import cobia as cb
-from cobia.core.backend import Plan
+from cobia.core.plan import Plan
+from cobia.cuda.plan.composite import composite
 from cobia.cuda.plan.sources import kernel_files
+from tests.cuda.tools import copy, enter
 
 
 def test_every_kernel_begins_by_waiting():
@@ -19,22 +21,47 @@ def test_every_kernel_begins_by_waiting():
     assert [name for name, line in first.items() if line != "await_turn();"] == ["gemv"]
 
 
-def test_only_inputs_that_no_step_writes_are_settled(monkeypatch):
-    seen = []
-    monkeypatch.setattr(Plan, "in_graph", lambda plan, settled: seen.append(settled) or plan)
-    w = cb.ones(4, 4)
+@pytest.fixture
+def early_loads(monkeypatch):
+    """For each matrix-vector product in a graph, whether it was told that no step writes its weights."""
+    told, in_graph = [], Plan.in_graph
+
+    def noting(plan, read_only):
+        found = in_graph(plan, read_only)
+        flagged = [call for call, _ in found.commands if getattr(call, "read_only_flags", ())]
+        told.extend(call.scalars[at] for call in flagged for _, at in call.read_only_flags)
+        return found
+
+    monkeypatch.setattr(Plan, "in_graph", noting)
+    with cb.options(tune=False):
+        yield told
+
+
+def test_only_weights_that_no_step_writes_are_loaded_before_the_wait(early_loads):
+    w, x = cb.ones(64, 64, device="cuda"), cb.ones(1, 64, device="cuda")
 
     @cb.compile
     def function(x, written):
         written += 1
-        return x @ w @ written
+        return cb.linear(cb.linear(x, w), written)
 
-    x = cb.ones(4, 4)
-    function(x, cb.ones(4, 4))
-    assert seen == [[], [0, 1], []]
-    seen.clear()
+    assert function(x, cb.ones(64, 64, device="cuda")).tolist() == [[8192.0] * 64]
+    assert early_loads == [1, 0]
+    early_loads.clear()
     function(x, w)
-    assert seen == [[]] * 4  # As traced, the sum and its copy are two steps.
+    assert early_loads == [0, 0]
+
+
+def test_the_parts_of_a_composite_are_told_too(early_loads, monkeypatch, restart):
+    w = cb.ones(64, 64, device="cuda")
+
+    def body(w, out):
+        ones = cb.ones(1, 64, device="cuda")
+        out.copy_(cb.linear(ones, w) + cb.linear(ones, w * 2))
+
+    enter(monkeypatch, lambda task: [composite("products", task, body)])
+    assert (cb.compile(lambda: copy(w))().numpy() == 192).all()
+    assert early_loads == [1, 0]
 
 
 @pytest.mark.gpu

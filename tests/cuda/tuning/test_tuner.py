@@ -10,9 +10,11 @@ import pytest
 import cobia as cb
 from cobia.core import dispatch
 from cobia.core.errors import CudaError, OutOfMemoryError
-from cobia.cuda.plan import kernel
+from cobia.core.plan import Command, Plan
+from cobia.cuda.plan import commands
+from cobia.cuda.plan.commands import KernelError, KernelLaunch
 from cobia.cuda.plan.composite import composite
-from cobia.cuda.tuning.candidates import Candidate, KernelError, Refused
+from cobia.cuda.tuning.candidates import Candidate, Refused
 from cobia.cuda.tuning.scratch import Scratch
 from cobia.driver import memory
 from cobia.driver.allocator import Allocator
@@ -176,12 +178,12 @@ def test_no_candidate_hides_a_kernel_that_does_not_compile(enter, x, tune, monke
         raise CudaError(f"cannot compile {source.entry}")
 
     def ours(task):
-        build = partial(kernel.KernelPlan, task.context, "broken", [], constants={}, params=[[1]], grid=1)
-        yield Candidate("ours", build)
+        launch = KernelLaunch("noise", "", (1,), (1,), 0, (), 0, b"")
+        yield Candidate("ours", lambda: Plan("ours", (Command(launch, ()),)))
 
     enter(ours, Copier("other"))
-    monkeypatch.setattr(kernel, "load_kernel", load_kernel)
-    with pytest.raises(KernelError, match="cannot compile broken"):
+    monkeypatch.setattr(commands, "load_kernel", load_kernel)
+    with pytest.raises(KernelError, match="cannot compile noise"):
         chosen(x, tune=tune)
 
 

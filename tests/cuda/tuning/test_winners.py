@@ -19,7 +19,7 @@ TUNE = """
     import json
     import numpy as np
     import cobia as cb
-    from cobia.cuda import race
+    from cobia.cuda.tuning import race
     from cobia.driver import nvrtc
 
     calls = []
@@ -84,16 +84,33 @@ def test_a_truncated_entry_is_made_again(x, entry, restart):
 
 
 @pytest.mark.parametrize(
-    "data", [b"", b"\xff", b"3", b"[1, 2]", b'["gone", "winner", "", true]', b'["winner", "gone", "", true]']
+    "data",
+    [
+        b"",
+        b"\xff",
+        b"3",
+        b"[1, 2]",
+        b'[3, "winner", "", true]',
+        b'["1", "winner", "", true]',
+        b'[1, "gone", "", true]',
+    ],
 )
 def test_an_entry_that_names_no_candidate_is_ignored(x, monkeypatch, data):
-    monkeypatch.setattr(winners._disk, "get", lambda key: data)
+    monkeypatch.setattr(winners._disk(), "get", lambda key: data)
     assert chosen(x) == "first"
 
 
-def test_another_version_of_the_cache_is_ignored(x, monkeypatch):
-    monkeypatch.setattr(winners._disk, "version", winners.VERSION + 1)
+def test_a_change_to_the_backends_source_misses(x, monkeypatch, tmp_path):
+    (added := tmp_path / "better.cu").write_text("// A new candidate.")
+    files = [*winners.source_files(), added]
+    monkeypatch.setattr(winners, "source_files", lambda: files)
+    monkeypatch.setattr(winners, "_disk", winners._disk.__wrapped__)
     assert chosen(x) == "first"
+
+
+def test_a_winner_outlives_its_providers_name(x, field):
+    field[1].__name__ = "renamed"
+    assert chosen(x) == "winner"
 
 
 @pytest.mark.parametrize(("name", "value"), [("name", "Another GPU"), ("sm_count", 1)])

@@ -7,8 +7,9 @@ from collections.abc import Hashable
 
 from cobia.compiler.graph import Kind, Node, OpGraph, Storage
 from cobia.core import dispatch
-from cobia.core.backend import Plan, backend_for
+from cobia.core.backend import backend_for
 from cobia.core.buffer import Buffer
+from cobia.core.plan import Executor, Plan
 
 # Constants by what they were computed from, so that the graphs of one function share its folded weights.
 Folded = weakref.WeakValueDictionary[Hashable, Buffer]
@@ -53,7 +54,8 @@ def _evaluate(node: Node, plan: Plan, folded: Folded) -> list[Storage]:
         for ref in node.inputs:
             dispatch.acquire(ref.storage.memory, backend, stream)
         pointers = [ref.storage.memory.address + ref.offset for ref in node.inputs]
-        dispatch.launch(plan, pointers + [each.address for each in buffers], backend, stream)
+        executor = Executor(plan, backend.device)
+        dispatch.launch(executor, pointers + [each.address for each in buffers], backend, stream)
         folded.update(zip(origins, buffers, strict=True))
     return [
         Storage(Kind.CONSTANT, spec, buffer, origin)

@@ -1,7 +1,8 @@
 // Element types, vector access and index arithmetic.
 //
 // Each kernel is compiled behind a prelude that fixes `Index` (int unless offsets need more) and the
-// constants that the top of its file lists. Its `Params` are packed field by field in Python.
+// constants that the top of its file lists. Python reads its parameters from their declarations, and fills
+// them by name: see plan/declarations.py for what they may be made of.
 #pragma once
 #include "ptx.cuh"
 
@@ -120,6 +121,10 @@ INLINE void store(T* destination, const Wide<T>* values) {
 
 template <class T, int N>
 INLINE void store(T* destination, const Pack<Wide<T>, N>& pack) { store<N>(destination, pack.values); }
+
+// An index that is out of range, in host memory: the size, then the index. One store writes both, so that
+// those of two threads never mix.
+using BadIndex = Vector<long long, 2>;
 
 // How a run of elements lies in an array.
 enum Access {

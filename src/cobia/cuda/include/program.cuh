@@ -5,7 +5,7 @@
 // which asks its site for Site::WIDTH elements of each input, computes, and hands the results back.
 // Each kernel brings the site that knows where those elements are.
 //
-// OPERANDS, NUMBERS: how many arrays and run-time numbers the program has.
+// OPERANDS, NUMBERS: how many arrays and run-time numbers the program has, the latter at least 1.
 // SITE_RANK: how many coordinates an element has.
 // ACCESS[OPERANDS]: how a run of elements along the last coordinate lies in each array.
 #pragma once
@@ -22,7 +22,7 @@ union Number {
 
 struct Operands {
   void* data[OPERANDS];
-  Number numbers[NUMBERS ? NUMBERS : 1];
+  Number numbers[NUMBERS];
   Index strides[OPERANDS][SITE_RANK];
 
   // A run of N elements of operand I, starting at the given coordinates.

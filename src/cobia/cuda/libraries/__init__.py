@@ -24,12 +24,12 @@ _ROOM_TO_START = 512 << 20
 class _Status(NamedTuple):
     version: str = "none"
     fault: str | None = None
-    starved: bool = False  # The GPU was full, which the libraries report in many ways.
+    out_of_memory: bool = False  # The GPU was full, which the libraries report in many ways.
 
 
 def status(library: str, context: Context) -> _Status:
     found = _start(library, context)
-    if found.starved:  # The next problem gives it another chance.
+    if found.out_of_memory:  # The next problem gives it another chance.
         _start.cache_clear()
     return found
 
@@ -49,8 +49,8 @@ def _start(library: str, context: Context) -> _Status:
             return _Status(str(cublaslt.version()))
     except (LibraryError, CudaError) as error:
         _warn(f"cobia runs without {library}, and so more slowly: {error}")
-        starved = isinstance(error, CudaError) and memory_info(context)[0] < _ROOM_TO_START
-        return _Status(fault=str(error).partition("\n")[0], starved=starved)
+        out_of_memory = isinstance(error, CudaError) and memory_info(context)[0] < _ROOM_TO_START
+        return _Status(fault=str(error).partition("\n")[0], out_of_memory=out_of_memory)
 
 
 def _warn(message: str) -> None:

@@ -1,16 +1,23 @@
-"""cuDNN's engines for a graph, as candidates."""
+"""cuDNN's engines for a graph, as calls and as candidates."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import TYPE_CHECKING
 
 from cobia.core import dtypes
-from cobia.core.backend import Plan, Problem
-from cobia.cuda.tuning.candidates import Candidate, LibraryPlan, Refused, Task
+from cobia.core.device import Device
+from cobia.core.errors import CudaError, LibraryError
+from cobia.core.plan import WORKSPACE, Call, Command, Launcher, Plan, Pointer
+from cobia.cuda.tuning import errata
+from cobia.cuda.tuning.candidates import Candidate, Refused, Task
+from cobia.driver.context import get_context
+from cobia.driver.streams import Stream
 
 if TYPE_CHECKING:
+    from cobia.cudnn.description import GraphDescription
     from cobia.cudnn.engines import Engine
     from cobia.cudnn.graph import GraphBuilder
     from cobia.cudnn.plan import ExecutionPlan
@@ -20,83 +27,85 @@ _MOST_PRECOMPILED = 16
 _MOST_COMPILED = 4
 
 
-class EnginePlan(LibraryPlan):
-    def __init__(self, name: str, plan: ExecutionPlan, deterministic: bool = True) -> None:
-        self.name = name
-        self.workspace = plan.workspace
-        self.deterministic = deterministic
-        self._plan = plan
-        self._execute = plan.execute
+@dataclass(frozen=True)
+class CudnnExecute(Call[Stream]):
+    """Its operands are the graph's, and then the workspace."""
 
-    def run(self, pointers: Sequence[int], workspace: int, stream: Any) -> None:
-        self._execute(pointers, workspace, stream)
+    graph: GraphDescription
+    engine: int
+    knobs: tuple[tuple[int, int], ...]  # A `cudnnBackendKnobType_t`, and its value.
+    workspace: int
 
-    def recipe(self) -> str:
-        return self._plan.serialize()
+    def load(self, device: Device) -> Launcher[Stream]:
+        from cobia.cudnn.backend import rebuild
+        from cobia.cudnn.engines import OperationGraph
+        from cobia.cudnn.handle import handle_for
+
+        with get_context(device.ordinal) as context:
+            operations = rebuild(self.graph.descriptors, self.graph.operations)
+            graph = OperationGraph(operations, self.graph.signature, handle_for(device.ordinal))
+            built = graph.engine(self.engine, {str(knob): value for knob, value in self.knobs}).build()
+        if built.workspace > self.workspace:
+            raise LibraryError(
+                f"cuDNN's engine {self.engine} needs a workspace of {built.workspace:,} bytes here, "
+                f"but was planned with {self.workspace:,}"
+            )
+        return context.guard(built.launch)
 
 
 def candidates(
-    task: Task,
-    graph: GraphBuilder,
-    *,
-    worth_compiling: bool = False,
-    quirks: Callable[[Engine], str | None] = lambda engine: None,
+    task: Task, graph: GraphBuilder, *, worth_compiling: bool = False, float32_result: int | None = None
 ) -> Iterator[Candidate]:
-    """`graph` has one tensor for each of the problem's operands, in their order.
+    """`graph` has one tensor for each of the plan's bases, in their order.
 
-    Engines that compile at run time are left to races, unless the problem is `worth_compiling` for.
-    `quirks` gives a reason against an engine that its notes do not.
+    worth_compiling: offer engines that compile at run time even if there will be no race.
+    float32_result: a filter gradient's bytes in float32, if nothing else would make a workspace so large.
     """
+    from cobia.cudnn.engines import knob_type
     from cobia.cudnn.handle import handle_for
 
-    handle = handle_for(task.context.ordinal)
-    if task.recipe:
-        name, recipe = task.recipe
-        yield Candidate(name, lambda: EnginePlan(name, graph.load_plan(handle, recipe)))
+    handle, describe = handle_for(task.context.ordinal), cache(graph.describe)
+
+    def candidate(name: str, build: Callable[[], ExecutionPlan], deterministic: bool) -> Candidate:
+        def plan() -> Plan:
+            built, description = build(), describe()
+            knobs = tuple((int(knob_type(name)), value) for name, value in built.knobs.items())
+            call = CudnnExecute(description, built.index, knobs, built.workspace)
+            call.preload(task.context.device, task.context.guard(built.launch))
+            operands = tuple(map(Pointer, (*range(len(description.signature.operands)), WORKSPACE)))
+            return Plan(name, (Command(call, operands),), built.workspace, deterministic)
+
+        return Candidate(name, plan, save_engine=lambda: build().serialize())
+
+    if winner := task.winner:
+        yield candidate(winner.name, partial(graph.load_plan, handle, winner.engine), winner.deterministic)
         return
     left = {False: _MOST_PRECOMPILED, True: _MOST_COMPILED if task.thorough or worth_compiling else 0}
     # A race looks at all, to say why it refuses them. A plain call would spend 10 ms on that.
     exact = task.problem.inputs[0].dtype is dtypes.float32 and not task.problem.options.tf32
     limit, without = (None, []) if task.thorough else (8, ["tensor_core"] * exact)
-    objections = set()
+    refusals = set()
     for engine in graph.finalize(handle).engines(limit=limit, without=without):
         compiles = "runtime_compilation" in engine.behaviors
-        if objection := _objection(engine, task.problem) or quirks(engine):
-            if (engine.index, objection) not in objections:  # Once will do for all its settings.
-                objections.add((engine.index, objection))
-                yield Candidate(f"cuDNN eng{engine.index}", partial(_refuse, objection))
+        if reason := errata.reason_to_refuse(
+            engine, task.problem, partial(_has_room, engine, float32_result)
+        ):
+            if (engine.index, reason) not in refusals:  # Once will do for all its settings.
+                refusals.add((engine.index, reason))
+                yield Candidate(f"cuDNN eng{engine.index}", partial(_refuse, reason))
         elif left[compiles]:
             left[compiles] -= 1
-            yield Candidate(f"cuDNN {engine.name}", partial(_build, engine))
+            yield candidate(
+                f"cuDNN {engine.name}", cache(engine.build), "nondeterministic" not in engine.notes
+            )
 
 
-def _refuse(objection: str) -> Plan:
-    raise Refused(objection)
+def _refuse(reason: str) -> Plan:
+    raise Refused(reason)
 
 
-def _build(engine: Engine) -> Plan:
-    return EnginePlan(f"cuDNN {engine.name}", engine.build(), "nondeterministic" not in engine.notes)
-
-
-def transforms(engine: Engine) -> bool:
-    """Whether it convolves by FFT or by Winograd's method. Some engines note only the size of their tiles."""
-    return any(note.startswith(("fft", "winograd")) for note in engine.notes)
-
-
-def _objection(engine: Engine, problem: Problem) -> str | None:
-    dtype, notes = problem.inputs[0].dtype, engine.notes
-    if "down_convert_inputs" in notes:
-        return "it rounds the inputs to a narrower type"
-    if (
-        "reduced_precision_reduction" in notes
-        and dtype.is_low_precision
-        and not problem.options.sum_in_16_bits
-    ):
-        return "it sums in 16 bits"
-    if transforms(engine) and dtype.is_low_precision:
-        return "its transform is too inexact in 16 bits"
-    if "tensor_core" in notes and dtype is dtypes.float32 and not problem.options.tf32:
-        return "it uses TF32, and tf32 is off"
-    if "nondeterministic" in notes and problem.options.deterministic:
-        return "it is not deterministic"
-    return None
+def _has_room(engine: Engine, nbytes: int | None) -> bool:
+    try:
+        return nbytes is not None and engine.build().workspace >= nbytes
+    except CudaError:
+        return False

@@ -2,39 +2,44 @@
 
 from __future__ import annotations
 
-import struct
 from collections.abc import Sequence
 from functools import cache, lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from cobia.core.backend import Problem
 from cobia.core.dtypes import DType, float32
 from cobia.core.layout import Spec
-from cobia.cuda.plan.kernel import Constant, run_length
+from cobia.cuda.plan.kernel import run_length
+from cobia.cuda.plan.params import Constant, Params, View, views
 from cobia.ops import fused
 from cobia.ops.program import Builder, Program, parse
 
 
 class Binding(NamedTuple):
-    """What a program adds to a `KernelPlan`."""
+    """What a program adds to a kernel's launch."""
 
     constants: dict[str, Constant]
-    params: list[Any]  # The rest of its `Operands`, after the addresses.
+    operands: Params  # The kernel's `Operands`.
     code: str
 
 
 def bind(
-    program: Program, access: Sequence[str], strides: Sequence[Sequence[int]], *, given: int = 0
+    program: Program,
+    data: Sequence[View],
+    access: Sequence[str],
+    strides: Sequence[Sequence[int]],
+    *,
+    given: int = 0,
 ) -> Binding:
-    """`access` and `strides` have one entry an array. With `given` = 1, input 0 is the kernel's result."""
+    """`data`, `access` and `strides` have an entry an array. If `given`, input 0 is the kernel's result."""
     with np.errstate(over="ignore"):
         numbers = [
-            np.array(parse(node.text), node.dtype.numpy).tobytes().ljust(8, b"\0")
+            {f"as_{node.dtype}": np.array(parse(node.text), node.dtype.numpy).item()}
             for node in program.nodes
             if node.function == "number"
-        ]
+        ] or [{"as_int64": 0}]  # C++ has no empty arrays.
     constants: dict[str, Constant] = {
         "OPERANDS": len(access),
         "NUMBERS": len(numbers),
@@ -43,7 +48,9 @@ def bind(
     }
     first_output = len(access) - len(program.results)
     return Binding(
-        constants, [numbers or [struct.pack("q", 0)], strides], _source(program, given, first_output)
+        constants,
+        {"data": data, "numbers": numbers, "strides": strides},
+        _source(program, given, first_output),
     )
 
 
@@ -68,7 +75,13 @@ def bind_epilogue(problem: Problem, operands: Sequence[Spec], length: int = 1) -
     access = [
         access_of(spec, spec.shape, spec.strides, length) if length > 1 else "STRIDED" for spec in operands
     ]
-    return bind(program, access, [spec.strides for spec in operands], given=1)
+    return bind(
+        program,
+        views(problem.operands)[-len(operands) :],
+        access,
+        [spec.strides for spec in operands],
+        given=1,
+    )
 
 
 @cache

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import struct
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from math import prod
 from typing import NamedTuple
 
-from cobia.core.backend import Plan
 from cobia.core.layout import MAX_ALIGN, Spec, collapse
-from cobia.cuda.plan.kernel import Constant, KernelPlan, ceil_div, divisors, power_of_two, run_length
+from cobia.core.plan import Plan
+from cobia.cuda.plan.kernel import ceil_div, kernel_plan, power_of_two, run_length
+from cobia.cuda.plan.params import Constant, View
 from cobia.driver.context import Context
 
 _MOST_THREADS = 1024
@@ -29,8 +29,9 @@ class Teams(NamedTuple):
 class Rows:
     """The rows along `dim` of the first operand. The others broadcast to it, or have one value a row."""
 
-    def __init__(self, context: Context, operands: Sequence[Spec], dim: int, *, vectors: bool = True) -> None:
-        self._context, self._operands = context, operands
+    def __init__(self, context: Context, arrays: Sequence[View], dim: int, *, vectors: bool = True) -> None:
+        self._context, self._views = context, arrays
+        self._operands = operands = [view.spec for view in arrays]
         first = operands[0]
         specs = [spec.broadcast(first.shape) for spec in operands]
         others = [spec.permute([d for d in first.order if d != dim]) for spec in specs]
@@ -83,10 +84,9 @@ class Rows:
         grid: int | None = None,
         epsilon: float = 0,
     ) -> Plan:
-        return KernelPlan(
+        return kernel_plan(
             self._context,
             file,
-            self._operands,
             constants={
                 **constants,
                 "T": self._operands[0].dtype,
@@ -99,7 +99,16 @@ class Rows:
                 "FULL": teams.held * teams.size == self.runs,
                 "ALONG": self._along,
             },
-            params=[[struct.pack("d", epsilon), self.count, self.runs, divisors(self._outer), self._strides]],
+            params={
+                "p": {
+                    "data": self._views,
+                    "epsilon": epsilon,
+                    "rows": self.count,
+                    "runs": self.runs,
+                    "outer": self._outer,
+                    "strides": self._strides,
+                }
+            },
             grid=self.blocks(teams) if grid is None else grid,
             threads=self.threads(teams),
             shared=teams.shared,

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from math import gcd, lcm, prod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from cobia.core.layout import Shape, Spec
-from cobia.cuda.plan.kernel import Constant, Divisor, ceil_div, divisors, run_length
+from cobia.cuda.plan.kernel import ceil_div, run_length
+from cobia.cuda.plan.params import Constant, Params
 
 _THREADS = 128  # Small blocks waste less of an SM on kernels that take many registers.
 _MOST_VALUES = 128  # In registers: of results, and again of one row of the input.
@@ -123,13 +124,20 @@ class Tiling:
             "UNROLLED": unrolled,
         }
 
-    def launch(self, *, channel_a_block: bool = False) -> tuple[list[Any], int, int]:
+    def launch(self, *, channel_a_block: bool = False) -> tuple[Params, int, int]:
         """The `Stencil` parameter, the blocks across the channels, and the blocks that cover the tiles."""
         batch, channels, *size = self.results[0].shape
         by_block = self.channels_last or channel_a_block
         counts = [batch, 1 if by_block else channels, *map(ceil_div, size, self.tile)]
         across = ceil_div(channels, self.lanes * self.vec) if by_block else 1
-        params = [prod(counts), channels, Divisor(across), divisors(counts), self.inputs[0].shape[2:], size]
+        params: Params = {
+            "tiles": prod(counts),
+            "channels": channels,
+            "channel_blocks": across,
+            "counts": counts,
+            "inputs": self.inputs[0].shape[2:],
+            "results": size,
+        }
         return params, across, ceil_div(prod(counts), self.threads // self.lanes)
 
 

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
 
 from cobia.core import dispatch
-from cobia.core.backend import Plan
-from cobia.core.buffer import Buffer
-from cobia.core.layout import MAX_ALIGN
+from cobia.core.layout import MAX_ALIGN, Spec
 from cobia.core.op import Op
 from cobia.core.options import call_with
+from cobia.core.plan import WORKSPACE, Plan, Pointer, concatenate
 from cobia.core.tensor import Tensor
 from cobia.cuda.tuning.candidates import Candidate, Task
 from cobia.driver.allocator import ALIGNMENT
@@ -19,38 +17,20 @@ from cobia.ops.conversion import convert
 from cobia.ops.elementwise import Elementwise
 
 
-class _Step(NamedTuple):
-    plan: Plan
-    places: list[tuple[int, int]]  # For each operand: which of the base addresses, and the offset from it.
+class _Recorder:
+    """The interceptor that plans each op of a composite's body, with its temporaries in the workspace."""
 
-
-class CompositePlan(Plan):
-    """The ops that `body(*inputs, *outputs)` runs, in turn. Its temporaries are in the workspace."""
-
-    def __init__(self, name: str, task: Task, body: Callable[..., None]) -> None:
+    def __init__(self, task: Task, operands: Sequence[Tensor]) -> None:
+        self.steps: list[tuple[Plan, list[Pointer]]] = []
+        self.temporaries = 0  # Bytes.
         self._task = task
-        self._steps: list[_Step] = []
-        self._temporaries = 0
-        operands = [Tensor.without_data(spec) for spec in task.problem.operands]
-        self._bases = {tensor.buffer: (index, -tensor.address) for index, tensor in enumerate(operands)}
-        call_with("interceptor", self, body, *operands)
-        plans = [step.plan for step in self._steps]
-        self.name = f"{name}({', '.join(plan.name for plan in plans)})"
-        self.workspace = self._temporaries + max(plan.workspace for plan in plans)
-        self.deterministic = all(plan.deterministic for plan in plans)
-
-    def run(self, pointers: Sequence[int], workspace: int, stream: Any) -> None:
-        bases = (*pointers, workspace)
-        for plan, places in self._steps:
-            plan.run([bases[base] + offset for base, offset in places], workspace + self._temporaries, stream)
-
-    # As an interceptor, while `body` runs.
+        self._bases = {tensor.buffer: Pointer(base, -tensor.address) for base, tensor in enumerate(operands)}
 
     def apply(self, op: Op, inputs: Sequence[Tensor]) -> list[Tensor]:
         outputs = [Tensor.without_data(spec) for spec in op.infer(*(tensor.spec for tensor in inputs))]
         for tensor in outputs:
-            self._bases[tensor.buffer] = (-1, self._temporaries - tensor.address)
-            self._temporaries += tensor.spec.nbytes + -tensor.spec.nbytes % ALIGNMENT
+            self._bases[tensor.buffer] = Pointer(WORKSPACE, self.temporaries - tensor.address)
+            self.temporaries += tensor.spec.nbytes + -tensor.spec.nbytes % ALIGNMENT
         self._add(op, inputs, outputs)
         return outputs
 
@@ -58,25 +38,34 @@ class CompositePlan(Plan):
         self._add(op, inputs, [out])
 
     def read(self, tensor: Tensor, how: str) -> None:
-        pass  # Stand-ins raise by themselves.
+        pass  # Tensors without data raise by themselves.
 
     def _add(self, op: Op, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
         plan = self._task.plan_op(op, [t.spec for t in inputs], [t.spec for t in outputs])
-        self._steps.append(_Step(plan, [self._place(t.buffer, t.address) for t in (*inputs, *outputs)]))
+        self.steps.append((plan, [self._pointer(tensor) for tensor in (*inputs, *outputs)]))
 
-    def _place(self, buffer: Buffer, address: int) -> tuple[int, int]:
-        base, offset = self._bases[buffer]
-        return base, offset + address
+    def _pointer(self, tensor: Tensor) -> Pointer:
+        base, offset = self._bases[tensor.buffer]
+        return Pointer(base, offset + tensor.address)
 
 
 def composite(name: str, task: Task, body: Callable[..., None]) -> Candidate:
-    return Candidate(name, lambda: CompositePlan(name, task, body), composite=True)
+    """The candidate that does the ops which `body(*inputs, *outputs)` runs, in turn."""
+
+    def build() -> Plan:
+        operands = [Tensor.without_data(spec) for spec in task.problem.operands]
+        recorder = _Recorder(task, operands)
+        call_with("interceptor", recorder, body, *operands)
+        parts = [plan.rebased(pointers, recorder.temporaries) for plan, pointers in recorder.steps]
+        return concatenate(f"{name}({', '.join(part.name for part in parts)})", parts)
+
+    return Candidate(name, build, composite=True)
 
 
-def is_packed(tensor: Any, order: Sequence[int]) -> bool:
+def is_packed(tensor: Tensor | Spec, order: Sequence[int]) -> bool:
     """Whether a tensor or a spec is as the libraries like it best: dense in `order`, and aligned."""
-    spec = getattr(tensor, "spec", tensor)
-    return bool(spec.is_dense_in(order) and spec.align == MAX_ALIGN)
+    spec = tensor.spec if isinstance(tensor, Tensor) else tensor
+    return spec.is_dense_in(order) and spec.align == MAX_ALIGN
 
 
 def packed(tensor: Tensor, order: Sequence[int]) -> Tensor:

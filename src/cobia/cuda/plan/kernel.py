@@ -1,91 +1,63 @@
-"""From a `.cu` file, its constants and its parameters to a launch."""
+"""From a `.cu` file, its constants and its parameters to a plan of one launch."""
 
 from __future__ import annotations
 
-import struct
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
 
-from cobia.core.backend import Plan
 from cobia.core.dtypes import DType
-from cobia.core.errors import ArgumentError, CudaError
+from cobia.core.errors import ArgumentError
 from cobia.core.layout import MAX_ALIGN, Spec
-from cobia.cuda.plan.sources import include_path
-from cobia.cuda.tuning.candidates import KernelError
+from cobia.core.plan import Command, Plan
+from cobia.cuda.plan.commands import KernelLaunch
+from cobia.cuda.plan.params import Arguments, Constant, Params
 from cobia.driver.context import Context
-from cobia.driver.kernel import Launch, load_kernel
-from cobia.driver.nvrtc import Source
+from cobia.driver.kernel import PROGRAMMATIC_DEPENDENT_LAUNCH, Attribute
 
 THREADS = 256
 NARROW_LIMIT = 2**31 - 2**24  # Leaves room for indices that overshoot the end by a grid's stride.
 
-Constant = bool | int | DType | Sequence[int] | Sequence[str]
 
-
-@dataclass(frozen=True)
-class Divisor:
-    """A parameter that the kernel divides by."""
-
-    value: int
-
-    def fields(self, wide: bool) -> tuple[int, int, int]:
-        value = max(self.value, 1)
-        if wide:
-            return value, 0, 0
-        # n // value == (n * multiplier // 2**32 + n) >> shift, for every n below 2**31.
-        shift = (value - 1).bit_length()
-        multiplier = (1 << 32) * ((1 << shift) - value) // value + 1
-        return value, multiplier - (multiplier >> 31 << 32), shift
-
-
-def divisors(sizes: Iterable[int]) -> list[Divisor]:
-    return [Divisor(size) for size in sizes]
-
-
-class KernelPlan(Plan):
-    """One launch of the kernel `file`, on the addresses of `operands`.
+def kernel_plan(
+    context: Context,
+    file: str,
+    *,
+    constants: Mapping[str, Constant],
+    params: Params,
+    grid: int | Sequence[int],
+    threads: int = THREADS,
+    shared: int = 0,
+    attributes: Sequence[Attribute] = (),
+    offsets_into: Sequence[Spec] = (),
+    code: str = "",
+    name: str = "",
+) -> Plan:
+    """One launch of the kernel `file`.
 
     constants: compiled in. Keep to what a model fixes, so that a new batch or length compiles nothing.
-    params: the kernel's other parameters, one list a struct: integers, divisors and bytes, nested at will.
+    params: a value for each of the kernel's parameters, by name.
+    attributes: of the launch, besides programmatic dependent launch, which all have where the GPU does.
+    offsets_into: arrays that it computes offsets for, though it has no pointer to them.
     code: generated definitions, which follow the file.
     name: the plan's, where the file's would not tell it from other candidates.
     """
-
-    def __init__(
-        self,
-        context: Context,
-        file: str,
-        operands: Sequence[Spec],
-        *,
-        constants: Mapping[str, Constant],
-        params: Sequence[Sequence[Any]],
-        grid: int | Sequence[int],
-        threads: int = THREADS,
-        shared: int = 0,
-        code: str = "",
-        name: str = "",
-    ) -> None:
-        fields = [list(_flatten(group)) for group in params]
-        largest = max(_magnitudes(operands, constants.values(), fields))
-        if largest >= 2**63:
-            raise ArgumentError(f"sizes and strides must be below 2^63, but one is {largest}")
-        wide = largest >= NARROW_LIMIT
-        lines = [f"using Index = {'long long' if wide else 'int'};", '#include "common.cuh"']
-        lines += [_define(name, value) for name, value in {"THREADS": threads, **constants}.items()]
-        source = Source(file, "\n".join([*lines, f'#include "{file}.cu"', code]), include_path(file))
-        *others, last = (_pack(group, wide) for group in fields)
-        # A struct that holds addresses is padded to a multiple of their size.
-        scalars = b"".join(packed + bytes(-len(packed) % 8) for packed in others) + last
-        self.name = name or file
-        try:
-            kernel = load_kernel(context, source)
-            self._launch = Launch(kernel, grid, threads, len(operands), scalars, shared, early=True).__call__
-        except CudaError as error:
-            raise KernelError(*error.args) from error
-
-    def run(self, pointers: Sequence[int], workspace: int, stream: Any) -> None:
-        self._launch(pointers, stream)
+    arguments = Arguments(file, constants, params)
+    largest = max([arguments.largest, *_magnitudes([*arguments.specs, *offsets_into], constants.values())])
+    if largest >= 2**63:
+        raise ArgumentError(f"sizes and strides must be below 2^63, but one is {largest}")
+    wide = largest >= NARROW_LIMIT
+    lines = [f"using Index = {'long long' if wide else 'int'};", '#include "common.cuh"']
+    lines += [_define(name, value) for name, value in {"THREADS": threads, **constants}.items()]
+    launch = KernelLaunch(
+        file,
+        "\n".join([*lines, f'#include "{file}.cu"', code]),
+        tuple(grid) if isinstance(grid, Sequence) else (grid,),
+        (threads,),
+        shared,
+        (*attributes, *[PROGRAMMATIC_DEPENDENT_LAUNCH] * (context.capability >= (9, 0))),
+        len(arguments.operands),
+        *arguments.pack(wide=wide),
+    )
+    return Plan(name or file, (Command(launch, tuple(arguments.operands)),))
 
 
 def _define(name: str, value: Constant) -> str:
@@ -104,38 +76,13 @@ def _sizes_in(value: Constant) -> list[int]:
     return [abs(item) for item in items if isinstance(item, int)]
 
 
-def _flatten(group: Iterable[Any]) -> Iterator[int | bytes | Divisor]:
-    for item in group:
-        if isinstance(item, int | bytes | Divisor):
-            yield item
-        else:
-            yield from _flatten(item)
-
-
-def _magnitudes(
-    operands: Sequence[Spec], constants: Iterable[Constant], fields: Sequence[Sequence[int | bytes | Divisor]]
-) -> Iterator[int]:
-    """All that must fit in the kernel's `Index`."""
+def _magnitudes(operands: Sequence[Spec], constants: Iterable[Constant]) -> Iterator[int]:
+    """What must fit in the kernel's `Index`, besides its parameters."""
     for constant in constants:
         yield from _sizes_in(constant)
     for spec in operands:
         low, high = spec.extent
         yield max(spec.numel, (high - low) // spec.dtype.itemsize)
-    for group in fields:
-        for field in group:
-            if not isinstance(field, bytes):
-                yield field.value if isinstance(field, Divisor) else abs(field)
-
-
-def _pack(group: Sequence[int | bytes | Divisor], wide: bool) -> bytes:
-    parts = []
-    for field in group:
-        if isinstance(field, bytes):
-            parts.append(field)
-        else:
-            values = field.fields(wide) if isinstance(field, Divisor) else (field,)
-            parts.append(struct.pack(f"{len(values)}{'q' if wide else 'i'}", *values))
-    return b"".join(parts)
 
 
 def run_length(spec: Spec, shape: Sequence[int], strides: Sequence[int], dim: int = -1) -> int:

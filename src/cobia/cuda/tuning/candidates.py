@@ -7,19 +7,17 @@ from functools import singledispatch
 from typing import NamedTuple
 
 from cobia.core import dispatch
-from cobia.core.backend import Plan, Problem
-from cobia.core.errors import CudaError, LibraryError
+from cobia.core.backend import Problem
+from cobia.core.errors import LibraryError
 from cobia.core.layout import Spec
 from cobia.core.op import Op
+from cobia.core.plan import Plan
+from cobia.cuda.tuning.winners import Winner
 from cobia.driver.context import Context
 
 
 class Refused(Exception):
     """A provider or a candidate cannot take a problem. The message is the reason, which `explain` shows."""
-
-
-class KernelError(CudaError):
-    """One of our own kernels does not compile or load. That is a bug, which no other candidate may hide."""
 
 
 class Task(NamedTuple):
@@ -29,7 +27,7 @@ class Task(NamedTuple):
     context: Context
     plan: Callable[[Problem], Plan]  # For the parts of a composite.
     thorough: bool  # There will be a race: offer also what is slow to build, or seldom best.
-    recipe: tuple[str, str] | None = None  # The name and recipe of a stored winner, which alone is wanted.
+    winner: Winner | None = None  # One that was stored, and alone is wanted.
 
     def plan_op(self, op: Op, inputs: Sequence[Spec], outputs: Sequence[Spec]) -> Plan:
         """`plan`, for an op that is yet to be lowered, under the same options."""
@@ -41,16 +39,12 @@ class Candidate(NamedTuple):
     build: Callable[[], Plan]  # It may still raise `Refused`.
     composite: bool = False  # Building it plans other problems, and so may race them.
     last_resort: bool = False  # Right on everything, but too slow here to be worth racing.
+    # A library's candidate has this, which gives the text from which a later process restores its engine.
+    # Such a plan may build and yet fail, so it is launched once before it is chosen.
+    save_engine: Callable[[], str] | None = None
 
 
-class LibraryPlan(Plan):
-    """A plan that a library made. It may yet fail when run, and is restored from a recipe, not rebuilt."""
-
-    def recipe(self) -> str:
-        raise NotImplementedError
-
-
-# Gives its candidates, the likely fastest first, or raises `Refused`. Its name is stored with a winner.
+# Gives its candidates, the likely fastest first, or raises `Refused`.
 Provider = Callable[[Task], Iterable[Candidate]]
 
 

@@ -9,10 +9,12 @@ from dataclasses import dataclass
 from functools import partial
 
 from cobia.core import dtypes, progress
-from cobia.core.backend import Plan, Problem, Verdict
+from cobia.core.backend import Problem, Verdict
 from cobia.core.errors import CudaError, OutOfMemoryError
+from cobia.core.plan import Plan
 from cobia.core.threads import in_background
-from cobia.cuda.tuning.candidates import Candidate, KernelError, Refused
+from cobia.cuda.plan.commands import KernelError
+from cobia.cuda.tuning.candidates import Candidate, Refused
 from cobia.cuda.tuning.scratch import Scratch
 from cobia.driver.context import Context
 
@@ -21,12 +23,12 @@ FAULTS = (Refused, CudaError, OutOfMemoryError)  # What rules out one candidate,
 
 @dataclass
 class Entry:
-    provider: str
+    provider: int  # Its position among the problem's.
     candidate: Candidate
     plan: Plan | None = None
     seconds: float | None = None
     refused: str | None = None
-    starved: bool = False  # It was refused for lack of memory.
+    out_of_memory: bool = False
 
     @property
     def finished(self) -> bool:
@@ -43,7 +45,7 @@ class Entry:
         if isinstance(error, KernelError):
             raise error
         self.refused, self.seconds = str(error) or type(error).__name__, None
-        self.starved = isinstance(error, OutOfMemoryError)
+        self.out_of_memory = isinstance(error, OutOfMemoryError)
 
     def verdict(self, chosen: str) -> Verdict:
         plan, refused = self.plan, self.refused and textwrap.shorten(self.refused, 200)
@@ -70,18 +72,18 @@ def run(entries: Sequence[Entry], problem: Problem, context: Context, build: Ste
 
 
 def _race(entries: Sequence[Entry], problem: Problem, context: Context, build: Step, everyone: bool) -> None:
-    field = [entry for entry in entries if everyone or not entry.candidate.last_resort]
-    _build_all(field, context, build)
-    referee = entries[-1]  # Our own general kernel.
-    if not any(entry is referee for entry in field) and sum(entry.refused is None for entry in field) < 2:
-        referee.attempt(build)
-        field.append(referee)
+    racing = [entry for entry in entries if everyone or not entry.candidate.last_resort]
+    _build_all(racing, context, build)
+    general = entries[-1]  # Our own kernel, which is right on everything.
+    if not any(entry is general for entry in racing) and sum(entry.refused is None for entry in racing) < 2:
+        general.attempt(build)
+        racing.append(general)
     scratch = Scratch(problem, context)
-    if not _check(field, scratch, _tolerance(problem)) and referee.plan is None:
-        for entry in field:  # One of two is wrong, and it may be the one that served as the reference.
+    if not _check(racing, scratch, _tolerance(problem)) and general.plan is None:
+        for entry in racing:  # One of two is wrong, and it may be the one that served as the reference.
             entry.refused = None if entry.seconds else entry.refused
-        referee.attempt(build)
-        _check([*field, referee], scratch, _tolerance(problem))
+        general.attempt(build)
+        _check([*racing, general], scratch, _tolerance(problem))
     _time([entry for entry in entries if entry.finished], scratch)
 
 

@@ -4,30 +4,30 @@ from __future__ import annotations
 
 import ctypes
 import math
-import struct
 import threading
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
 from cobia.core import dtypes
-from cobia.core.backend import Plan, Problem
+from cobia.core.backend import Problem
 from cobia.core.buffer import Buffer
 from cobia.core.errors import OutOfMemoryError
 from cobia.core.layout import MAX_ALIGN, Spec, dense
-from cobia.cuda.plan.kernel import THREADS, KernelPlan, ceil_div
+from cobia.core.plan import Executor, Plan
+from cobia.cuda.plan.kernel import THREADS, ceil_div, kernel_plan
+from cobia.cuda.plan.params import Params, views
 from cobia.driver import graphs, memory
 from cobia.driver.allocator import ALIGNMENT, allocator_for
 from cobia.driver.context import Context
-from cobia.driver.streams import Event, current_stream, drain
+from cobia.driver.streams import Event, Stream, current_stream, drain
 
 _LOOP_SECONDS = 300e-6  # Long enough for the events' own microseconds not to matter.
 
-_track = threading.Lock()  # Races run side by side, but only one may be timing.
+_timing_lock = threading.Lock()  # Races run side by side, but only one may be timing.
 
 
-class Operand:
+class _Allocation:
     """Memory for a spec. Its address is aligned as the spec promises and no better, so that faults show."""
 
     def __init__(self, spec: Spec, buffer: Buffer) -> None:
@@ -37,7 +37,7 @@ class Operand:
 
     @staticmethod
     def size(spec: Spec) -> int:
-        return Operand._start(spec) + spec.extent[1]
+        return _Allocation._start(spec) + spec.extent[1]
 
     @staticmethod
     def _start(spec: Spec) -> int:
@@ -51,10 +51,11 @@ def try_out(plan: Plan, problem: Problem, context: Context, *, run: bool) -> Non
     if not run:
         return
     try:
-        shared = allocate(max(map(Operand.size, problem.operands)), stream)  # The results do not matter.
+        shared = allocate(max(map(_Allocation.size, problem.operands)), stream)  # The results do not matter.
     except OutOfMemoryError:
         return  # The call itself needs no such room, and should not lose its fast plan for want of it.
-    plan.run([Operand(spec, shared).address for spec in problem.operands], workspace.address, stream)
+    addresses = [_Allocation(spec, shared).address for spec in problem.operands]
+    Executor(plan, context.device).run(addresses, workspace.address, stream)
 
 
 class Scratch:
@@ -65,11 +66,11 @@ class Scratch:
         self._stream = current_stream(context)
         self._inputs = self._allocate(problem.inputs)
         self._outputs = self._allocate(problem.outputs)
-        self._reference: list[Operand] = []
+        self._reference: list[_Allocation] = []
         for seed, operand in enumerate(self._inputs):
             if operand.flat.dtype.is_floating_point and operand.flat.numel:
-                params = [operand.flat.numel, seed, struct.pack("f", problem.op.typical_scale(seed))]
-                self._launch("noise", [operand], params, ceil_div(operand.flat.numel, THREADS))
+                params = {"count": operand.flat.numel, "seed": seed, "scale": problem.op.typical_scale(seed)}
+                self._launch("noise", {"data": operand}, params, ceil_div(operand.flat.numel, THREADS))
             elif operand.flat.numel and (value := problem.op.typical_value(seed, problem.inputs)):
                 values = np.full(operand.flat.numel, value).astype(operand.flat.dtype.numpy)
                 memory.copy(context, operand.buffer.address, values.ctypes.data, values.nbytes, self._stream)
@@ -98,7 +99,9 @@ class Scratch:
             (sums,) = self._allocate([dense((2,), dtypes.float64, self._context.device)])
             self._fill(sums, 0)
             blocks = min(ceil_div(ours.flat.numel + 1, THREADS), self._context.sm_count * 8)
-            self._launch("distance", [ours, theirs, sums], [ours.flat.numel], blocks)
+            self._launch(
+                "distance", {"a": ours, "b": theirs, "sums": sums}, {"count": ours.flat.numel}, blocks
+            )
             found = (ctypes.c_double * 2)()
             memory.copy(self._context, ctypes.addressof(found), sums.address, 16, self._stream)
             apart, size = found
@@ -110,45 +113,48 @@ class Scratch:
         repeats = max(min(int(_LOOP_SECONDS / max(expected, 1e-6)), 20), 1)
         return self._seconds(self._work(plan, repeats), 4 if expected < 10 * _LOOP_SECONDS else 1) / repeats
 
-    def _work(self, plan: Plan, repeats: int) -> Callable[[Any], None]:
+    def _work(self, plan: Plan, repeats: int) -> Callable[[Stream], None]:
+        executor = Executor(plan, self._context.device)
         pointers = [operand.address for operand in (*self._inputs, *self._outputs)]
         workspace = allocator_for(self._context).allocate(plan.workspace, self._stream)
         # A plan that counts on zeros there must not win by luck.
         memory.fill(self._context, workspace.address, 0xFF, plan.workspace, self._stream)
 
-        def work(stream: Any) -> None:
+        def work(stream: Stream) -> None:
             for _ in range(repeats):
-                plan.run(pointers, workspace.address, stream)
+                executor.run(pointers, workspace.address, stream)
 
         return work
 
-    def _seconds(self, work: Callable[[Any], None], tries: int) -> float:
+    def _seconds(self, work: Callable[[Stream], None], tries: int) -> float:
         """The least of so many. Its events are in a graph, since other threads may hold up the host."""
         start, end = Event(self._context, timing=True), Event(self._context, timing=True)
 
-        def timed(stream: Any) -> None:
+        def timed(stream: Stream) -> None:
             start.record_at_replay(stream)
             work(stream)
             end.record_at_replay(stream)
 
         graph, best = graphs.capture(self._context, timed), math.inf
         for _ in range(tries):
-            with _track:
+            with _timing_lock:
                 graph.launch(self._stream)
                 self.wait()
             best = min(best, end.seconds_since(start))
         return best
 
-    def _allocate(self, specs: Sequence[Spec]) -> list[Operand]:
+    def _allocate(self, specs: Sequence[Spec]) -> list[_Allocation]:
         allocate = allocator_for(self._context).allocate
-        return [Operand(spec, allocate(Operand.size(spec), self._stream)) for spec in specs]
+        return [_Allocation(spec, allocate(_Allocation.size(spec), self._stream)) for spec in specs]
 
-    def _fill(self, operand: Operand, byte: int) -> None:
+    def _fill(self, operand: _Allocation, byte: int) -> None:
         memory.fill(self._context, operand.buffer.address, byte, operand.buffer.nbytes, self._stream)
 
-    def _launch(self, file: str, operands: Sequence[Operand], params: list[Any], grid: int) -> None:
-        specs = [operand.flat for operand in operands]
-        plan = KernelPlan(
-            self._context, file, specs, constants={"T": specs[0].dtype}, params=[params], grid=grid
+    def _launch(self, file: str, arrays: Mapping[str, _Allocation], scalars: Params, grid: int) -> None:
+        pointers = dict(zip(arrays, views(each.flat for each in arrays.values()), strict=True))
+        constants = {"T": next(iter(arrays.values())).flat.dtype}
+        plan = kernel_plan(
+            self._context, file, constants=constants, params={**pointers, **scalars}, grid=grid
         )
-        plan.run([operand.buffer.address for operand in operands], 0, self._stream)
+        addresses = [each.buffer.address for each in arrays.values()]
+        Executor(plan, self._context.device).run(addresses, 0, self._stream)

@@ -6,15 +6,17 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
 
-from cobia.core.backend import Plan, Problem, Verdict
+from cobia.core.backend import Problem, Verdict
 from cobia.core.errors import CudaError, Error, OutOfMemoryError
+from cobia.core.plan import Executor, Plan
 from cobia.cuda import libraries
 from cobia.cuda.ops import families
+from cobia.cuda.plan.commands import KernelError
 from cobia.cuda.tuning import race, winners
-from cobia.cuda.tuning.candidates import Candidate, KernelError, LibraryPlan, Refused, Task, providers
+from cobia.cuda.tuning.candidates import Candidate, Refused, Task, providers
 from cobia.cuda.tuning.race import FAULTS, Entry
 from cobia.cuda.tuning.scratch import try_out
-from cobia.cuda.tuning.winners import Decision
+from cobia.cuda.tuning.winners import Winner
 from cobia.driver.context import Context
 from cobia.ops import fused
 
@@ -35,16 +37,16 @@ class Tuner:
 
 
 class _Search:
-    """The search for one problem's plan. `wholes` are the problems whose composites wait for it."""
+    """The search for one problem's plan. `parents` are the problems whose composites wait for it."""
 
-    def __init__(self, problem: Problem, context: Context, wholes: tuple[Problem, ...] = ()) -> None:
+    def __init__(self, problem: Problem, context: Context, parents: tuple[Problem, ...] = ()) -> None:
         if (nbytes := sum(spec.nbytes for spec in problem.outputs)) > context.total_memory:
             raise OutOfMemoryError(
                 f"the result needs {nbytes:,} bytes, but {context.device} has {context.total_memory:,} in all"
             )
-        if problem in wholes:
+        if problem in parents:
             raise Refused("it leads back to the problem that it was to solve")
-        self._problem, self._context, self._wholes = problem, context, wholes
+        self._problem, self._context, self._parents = problem, context, parents
         self._providers = providers(fused.split(problem.op, problem.inputs).op, problem)
 
     def plan(self) -> Plan:
@@ -54,7 +56,7 @@ class _Search:
             if race.is_open(entries):
                 with suppress(OutOfMemoryError):  # With no room for scratch operands, go without a race.
                     race.run(entries, self._problem, self._context, self._build, everyone=False)
-                    plan = self._crown(entries)
+                    plan = self._store_winner(entries)
         return plan or self._first_that_works()
 
     def plans(self) -> Iterator[Plan]:
@@ -68,25 +70,25 @@ class _Search:
         race.run(entries, self._problem, self._context, self._build, everyone=True)
         plan = self._recall()
         if plan is None and self._problem.options.tune and race.is_open(entries):
-            plan = self._crown(entries)
+            plan = self._store_winner(entries)
         chosen = (plan or self._first_that_works()).name
         return [entry.verdict(chosen) for entry in entries]
 
-    def _task(self, thorough: bool, recipe: tuple[str, str] | None = None) -> Task:
+    def _task(self, thorough: bool, winner: Winner | None = None) -> Task:
         def plan_part(part: Problem) -> Plan:
-            return _Search(part, self._context, (*self._wholes, self._problem)).plan()
+            return _Search(part, self._context, (*self._parents, self._problem)).plan()
 
-        return Task(self._problem, self._context, plan_part, thorough, recipe)
+        return Task(self._problem, self._context, plan_part, thorough, winner)
 
     def _entries(self, *, thorough: bool) -> Iterator[Entry]:
         task = self._task(thorough)
-        for provider in self._providers:
+        for position, provider in enumerate(self._providers):
             try:
                 for candidate in provider(task):
-                    yield Entry(provider.__name__, candidate)
+                    yield Entry(position, candidate)
             except FAULTS as error:
                 name = families.LIBRARY_OF.get(provider, provider.__name__.replace("_", " "))
-                entry = Entry(provider.__name__, Candidate(name, Plan))
+                entry = Entry(position, Candidate(name, Plan))
                 entry.refuse(error)
                 yield entry
 
@@ -100,50 +102,48 @@ class _Search:
             raise Refused(f"its workspace is over the limit of {limit:,} bytes")
         if options.deterministic and not plan.deterministic:
             raise Refused("it is not deterministic")
+        Executor(plan, self._context.device)  # Compiles it now, on this thread, and as this candidate.
         return plan
 
     def _build_and_try(self, entry: Entry) -> Plan:
         plan = self._build(entry)
-        if plan.workspace or isinstance(plan, LibraryPlan):
-            try_out(plan, self._problem, self._context, run=isinstance(plan, LibraryPlan))
+        is_library = entry.candidate.save_engine is not None
+        if plan.workspace or is_library:
+            try_out(plan, self._problem, self._context, run=is_library)
         return plan
 
     def _first_that_works(self) -> Plan:
-        reasons, starved = [], False
+        reasons, out_of_memory = [], False
         for entry in self._entries(thorough=False):
             entry.attempt(self._build_and_try)
             if entry.plan and not entry.refused:
                 return entry.plan
             reasons.append(f"{entry.candidate.name}: {entry.refused}")
-            starved |= entry.starved
-        kind = OutOfMemoryError if starved else CudaError
+            out_of_memory |= entry.out_of_memory
+        kind = OutOfMemoryError if out_of_memory else CudaError
         raise kind("\n".join([f"no candidate can run {self._problem}", *reasons]))
 
-    def _crown(self, entries: Sequence[Entry]) -> Plan | None:
+    def _store_winner(self, entries: Sequence[Entry]) -> Plan | None:
         finishers = [entry for entry in entries if entry.finished]
         if not finishers:
             return None
-        winner = min(finishers, key=lambda entry: entry.seconds or 0)
-        plan = winner.plan
+        fastest = min(finishers, key=lambda entry: entry.seconds or 0)
+        plan, save_engine = fastest.plan, fastest.candidate.save_engine
         assert plan is not None
-        recipe = plan.recipe() if isinstance(plan, LibraryPlan) else ""
-        decision = Decision(winner.provider, winner.candidate.name, recipe, plan.deterministic)
+        engine = save_engine() if save_engine else ""
+        winner = Winner(fastest.provider, fastest.candidate.name, engine, plan.deterministic)
         # A process with more memory free should give the others their turn.
-        winners.remember(self._key, decision, lasting=not any(entry.starved for entry in entries))
+        winners.remember(self._key, winner, lasting=not any(entry.out_of_memory for entry in entries))
         return plan
 
     def _recall(self) -> Plan | None:
-        decision = None if self._problem.op.pointwise else winners.recall(self._key)
-        if decision is None:
+        winner = None if self._problem.op.pointwise else winners.recall(self._key)
+        if winner is None or winner.provider not in range(len(self._providers)):
             return None
-        task = self._task(True, (decision.name, decision.recipe))
         try:
-            for provider in self._providers:
-                for candidate in provider(task) if provider.__name__ == decision.provider else ():
-                    if candidate.name == decision.name:
-                        plan = self._build_and_try(Entry(decision.provider, candidate))
-                        plan.deterministic &= decision.deterministic  # A recipe does not record it.
-                        return plan
+            for candidate in self._providers[winner.provider](self._task(True, winner)):
+                if candidate.name == winner.name:
+                    return self._build_and_try(Entry(winner.provider, candidate))
         except KernelError:
             raise
         except (Refused, Error):

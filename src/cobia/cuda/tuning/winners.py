@@ -2,25 +2,33 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
+from functools import cache
 from typing import NamedTuple
 
 from cobia.core.backend import Problem
 from cobia.core.cache import BoundedCache
+from cobia.cuda.plan.sources import source_files
 from cobia.driver import disk_cache
 
-# Raise it when a stored name or recipe changes its meaning, or a new candidate should get a turn.
-VERSION = 2
-
-_disk = disk_cache.DiskCache("tuning", VERSION)
-_memory: BoundedCache[tuple[object, str], Decision] = BoundedCache(4096)  # For when the disk is read-only.
+_memory: BoundedCache[tuple[object, str], Winner] = BoundedCache(4096)  # For when the disk is read-only.
 
 
-class Decision(NamedTuple):
-    provider: str
+class Winner(NamedTuple):
+    provider: int  # Its position among the problem's.
     name: str
-    recipe: str
+    engine: str  # What `Candidate.save_engine` gave, if anything.
     deterministic: bool
+
+
+@cache
+def _disk() -> disk_cache.DiskCache:
+    """Its version is a digest of the backend's source, any change to which could change who wins."""
+    digest = hashlib.sha256()
+    for path in source_files():
+        digest.update(path.read_bytes())
+    return disk_cache.DiskCache("tuning", int.from_bytes(digest.digest()[:8]))
 
 
 def key_for(problem: Problem, machine: str) -> str:
@@ -28,18 +36,18 @@ def key_for(problem: Problem, machine: str) -> str:
     return f"{machine} {problem.op!r} {operands} {problem.options._replace(tune=None)}"
 
 
-def recall(key: str) -> Decision | None:
-    if decision := _memory.get((disk_cache.root(), key)):
-        return decision
-    data = _disk.get(key)
+def recall(key: str) -> Winner | None:
+    if winner := _memory.get((disk_cache.root(), key)):
+        return winner
+    data = _disk().get(key)
     try:
-        return None if data is None else Decision(*json.loads(data))
+        return None if data is None else Winner(*json.loads(data))
     except (ValueError, TypeError):  # A whole file, but not of our fields.
         return None
 
 
-def remember(key: str, decision: Decision, *, lasting: bool = True) -> None:
+def remember(key: str, winner: Winner, *, lasting: bool = True) -> None:
     """Keep it for this process and, if `lasting`, for later ones."""
-    _memory.put((disk_cache.root(), key), decision)
+    _memory.put((disk_cache.root(), key), winner)
     if lasting:
-        _disk.put(key, json.dumps(decision).encode())
+        _disk().put(key, json.dumps(winner).encode())

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from cobia.core import dtypes
-from cobia.core.backend import Plan
+from cobia.core.plan import Plan, concatenate
 from cobia.cuda.ops.attention.kernels import detour_for_tensor_cores, suits_tensor_cores
-from cobia.cuda.ops.attention.tiling import Matrices
-from cobia.cuda.plan.kernel import THREADS, Constant, KernelPlan, ceil_div
+from cobia.cuda.ops.attention.tiling import GRADIENTS, Matrices
+from cobia.cuda.plan.kernel import THREADS, ceil_div, kernel_plan
+from cobia.cuda.plan.params import Constant, Params
 from cobia.cuda.tuning.candidates import Candidate, Task
 
 _MOST_COLUMNS = 256  # Of gradients that a warp can keep in registers.
@@ -39,7 +40,7 @@ def tensor_cores(task: Task) -> Iterator[Candidate]:
         passes = [_mma(m, by_keys, warps, others) for by_keys in (False, True)]
         if max(each.shared for each in passes) <= m.context.max_shared:
             name = f"attention_backward_mma {16 * warps}x{others}"
-            yield Candidate(name, partial(_BackwardPlan, name, m, "attention_backward_mma", passes, True))
+            yield Candidate(name, partial(_plan, name, m, "attention_backward_mma", passes, True))
 
 
 def general(task: Task) -> Iterator[Candidate]:
@@ -49,7 +50,7 @@ def general(task: Task) -> Iterator[Candidate]:
     for columns in (max(m.depth, 1), max(m.depth, m.width)):
         panels = min(ceil_div(columns, 32), 4)
         passes.append(_Pass(16 * own, ceil_div(columns, 32 * panels), {"OWN": own, "PANELS": panels}))
-    yield Candidate(name, partial(_BackwardPlan, name, m, name, passes), last_resort=suits_tensor_cores(m))
+    yield Candidate(name, partial(_plan, name, m, name, passes), last_resort=suits_tensor_cores(m))
 
 
 def _mma(m: Matrices, by_keys: bool, warps: int, others: int) -> _Pass:
@@ -61,37 +62,25 @@ def _mma(m: Matrices, by_keys: bool, warps: int, others: int) -> _Pass:
     return _Pass(16 * warps, cuts, constants, 32 * warps, shared)
 
 
-class _BackwardPlan(Plan):
+def _plan(name: str, m: Matrices, file: str, passes: Sequence[_Pass], keeps_deltas: bool = False) -> Plan:
     """A launch by rows for the query's gradient, and then one by keys for the key's and the value's."""
-
-    def __init__(
-        self, name: str, m: Matrices, file: str, passes: Sequence[_Pass], keeps_deltas: bool = False
-    ) -> None:
-        self.name = name
-        deltas = m.q.fresh((m.count * m.rows * keeps_deltas,), m.q.dtype.accumulator)
-        self.workspace = deltas.nbytes
-        for_mask = len(m.gradients) > 4
-        chosen = [0, 1, 2, 3, 4 if for_mask else 0]  # With no gradient of the mask, any operand stands in.
-        self._places = m.places
-        self._gradient_places = [m.op.arity + 2 + index for index in chosen]
-        self._launches = []
-        for by_keys, each in zip((False, True), passes, strict=True):
-            tiles = ceil_div(m.keys if by_keys else m.rows, each.owned), each.cuts
-            flags = {"BY_KEYS": by_keys, "FOR_MASK": for_mask and not by_keys}
-            launch = KernelPlan(
-                m.context,
-                file,
-                [*m.operands, deltas, *(m.gradients[index] for index in chosen)],
-                constants={**m.constants, **flags, **each.constants},
-                params=[m.params(tiles), [m.gradient_strides[index] for index in chosen], [m.scale]],
-                grid=m.count * tiles[0] * tiles[1],
-                threads=each.threads,
-                shared=each.shared,
-            )
-            self._launches.append(launch)
-
-    def run(self, pointers: Sequence[int], workspace: int, stream: Any) -> None:
-        operands = [pointers[place] for place in self._places]
-        gradients = [pointers[place] for place in self._gradient_places]
-        for launch in self._launches:
-            launch.run([*operands, workspace, *gradients], 0, stream)
+    deltas = m.q.fresh((m.count * m.rows * keeps_deltas,), m.q.dtype.accumulator)
+    gradients: Params = {
+        "gradients": {name: m.gradients.get(name) for name in GRADIENTS},
+        "g": m.stride_params(GRADIENTS),
+    }
+    launches = []
+    for by_keys, each in zip((False, True), passes, strict=True):
+        tiles = ceil_div(m.keys if by_keys else m.rows, each.owned), each.cuts
+        flags = {"BY_KEYS": by_keys, "FOR_MASK": "dmask" in m.gradients and not by_keys}
+        launch = kernel_plan(
+            m.context,
+            file,
+            constants={**m.constants, **flags, **each.constants},
+            params={**m.params(tiles, deltas), **gradients},
+            grid=m.count * tiles[0] * tiles[1],
+            threads=each.threads,
+            shared=each.shared,
+        )
+        launches.append(launch)
+    return concatenate(name, launches, deltas.nbytes)

@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
-from itertools import accumulate
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from cobia.core import dtypes
-from cobia.core.backend import Plan, Problem
+from cobia.core.backend import Problem
 from cobia.core.layout import Spec
+from cobia.core.plan import WORKSPACE, Plan, Pointer
 from cobia.cuda import libraries
 from cobia.cuda.libraries import engines
 from cobia.cuda.ops.attention.kernels import LARGEST_HEAD, has_packed_rows
 from cobia.cuda.ops.attention.tiling import forward_of
 from cobia.cuda.plan.kernel import NARROW_LIMIT
-from cobia.cuda.tuning.candidates import Candidate, LibraryPlan, Refused, Task
-from cobia.driver.allocator import ALIGNMENT
+from cobia.cuda.plan.params import (
+    workspace_layout,
+)
+from cobia.cuda.tuning.candidates import Candidate, Refused, Task
 from cobia.driver.kernel import MAX_GRID
 from cobia.ops.attention import Attention, AttentionBackward
 
@@ -48,29 +51,16 @@ def cudnn(task: Task) -> Iterator[Candidate]:
     if is_gradient and raw.cudnnGetVersion() < 90600:
         raise Refused("before version 9.6 it does not clear its sums")
     for candidate in engines.candidates(task, graph_of(problem), worth_compiling=True):
-        # The gradient's engines add with atomics, though their notes do not say so.
-        build = partial(_WithTemporaries, candidate.build, _temporaries(problem), atomic=is_gradient)
-        yield candidate._replace(build=build)
+        yield candidate._replace(build=partial(_with_temporaries, candidate.build, problem))
 
 
-class _WithTemporaries(LibraryPlan):
-    """An engine whose graph ends in tensors that nobody wants, which go to the workspace."""
-
-    def __init__(self, build: Callable[[], Plan], temporaries: Sequence[Spec], *, atomic: bool) -> None:
-        plan = build()
-        assert isinstance(plan, LibraryPlan)
-        self._plan = plan
-        sizes = (spec.nbytes + -spec.nbytes % ALIGNMENT for spec in temporaries)
-        *self._offsets, self._nbytes = accumulate(sizes, initial=0)
-        self.name, self.deterministic = plan.name, plan.deterministic and not atomic
-        self.workspace = self._nbytes + plan.workspace
-
-    def run(self, pointers: Sequence[int], workspace: int, stream: Any) -> None:
-        temporaries = [workspace + offset for offset in self._offsets]
-        self._plan.run((*pointers, *temporaries), workspace + self._nbytes, stream)
-
-    def recipe(self) -> str:
-        return self._plan.recipe()
+def _with_temporaries(build: Callable[[], Plan], problem: Problem) -> Plan:
+    """The graph ends in tensors that nobody wants, which go to the workspace."""
+    offsets, end = workspace_layout(spec.nbytes for spec in _temporaries(problem))
+    operands = [*map(Pointer, range(len(problem.operands))), *(Pointer(WORKSPACE, at) for at in offsets)]
+    plan = build().rebased(operands, end)
+    # The gradient's engines add with atomics, though their notes do not say so.
+    return replace(plan, deterministic=False) if isinstance(problem.op, AttentionBackward) else plan
 
 
 def _temporaries(problem: Problem) -> list[Spec]:

@@ -8,7 +8,7 @@ from functools import partial
 from cobia.core import dispatch, dtypes
 from cobia.core.layout import Spec
 from cobia.core.tensor import Tensor
-from cobia.cuda.ops.attention.tiling import AttentionPlan, Matrices, Tiling
+from cobia.cuda.ops.attention.tiling import Matrices, Tiling, attention_plan
 from cobia.cuda.plan.composite import composite, copy_each, packed
 from cobia.cuda.plan.kernel import ceil_div, run_length
 from cobia.cuda.tuning.candidates import Candidate, Refused, Task
@@ -52,7 +52,7 @@ def detour_for_tensor_cores(task: Task, m: Matrices) -> Candidate | None:
         raise Refused(f"it needs keys, and head sizes that are multiples of 8 up to {LARGEST_HEAD}")
     problem, at = task.problem, m.op.arity
     # The operands that tensor cores read or write: not the mask, the lengths or the statistics.
-    places = [0, 1, 2, at, *range(at + 2, at + 2 + len(m.gradients[:4]))]
+    places = [0, 1, 2, at, *range(at + 2, at + 2 + min(len(m.gradients), 4))]
     awkward = [place for place in places if not has_packed_rows(problem.operands[place])]
     count = len(problem.inputs)
 
@@ -71,7 +71,7 @@ def _candidates(m: Matrices, ways: Iterable[tuple[Tiling, int]]) -> Iterator[Can
         name = f"{tiling.file} {tiling.rows}x{tiling.keys}x{tiling.columns}"
         name += f" in {splits} parts" * (splits > 1)
         if tiling.shared <= m.context.max_shared:
-            found[name] = Candidate(name, partial(AttentionPlan, name, m, tiling, splits))
+            found[name] = Candidate(name, partial(attention_plan, name, m, tiling, splits))
     return iter(found.values())
 
 

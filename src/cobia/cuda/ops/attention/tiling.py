@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from math import prod
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import NamedTuple
 
 from cobia.core import dtypes
-from cobia.core.backend import Plan
 from cobia.core.layout import Spec, collapse
 from cobia.core.op import Op
-from cobia.cuda.plan.kernel import THREADS, Constant, KernelPlan, ceil_div, divisors, power_of_two
+from cobia.core.plan import Plan, concatenate
+from cobia.cuda.plan.kernel import THREADS, ceil_div, kernel_plan, power_of_two
+from cobia.cuda.plan.params import Constant, Params, temporary, views
 from cobia.cuda.tuning.candidates import Task
 from cobia.ops.attention import Attention, AttentionBackward
 
 _SUMS_AT = 4  # As in softmax_parts.cuh.
 _MOST_SPLITS = 256
+_OPERANDS = ("q", "k", "v", "mask", "lengths", "out", "statistics")
+GRADIENTS = ("dout", "dq", "dk", "dv", "dmask")
 
 
 class Tiling(NamedTuple):
@@ -44,30 +45,38 @@ class Matrices:
     def __init__(self, task: Task) -> None:
         op = forward_of(task.problem.op)
         self.op, self.context = op, task.context
-        views = op.arrange(task.problem.operands)
-        self.q, self.k, self.v, self.mask, self.lengths = op.unpack(views)
-        self.out, *others = views[op.arity :]
-        self.statistics = others[0] if op.statistics else None
-        self.gradients = others[1:]  # The cotangent, and then those of the inputs.
+        arranged = views(op.arrange(task.problem.operands))
+        out, *others = arranged[op.arity :]
+        statistics = others[0] if op.statistics else None
+        # By the kernels' names. Those that the op lacks are None.
+        self.operands = dict(zip(_OPERANDS, (*op.unpack(arranged), out, statistics), strict=True))
+        self.gradients = dict(zip(GRADIENTS, others[1:], strict=False))
+        self.q, self.k, self.v, self.mask, self.lengths = op.unpack([view.spec for view in arranged])
+        self.out, self.statistics = out.spec, statistics.spec if statistics else None
         *batch, self.group, self.queries, self.depth = self.q.shape
         self.keys, self.width = self.v.shape[-2:]
         self.count, self.rows = prod(batch), self.queries * self.group
         self.reach = min(self.keys, (op.window or self.keys) + self.queries)  # Bounds a block's keys.
 
-        # A kernel never reads an operand that the op lacks, so the query stands in.
-        inputs = self.q, self.k, self.v, self.mask or self.q, self.lengths or self.q
-        self.operands = [*inputs, self.out, self.statistics or self.q]
-        self.places = [
-            *(place or 0 for place in op.unpack(range(5))),
-            op.arity,
-            (op.arity + 1) * op.statistics,
-        ]
-        specs = [*self.operands, *self.gradients]
-        sizes, steps = collapse(batch, [spec.strides[:-3] for spec in specs])
+        specs = {name: view.spec for name, view in {**self.operands, **self.gradients}.items() if view}
+        sizes, steps = collapse(batch, [spec.strides[:-3] for spec in specs.values()])
         pad = max(2 - len(sizes), 0)  # Always (batch, heads) at least, so that one kernel serves any batch.
         self.batch = [1] * pad + sizes
-        strides = [[0] * pad + [*own, *spec.strides[-3:]] for own, spec in zip(steps, specs, strict=True)]
-        self.strides, self.gradient_strides = strides[: len(self.operands)], strides[len(self.operands) :]
+        self._strides = {
+            name: [0] * pad + [*own, *spec.strides[-3:]]
+            for own, (name, spec) in zip(steps, specs.items(), strict=True)
+        }
+
+    def strides(self, name: str) -> list[int]:
+        """Along the batch, the heads, the rows and the columns. An operand that the op lacks has zeros."""
+        return self._strides.get(name) or [0] * (len(self.batch) + 3)
+
+    def stride_params(self, names: Iterable[str]) -> Params:
+        found: dict[str, Params] = {}
+        for name in names:
+            *batch, head, row, column = self.strides(name)
+            found[name] = {"batch": batch, "head": head, "row": row, "column": column}
+        return found
 
     @property
     def constants(self) -> dict[str, Constant]:
@@ -81,19 +90,29 @@ class Matrices:
             "RANK": len(self.batch),
         }
 
-    def params(self, tiles: tuple[int, int], part_size: int = 0) -> list[Any]:
-        """`tiles` counts a matrix's blocks along its rows and along its columns."""
+    def params(self, tiles: tuple[int, int], parts: Spec, part_size: int = 0) -> Params:
+        """What all the kernels take. `tiles` counts a matrix's blocks along its rows and its columns."""
         op, longest = self.op, max(self.queries, self.keys)
-        return [
-            [self.queries, self.keys, self.rows, self.depth, self.width],
-            [op.causal, op.bottom_right, min(op.window or longest, longest), part_size],
-            divisors([self.group, *tiles, *self.batch]),
-            self.strides,
-        ]
-
-    @property
-    def scale(self) -> bytes:
-        return np.array(self.op.scale, self.q.dtype.accumulator.numpy).tobytes()
+        return {
+            "operands": {**self.operands, "parts": temporary(parts)},
+            "p": {
+                "queries": self.queries,
+                "keys": self.keys,
+                "rows": self.rows,
+                "depth": self.depth,
+                "width": self.width,
+                "causal": op.causal,
+                "bottom_right": op.bottom_right,
+                "window": min(op.window or longest, longest),
+                "part_size": part_size,
+                "group": self.group,
+                "row_tiles": tiles[0],
+                "column_tiles": tiles[1],
+                "batch": self.batch,
+                **self.stride_params(_OPERANDS),
+            },
+            "scale": op.scale,
+        }
 
     def blocks(self, tiling: Tiling) -> int:
         return self.count * ceil_div(self.rows, tiling.rows) * ceil_div(self.width, tiling.columns)
@@ -105,51 +124,48 @@ class Matrices:
         return ceil_div(tiles, ceil_div(tiles, most))
 
 
-class AttentionPlan(Plan):
-    """One launch; or, if blocks split the keys, a second that combines their parts in a fixed order."""
-
-    def __init__(self, name: str, m: Matrices, tiling: Tiling, splits: int) -> None:
-        self.name = name
-        part_size = _SUMS_AT + ceil_div(m.width, 4) * 4
-        parts = m.q.fresh((m.count * m.rows, splits if splits > 1 else 0, part_size), m.q.dtype.accumulator)
-        self.workspace = parts.nbytes
-        self._places = m.places
-        tiles = ceil_div(m.rows, tiling.rows), ceil_div(m.width, tiling.columns)
-        self._attend = KernelPlan(
-            m.context,
-            tiling.file,
-            [*m.operands, parts],
-            constants={**m.constants, **tiling.constants},
-            params=[m.params(tiles, part_size), [m.scale]],
-            grid=(m.blocks(tiling), splits),
-            threads=tiling.threads,
-            shared=tiling.shared,
-        )
-        self._combine = _combining(m, parts) if splits > 1 else None
-
-    def run(self, pointers: Sequence[int], workspace: int, stream: Any) -> None:
-        operands = [pointers[place] for place in self._places]
-        self._attend.run([*operands, workspace], 0, stream)
-        if self._combine:
-            self._combine.run((workspace, *operands[-2:]), 0, stream)
+def attention_plan(name: str, m: Matrices, tiling: Tiling, splits: int) -> Plan:
+    """One launch; or, if blocks split the keys (Flash-Decoding), a second that combines their parts."""
+    part_size = _SUMS_AT + ceil_div(m.width, 4) * 4
+    parts = m.q.fresh((m.count * m.rows, splits if splits > 1 else 0, part_size), m.q.dtype.accumulator)
+    tiles = ceil_div(m.rows, tiling.rows), ceil_div(m.width, tiling.columns)
+    attend = kernel_plan(
+        m.context,
+        tiling.file,
+        constants={**m.constants, **tiling.constants},
+        params=m.params(tiles, parts, part_size),
+        grid=(m.blocks(tiling), splits),
+        threads=tiling.threads,
+        shared=tiling.shared,
+    )
+    return concatenate(name, [attend, _combining(m, parts)] if splits > 1 else [attend], parts.nbytes)
 
 
 def _combining(m: Matrices, parts: Spec) -> Plan:
     rows, splits, part_size = parts.shape
-    out, statistics = ([*steps, row, head] for *steps, head, row, _ in m.strides[-2:])
+    out, statistics = ([*steps, row, head] for *steps, head, row, _ in map(m.strides, ("out", "statistics")))
     quads = ceil_div(m.width, 4)
     members = min(power_of_two(ceil_div(splits, 2)), 32)
-    return KernelPlan(
+    return kernel_plan(
         m.context,
         "attention_combine",
-        [parts, *m.operands[-2:]],
         constants={"T": m.out.dtype, "RANK": len(out), "STATISTICS": m.constants["STATISTICS"]},
-        params=[
-            [
-                [rows * quads, members.bit_length() - 1, splits, m.width, part_size],
-                divisors([quads, *m.batch, m.queries, m.group]),
-                [out, m.out.strides[-1], statistics],
-            ]
-        ],
+        params={
+            "parts": temporary(parts),
+            "out": m.operands["out"],
+            "statistics": m.operands["statistics"],
+            "p": {
+                "teams": rows * quads,
+                "team_bits": members.bit_length() - 1,
+                "splits": splits,
+                "width": m.width,
+                "part_size": part_size,
+                "quads": quads,
+                "sizes": [*m.batch, m.queries, m.group],
+                "strides": out,
+                "column_stride": m.out.strides[-1],
+                "statistics_strides": statistics,
+            },
+        },
         grid=ceil_div(rows * quads * members, THREADS),
     )

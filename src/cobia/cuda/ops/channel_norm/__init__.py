@@ -2,24 +2,15 @@
 
 from __future__ import annotations
 
-import struct
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from math import prod
-from typing import Any
 
-from cobia.core.backend import Plan, Problem
+from cobia.core.backend import Problem
 from cobia.core.layout import Spec, collapse
-from cobia.cuda.plan.kernel import (
-    THREADS,
-    Constant,
-    KernelPlan,
-    ceil_div,
-    divisors,
-    power_of_two,
-    run_length,
-)
-from cobia.cuda.plan.launches import Launches
+from cobia.core.plan import Plan, concatenate
+from cobia.cuda.plan.kernel import THREADS, ceil_div, kernel_plan, power_of_two, run_length
+from cobia.cuda.plan.params import Constant, Params, temporary, views
 from cobia.cuda.tuning.candidates import Candidate, Provider, Task, providers
 from cobia.ops.channel_norm import ChannelGradients, ChannelStatistics
 
@@ -103,13 +94,13 @@ class _Reduction:
             "channel_parts",
             states,
             {"VEC": self._vec, "ACROSS": self._across, "DY_VECTOR": self._dy_vector},
-            [divisors([*grid, rows, lanes]), dy_step],
+            {"grid": grid, "rows": rows, "lanes": lanes, "dy_step": dy_step},
             prod(grid),
             self._length,
         )
         fields = 3 if isinstance(self._op, ChannelStatistics) else 2
         name = f"channel_parts {rows}x{lanes}, {parts} parts"
-        return Launches(name, [first, self.totals(states)], [states.nbytes * fields])
+        return concatenate(name, [first, self.totals(states)], states.nbytes * fields)
 
     def totals(self, states: Spec | None = None) -> Plan:
         x, width = self._images[0], self.groups.width
@@ -121,12 +112,20 @@ class _Reduction:
             blocks += ceil_div(self._channels * teams[1], THREADS)
         types = {"Weight": "weight", "DWeight": "d_weight", "DBias": "d_bias"}
         eps = self._op.eps if isinstance(self._op, ChannelStatistics) else 0
-        numbers = struct.pack("2d", eps, max(self.groups.count(x.shape), 1))
         return self._kernel(
             "channel_totals",
             states,
             {name: self._operands.get(role, x).dtype for name, role in types.items()},
-            [numbers, divisors([groups, parts]), width, group_blocks, divisors(teams)],
+            {
+                "eps": eps,
+                "count": max(self.groups.count(x.shape), 1),
+                "groups": groups,
+                "parts": parts,
+                "width": width,
+                "group_blocks": group_blocks,
+                "group_team": teams[0],
+                "channel_team": teams[1],
+            },
             blocks,
         )
 
@@ -135,7 +134,7 @@ class _Reduction:
         file: str,
         states: Spec | None,
         constants: Mapping[str, Constant],
-        params: Sequence[Any],
+        params: Params,
         grid: int,
         length: int = 1,
     ) -> Plan:
@@ -149,10 +148,18 @@ class _Reduction:
         ]
         sizes = [*self._sizes[:-1], self._sizes[-1] // length]
         steps = [[*each[:-1], each[-1] * length] for each in self._steps]
-        return KernelPlan(
+        arrays: Params = {
+            "data": views(self._operands.values()) + ([] if states is None else [temporary(states)]),
+            "strides": strides,
+            "steps": steps,
+            "sizes": sizes,
+            "samples": self._samples,
+            "channels": self._channels,
+            "positions": prod(sizes),
+        }
+        return kernel_plan(
             self._context,
             file,
-            list(operands.values()),
             constants={
                 "T": x.dtype,
                 "GRADIENT": "dy" in operands,
@@ -161,6 +168,6 @@ class _Reduction:
                 **{role: places.get(role, -1) for role in _ROLES},
                 **constants,
             },
-            params=[[strides, steps, divisors(sizes), self._samples, self._channels, prod(sizes)], params],
+            params={"a": arrays, "p": params},
             grid=grid,
         )

@@ -7,13 +7,18 @@ from dataclasses import replace
 from functools import partial
 from math import prod
 
-from cobia.core.backend import Plan, Problem
+from cobia.core.backend import Problem
 from cobia.core.layout import channels_last
+from cobia.core.plan import Plan
 from cobia.cuda.ops.conv.operands import operands_of
 from cobia.cuda.ops.program import bind_epilogue, epilogue_operands
-from cobia.cuda.ops.reduce import SummedParts
+from cobia.cuda.ops.reduce import stacked, summed_parts
 from cobia.cuda.ops.stencil import Shapes, Tiling, Window, as_volume, tilings
-from cobia.cuda.plan.kernel import KernelPlan, divisors
+from cobia.cuda.plan.kernel import kernel_plan
+from cobia.cuda.plan.params import (
+    named,
+    temporary,
+)
 from cobia.cuda.tuning.candidates import Candidate, Refused, Task
 from cobia.ops.conv import ConvBackwardData, ConvBackwardFilter
 
@@ -71,15 +76,22 @@ def _plan(task: Task, tiling: Tiling, name: str) -> Plan:
     stencil, across, along = tiling.launch()
     w = as_volume(problem.inputs[1])
     work = prod(tiling.tile) * tiling.vec * prod(tiling.window.size)
-    return KernelPlan(
+    return kernel_plan(
         task.context,
         "depthwise",
-        problem.operands,
         constants={
             **epilogue.constants,
             **tiling.constants(unrolled=work <= _MOST_UNROLLED and tiling.rows <= 18),
         },
-        params=[epilogue.params, [stencil, tiling.inputs[0].strides, w.strides[0], w.strides[2:]]],
+        params={
+            **named(problem.operands, "x w"),
+            "epilogue": epilogue.operands,
+            "p": {
+                "stencil": stencil,
+                "x_strides": tiling.inputs[0].strides,
+                "w_strides": (w.strides[0], *w.strides[2:]),
+            },
+        },
         grid=across * along,
         threads=tiling.threads,
         code=epilogue.code,
@@ -113,24 +125,23 @@ def _filter_plan(task: Task, tiling: Tiling, name: str) -> Plan:
         dtype=out.dtype.accumulator, order=(*range(1, out.ndim), 0) if tiling.channels_last else None
     )
     volume = as_volume(part)
-    first = KernelPlan(
+    first = kernel_plan(
         task.context,
         "depthwise_filter",
-        [x, y, SummedParts.stacked(part, groups)],
         constants=tiling.constants(unrolled=True),
-        params=[
-            [
-                stencil,
-                groups,
-                divisors(bands),
-                x.strides,
-                y.strides,
-                part.numel,
-                volume.strides[0],
-                volume.strides[2:],
-            ]
-        ],
+        params={
+            **named([x, y], "x y"),
+            "parts": temporary(stacked(part, groups)),
+            "p": {
+                "stencil": stencil,
+                "groups": groups,
+                "bands": bands,
+                "x_strides": x.strides,
+                "y_strides": y.strides,
+                "part_strides": (part.numel, volume.strides[0], *volume.strides[2:]),
+            },
+        },
         grid=groups * across * prod(bands),
         threads=tiling.threads,
     )
-    return SummedParts(name, first, part, groups, out, task.context)
+    return summed_parts(name, task, first, part, groups)

@@ -5,15 +5,20 @@ from __future__ import annotations
 from collections.abc import Iterator
 from functools import partial
 from math import prod
-from typing import Any
 
-from cobia.core.backend import Plan
 from cobia.core.layout import Spec, image_order
+from cobia.core.plan import Plan
 from cobia.cuda.ops.conv.operands import operands_of
 from cobia.cuda.ops.products import SMALL_PRODUCT, TILE
 from cobia.cuda.ops.program import bind_epilogue, epilogue_operands
-from cobia.cuda.ops.reduce import SummedParts
-from cobia.cuda.plan.kernel import THREADS, KernelPlan, ceil_div, divisors, power_of_two, run_length
+from cobia.cuda.ops.reduce import stacked, summed_parts
+from cobia.cuda.plan.kernel import THREADS, ceil_div, kernel_plan, power_of_two, run_length
+from cobia.cuda.plan.params import (
+    Params,
+    named,
+    temporary,
+    views,
+)
 from cobia.cuda.tuning.candidates import Candidate, Refused, Task
 from cobia.ops.conv import Conv, ConvBackwardData, ConvBackwardFilter, Geometry
 
@@ -49,11 +54,21 @@ def _has_channels_inside(spec: Spec) -> bool:
     return image_order(spec)[-1] == 1
 
 
-def _patches(geometry: Geometry, image: Spec, pixels: Spec, w: Spec) -> list[Any]:
+def _patches(geometry: Geometry, image: Spec, pixels: Spec, w: Spec) -> Params:
     """The `Patches` parameter: one patch of `image` for each pixel of `pixels`."""
-    taps = (*w.shape[2:], image.shape[1] // geometry.groups)
-    counts = divisors((pixels.shape[0], *pixels.shape[2:], *taps, *geometry.stride))
-    return [counts, image.shape[2:], geometry.before, geometry.dilation, image.strides]
+    return {
+        "pixels": (pixels.shape[0], *pixels.shape[2:]),
+        "taps": (*w.shape[2:], image.shape[1] // geometry.groups),
+        "stride": geometry.stride,
+        "size": image.shape[2:],
+        "before": geometry.before,
+        "dilation": geometry.dilation,
+        "strides": image.strides,
+    }
+
+
+def _filter_strides(w: Spec) -> Params:
+    return {"filter_stride": w.strides[0], "tap_strides": (*w.strides[2:], w.strides[1])}
 
 
 def _plan(task: Task) -> Plan:
@@ -64,10 +79,9 @@ def _plan(task: Task) -> Plan:
     tiles = [groups, ceil_div(rows, TILE), ceil_div(columns, TILE)]
     column_stride, channel_stride = w.strides[1::-1] if backward else w.strides[:2]
     epilogue = bind_epilogue(problem, epilogue_operands(problem))
-    return KernelPlan(
+    return kernel_plan(
         task.context,
         "conv",
-        problem.operands,
         constants={
             **epilogue.constants,
             "T": image.dtype,
@@ -77,14 +91,20 @@ def _plan(task: Task) -> Plan:
             "B_ALONG_K": not backward,
             "OUT_ALONG_N": _has_channels_inside(out),
         },
-        params=[
-            epilogue.params,
-            [
-                [rows, columns, prod(w.shape[2:]) * image.shape[1] // groups, divisors(tiles)],
-                _patches(op.geometry, image, out, w),
-                [w.shape[0] // groups * w.strides[0], column_stride, w.strides[2:], channel_stride],
-            ],
-        ],
+        params={
+            **named(problem.operands, "image filter"),
+            "epilogue": epilogue.operands,
+            "p": {
+                "rows": rows,
+                "columns": columns,
+                "depth": prod(w.shape[2:]) * image.shape[1] // groups,
+                "tiles": tiles,
+                "patches": _patches(op.geometry, image, out, w),
+                "group_stride": w.shape[0] // groups * w.strides[0],
+                "column_stride": column_stride,
+                "tap_strides": (*w.strides[2:], channel_stride),
+            },
+        },
         grid=prod(tiles),
         code=epilogue.code,
     )
@@ -96,22 +116,20 @@ def _narrow_plan(task: Task, length: int) -> Plan:
     pixels, team = y.numel // y.shape[1], min(power_of_two(x.shape[1] // length), 32)
     epilogue = bind_epilogue(problem, epilogue_operands(problem))
     shape = {"RANK": op.geometry.rank, "OUTPUTS": y.shape[1], "VEC": length, "TEAM": team, "PIXELS": _NARROW}
-    return KernelPlan(
+    return kernel_plan(
         task.context,
         "conv_narrow",
-        problem.operands,
         constants={**epilogue.constants, "T": x.dtype, **shape},
-        params=[
-            epilogue.params,
-            [
-                pixels,
-                prod(w.shape[1:]),
-                _patches(op.geometry, x, y, w),
-                w.strides[0],
-                w.strides[2:],
-                w.strides[1],
-            ],
-        ],
+        params={
+            **named(problem.operands, "image filter"),
+            "epilogue": epilogue.operands,
+            "p": {
+                "pixels": pixels,
+                "depth": prod(w.shape[1:]),
+                "patches": _patches(op.geometry, x, y, w),
+                **_filter_strides(w),
+            },
+        },
         grid=ceil_div(pixels, THREADS // team * _NARROW),
         code=epilogue.code,
     )
@@ -122,10 +140,9 @@ def _filter_plan(task: Task, parts: int) -> Plan:
     w = out if parts == 1 else out.fresh(dtype=out.dtype.accumulator, order=out.order)
     rows, columns, pixels = w.shape[0] // op.geometry.groups, prod(w.shape[1:]), y.numel // y.shape[1]
     tiles = [op.geometry.groups, ceil_div(rows, TILE), ceil_div(columns, TILE)]
-    plan = KernelPlan(
+    plan = kernel_plan(
         task.context,
         "conv_filter",
-        [x, y, SummedParts.stacked(w, parts)],
         constants={
             "T": x.dtype,
             "Out": w.dtype,
@@ -134,18 +151,22 @@ def _filter_plan(task: Task, parts: int) -> Plan:
             "B_ALONG_K": not _has_channels_inside(x),
             "OUT_ALONG_N": True,
         },
-        params=[
-            [
-                [rows, columns, pixels, ceil_div(pixels, parts), w.numel, divisors(tiles)],
-                _patches(op.geometry, x, y, w),
-                [y.strides[1], y.strides[0], y.strides[2:]],
-                [w.strides[0], w.strides[2:], w.strides[1]],
-            ]
-        ],
+        params={
+            **named([x, y], "x y"),
+            "w": views(task.problem.operands)[-1] if parts == 1 else temporary(stacked(w, parts)),
+            "p": {
+                "rows": rows,
+                "columns": columns,
+                "depth": pixels,
+                "share": ceil_div(pixels, parts),
+                "part_stride": w.numel,
+                "tiles": tiles,
+                "patches": _patches(op.geometry, x, y, w),
+                "y_channel_stride": y.strides[1],
+                "y_pixel_strides": (y.strides[0], *y.strides[2:]),
+                **_filter_strides(w),
+            },
+        },
         grid=(prod(tiles), parts),
     )
-    return (
-        plan
-        if parts == 1
-        else SummedParts(f"conv_filter in {parts} parts", plan, w, parts, out, task.context)
-    )
+    return plan if parts == 1 else summed_parts(f"conv_filter in {parts} parts", task, plan, w, parts)

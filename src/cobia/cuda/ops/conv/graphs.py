@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from functools import partial
 from typing import TYPE_CHECKING
 
 from cobia.core.backend import Problem
-from cobia.core.errors import CudaError
 from cobia.core.layout import MAX_ALIGN, Spec, channels_last, dense_strides
 from cobia.cuda import libraries
 from cobia.cuda.libraries import engines
@@ -16,7 +14,6 @@ from cobia.cuda.tuning.candidates import Candidate, Refused, Task
 from cobia.ops.conv import Conv, ConvBackwardData, ConvBackwardFilter
 
 if TYPE_CHECKING:
-    from cobia.cudnn.engines import Engine
     from cobia.cudnn.graph import GraphBuilder
 
 _ACTIVATIONS = {
@@ -27,39 +24,17 @@ _ACTIVATIONS = {
     "gelu": "gelu_fwd",
     "gelu_tanh": "gelu_approx_tanh_fwd",
 }
-_UNNOTED_TRANSFORM = 17  # Of the filter gradient's engines. It is Winograd's method, though no note says so.
 
 
 def cudnn(task: Task) -> Iterator[Candidate]:
     libraries.require(libraries.CUDNN, task.context)
-    return engines.candidates(task, graph_of(task.problem), quirks=partial(_quirks, task.problem))
-
-
-def _quirks(problem: Problem, engine: Engine) -> str | None:
-    """Faults of cuDNN 9.19's engines that their notes do not own up to."""
-    op, x, w, y = operands_of(problem)
-    if "runtime_compilation" in engine.behaviors and op is problem.op and not isinstance(op, Conv):
-        return "engines of this kind leave some small results unwritten"
-    if not isinstance(op, ConvBackwardFilter):
-        return None
-    if (engines.transforms(engine) or engine.index == _UNNOTED_TRANSFORM) and not problem.options.tf32:
-        return "its transform loses digits over so long a sum, and tf32 is off"
-    splits = max(engine.knobs.get(name, 1) for name in ("split_k", "split_k_slc"))
-    if splits > 1 and x.dtype.is_low_precision and not problem.options.sum_in_16_bits:
-        # Some add their partial sums up in the output. Only the workspace tells, if it holds no copies too.
-        channels_fit = op.geometry.groups == 1 and not (x.shape[1] % 8 or y.shape[1] % 8)
-        if not (
-            channels_fit and x.is_channels_last and y.is_channels_last and _workspace(engine) >= 2 * w.nbytes
-        ):
-            return "it may round its partial sums to 16 bits"
-    return None
-
-
-def _workspace(engine: Engine) -> int:
-    try:
-        return engine.build().workspace
-    except CudaError:
-        return 0
+    op, x, w, y = operands_of(task.problem)
+    # Otherwise its workspace holds padded or transposed copies too.
+    needs_no_copies = op.geometry.groups == 1 and all(
+        each.is_channels_last and each.shape[1] % 8 == 0 for each in (x, y)
+    )
+    float32_result = 4 * w.numel if needs_no_copies else None
+    return engines.candidates(task, graph_of(task.problem), float32_result=float32_result)
 
 
 def graph_of(problem: Problem) -> GraphBuilder:

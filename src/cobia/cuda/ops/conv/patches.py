@@ -7,12 +7,17 @@ from dataclasses import dataclass
 from functools import partial
 from math import gcd, prod
 
-from cobia.core.backend import Plan, Problem
+from cobia.core.backend import Problem
 from cobia.core.dtypes import DType
 from cobia.core.layout import MAX_ALIGN, Shape, Spec, channels_last
 from cobia.core.op import Op
+from cobia.core.plan import Plan
 from cobia.cuda.ops.program import bind_epilogue, epilogue_operands
-from cobia.cuda.plan.kernel import THREADS, Constant, KernelPlan, ceil_div, divisors, run_length
+from cobia.cuda.plan.kernel import THREADS, ceil_div, kernel_plan, run_length
+from cobia.cuda.plan.params import (
+    Constant,
+    named,
+)
 from cobia.cuda.tuning.candidates import Candidate, Provider, Task, providers
 from cobia.ops import fused
 
@@ -48,10 +53,9 @@ def _plan(task: Task) -> Plan:
     assert isinstance(op, Patches)
     length = MAX_ALIGN // x.dtype.itemsize
     runs = y.numel // length
-    return KernelPlan(
+    return kernel_plan(
         task.context,
         "patches",
-        [x, y],
         constants={
             "T": x.dtype,
             "RANK": len(op.size),
@@ -64,7 +68,16 @@ def _plan(task: Task) -> Plan:
             "VEC": length,
             "RUN": run_length(x, x.shape, x.strides, 1),
         },
-        params=[[runs, divisors((x.shape[0], *op.outputs)), x.shape[2:], op.before, x.strides]],
+        params={
+            **named([x, y], "x y"),
+            "p": {
+                "runs": runs,
+                "outputs": (x.shape[0], *op.outputs),
+                "image": x.shape[2:],
+                "before": op.before,
+                "strides": x.strides,
+            },
+        },
         grid=ceil_div(runs, THREADS),
     )
 
@@ -110,15 +123,21 @@ def _overlaps_plan(task: Task) -> Plan:
         "STRIDE": op.stride,
         "DILATION": op.dilation,
     }
-    return KernelPlan(
+    return kernel_plan(
         task.context,
         "overlaps",
-        problem.operands,
         constants={**epilogue.constants, "T": x.dtype, "RANK": len(op.size), "VEC": length, **shape},
-        params=[
-            epilogue.params,
-            [prod(sizes), divisors(sizes), x.shape[2:], op.before, x.strides[0], x.strides[2:]],
-        ],
+        params={
+            **named([x], "patches"),
+            "epilogue": epilogue.operands,
+            "p": {
+                "threads": prod(sizes),
+                "sizes": sizes,
+                "patches": x.shape[2:],
+                "before": op.before,
+                "strides": (x.strides[0], *x.strides[2:]),
+            },
+        },
         grid=ceil_div(prod(sizes), THREADS),
         code=epilogue.code,
     )

@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
-import struct
 from collections.abc import Iterator, Sequence
 from math import prod
 
 from cobia.core import dtypes
-from cobia.core.backend import Plan, Problem
+from cobia.core.backend import Problem
 from cobia.core.layout import MAX_ALIGN, collapse, dense_strides
-from cobia.cuda.plan.kernel import THREADS, Constant, KernelPlan, ceil_div, divisors
+from cobia.core.plan import Plan
+from cobia.cuda.plan.kernel import THREADS, ceil_div, kernel_plan
+from cobia.cuda.plan.params import (
+    Constant,
+    Params,
+    named,
+    views,
+)
 from cobia.cuda.tuning.candidates import Candidate, Provider, Task, providers
 from cobia.ops.creation import Arange, Empty
 from cobia.ops.dropout import Dropout
@@ -25,30 +31,36 @@ def _(op: Empty | Arange | Random | Dropout, problem: Problem) -> Sequence[Provi
 def creation(task: Task) -> Iterator[Candidate]:
     op = task.problem.op
     if isinstance(op, Random):
-        yield Candidate("random", lambda: _plan(task, "random", {"NORMAL": op.normal}, []))
+        yield Candidate(
+            "random",
+            lambda: _plan(task, "random", {"NORMAL": op.normal}, {"state": views(task.problem.inputs)[0]}),
+        )
     elif isinstance(op, Dropout):
         yield Candidate("dropout", lambda: _dropout(task, op))
     elif isinstance(op, Arange):
         start, step = parse(op.start), parse(op.step)
-        exact, form = (dtypes.int64, "2q") if isinstance(start, int) else (dtypes.float64, "2d")
-        terms = [[struct.pack(form, start, step)]]
+        exact = dtypes.int64 if isinstance(start, int) else dtypes.float64
+        terms = {"start": start, "step": step}
         yield Candidate("arange", lambda: _plan(task, "arange", {"Exact": exact}, terms))
     else:
         yield Candidate(Plan.name, Plan)
 
 
-def _plan(task: Task, file: str, constants: dict[str, Constant], params: list[list[bytes]]) -> Plan:
+def _plan(task: Task, file: str, constants: dict[str, Constant], params: Params) -> Plan:
     """A kernel that is built on `generate.cuh`."""
     (out,) = task.problem.outputs
     sizes, (strides,) = collapse(out.shape, [out.strides])
     length = MAX_ALIGN // max(out.dtype.itemsize, 2)
     is_flat = out.is_contiguous and out.align == MAX_ALIGN
-    return KernelPlan(
+    return kernel_plan(
         task.context,
         file,
-        task.problem.operands,
         constants={**constants, "T": out.dtype, "VEC": length, "RANK": len(sizes), "IS_FLAT": is_flat},
-        params=[*params, [out.numel, divisors(sizes), strides]],
+        params={
+            **params,
+            "out": views(task.problem.operands)[-1],
+            "layout": {"count": out.numel, "sizes": sizes, "strides": strides},
+        },
         grid=ceil_div(out.numel, THREADS * length),
     )
 
@@ -65,13 +77,24 @@ def _dropout(task: Task, op: Dropout) -> Plan:
     )
     order = sorted(range(len(sizes)), key=lambda dim: -abs(strides[1][dim]))
     to_rows = [[*each[:-1], 0] for each in (dense_strides([*rows, length]), *strides)]
-    box, *tables = ([each[dim] for dim in order] for each in (sizes, [0] * len(rows) + [1], *to_rows))
-    numbers, steps = struct.pack("dQ", op.scale, op.threshold), [each[-1] for each in strides]
-    return KernelPlan(
+    names = "sizes", "run_strides", "number_strides", "x_strides", "out_strides"
+    tables = sizes, [0] * len(rows) + [1], *to_rows
+    box = {name: [each[dim] for dim in order] for name, each in zip(names, tables, strict=True)}
+    return kernel_plan(
         task.context,
         "dropout",
-        task.problem.operands,
-        constants={"T": x.dtype, "VEC": run, "RANK": len(box), "IS_VECTOR": is_vector},
-        params=[[numbers, prod(box), length, steps, divisors(box), tables]],
-        grid=ceil_div(prod(box), THREADS),
+        constants={"T": x.dtype, "VEC": run, "RANK": len(sizes), "IS_VECTOR": is_vector},
+        params={
+            **named(task.problem.operands, "x state out"),
+            "p": {
+                "scale": op.scale,
+                "threshold": op.threshold,
+                "threads": prod(sizes),
+                "length": length,
+                "x_step": strides[0][-1],
+                "out_step": strides[1][-1],
+                **box,
+            },
+        },
+        grid=ceil_div(prod(sizes), THREADS),
     )

@@ -6,10 +6,12 @@ from collections.abc import Iterator, Sequence
 from math import prod
 from typing import NamedTuple
 
-from cobia.core.backend import Plan, Problem
+from cobia.core.backend import Problem
 from cobia.core.layout import MAX_ALIGN, Spec, collapse, dense_strides
+from cobia.core.plan import Plan
 from cobia.cuda.ops.program import access_of, bind
-from cobia.cuda.plan.kernel import KernelPlan, ceil_div, divisors, power_of_two, run_length
+from cobia.cuda.plan.kernel import ceil_div, kernel_plan, power_of_two, run_length
+from cobia.cuda.plan.params import views
 from cobia.cuda.tuning.candidates import Candidate, Provider, Task, providers
 from cobia.driver.context import Context
 from cobia.ops.elementwise import Elementwise
@@ -34,13 +36,13 @@ def elementwise(task: Task) -> Iterator[Candidate]:
 def _plan(problem: Problem, context: Context) -> Plan:
     assert isinstance(problem.op, Elementwise)
     out = problem.outputs[0]
-    views = [spec.broadcast(out.shape).permute(out.order) for spec in problem.operands]
-    sizes, strides = collapse(views[0].shape, [view.strides for view in views])
+    specs = [spec.broadcast(out.shape).permute(out.order) for spec in problem.operands]
+    sizes, strides = collapse(specs[0].shape, [spec.strides for spec in specs])
     if sizes[-1] >= _SHORTEST_TURNED:
         for steps in strides[: len(problem.inputs)]:
             if abs(steps[-1]) > 1 and 1 in steps and sizes[steps.index(1)] >= _SHORTEST_TURNED:
-                return _tiled(problem.op.program, context, views, sizes, strides, across=steps.index(1))
-    return _linear(problem.op.program, context, views, sizes, strides)
+                return _tiled(problem.op.program, context, specs, sizes, strides, across=steps.index(1))
+    return _linear(problem.op.program, context, specs, sizes, strides)
 
 
 def _linear(
@@ -67,15 +69,14 @@ def _linear(
     if stack >= 0:
         runs, access = _STACKED, ["VECTOR" if each == "FLAT" else each for each in access]
         sizes = [*sizes[:stack], ceil_div(height, runs), *sizes[stack + 1 :]]
-    binding = bind(program, access, strides)
+    binding = bind(program, views(specs), access, strides)
     constants = {"VEC": length, "RUNS": runs, "STACK": stack, "ROW": _row(sizes, length)}
     tables = {"SHARED": shared, "SPAN": spans, "STEP": steps, "ROW_STEP": row_steps}
-    return KernelPlan(
+    return kernel_plan(
         context,
         "elementwise",
-        specs,
         constants={**binding.constants, **constants, **tables},
-        params=[binding.params, [prod(sizes), height, divisors(sizes)]],
+        params={"operands": binding.operands, "p": {"count": prod(sizes), "height": height, "sizes": sizes}},
         grid=ceil_div(prod(sizes), _THREADS * length * (runs if stack < 0 else 1)),
         threads=_THREADS,
         code=binding.code,
@@ -157,13 +158,12 @@ def _tiled(
     ]
     lengths = [min(longest, run_length(spec, sizes, strides[i], -2)) for i, spec in enumerate(specs)]
     tiles = [*sizes[:-2], *(ceil_div(size, tile) for size in sizes[-2:])]
-    binding = bind(program, access, strides)
-    return KernelPlan(
+    binding = bind(program, views(specs), access, strides)
+    return kernel_plan(
         context,
         "transpose",
-        specs,
         constants={**binding.constants, "TILE": tile, "VEC": length, "ACROSS": lengths},
-        params=[binding.params, [sizes[-2:], divisors(tiles)]],
+        params={"operands": binding.operands, "p": {"rows": sizes[-2], "columns": sizes[-1], "tiles": tiles}},
         grid=prod(tiles),
         threads=256,
         code=binding.code,

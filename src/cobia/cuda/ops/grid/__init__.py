@@ -3,18 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from math import prod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from cobia.core import dispatch, dtypes
-from cobia.core.backend import Plan, Problem
+from cobia.core.backend import Problem
 from cobia.core.layout import Shape, Spec, channels_last, image_order, inverse
 from cobia.core.op import Op
+from cobia.core.plan import Plan, concatenate
 from cobia.core.tensor import Tensor
 from cobia.cuda.plan.composite import composite
-from cobia.cuda.plan.kernel import THREADS, Constant, KernelPlan, ceil_div, divisors, power_of_two, run_length
+from cobia.cuda.plan.kernel import THREADS, ceil_div, kernel_plan, power_of_two, run_length
+from cobia.cuda.plan.params import (
+    Constant,
+    named,
+    views,
+)
 from cobia.cuda.tuning.candidates import Candidate, Provider, Refused, Task, providers
 from cobia.ops.conversion import Fill
 from cobia.ops.grid import TAPS, GridSample, GridSampleBackwardGrid, GridSampleBackwardInput, Sampler
@@ -89,6 +95,7 @@ class _Walk(NamedTuple):
         self,
         task: Task,
         file: str,
+        operands: str,
         constants: Mapping[str, Constant] | None = None,
         *,
         dgrid: Spec | None = None,
@@ -97,13 +104,12 @@ class _Walk(NamedTuple):
         block: int = THREADS,
         shared: int = 0,
     ) -> Plan:
+        """`operands` are the kernel's names for those of the problem."""
         (mode, padding, align_corners), x, grid, y, team, vector = self
         threads = threads or self.threads
-        strides = [x.strides, y.strides, grid.strides, (dgrid or grid).strides]
-        return KernelPlan(
+        return kernel_plan(
             task.context,
             file,
-            task.problem.operands,
             constants={
                 "T": y.dtype,
                 "Coordinate": grid.dtype,
@@ -116,26 +122,33 @@ class _Walk(NamedTuple):
                 "VEC": vector,
                 **(constants or {}),
             },
-            params=[[threads, x.shape[1], divisors(grid.shape[:-1]), x.shape[2:], strides]],
+            params={
+                **named(task.problem.operands, operands),
+                "p": {
+                    "threads": threads,
+                    "channels": x.shape[1],
+                    "points": grid.shape[:-1],
+                    "image": x.shape[2:],
+                    "x_strides": x.strides,
+                    "y_strides": y.strides,
+                    "grid_strides": grid.strides,
+                    "slope_strides": (dgrid or grid).strides,
+                },
+            },
             grid=(ceil_div(threads, block), splits),
             threads=block,
             shared=shared,
         )
 
 
-class _ClearingPlan(Plan):
-    name = "zeros"
-
-    def __init__(self, task: Task) -> None:
-        (out,) = task.problem.outputs
-        self._fill = task.plan_op(Fill("0", out), [], [out]) if out.numel else Plan()
-
-    def run(self, pointers: Sequence[int], workspace: int, stream: Any) -> None:
-        self._fill.run(pointers[-1:], 0, stream)
+def _zeros(task: Task) -> Plan:
+    out = views(task.problem.operands)[-1]
+    fill = task.plan_op(Fill("0", out.spec), [], [out.spec]) if out.spec.numel else Plan()
+    return concatenate("zeros", [fill.rebased([out.pointer])])
 
 
 def zeros(task: Task) -> Iterator[Candidate]:
-    yield Candidate("zeros", partial(_ClearingPlan, task))
+    yield Candidate("zeros", partial(_zeros, task))
 
 
 def planes(task: Task) -> Iterator[Candidate]:
@@ -156,7 +169,9 @@ def planes(task: Task) -> Iterator[Candidate]:
         block = _WIDE_BLOCK if 2 * shared > _PLANES_BYTES else _WIDE_BLOCK // 2
         constants = {"PLANES": count, "RUN": run_length(x, [blocks, count * pixels], [count * pixels, 1])}
         walk = _Walk(op.sampler, x, grid, y)
-        return walk.plan(task, "grid_planes", constants, threads=blocks * block, block=block, shared=shared)
+        return walk.plan(
+            task, "grid_planes", "x grid y", constants, threads=blocks * block, block=block, shared=shared
+        )
 
     if task.thorough or (pays and count > 1):  # A lone plane must bear all the work on coordinates.
         yield Candidate("grid_planes", build, last_resort=not pays)
@@ -170,43 +185,37 @@ def sample(task: Task) -> Iterator[Candidate]:
     most = min(_BYTES_IN_FLIGHT // run_bytes, 4)
     batch = max((n for n in range(2, most + 1) if x.shape[1] % (n * walk.team * walk.vector) == 0), default=1)
     splits = walk.splits(task, batch)
-    yield Candidate("grid_sample", partial(walk.plan, task, "grid_sample", {"BATCH": batch}, splits=splits))
+    yield Candidate(
+        "grid_sample", partial(walk.plan, task, "grid_sample", "x grid y", {"BATCH": batch}, splits=splits)
+    )
 
 
 def slopes(task: Task) -> Iterator[Candidate]:
     op, (x, grid, dy), (dgrid,), _ = task.problem
     assert isinstance(op, GridSampleBackwardGrid)
     walk = _Walk(op.sampler, x, grid, dy).in_teams()
-    yield Candidate("grid_slopes", partial(walk.plan, task, "grid_slopes", dgrid=dgrid))
+    yield Candidate("grid_slopes", partial(walk.plan, task, "grid_slopes", "x grid dy dgrid", dgrid=dgrid))
 
 
 def scatter(task: Task) -> Iterator[Candidate]:
     """Atomics are always the fastest. The others serve `deterministic`, with a workspace and without."""
-    yield Candidate("atomic", partial(_ScatterPlan, task, serial=False))
+    yield Candidate("atomic", partial(_scatter, task, serial=False))
     yield composite("by corners", task, partial(_scatter_by_corners, task.problem.op))._replace(
         last_resort=True
     )
-    yield Candidate("serial", partial(_ScatterPlan, task, serial=True), last_resort=True)
+    yield Candidate("serial", partial(_scatter, task, serial=True), last_resort=True)
 
 
-class _ScatterPlan(Plan):
-    def __init__(self, task: Task, *, serial: bool) -> None:
-        op, (dy, grid), (dx,), _ = task.problem
-        assert isinstance(op, GridSampleBackwardInput)
-        self.name, self.deterministic = "serial" if serial else "atomic", serial
-        self._clear = _ClearingPlan(task)
-        walk = _Walk(op.sampler, dx, grid, dy)
-        if serial:
-            self._add = walk.plan(
-                task, "grid_scatter", {"SERIAL": True}, threads=prod(dx.shape[:2]), block=32
-            )
-        else:
-            walk = walk.in_teams(vectors=False)
-            self._add = walk.plan(task, "grid_scatter", {"SERIAL": False}, splits=walk.splits(task))
-
-    def run(self, pointers: Sequence[int], workspace: int, stream: Any) -> None:
-        self._clear.run(pointers, 0, stream)
-        self._add.run(pointers, 0, stream)
+def _scatter(task: Task, *, serial: bool) -> Plan:
+    op, (dy, grid), (dx,), _ = task.problem
+    assert isinstance(op, GridSampleBackwardInput)
+    walk, kernel = _Walk(op.sampler, dx, grid, dy), (task, "grid_scatter", "dy grid dx", {"SERIAL": serial})
+    if serial:
+        add = walk.plan(*kernel, threads=prod(dx.shape[:2]), block=32)
+    else:
+        walk = walk.in_teams(vectors=False)
+        add = replace(walk.plan(*kernel, splits=walk.splits(task)), deterministic=False)
+    return concatenate("serial" if serial else "atomic", [_zeros(task), add])
 
 
 def _scatter_by_corners(op: Op, dy: Tensor, grid: Tensor, dx: Tensor) -> None:
@@ -227,4 +236,7 @@ def corners(task: Task) -> Iterator[Candidate]:
     op, (grid,), _, _ = task.problem
     assert isinstance(op, _Corners)
     x = grid.fresh((grid.shape[0], 1, *op.image))
-    yield Candidate("grid_corners", partial(_Walk(op.sampler, x, grid, x).plan, task, "grid_corners"))
+    yield Candidate(
+        "grid_corners",
+        partial(_Walk(op.sampler, x, grid, x).plan, task, "grid_corners", "grid pixels weights"),
+    )

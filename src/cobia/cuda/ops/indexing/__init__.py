@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-import struct
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from math import prod
-from typing import Any
 
 from cobia.core import dispatch
-from cobia.core.backend import Plan, Problem
+from cobia.core.backend import Problem
 from cobia.core.layout import Spec, collapse
+from cobia.core.plan import Plan, concatenate
 from cobia.core.tensor import Tensor
 from cobia.cuda.ops.program import access_of, bind
 from cobia.cuda.plan.composite import composite
-from cobia.cuda.plan.kernel import THREADS, Constant, Divisor, KernelPlan, ceil_div, divisors, run_length
+from cobia.cuda.plan.kernel import THREADS, ceil_div, kernel_plan, run_length
+from cobia.cuda.plan.params import BadIndexReport, Constant, Params, View, temporary, views
 from cobia.cuda.tuning.candidates import Candidate, Provider, Task, providers
 from cobia.driver.context import Context
 from cobia.ops import fused
@@ -40,62 +40,49 @@ def _(op: GatherBackward, problem: Problem) -> Sequence[Provider]:
 
 
 def indexed(task: Task) -> Iterator[Candidate]:
-    plan = _ScatterPlan if isinstance(task.problem.op, Scatter) else _GatherPlan
-    yield Candidate(plan.name, partial(plan, task))
+    name, build = ("scatter", _scatter) if isinstance(task.problem.op, Scatter) else ("gather", _gather)
+    yield Candidate(name, lambda: concatenate(name, build(task)))
 
 
-class _GatherPlan(Plan):
-    name = "gather"
-
-    def __init__(self, task: Task) -> None:
-        op, (table, *indices), epilogue, extras = fused.split(task.problem.op, task.problem.inputs)
-        assert isinstance(op, Gather)
-        (out,), self._arity = task.problem.outputs, 1 + len(indices)
-        program = epilogue or putting(table, out)
-        self._kernel = _kernel(task.context, op.lookup, program, indices, [table, *extras, out], 0, out.order)
-
-    def run(self, pointers: Sequence[int], workspace: int, stream: Any) -> None:
-        self._kernel.run([*pointers[1 : self._arity], pointers[0], *pointers[self._arity :]], 0, stream)
+def _gather(task: Task) -> Iterator[Plan]:
+    *inputs, out = views(task.problem.operands)
+    op, (table, *indices), epilogue, extras = fused.split(task.problem.op, inputs)
+    assert isinstance(op, Gather)
+    program = epilogue or putting(table.spec, out.spec)
+    yield _kernel(task.context, op.lookup, program, indices, [table, *extras, out], 0, out.spec.order)
 
 
-class _ScatterPlan(Plan):
-    name = "scatter"
-
-    def __init__(self, task: Task) -> None:
-        op, (table, *inputs), (out,), _ = task.problem
-        assert isinstance(op, Scatter)
-        indices, sources = inputs[: len(op.lookup.dims)], inputs[len(op.lookup.dims) :]
-        box = indices[0].shape
-        self._copy = Plan() if op.in_place else task.plan_op(Convert(table.dtype), [table], [out])
-        self._kernel = Plan()
-        if prod(box):
-            guides = [*(spec.broadcast(box) for spec in sources), op.lookup.origins(out, box), *indices]
-            order = max(guides, key=lambda spec: len(spec.moving_dims)).order
-            operands = [*sources, out]
-            self._kernel = _kernel(
-                task.context, op.lookup, op.program, indices, operands, len(sources), order
-            )
-
-    def run(self, pointers: Sequence[int], workspace: int, stream: Any) -> None:
-        self._copy.run([pointers[0], pointers[-1]], 0, stream)
-        self._kernel.run(pointers[1:], 0, stream)
+def _scatter(task: Task) -> Iterator[Plan]:
+    op, (table, *inputs, out) = task.problem.op, views(task.problem.operands)
+    assert isinstance(op, Scatter)
+    indices, sources = inputs[: len(op.lookup.dims)], inputs[len(op.lookup.dims) :]
+    box = indices[0].spec.shape
+    if not op.in_place:
+        copy = task.plan_op(Convert(table.spec.dtype), [table.spec], [out.spec])
+        yield copy.rebased([table.pointer, out.pointer])
+    if prod(box):
+        guides = [view.spec.broadcast(box) for view in sources]
+        guides += op.lookup.origins(out.spec, box), *(view.spec for view in indices)
+        order = max(guides, key=lambda spec: len(spec.moving_dims)).order
+        yield _kernel(task.context, op.lookup, op.program, indices, [*sources, out], len(sources), order)
 
 
 def _kernel(
     context: Context,
     lookup: Lookup,
     program: Program,
-    indices: Sequence[Spec],
-    operands: Sequence[Spec],
+    index_views: Sequence[View],
+    data: Sequence[View],
     place: int,
     order: Sequence[int],
 ) -> Plan:
-    """Runs `program` on `operands`, of which the one at `place` is the table, walking the box in `order`."""
+    """Runs `program` on `data`, of which the one at `place` is the table, walking the box in `order`."""
+    indices, operands = [view.spec for view in index_views], [view.spec for view in data]
     box, table = indices[0].shape, operands[place]
-    views = [
+    boxed = [
         lookup.origins(spec, box) if at == place else spec.broadcast(box) for at, spec in enumerate(operands)
     ]
-    sizes, strides = _collapse([*indices, *views], order)
+    sizes, strides = _collapse([*indices, *boxed], order)
     index_strides = strides[: len(indices)]
     shape = [*(table.shape[dim] for dim in lookup.dims), *sizes]
     site_strides = [
@@ -109,14 +96,18 @@ def _kernel(
     access = [
         access_of(spec, shape, steps, length) for spec, steps in zip(operands, site_strides, strict=True)
     ]
-    binding = bind(program, access, site_strides)
-    constants, params = _bind_lookup(context, lookup, table, indices, sizes, index_strides)
-    return KernelPlan(
+    binding = bind(program, data, access, site_strides)
+    constants, params = _bind_lookup(lookup, table, indices, sizes, index_strides)
+    return kernel_plan(
         context,
         "indexed",
-        [*indices, *operands],
         constants={**binding.constants, **constants, "TABLE": place, "VEC": length, "RUNS": runs},
-        params=[binding.params, params, [count]],
+        params={
+            "arrays": {"data": index_views},
+            "operands": binding.operands,
+            "lookup": params,
+            "count": count,
+        },
         grid=ceil_div(count, _THREADS * runs * length),
         threads=_THREADS,
         code=binding.code,
@@ -133,7 +124,7 @@ def shares(task: Task) -> Iterator[Candidate]:
         *inputs, result = tensors
         result.copy_(dispatch.apply(replace(op, like=op.like._replace(dtype=wide)), *inputs))
 
-    candidates = {method: Candidate(method, partial(_SharesPlan, task, method)) for method in _METHODS}
+    candidates = {method: Candidate(method, partial(_sum_shares, task, method)) for method in _METHODS}
     if out.dtype is not wide:
         candidates["atomic"] = composite("widened", task, widened)
     # Widening a table that is much larger than the cotangent costs more than sorting.
@@ -148,67 +139,74 @@ def shares(task: Task) -> Iterator[Candidate]:
 _METHODS = ("sorted", "atomic", "search")
 
 
-class _SharesPlan(Plan):
-    """Zeros, the passes of a sort if the method has one, and then the sums."""
+def _sum_shares(task: Task, method: str) -> Plan:
+    """Zeros, the passes of a merge sort if the method has one, and then the sums."""
+    op, (values, *indices), (out,), _ = task.problem
+    assert isinstance(op, GatherBackward)
+    source, *index_views, target = views(task.problem.operands)
+    clear = task.plan_op(Fill("0", op.like), [], [out]).rebased([target.pointer])
+    if not values.numel:
+        return concatenate(method, [clear])
 
-    def __init__(self, task: Task, method: str) -> None:
-        op, (values, *indices), (out,), _ = task.problem
-        assert isinstance(op, GatherBackward)
-        self.name, self.deterministic = method, method != "atomic"
-        self._clear = task.plan_op(Fill("0", op.like), [], [out])
-        self._passes: list[Plan] = []
-        self._add = Plan()
-        if not values.numel:
-            return
+    targets, (share_dims, row_dims) = op.lookup.origins(out, values.shape), _split(task.problem)
+    sizes, strides = _collapse([*indices, values, targets], share_dims)
+    widths, row_strides = _collapse([values, targets], row_dims)
+    count, steps = prod(sizes), [out.strides[dim] for dim in op.lookup.dims]
+    constants, lookup = _bind_lookup(op.lookup, out, indices, sizes, strides[:-2])
+    constants["PADDED"] = op.padding is not None
+    common: Params = {
+        "arrays": {"data": index_views},
+        "shares": {
+            "lookup": lookup,
+            "count": count,
+            "padding": op.padding or 0,
+            "source_strides": strides[-2],
+            "target_strides": strides[-1],
+            "index_strides": steps,
+        },
+    }
 
-        targets, (share_dims, row_dims) = op.lookup.origins(out, values.shape), _split(task.problem)
-        sizes, strides = _collapse([*indices, values, targets], share_dims)
-        widths, row_strides = _collapse([values, targets], row_dims)
-        count, steps = prod(sizes), [out.strides[dim] for dim in op.lookup.dims]
-        constants, lookup = _bind_lookup(task.context, op.lookup, out, indices, sizes, strides[:-2])
-        constants["PADDED"] = op.padding is not None
-        found = [count, op.padding or 0, strides[-2:], steps]
-        # Every kernel is told of the same three arrays, so that all agree on the width of an offset.
-        kernel = partial(KernelPlan, task.context, operands=[*indices, values, out])
-
-        length = 1
-        while method == "sorted" and (length < count or not self._passes):
-            self._passes.append(
-                kernel(
-                    "sort_shares",
-                    constants={**constants, "WAYS": _WAYS if self._passes else 0},
-                    params=[lookup, found, [length]],
-                    grid=ceil_div(count, THREADS),
-                )
+    # The passes take turns with two halves of the workspace.
+    half = count * _SHARE_BYTES
+    passes: list[Plan] = []
+    latest, length = None, 1
+    while method == "sorted" and (length < count or not passes):
+        earlier, latest = latest, temporary(values.fresh((count,)), len(passes) % 2 * half)
+        passes.append(
+            kernel_plan(
+                task.context,
+                "sort_shares",
+                constants={**constants, "WAYS": _WAYS if passes else 0},
+                params={**common, "in": earlier, "out": latest, "length": length},
+                grid=ceil_div(count, THREADS),
+                offsets_into=[values, out],  # So all the kernels agree on the width of an offset.
             )
-            length *= _WAYS if length > 1 else THREADS
-        self.workspace = min(len(self._passes), 2) * count * _SHARE_BYTES
-        self._half = count * _SHARE_BYTES
-
-        extents = [out.shape[dim] for dim in op.lookup.dims]
-        vector = min(
-            run_length(values, [*sizes, *widths], [*strides[-2], *row_strides[0]]),
-            run_length(out, [*extents, *sizes, *widths], [*steps, *strides[-1], *row_strides[1]]),
-            1 if method == "atomic" else 8,
         )
-        runs = prod(widths) // vector
-        constants |= {"T": values.dtype, "Out": out.dtype, "COLUMN_RANK": len(widths), "VEC": vector}
-        self._add = kernel(
-            "add_shares",
-            operands=[*indices, values, values, out],
-            constants={**constants, "ATOMIC": method == "atomic", "SORTED": method == "sorted"},
-            params=[lookup, found, [Divisor(runs), divisors(widths), row_strides]],
-            grid=ceil_div(count * runs, THREADS),
-        )
+        length *= _WAYS if length > 1 else THREADS
 
-    def run(self, pointers: Sequence[int], workspace: int, stream: Any) -> None:
-        values, *indices, out = pointers
-        self._clear.run([out], 0, stream)
-        latest = 0
-        for turn, plan in enumerate(self._passes):
-            earlier, latest = latest, workspace + turn % 2 * self._half
-            plan.run([*indices, earlier, latest], 0, stream)
-        self._add.run([*indices, values, latest, out], 0, stream)
+    extents = [out.shape[dim] for dim in op.lookup.dims]
+    vector = min(
+        run_length(values, [*sizes, *widths], [*strides[-2], *row_strides[0]]),
+        run_length(out, [*extents, *sizes, *widths], [*steps, *strides[-1], *row_strides[1]]),
+        1 if method == "atomic" else 8,
+    )
+    runs = prod(widths) // vector
+    constants |= {"T": values.dtype, "Out": out.dtype, "COLUMN_RANK": len(widths), "VEC": vector}
+    rows: Params = {
+        "runs": runs,
+        "sizes": widths,
+        "source_strides": row_strides[0],
+        "target_strides": row_strides[1],
+    }
+    add = kernel_plan(
+        task.context,
+        "add_shares",
+        constants={**constants, "ATOMIC": method == "atomic", "SORTED": method == "sorted"},
+        params={**common, "values": source, "sorted": latest, "out": target, "rows": rows},
+        grid=ceil_div(count * runs, THREADS),
+    )
+    plan = concatenate(method, [clear, *passes, add], min(len(passes), 2) * half)
+    return replace(plan, deterministic=method != "atomic")
 
 
 def _split(problem: Problem) -> tuple[list[int], list[int]]:
@@ -222,18 +220,17 @@ def _split(problem: Problem) -> tuple[list[int], list[int]]:
 
 
 def _collapse(specs: Sequence[Spec], dims: Sequence[int]) -> tuple[list[int], list[list[int]]]:
-    views = [spec.permute(dims) for spec in specs]
-    return collapse(views[0].shape, [view.strides for view in views])
+    permuted = [spec.permute(dims) for spec in specs]
+    return collapse(permuted[0].shape, [spec.strides for spec in permuted])
 
 
 def _bind_lookup(
-    context: Context,
     lookup: Lookup,
     table: Spec,
     indices: Sequence[Spec],
     sizes: Sequence[int],
     strides: Sequence[Sequence[int]],
-) -> tuple[dict[str, Constant], list[Any]]:
+) -> tuple[dict[str, Constant], Params]:
     """The constants and the fields of `Lookup` in lookup.cuh."""
     constants: dict[str, Constant] = {
         "Int": indices[0].dtype,
@@ -241,5 +238,5 @@ def _bind_lookup(
         "RANK": len(sizes),
         "WRAPS": lookup.wraps,
     }
-    report = struct.pack("Q", context.bad_index.address())
-    return constants, [report, divisors(sizes), [table.shape[dim] for dim in lookup.dims], strides]
+    extents = [table.shape[dim] for dim in lookup.dims]
+    return constants, {"report": BadIndexReport(), "sizes": sizes, "extents": extents, "strides": strides}

@@ -4,10 +4,9 @@
 #pragma once
 #include "common.cuh"
 
-using IndexArrays = Pack<const Int*, INDICES>;
-
-// The size and the index, in host memory. One store writes both, so that those of two threads never mix.
-using BadIndex = Vector<long long, 2>;
+struct IndexArrays {
+  const Int* data[INDICES];
+};
 
 struct Lookup {
   BadIndex* report;
@@ -18,7 +17,7 @@ struct Lookup {
   INLINE Pack<Int, INDICES> read(const IndexArrays& arrays, const Pack<Index, RANK>& at) const {
     Pack<Int, INDICES> given;
 #pragma unroll
-    for (int k = 0; k < INDICES; ++k) given[k] = arrays[k][dot(at, strides[k])];
+    for (int k = 0; k < INDICES; ++k) given[k] = arrays.data[k][dot(at, strides[k])];
     return given;
   }
 

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import struct
 from collections.abc import Iterator, Sequence
 from functools import partial
 from math import prod
 
-from cobia.core.backend import Plan, Problem
+from cobia.core.backend import Problem
 from cobia.core.layout import collapse
-from cobia.cuda.plan.kernel import THREADS, KernelPlan, ceil_div, divisors, run_length
+from cobia.core.plan import Plan
+from cobia.cuda.plan.kernel import THREADS, ceil_div, kernel_plan, run_length
+from cobia.cuda.plan.params import views
 from cobia.cuda.tuning.candidates import Candidate, Provider, Task, providers
 from cobia.ops.local_response import LocalResponse, LocalResponseBackward
 
@@ -46,11 +47,9 @@ def _plan(task: Task, name: str, norm: LocalResponse, run: int) -> Plan:
     )
     sizes, steps = [*outer, ceil_div(channels, run), *inner], [spec.strides[1] for spec in specs]
     strides = [[*a, step * run, *b] for a, step, b in zip(outer_strides, steps, inner_strides, strict=True)]
-    numbers = struct.pack("3d", norm.k, norm.alpha / norm.size, norm.beta)
-    return KernelPlan(
+    return kernel_plan(
         task.context,
         "local_response",
-        specs,
         constants={
             "T": out.dtype,
             "GRADIENT": op is not norm,
@@ -63,7 +62,19 @@ def _plan(task: Task, name: str, norm: LocalResponse, run: int) -> Plan:
             "AXIS": len(outer),
             "QUICK": out.dtype.is_low_precision and norm.k > 0 and norm.alpha >= 0,
         },
-        params=[[numbers, prod(sizes), channels, divisors(sizes), strides, steps]],
+        params={
+            "p": {
+                "data": views(specs),
+                "k": norm.k,
+                "alpha": norm.alpha / norm.size,
+                "beta": norm.beta,
+                "count": prod(sizes),
+                "channels": channels,
+                "sizes": sizes,
+                "strides": strides,
+                "steps": steps,
+            }
+        },
         grid=ceil_div(prod(sizes), THREADS),
         name=name,
     )

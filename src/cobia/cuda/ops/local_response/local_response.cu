@@ -9,11 +9,11 @@ using Acc = Wide<T>;
 constexpr int X = 0, DY = 1, OUT = 1 + GRADIENT;
 
 struct Params {
-  T* data[OUT + 1];
+  T* data[2 + GRADIENT];
   double k, alpha, beta;  // Alpha is already divided by the window's size.
   Index count, channels;
   Divisor sizes[RANK];
-  Index strides[OUT + 1][RANK], steps[OUT + 1];  // The latter are from one channel to the next.
+  Index strides[2 + GRADIENT][RANK], steps[2 + GRADIENT];  // The latter are from one channel to the next.
 };
 
 // Values at -LOW to RUN + HIGH, from a thread's first channel: worked out once if HELD, else at each use.

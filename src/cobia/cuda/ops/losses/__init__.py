@@ -2,11 +2,18 @@
 
 from __future__ import annotations
 
-import struct
 from collections.abc import Iterator, Sequence
 
-from cobia.core.backend import Plan, Problem
-from cobia.cuda.plan.kernel import THREADS, Constant, Divisor, KernelPlan, ceil_div, run_length
+from cobia.core.backend import Problem
+from cobia.core.plan import Plan
+from cobia.cuda.plan.kernel import THREADS, ceil_div, kernel_plan, run_length
+from cobia.cuda.plan.params import (
+    BadIndexReport,
+    Constant,
+    Params,
+    named,
+    views,
+)
 from cobia.cuda.tuning.candidates import Candidate, Provider, Task, providers
 from cobia.ops.ctc import Ctc, CtcBackward
 
@@ -27,19 +34,41 @@ def ctc(task: Task) -> Iterator[Candidate]:
         yield Candidate("ctc_backward", lambda: _backward(task, op))
 
 
+def _settings(op: Ctc | CtcBackward) -> Params:
+    return {"blank": op.blank, "zero_infinity": op.zero_infinity, "per_label": op.per_label}
+
+
 def _forward(task: Task, op: Ctc) -> Plan:
     x, targets, frames, lengths, _, _, alpha, *_ = task.problem.operands
     steps, batch, classes = x.shape
     types: dict[str, Constant] = {"Label": targets.dtype, "Frames": frames.dtype, "Length": lengths.dtype}
-    report = struct.pack("Q", task.context.bad_index.address())
-    sizes = [steps, classes, targets.shape[-1], alpha.shape[2]]
-    strides = [x.strides, (0, *targets.strides)[-2:], frames.strides, lengths.strides]
-    return KernelPlan(
+    row_stride, label_stride = (0, *targets.strides)[-2:]
+    arrays = named(task.problem.operands, "x targets all_frames all_lengths losses likelihoods alpha")
+    beta, index = views(task.problem.operands)[len(arrays) :] or (None, None)
+    return kernel_plan(
         task.context,
         "ctc",
-        task.problem.operands,
         constants={"T": x.dtype, **types, "PADDED": targets.ndim == 2, "BOTH_WAYS": op.both_ways},
-        params=[[report, sizes, op.blank, op.zero_infinity, op.per_label, strides]],
+        params={
+            **arrays,
+            "beta": beta,
+            "index": index,
+            "p": {
+                "report": BadIndexReport(),
+                "frames": steps,
+                "classes": classes,
+                "room": targets.shape[-1],
+                "width": alpha.shape[2],
+                **_settings(op),
+                "time_stride": x.strides[0],
+                "batch_stride": x.strides[1],
+                "class_stride": x.strides[2],
+                "row_stride": row_stride,
+                "label_stride": label_stride,
+                "frames_stride": frames.strides[0],
+                "length_stride": lengths.strides[0],
+            },
+        },
         grid=(batch, 3 if op.both_ways else 1),
         threads=_STRIP,
     )
@@ -48,13 +77,23 @@ def _forward(task: Task, op: Ctc) -> Plan:
 def _backward(task: Task, op: CtcBackward) -> Plan:
     x, cotangent, _, alpha, _, _, out = task.problem.operands
     steps, batch, classes = x.shape
-    sizes = [steps * batch, steps, classes, alpha.shape[2]]
-    strides = [x.strides, out.strides, cotangent.strides]
-    return KernelPlan(
+    return kernel_plan(
         task.context,
         "ctc_backward",
-        task.problem.operands,
         constants={"T": x.dtype, "VEC": min(run_length(spec, spec.shape, spec.strides) for spec in (x, out))},
-        params=[[sizes, op.blank, op.zero_infinity, op.per_label, Divisor(batch), strides]],
+        params={
+            **named(task.problem.operands, "x cotangent likelihoods alpha beta index out"),
+            "p": {
+                "rows": steps * batch,
+                "frames": steps,
+                "classes": classes,
+                "width": alpha.shape[2],
+                **_settings(op),
+                "batch": batch,
+                "x_strides": x.strides,
+                "out_strides": out.strides,
+                "cotangent_stride": cotangent.strides[0],
+            },
+        },
         grid=ceil_div(steps * batch, THREADS // 32),
     )

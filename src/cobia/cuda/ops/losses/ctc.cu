@@ -10,7 +10,7 @@
 constexpr int AHEAD = 32 / sizeof(Real);  // Steps whose operands are loaded at once, well before their turn.
 
 struct Params {
-  Vector<long long, 2>* report;  // Of an index out of range: the size, and the index.
+  BadIndex* report;
   Index frames, classes, room, width;  // Room: the size of the targets' last dimension.
   Index blank, zero_infinity, per_label;
   Index time_stride, batch_stride, class_stride;
@@ -107,7 +107,7 @@ INLINE long long start_of_target(const Length* lengths, const Params& p) {
 
 KERNEL(THREADS)
 ctc(const T* x, const Label* targets, const Frames* all_frames, const Length* all_lengths, Real* losses,
-    Scaled* likelihoods, const Pack<void*, BOTH_WAYS ? 3 : 1> tables, const Params p) {
+    Scaled* likelihoods, Scaled* alpha, Scaled* beta, Entry* index, const Params p) {
   await_turn();
   const Index n = blockIdx.x;
   const long long frames = all_frames[n * p.frames_stride], length = all_lengths[n * p.length_stride];
@@ -125,7 +125,7 @@ ctc(const T* x, const Label* targets, const Frames* all_frames, const Length* al
 
   if constexpr (BOTH_WAYS) {
     if (blockIdx.y == 2) {
-      Entry* const index = static_cast<Entry*>(tables[2]) + n * (1 + p.width);
+      index += n * (1 + p.width);
       if (threadIdx.x == 0) index[0] = {int(s.frames), int(s.length)};
       if (fits) sort_labels(s, index + 1);
       return;
@@ -135,8 +135,7 @@ ctc(const T* x, const Label* targets, const Frames* all_frames, const Length* al
 
   const bool is_backwards = BOTH_WAYS && blockIdx.y == 1;
   if (is_backwards) s.reverse();
-  void* const all = is_backwards ? tables[BOTH_WAYS] : tables[0];
-  Scaled* const table = static_cast<Scaled*>(all) + n * p.frames * p.width;
+  Scaled* const table = (is_backwards ? beta : alpha) + n * p.frames * p.width;
   Scaled paths = Scaled::zero();
   for (Index first = 0; fits && first <= s.length; first += THREADS) paths = walk_strip(s, first, table, p);
 

@@ -8,11 +8,13 @@ from math import prod
 from typing import NamedTuple
 
 from cobia.core import dispatch, dtypes
-from cobia.core.backend import Plan, Problem
+from cobia.core.backend import Problem
 from cobia.core.layout import Spec, image_order
+from cobia.core.plan import Plan
 from cobia.cuda.ops.stencil import Shapes, Tiling, Window, as_volume, tilings
 from cobia.cuda.plan.composite import composite
-from cobia.cuda.plan.kernel import THREADS, KernelPlan, ceil_div, divisors, run_length
+from cobia.cuda.plan.kernel import THREADS, ceil_div, kernel_plan, run_length
+from cobia.cuda.plan.params import Params, views
 from cobia.cuda.tuning.candidates import Candidate, Provider, Refused, Task, providers
 from cobia.ops.pool import Adaptive, AvgPool, MaxPool, Pool, PoolBackward, Sliding
 from cobia.ops.reduce import Reduce
@@ -75,14 +77,21 @@ def _common_divisor(pool: AvgPool, windows: Sequence[Sliding], x: Spec, y: Spec)
 def _tiles_plan(task: Task, tiling: Tiling, divisor: int, name: str) -> Plan:
     pool, _, _, y, marks = _operands_of(task.problem)
     stencil, across, along = tiling.launch()
-    strides = [spec.strides for spec in (tiling.inputs[0], tiling.results[0], as_volume((*marks, y)[0]))]
     kind = {"MAX": isinstance(pool, MaxPool), "MARKS": bool(marks)}
-    return KernelPlan(
+    return kernel_plan(
         task.context,
         "pool_tiles",
-        task.problem.operands,
         constants={**tiling.constants(unrolled=tiling.rows <= 12), **kind},
-        params=[[stencil, divisor, strides]],
+        params={
+            "p": {
+                "data": views(task.problem.operands),
+                "stencil": stencil,
+                "divisor": divisor,
+                "input_strides": tiling.inputs[0].strides,
+                "result_strides": tiling.results[0].strides,
+                "mark_strides": as_volume((*marks, y)[0]).strides,
+            }
+        },
         grid=across * along,
         threads=tiling.threads,
         name=name,
@@ -117,11 +126,23 @@ def _general_plan(task: Task, file: str) -> Plan:
     windows = [window if isinstance(window, Sliding) else Sliding(0, 0) for window in pool.windows]
     size, stride, padding, dilation, _ = zip(*windows, strict=True)
     divisor = pool.divisor if isinstance(pool, AvgPool) else None
-    strides = [x.strides, y.strides, (*marks, y)[0].strides if backward else ()]
-    return KernelPlan(
+    shared: Params = {
+        "threads": prod(sizes),
+        "divisor": divisor or 0,
+        "sizes": sizes,
+        "image": x.shape[2:],
+        "outputs": y.shape[2:],
+        "x_strides": x.strides,
+        "y_strides": y.strides,
+    }
+    data = views(task.problem.operands)
+    if backward:
+        params: Params = {"p": {**shared, "data": data, "mark_strides": (*marks, y)[0].strides}}
+    else:
+        params = {"x": data[0], "results": {"data": data[1:]}, "p": shared}
+    return kernel_plan(
         task.context,
         file,
-        task.problem.operands,
         constants={
             "T": x.dtype,
             "Mark": marks[0].dtype if marks else dtypes.int64,
@@ -136,6 +157,6 @@ def _general_plan(task: Task, file: str) -> Plan:
             "MARKS": bool(marks),
             "COUNT_PADDING": isinstance(pool, AvgPool) and pool.count_padding,
         },
-        params=[[prod(sizes), divisor or 0, divisors(sizes), x.shape[2:], y.shape[2:], strides]],
+        params=params,
         grid=ceil_div(prod(sizes), THREADS),
     )

@@ -7,20 +7,24 @@ from functools import partial
 from math import prod
 from typing import TYPE_CHECKING, Any
 
-from cobia.core.backend import Plan, Problem
+from cobia.core.backend import Problem
 from cobia.core.errors import ArgumentError
 from cobia.core.layout import Spec, collapse
+from cobia.core.plan import NULL, WORKSPACE, Command, Plan, Pointer
 from cobia.core.tensor import Tensor
 from cobia.cuda import libraries
 from cobia.cuda.ops.products import gemv
 from cobia.cuda.ops.program import bind_epilogue, epilogue_operands
 from cobia.cuda.plan.composite import composite, is_packed, packed, unfused, write_by_way_of
-from cobia.cuda.plan.kernel import KernelPlan, ceil_div, divisors
-from cobia.cuda.tuning.candidates import Candidate, LibraryPlan, Provider, Refused, Task, providers
+from cobia.cuda.plan.kernel import ceil_div, kernel_plan
+from cobia.cuda.plan.params import (
+    named,
+)
+from cobia.cuda.tuning.candidates import Candidate, Provider, Refused, Task, providers
 from cobia.ops.products import Matmul
 
 if TYPE_CHECKING:
-    from cobia.cuda.libraries.cublaslt.gemm import Algorithm, Gemm
+    from cobia.cuda.libraries.cublaslt.gemm import Algorithm, Product
 
 TILE = 64  # As in gemm.cuh.
 SMALL_PRODUCT = 1 << 24  # Multiplications, up to which launches cost more than the lack of tensor cores.
@@ -66,27 +70,9 @@ def _matrices(problem: Problem) -> list[Spec]:
     ]
 
 
-class GemmPlan(LibraryPlan):
-    def __init__(self, gemm: Gemm, algorithm: Algorithm, bias: int | None, addend: int | None) -> None:
-        self.name = f"cuBLASLt {algorithm.name}"
-        self.workspace = algorithm.workspace
-        self.deterministic = algorithm.deterministic
-        self._gemm, self._algorithm = gemm, algorithm
-        self._bias, self._addend = bias, addend  # Their positions among the operands.
-
-    def run(self, pointers: Sequence[int], workspace: int, stream: Any) -> None:
-        bias = pointers[self._bias] if self._bias else 0
-        addend = pointers[self._addend] if self._addend else 0
-        self._gemm.run(
-            self._algorithm, pointers[0], pointers[1], pointers[-1], bias, addend, workspace, stream
-        )
-
-    def recipe(self) -> str:
-        return self._algorithm.serialize()
-
-
-def _gemm(task: Task) -> tuple[Gemm, int | None, int | None]:
-    from cobia.cuda.libraries.cublaslt.gemm import Gemm
+def _product(task: Task) -> tuple[Product, tuple[Pointer, ...]]:
+    """The problem in cuBLASLt's terms, and the operands of its command."""
+    from cobia.cuda.libraries.cublaslt.gemm import Product
 
     libraries.require(libraries.CUBLASLT, task.context)
     pattern = libraries.epilogue_pattern(task.problem, ("relu", "gelu_tanh"))
@@ -95,7 +81,7 @@ def _gemm(task: Task) -> tuple[Gemm, int | None, int | None]:
     if d.ndim > 3:
         raise Refused("the batch dimensions do not merge into one")
     roles: dict[str, Any] = {}
-    positions: dict[str, int] = {}
+    pointers: dict[str, Pointer] = {}
     for position in reversed(pattern.addends):
         spec = specs[position]
         role = "bias" if spec.moving_dims in ([1], [2]) and "bias" not in roles else "addend"
@@ -104,29 +90,38 @@ def _gemm(task: Task) -> tuple[Gemm, int | None, int | None]:
         if role == "bias":
             spec = spec.permute((2,) if spec.moving_dims == [2] else (1, 0))
             spec = spec.view((spec.shape[0], 1)[: spec.ndim], spec.strides)
-        roles[role], positions[role] = spec, position
+        roles[role], pointers[role] = spec, Pointer(position)
     options = task.problem.options
     roles |= {"tf32": options.tf32, "sum_in_16_bits": options.sum_in_16_bits}
     try:
-        gemm = Gemm(a, b, d, **roles, activation=pattern.activation, ordinal=task.context.ordinal)
+        product = Product.of(a, b, d, **roles, activation=pattern.activation)
     except ArgumentError as error:
         raise Refused(str(error)) from None
-    return gemm, positions.get("bias"), positions.get("addend")
+    out, bias, addend = Pointer(len(specs) - 1), pointers.get("bias", Pointer(NULL)), pointers.get("addend")
+    return product, (*product.arguments(Pointer(0), Pointer(1), out, bias, addend), Pointer(WORKSPACE))
 
 
 def cublaslt(task: Task) -> Iterator[Candidate]:
-    gemm, bias, addend = _gemm(task)
-    limit = task.problem.options.workspace_limit
-    if task.recipe:
-        algorithms = [gemm.algorithm(task.recipe[1])]
+    from cobia.cuda.libraries.cublaslt.gemm import CublasLtMatmul, Gemm
+
+    product, operands = _product(task)
+    gemm, limit = Gemm(product, task.context.ordinal), task.problem.options.workspace_limit
+    if task.winner:
+        algorithms = [gemm.algorithm(task.winner.engine)]
     else:
         algorithms = gemm.algorithms(
             _WORKSPACE if limit is None else min(limit, _WORKSPACE), 16 if task.thorough else 4
         )
     if not algorithms:
         raise Refused("it has no algorithm for these operands")
-    for algorithm in algorithms:
-        yield Candidate(f"cuBLASLt {algorithm.name}", partial(GemmPlan, gemm, algorithm, bias, addend))
+
+    def candidate(algorithm: Algorithm) -> Candidate:
+        call = CublasLtMatmul(product, bytes(algorithm.algo), algorithm.workspace)
+        name = f"cuBLASLt {algorithm.name}"
+        plan = Plan(name, (Command(call, operands),), algorithm.workspace, algorithm.deterministic)
+        return Candidate(name, lambda: plan, save_engine=algorithm.serialize)
+
+    yield from map(candidate, algorithms)
 
 
 def repacked(task: Task) -> Iterator[Candidate]:
@@ -163,10 +158,9 @@ def _tiled(task: Task) -> Plan:
     *batch, m, n = rest[-1].shape
     tiles = [*batch, ceil_div(m, TILE), ceil_div(n, TILE)]
     epilogue = bind_epilogue(task.problem, rest)
-    return KernelPlan(
+    return kernel_plan(
         task.context,
         "matmul",
-        task.problem.operands,
         constants={
             **epilogue.constants,
             "T": a.dtype,
@@ -174,7 +168,18 @@ def _tiled(task: Task) -> Plan:
             "B_ALONG_K": abs(b.strides[-2]) <= abs(b.strides[-1]),
             "OUT_ALONG_N": abs(rest[-1].strides[-1]) <= abs(rest[-1].strides[-2]),
         },
-        params=[epilogue.params, [m, n, a.shape[-1], divisors(tiles), a.strides, b.strides]],
+        params={
+            **named(task.problem.operands, "a b"),
+            "epilogue": epilogue.operands,
+            "p": {
+                "rows": m,
+                "columns": n,
+                "depth": a.shape[-1],
+                "tiles": tiles,
+                "a_strides": a.strides,
+                "b_strides": b.strides,
+            },
+        },
         grid=prod(tiles),
         code=epilogue.code,
     )

@@ -13,7 +13,7 @@ struct Params {
   Index columns, runs;  // `runs` is the length of a sum, in loads.
   Index a_stride, b_stride;
   Index rows, batch_stride;
-  Index settled;  // No kernel that may still be running writes `b`, so its first loads need not wait for them.
+  Index b_is_read_only;  // No kernel that may still be running writes it, so its first loads need not wait.
 };
 
 // Left to itself the compiler saves registers by issuing the loads one by one.
@@ -29,7 +29,7 @@ KERNEL(THREADS, 512 / THREADS) gemv(const T* __restrict__ a, const T* __restrict
   };
 
   let_next_start();
-  if (!p.settled || member >= p.runs) await_turn();
+  if (!p.b_is_read_only || member >= p.runs) await_turn();
 
   Acc sums[ROWS][COLUMNS] = {};
   for (Index start = member; start < p.runs; start += AHEAD * TEAM) {

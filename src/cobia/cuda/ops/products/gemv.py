@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any
 
-from cobia.core.backend import Plan
 from cobia.core.layout import Spec
+from cobia.core.plan import Plan
 from cobia.cuda.ops.program import bind_epilogue
-from cobia.cuda.plan.kernel import KernelPlan, ceil_div, power_of_two, run_length
+from cobia.cuda.plan.kernel import ceil_div, kernel_plan, power_of_two, run_length
+from cobia.cuda.plan.params import (
+    IsReadOnly,
+    named,
+)
 from cobia.cuda.tuning.candidates import Candidate, Refused, Task
 from cobia.driver.kernel import MAX_GRID
 
@@ -39,37 +42,36 @@ def candidates(task: Task, matrices: Sequence[Spec]) -> Iterator[Candidate]:
         shape = columns, min(ahead, power_of_two(ceil_div(runs, team))), team
         found["gemv of {} columns, {} loads ahead, by {} threads".format(*shape)] = shape
     for name, shape in found.items():
-        yield Candidate(name, partial(_Gemv, task, name, [a, b, *rest], length, *shape))
+        yield Candidate(name, partial(_plan, task, name, [a, b, *rest], length, *shape))
 
 
-class _Gemv(Plan):
-    def __init__(
-        self, task: Task, name: str, specs: Sequence[Spec], length: int, columns: int, ahead: int, team: int
-    ) -> None:
-        a, b, *rest = specs
-        threads = max(team, 128)
-        epilogue = bind_epilogue(task.problem, rest)
-        batch, rows, depth = a.shape
-        shape = {"ROWS": min(rows, MOST_ROWS), "COLUMNS": columns, "TEAM": team, "VEC": length}
-        constants = {**epilogue.constants, **shape, "AHEAD": ahead, "T": a.dtype, "TILED": rest[-1].ndim == 3}
-        sizes = [b.shape[1], depth // length, a.strides[1], b.strides[1], rows, a.strides[0]]
-        self._waiting, self._settled = (
-            KernelPlan(
-                task.context,
-                "gemv",
-                task.problem.operands,
-                constants=constants,
-                params=[epilogue.params, [*sizes, settled]],
-                grid=(ceil_div(b.shape[1], threads // team * columns), ceil_div(rows, MOST_ROWS), batch),
-                threads=threads,
-                code=epilogue.code,
-            )
-            for settled in (0, 1)
-        )
-        self.name = name
-
-    def run(self, pointers: Sequence[int], workspace: int, stream: Any) -> None:
-        self._waiting.run(pointers, workspace, stream)
-
-    def in_graph(self, settled: Collection[int]) -> Plan:
-        return self._settled if 1 in settled else self
+def _plan(
+    task: Task, name: str, specs: Sequence[Spec], length: int, columns: int, ahead: int, team: int
+) -> Plan:
+    a, b, *rest = specs
+    threads = max(team, 128)
+    epilogue, factors = bind_epilogue(task.problem, rest), named(task.problem.operands, "a b")
+    batch, rows, depth = a.shape
+    shape = {"ROWS": min(rows, MOST_ROWS), "COLUMNS": columns, "TEAM": team, "VEC": length}
+    return kernel_plan(
+        task.context,
+        "gemv",
+        constants={**epilogue.constants, **shape, "AHEAD": ahead, "T": a.dtype, "TILED": rest[-1].ndim == 3},
+        params={
+            **factors,
+            "epilogue": epilogue.operands,
+            "p": {
+                "columns": b.shape[1],
+                "runs": depth // length,
+                "a_stride": a.strides[1],
+                "b_stride": b.strides[1],
+                "rows": rows,
+                "batch_stride": a.strides[0],
+                "b_is_read_only": IsReadOnly(factors["b"]),
+            },
+        },
+        grid=(ceil_div(b.shape[1], threads // team * columns), ceil_div(rows, MOST_ROWS), batch),
+        threads=threads,
+        code=epilogue.code,
+        name=name,
+    )

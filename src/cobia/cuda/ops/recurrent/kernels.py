@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import partial
 from math import gcd
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from cobia.core.backend import Plan
 from cobia.core.layout import MAX_ALIGN
-from cobia.cuda.plan.kernel import KernelPlan, ceil_div, power_of_two
+from cobia.core.plan import NULL, Command, Plan, Pointer
+from cobia.cuda.plan.kernel import ceil_div, kernel_plan, power_of_two
+from cobia.cuda.plan.params import views
 from cobia.cuda.tuning.candidates import Candidate, Task
 from cobia.ops.recurrence import GATES, Recurrence, RecurrenceBackward
 
@@ -25,16 +26,6 @@ class _Tiling(NamedTuple):
     stepwise: bool
     rows: int
     threads: int
-
-
-class _Stages(Plan):
-    def __init__(self, name: str, kernel: KernelPlan, places: Sequence[int | None], launches: int) -> None:
-        self.name, self._kernel, self._places, self._launches = name, kernel, places, launches
-
-    def run(self, pointers: Sequence[int], workspace: int, stream: Any) -> None:
-        addresses = [0 if place is None else pointers[place] for place in self._places]
-        for stage in range(self._launches):  # It goes as an address, since only those vary between launches.
-            self._kernel.run([*addresses, stage], 0, stream)
 
 
 def own_kernels(task: Task) -> Iterator[Candidate]:
@@ -60,14 +51,11 @@ def _plan(task: Task, op: Recurrence | RecurrenceBackward, name: str, tiling: _T
     team = max(team, tiling.rows)
     threads = min(tiling.threads, max(power_of_two(units * team), 32))
     tiles = min(ceil_div(layer.hidden * team, threads), 65535) if tiling.stepwise else 1
-    places = [
-        op.roles.index(role) if role in op.roles else None
-        for role in (_FORWARD if forward else _BACKWARD).split()
-    ]
-    kernel = KernelPlan(
+    given = dict(zip(op.roles, views(operands), strict=True))
+    arrays = {role: given.get(role) for role in (_FORWARD if forward else _BACKWARD).split()}
+    kernel = kernel_plan(
         task.context,
         "recurrence" if forward else "recurrence_backward",
-        [operands[place or 0] for place in [*places, None]],
         constants={
             "T": dtype,
             "CELL": _CELLS.index(layer.cell),
@@ -83,9 +71,12 @@ def _plan(task: Task, op: Recurrence | RecurrenceBackward, name: str, tiling: _T
             "TEAM": team,
             "VEC": length,
         },
-        params=[[steps, batch]],
+        params={**arrays, "only": Pointer(NULL), "p": {"steps": steps, "batch": batch}},
         grid=(ceil_div(batch, tiling.rows), tiles, layer.directions),
         threads=threads,
     )
     stages = steps * (2 if layer.projection else 1) + (not forward)
-    return _Stages(name, kernel, places, stages if tiling.stepwise else 1)
+    # The stage goes as an operand, so that all launches share one call.
+    ((call, (*pointers, _)),) = kernel.commands
+    launches = range(stages if tiling.stepwise else 1)
+    return Plan(name, tuple(Command(call, (*pointers, Pointer(NULL, stage))) for stage in launches))

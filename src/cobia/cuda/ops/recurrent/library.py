@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache, partial
 from math import prod
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from cobia.core import dtypes
-from cobia.core.backend import Plan, Problem
+from cobia.core.backend import Problem
 from cobia.core.errors import CudaError
 from cobia.core.layout import Spec
 from cobia.core.options import Options
+from cobia.core.plan import NULL, WORKSPACE, Command, Executor, Plan, Pointer
 from cobia.cuda import libraries
+from cobia.cuda.libraries.rnn import CudnnRnnBackward, CudnnRnnForward, RnnLayer
+from cobia.cuda.plan.commands import Memcpy, Memset
+from cobia.cuda.plan.params import workspace_layout
 from cobia.cuda.tuning.candidates import Candidate, Refused, Task
 from cobia.driver import memory
-from cobia.driver.allocator import ALIGNMENT, allocator_for
+from cobia.driver.allocator import allocator_for
 from cobia.driver.context import Context, get_context
 from cobia.driver.streams import current_stream, outside_capture
 from cobia.ops.recurrence import GATES, Join, Layer
@@ -28,42 +33,33 @@ if TYPE_CHECKING:
 STANDARD, PERSISTENT, SMALL = "standard", "persist_static", "persist_static_small_h"
 
 
-class _Forward(Plan):
-    def __init__(self, network: Network, problem: Problem, context: Context) -> None:
-        self.name, self._network = f"cuDNN {network.algorithm}", network
-        self.workspace = network.workspace
-
-    def run(self, pointers: Sequence[int], workspace: int, stream: Any) -> None:
-        if self._network.has_cell:
-            x, weights, h0, c0, y, hn, cn, *reserve = pointers
-        else:
-            (x, weights, h0, y, hn, *reserve), c0, cn = pointers, 0, 0
-        self._network.forward(stream.handle, x, weights, (h0, c0), y, (hn, cn), workspace, *reserve)
+def _bases(problem: Problem, rnn: RnnLayer, names: str) -> defaultdict[str, Pointer]:
+    """By name, and null if absent: only an LSTM has the c's, and the last name is optional."""
+    present = [name for name in names.split() if rnn.cell == "lstm" or not name.endswith(("c0", "cn"))]
+    return defaultdict(
+        lambda: Pointer(NULL), zip(present, map(Pointer, range(len(problem.operands))), strict=False)
+    )
 
 
-class _Backward(Plan):
-    def __init__(self, network: Network, problem: Problem, context: Context) -> None:
-        self.name, self._network, self._context = f"cuDNN {network.algorithm}", network, context
-        self._inputs = len(problem.inputs)
-        self._copy = network.workspace + -network.workspace % ALIGNMENT
-        self.workspace = self._copy + network.reserve
+def _forward(problem: Problem, rnn: RnnLayer, network: Network) -> Plan:
+    names = "x weights h0 c0 y hn cn reserve"
+    at = _bases(problem, rnn, names)
+    command = Command(CudnnRnnForward(rnn), (*(at[name] for name in names.split()), Pointer(WORKSPACE)))
+    return Plan(f"cuDNN {rnn.algorithm}", (command,), network.workspace)
 
-    def run(self, pointers: Sequence[int], workspace: int, stream: Any) -> None:
-        network, inputs, outputs = self._network, pointers[: self._inputs], pointers[self._inputs :]
-        if network.has_cell:
-            (x, weights, h0, c0, y, reserve, d_y, d_hn, d_cn), (d_x, d_h0, d_c0, *rest) = inputs, outputs
-        else:
-            (x, weights, h0, y, reserve, d_y, d_hn), (d_x, d_h0, *rest) = inputs, outputs
-            c0 = d_cn = d_c0 = 0
-        # cuDNN overwrites the reserve, and a pullback may be called again.
-        copy = workspace + self._copy
-        memory.copy_on_device(self._context, copy, reserve, network.reserve, stream)
-        network.backward_data(
-            stream.handle, weights, (h0, c0), y, d_y, (d_hn, d_cn), d_x, (d_h0, d_c0), workspace, copy
-        )
-        for d_weights in rest:
-            memory.fill(self._context, d_weights, 0, network.weight_space, stream)
-            network.add_weight_gradients(stream.handle, x, h0, y, d_weights, workspace, copy)
+
+def _backward(problem: Problem, rnn: RnnLayer, network: Network) -> Plan:
+    names = "x weights h0 c0 y reserve d_y d_hn d_cn d_x d_h0 d_c0 d_weights"
+    at = _bases(problem, rnn, names)
+    # cuDNN overwrites the reserve, and a pullback may be called again.
+    (_, offset), _ = workspace_layout([network.workspace, network.reserve])
+    copy = Pointer(WORKSPACE, offset)
+    commands = [Command(Memcpy(network.reserve), (copy, at["reserve"]))]
+    if "d_weights" in at:
+        commands.append(Command(Memset(0, network.weight_space), (at["d_weights"],)))
+    operands = (*(at[name] for name in names.split() if name != "reserve"), copy, Pointer(WORKSPACE))
+    commands.append(Command(CudnnRnnBackward(rnn), operands))
+    return Plan(f"cuDNN {rnn.algorithm}", tuple(commands), offset + network.reserve)
 
 
 def cudnn(task: Task) -> Iterator[Candidate]:
@@ -73,14 +69,15 @@ def cudnn(task: Task) -> Iterator[Candidate]:
     assert isinstance(op, WholeLayer | WholeLayerBackward)
 
     def pinned() -> Plan:  # `find_terms` has tried it.
-        network = _network(op.layer, x, op.terms.algorithm, op.terms.tf32, context, training=True)
-        return (_Forward if isinstance(op, WholeLayer) else _Backward)(network, problem, context)
+        rnn = _describe(op.layer, x, op.terms.algorithm, op.terms.tf32, training=True)
+        return (_forward if isinstance(op, WholeLayer) else _backward)(problem, rnn, rnn.network(x.device))
 
     def build(algorithm: str) -> Plan:
-        network = _network(op.layer, x, algorithm, problem.options.tf32, context, training=False)
+        rnn = _describe(op.layer, x, algorithm, problem.options.tf32, training=False)
+        network = rnn.network(x.device)
         if weight_layout(op.layer, network) != op.terms.weights:
             raise Refused("it lays the weights out in another way")
-        return _tried(_Forward(network, problem, context), problem, context)
+        return _tried(_forward(problem, rnn, network), problem, context)
 
     if isinstance(op, WholeLayerBackward) or op.keeps:
         yield Candidate(f"cuDNN {op.terms.algorithm}", pinned)
@@ -105,10 +102,11 @@ def find_terms(layer: Layer, x: Spec, options: Options, training: bool) -> Terms
     with context, outside_capture(context):
         for algorithm in _likely_algorithms(layer, x, options, context) if training else [STANDARD]:
             with suppress(Refused, CudaError):
-                network = _network(layer, x, algorithm, options.tf32, context, training=training)
+                rnn = _describe(layer, x, algorithm, options.tf32, training=training)
+                network = rnn.network(x.device)
                 terms = Terms(weight_layout(layer, network), algorithm, options.tf32, network.reserve)
                 if training:
-                    _try_both_passes(WholeLayer(layer, terms, keeps=True), network, x, options, context)
+                    _try_both_passes(WholeLayer(layer, terms, keeps=True), rnn, network, x, options)
                 return terms
     return None
 
@@ -133,15 +131,9 @@ def _likely_algorithms(layer: Layer, x: Spec, options: Options, context: Context
     return [STANDARD]
 
 
-def _network(
-    layer: Layer, x: Spec, algorithm: str, tf32: bool, context: Context, *, training: bool
-) -> Network:
-    from cobia.cudnn.handle import handle_for
-    from cobia.cudnn.rnn import Network, Sizes
-
-    sizes = Sizes(x.shape[0], x.shape[1], layer.inputs, layer.hidden, layer.width, layer.directions)
-    handle = handle_for(context.ordinal)
-    return Network(handle, layer.cell, sizes, x.dtype, algorithm, tf32=tf32, training=training)
+def _describe(layer: Layer, x: Spec, algorithm: str, tf32: bool, *, training: bool) -> RnnLayer:
+    sizes = (x.shape[0], x.shape[1], layer.inputs, layer.hidden, layer.width, layer.directions)
+    return RnnLayer(layer.cell, sizes, x.dtype.name, algorithm, tf32, training)
 
 
 def weight_layout(layer: Layer, network: Network) -> Join:
@@ -158,19 +150,19 @@ def weight_layout(layer: Layer, network: Network) -> Join:
     return Join(tuple(offsets), network.weight_space // itemsize)
 
 
-def _try_both_passes(op: WholeLayer, network: Network, x: Spec, options: Options, context: Context) -> None:
-    layer = op.layer
+def _try_both_passes(op: WholeLayer, rnn: RnnLayer, network: Network, x: Spec, options: Options) -> None:
+    layer, context = op.layer, get_context(x.device.ordinal)
     sizes = (layer.width, layer.hidden)[: 1 + network.has_cell]
     states = [x.fresh((layer.directions, x.shape[1], size)) for size in sizes]
     inputs = (x, x.fresh((op.terms.weights.size,)), *states)
     y, *_, reserve = outputs = op.infer(*inputs)
     forward = Problem(op, inputs, outputs, options)
     back, inputs = WholeLayerBackward(layer, op.terms, for_weights=True), (*inputs, y, reserve, y, *states)
-    for kind, problem in (
-        (_Forward, forward),
-        (_Backward, Problem(back, inputs, back.infer(*inputs), options)),
+    for build, problem in (
+        (_forward, forward),
+        (_backward, Problem(back, inputs, back.infer(*inputs), options)),
     ):
-        plan = kind(network, problem, context)
+        plan = build(problem, rnn, network)
         if plan.workspace > max(1 << 30, 2 * network.reserve):  # The tuner would refuse it.
             raise Refused("its workspace is too large")
         _tried(plan, problem, context)
@@ -187,5 +179,5 @@ def _tried(plan: Plan, problem: Problem, context: Context) -> Plan:
     for buffer in buffers:
         memory.fill(context, buffer.address, 0, buffer.nbytes, stream)
     workspace = allocate(plan.workspace, stream)
-    plan.run([buffer.address for buffer in buffers], workspace.address, stream)
+    Executor(plan, context.device).run([buffer.address for buffer in buffers], workspace.address, stream)
     return plan

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import struct
 from collections.abc import Iterator, Sequence
 from functools import partial
 from math import prod
-from typing import Any
 
 from cobia.core import dtypes
-from cobia.core.backend import Plan, Problem
+from cobia.core.backend import Problem
 from cobia.core.layout import Spec, collapse
-from cobia.cuda.plan.kernel import THREADS, Constant, KernelPlan, ceil_div, divisors, power_of_two, run_length
+from cobia.core.plan import WORKSPACE, Plan, Pointer, concatenate
+from cobia.cuda.plan.kernel import THREADS, ceil_div, kernel_plan, power_of_two, run_length
+from cobia.cuda.plan.params import Constant, View, views
 from cobia.cuda.tuning.candidates import Candidate, Provider, Task, providers
 from cobia.driver.context import Context
 from cobia.ops.reduce import POSITIONS, Reduce
@@ -20,6 +20,7 @@ _SM_THREADS = 1024  # As many as the kernel's launch bounds promise room for.
 _FEWEST_LOADS = 8  # A thread's, below which a second launch costs more than it saves.
 _MOST_LOADS = 4096  # A thread's, above which its running sum would lose digits.
 _MOST_SHARED = 48 << 10
+_INPUT, _OUTPUT, _PARTS = Pointer(0), Pointer(1), Pointer(WORKSPACE)
 
 # The kinds of reduce_states.cuh, in its order, and how many fields the state of each has.
 _STATES = {
@@ -114,11 +115,12 @@ class _Layout:
         to_fill = min(resident // self.blocks, self.loads // _FEWEST_LOADS)
         return min(max(to_fill, ceil_div(self.loads, _MOST_LOADS), 1), 4096)
 
-    def plan(self, name: str = "reduce", parts: int = 1) -> Plan:
-        return KernelPlan(
+    def plan(
+        self, name: str = "reduce", parts: int = 1, *, x: Pointer = _INPUT, y: Pointer = _OUTPUT
+    ) -> Plan:
+        return kernel_plan(
             self.context,
             "reduce",
-            [self.x, _stacked(self.y, parts)],
             constants={
                 **self.reduction.constants,
                 "T": self.x.dtype,
@@ -130,14 +132,22 @@ class _Layout:
                 "INNER": self.inner,
                 "VEC": self.length,
             },
-            params=[
-                [struct.pack("d", self.reduction.divisor)],
-                [
-                    [self.teams, self.runs, self.members.bit_length() - 1, self.y.numel * (parts > 1)],
-                    divisors(self.kept + self.reduced),
-                    [self.x_kept, self.x_reduced, self.y_kept],
-                ],
-            ],
+            params={
+                "x": View(x, self.x),
+                "y": View(y, stacked(self.y, parts)),
+                "divisor": self.reduction.divisor,
+                "p": {
+                    "teams": self.teams,
+                    "runs": self.runs,
+                    "team_bits": self.members.bit_length() - 1,
+                    "part_stride": self.y.numel * (parts > 1),
+                    "kept": self.kept,
+                    "reduced": self.reduced,
+                    "x_kept": self.x_kept,
+                    "x_reduced": self.x_reduced,
+                    "y_kept": self.y_kept,
+                },
+            },
             grid=(self.blocks, parts),
             threads=self.threads,
             name=name,
@@ -151,44 +161,27 @@ def widest_run(reads: int, out: Spec, shape: Sequence[int], strides: Sequence[in
     return min(reads, 8) if stores * out.dtype.itemsize == 16 else min(reads, stores, 8)
 
 
-def _stacked(part: Spec, count: int) -> Spec:
+def stacked(part: Spec, count: int) -> Spec:
     return part.view((count, *part.shape), (part.numel, *part.strides))
 
 
-class _TwoPasses(Plan):
-    """A kernel that writes parts of each result, and a second that joins them: in order, unlike atomics."""
+def summed_parts(name: str, task: Task, first: Plan, part: Spec, count: int) -> Plan:
+    """`first`, and then a reduction of its partial sums into the output: in a fixed order, unlike atomics.
 
-    def __init__(self, name: str, first: Plan, second: Plan, workspace: int) -> None:
-        self.name, self.workspace = name, workspace
-        self._first, self._second = first, second
-
-    def run(self, pointers: Sequence[int], workspace: int, stream: Any) -> None:
-        self._first.run((*pointers[:-1], workspace), 0, stream)
-        self._second.run((workspace, pointers[-1]), 0, stream)
-
-
-class SummedParts(_TwoPasses):
-    """Any kernel that writes partial sums, and a second that adds them up.
-
-    `first` takes the problem's inputs and then `count` arrays, each laid out as the dense `part`.
+    It leaves `count` arrays at the start of the workspace, each laid out as the dense `part`.
     """
-
-    stacked = staticmethod(_stacked)
-
-    def __init__(
-        self, name: str, first: Plan, part: Spec, count: int, out: Spec, context: Context, divisor: int = 1
-    ) -> None:
-        parts = _stacked(part, count)
-        total = _Reduction(Reduce("sum", (0,), out.dtype), parts, divisor)
-        second = _Layout(total, parts, out.unsqueeze(0), [0], context)
-        super().__init__(name, first, second.plan(), parts.nbytes)
+    parts, out = stacked(part, count), views(task.problem.operands)[-1]
+    total = _Reduction(Reduce("sum", (0,), out.spec.dtype), parts, 1)
+    second = _Layout(total, parts, out.spec.unsqueeze(0), [0], task.context)
+    return concatenate(name, [first, second.plan(x=_PARTS, y=out.pointer)], parts.nbytes)
 
 
 def _in_parts(name: str, first: _Layout, out: Spec) -> Plan:
     parts, reduction = first.parts(), first.reduction
-    states = _stacked(first.y, parts)
+    states = stacked(first.y, parts)
     second = _Layout(reduction, states, out.unsqueeze(0), [0], first.context, from_states=True)
-    return _TwoPasses(name, first.plan(parts=parts), second.plan(), states.numel * reduction.state_bytes)
+    passes = first.plan(parts=parts, y=_PARTS), second.plan(x=_PARTS)
+    return concatenate(name, passes, states.numel * reduction.state_bytes)
 
 
 def teams(task: Task) -> Iterator[Candidate]:

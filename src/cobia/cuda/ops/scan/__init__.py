@@ -5,14 +5,19 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from functools import partial
 from math import prod
-from typing import Any, NamedTuple
 
 from cobia.core import dtypes
-from cobia.core.backend import Plan, Problem
+from cobia.core.backend import Problem
 from cobia.core.layout import Spec, collapse
+from cobia.core.plan import Plan, concatenate
 from cobia.cuda.ops.reduce import widest_run
-from cobia.cuda.plan.kernel import THREADS, Constant, Divisor, KernelPlan, ceil_div, divisors, run_length
-from cobia.cuda.plan.launches import Launches
+from cobia.cuda.plan.kernel import THREADS, ceil_div, kernel_plan, run_length
+from cobia.cuda.plan.params import (
+    Constant,
+    Params,
+    named,
+    temporary,
+)
 from cobia.cuda.tuning.candidates import Candidate, Provider, Task, providers
 from cobia.ops.scan import Cumsum, Draw, TopK
 
@@ -52,32 +57,33 @@ def cumsum(task: Task) -> Iterator[Candidate]:
         totals = y.fresh((parts - 1, rows), y.dtype.accumulator)
         shape = {"OUTER": len(outer), "TEAM": team, "VEC": length, "HELD": held, "REVERSE": op.reverse}
         kernels = [
-            KernelPlan(
+            kernel_plan(
                 task.context,
                 "cumsum",
-                [x, y, totals],
                 constants={"T": x.dtype, "Out": y.dtype, **shape, "TOTALS": first},
-                params=[[rows, runs, part_tiles * team * held, divisors(outer), strides]],
+                params={
+                    **named([x, y], "x y"),
+                    "totals": temporary(totals),
+                    "p": {
+                        "rows": rows,
+                        "runs": runs,
+                        "part_runs": part_tiles * team * held,
+                        "outer": outer,
+                        "x_strides": strides[0],
+                        "y_strides": strides[1],
+                    },
+                },
                 grid=(ceil_div(rows, THREADS // team), parts - first),  # Nothing needs the last total.
             )
             for first in ((True, False) if parts > 1 else (False,))
         ]
-        return Launches(name, kernels, [totals.nbytes])
+        return concatenate(name, kernels, totals.nbytes)
 
     # Parts read the input twice, so they are for when the rows alone would leave most of the GPU idle.
     parts = min(resident // (rows * team), tiles, _MOST_PARTS)
     if parts >= 4:
         yield Candidate("cumsum in parts", partial(build, "cumsum in parts", ceil_div(tiles, parts)))
     yield Candidate("cumsum", partial(build, "cumsum", tiles), last_resort=parts >= 4 and tiles > 1024)
-
-
-class _Lists(NamedTuple):
-    """One level of a merge sort, as in topk.cuh."""
-
-    start: int
-    span: int
-    lists: Divisor
-    room: Divisor
 
 
 def topk(task: Task) -> Iterator[Candidate]:
@@ -91,14 +97,25 @@ def topk(task: Task) -> Iterator[Candidate]:
         return x.fresh((entries, 1 + wide), dtypes.int64)
 
     def kernel(
-        file: str, workspace: Spec, params: Sequence[Any], grid: int, threads: int = THREADS, **more: Constant
+        file: str, workspace: Spec, params: Params, grid: int, threads: int = THREADS, **more: Constant
     ) -> Plan:
-        return KernelPlan(
+        return kernel_plan(
             task.context,
             file,
-            [*task.problem.operands, workspace],
             constants={"T": x.dtype, "OUTER": len(outer), "WIDE": wide, **more},
-            params=[[rows, length, op.k, op.largest, divisors(outer), strides], params],
+            params={
+                "rows": {
+                    **named(task.problem.operands, "x values indices"),
+                    "workspace": temporary(workspace),
+                    "count": rows,
+                    "length": length,
+                    "k": op.k,
+                    "largest": op.largest,
+                    "outer": outer,
+                    "strides": strides,
+                },
+                **params,
+            },
             grid=grid,
             threads=threads,
         )
@@ -116,20 +133,27 @@ def topk(task: Task) -> Iterator[Candidate]:
         even, odd = max(sizes[::2], default=0), max(sizes[1::2], default=0)
         workspace = room_for(even + odd)
         levels = [
-            _Lists(even * (level % 2), min(span, length), *divisors(shape))
-            for level, (span, shape) in enumerate(zip(spans, shapes, strict=True))
+            {"start": even * (level % 2), "span": min(span, length), "count": lists, "room": room}
+            for level, (span, (lists, room)) in enumerate(zip(spans, shapes, strict=True))
         ]
         kernels = [
-            kernel("topk_tiles", workspace, levels[0], rows * shapes[0][0], threads, HELD=held, SIFT=sift)
+            kernel(
+                "topk_tiles", workspace, {"to": levels[0]}, rows * shapes[0][0], threads, HELD=held, SIFT=sift
+            )
         ]
         for source, target, size in zip(levels, levels[1:], sizes, strict=False):
-            params = [source, target, Divisor(group), 1 << source.room.value.bit_length() - 1]
-            kernels.append(kernel("topk_merge", workspace, params, ceil_div(size, THREADS)))
-        return Launches("topk by sorting", kernels, [workspace.nbytes])
+            merge: Params = {
+                "from": source,
+                "to": target,
+                "group": group,
+                "first_step": 1 << source["room"].bit_length() - 1,
+            }
+            kernels.append(kernel("topk_merge", workspace, {"p": merge}, ceil_div(size, THREADS)))
+        return concatenate("topk by sorting", kernels, workspace.nbytes)
 
     def by_counting() -> Plan:
-        ranks = kernel("topk_ranks", room_for(0), [Divisor(length)], ceil_div(x.numel, THREADS))
-        return Launches("topk by counting", [ranks], [0])
+        ranks = kernel("topk_ranks", room_for(0), {"length": length}, ceil_div(x.numel, THREADS))
+        return concatenate("topk by counting", [ranks])
 
     if length > _SHORT_ROW:
         yield Candidate("topk by sorting", by_sorting)
@@ -138,15 +162,18 @@ def topk(task: Task) -> Iterator[Candidate]:
 
 def draw(task: Task) -> Iterator[Candidate]:
     weights, _, _, out = operands = task.problem.operands
-    strides = [(0, *spec.strides)[-2:] for spec in operands]
+    names = "weights sums uniform out"
+    strides = {name: (0, *view.spec.strides)[-2:] for name, view in named(operands, names).items()}
     yield Candidate(
         "draw",
-        lambda: KernelPlan(
+        lambda: kernel_plan(
             task.context,
             "draw",
-            operands,
             constants={"T": weights.dtype},
-            params=[[out.numel, weights.shape[-1], Divisor(out.shape[-1]), strides]],
+            params={
+                **named(operands, names),
+                "p": {"count": out.numel, "length": weights.shape[-1], "samples": out.shape[-1], **strides},
+            },
             grid=ceil_div(out.numel, THREADS),
         ),
     )

@@ -7,6 +7,7 @@ from functools import partial
 
 from cobia.core.backend import Problem
 from cobia.cuda.ops.rows import Rows
+from cobia.cuda.plan.params import views
 from cobia.cuda.tuning.candidates import Candidate, Provider, Task, providers
 from cobia.ops.softmax import Softmax, SoftmaxBackward
 
@@ -21,7 +22,7 @@ def _(op: Softmax | SoftmaxBackward, problem: Problem) -> Sequence[Provider]:
 def softmax(task: Task) -> Iterator[Candidate]:
     op, inputs, _, _ = problem = task.problem
     assert isinstance(op, Softmax | SoftmaxBackward)
-    rows = Rows(task.context, problem.operands, op.dim)
+    rows = Rows(task.context, views(problem.operands), op.dim)
     choices = rows.teams((4, 2, 8) if task.thorough else (4,), _MOST_HELD // len(inputs))
     for teams in rows.with_shelves(choices, 1 if op.log else len(inputs)):
         yield Candidate(f"softmax {teams}", partial(rows.plan, "softmax", teams, {"LOG": op.log}))
