@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from typing import Any
 
 from cobia.core.arrays import Array, public
 from cobia.core.errors import ArgumentError
@@ -24,10 +25,10 @@ CUDNN_TENSOR_NCHW, CUDNN_TENSOR_NHWC = 0, 1
 
 @public
 def convolution_forward(
-    x: Array,
-    W: Array,
-    b: Array | None,
-    y: Array,
+    x: Array[Any],
+    W: Array[Any],
+    b: Array[Any] | None,
+    y: Array[Any],
     pad: Sequence[int],
     stride: Sequence[int],
     dilation: Sequence[int],
@@ -47,10 +48,10 @@ def convolution_forward(
 
 @public
 def convolution_backward_data(
-    W: Array,
-    x: Array,
-    b: Array | None,
-    y: Array,
+    W: Array[Any],
+    x: Array[Any],
+    b: Array[Any] | None,
+    y: Array[Any],
     pad: Sequence[int],
     stride: Sequence[int],
     dilation: Sequence[int],
@@ -74,9 +75,9 @@ def convolution_backward_data(
 
 @public
 def convolution_backward_filter(
-    x: Array,
-    gy: Array,
-    gW: Array,
+    x: Array[Any],
+    gy: Array[Any],
+    gW: Array[Any],
     pad: Sequence[int],
     stride: Sequence[int],
     dilation: Sequence[int],

@@ -3,23 +3,22 @@
 from __future__ import annotations
 
 import functools
-import sys
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any, Self, TypeAlias, TypeVar, cast
+from typing import Any, Self, TypeVar, cast
 
 import numpy as np
 
 from cobia.core import dispatch, shortcuts
 from cobia.core.adapter import ADAPTERS, NATIVE, Adapter, Lender, NeedsGradientError, adapter_for
+from cobia.core.array_types import Array, Operand, RawArray, T
 from cobia.core.backend import backend_for
 from cobia.core.device import Device
 from cobia.core.errors import ArgumentTypeError, Error
 from cobia.core.options import call_with, state
+from cobia.core.signature import ArrayParameter, array_parameters, returns_arrays
 from cobia.core.tensor import Tensor
 
-# `public` reads these annotations to learn which parameters take arrays.
-Array: TypeAlias = Any
-Operand: TypeAlias = Any  # An array or a number.
+__all__ = ["Array", "Border", "Operand", "RawArray", "T", "as_number", "in_autograd", "public"]
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -90,7 +89,7 @@ class Border:
         if (lender := adapter.lender(device)) is not None:
             self._previous, self._lender = lender.begin(), lender
 
-    def leave(self, value: Any) -> Any:
+    def leave(self, value: Any) -> Tensor | Any:
         # Under a transform results stay tensors, or it would lose sight of them.
         if not isinstance(value, Tensor) or state.interceptor is not None:
             return value
@@ -112,18 +111,19 @@ def public(function: Function, name: str | None = None) -> Function:
     """Open a function on tensors to users: it takes any arrays, and its errors carry its name."""
     if name is not None:  # For functions that a factory makes.
         function.__name__ = function.__qualname__ = name
-    code = function.__code__
-    positional = code.co_varnames[: code.co_argcount]
-    annotations = {
-        name: annotation
-        for name, annotation in function.__annotations__.items()
-        if name != "return" and ("Array" in annotation or "Operand" in annotation)
-    }
-    # The types that each such parameter can be handed as they are.
-    ready = {name: _ready_types(annotation) for name, annotation in annotations.items()}
-    ready_at = [ready.get(name) for name in positional]
-    gives_arrays = function.__annotations__.get("return") not in ("Tensor", "None")
-    takes = [(name, positional.index(name) if name in positional else sys.maxsize) for name in annotations]
+    # The first call fills these in. Resolving every function's annotations would slow `import cobia`.
+    parameters: list[ArrayParameter] = []
+    native: dict[str, set[type | None]] = {}  # The types that each can be handed as they are.
+    native_at: list[set[type | None] | None] | None = None  # The same, by position.
+    gives_arrays = False
+
+    def resolve_and_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        nonlocal parameters, native, native_at, gives_arrays
+        parameters, gives_arrays = array_parameters(function), returns_arrays(function)
+        native = {each.name: each.native_types for each in parameters}
+        positional = {each.position: each.native_types for each in parameters if each.is_positional}
+        native_at = [*map(positional.get, range(max(positional, default=-1) + 1))]  # Last, for other threads.
+        return wrapper(*args, **kwargs)
 
     def call_across_border(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         adapter = ADAPTERS.get(type(args[0])) if args and state.interceptor is None else None
@@ -148,22 +148,27 @@ def public(function: Function, name: str | None = None) -> Function:
             return _leave(border, result)
 
     def call_inside(border: Border, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        for name, position in takes:
+        for parameter in parameters:
+            name, position = parameter.name, parameter.position
             if position < len(args):
-                args[position] = _convert(border, name, annotations[name], args[position])
+                args[position] = _convert(border, parameter, args[position])
             elif name in kwargs:
-                kwargs[name] = _convert(border, name, annotations[name], kwargs[name])
+                kwargs[name] = _convert(border, parameter, kwargs[name])
         return function(*args, **kwargs)
 
     @functools.wraps(function)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if native_at is None:
+            return resolve_and_call(args, kwargs)
         try:
             try:
-                for value, types in zip(args, ready_at):  # noqa: B905  A keyword would double its time.
+                for value, types in zip(args, native_at):  # noqa: B905  A keyword would double its time.
                     if types and type(value) not in types:
                         return call_across_border(args, kwargs)
+                if not kwargs:
+                    return function(*args)
                 for name in kwargs:
-                    if name in ready and type(kwargs[name]) not in ready[name]:
+                    if name in native and type(kwargs[name]) not in native[name]:
                         return call_across_border(args, kwargs)
                 return function(*args, **kwargs)
             except NeedsGradientError as error:
@@ -184,25 +189,16 @@ def _leave(border: Border, result: Any) -> Any:
     return getattr(result, "_make", tuple)(map(border.leave, result))  # A named tuple keeps its names.
 
 
-def _ready_types(annotation: str) -> set[type | None]:
-    if annotation.startswith("Sequence"):
-        return {None}  # No value's type: sequences always take the long way.
-    types: set[type | None] = {Tensor}
-    if "Operand" in annotation:
-        types |= {bool, int, float}
-    if "None" in annotation:
-        types.add(type(None))
-    return types
-
-
-def _convert(border: Border, name: str, annotation: str, value: Any) -> Any:
-    if annotation.startswith("Sequence"):
+def _convert(border: Border, parameter: ArrayParameter, value: Any) -> Any:
+    if parameter.is_sequence:
         if not isinstance(value, list | tuple):
-            raise ArgumentTypeError(f"{name} must be a list or tuple of arrays, got {type(value).__name__}")
-        return [_convert(border, f"each of {name}", "Array", item) for item in value]
-    if (tensor := border.enter(value)) is not None or (value is None and "None" in annotation):
+            raise ArgumentTypeError(
+                f"{parameter.name} must be a list or tuple of arrays, got {type(value).__name__}"
+            )
+        return [border.require(f"each of {parameter.name}", item) for item in value]
+    if (tensor := border.enter(value)) is not None or (value is None and parameter.takes_none):
         return tensor
-    if "Operand" in annotation and (number := as_number(value)) is not None:
+    if parameter.takes_number and (number := as_number(value)) is not None:
         return number
-    expected = "an array or a number" if "Operand" in annotation else "an array"
-    raise ArgumentTypeError(f"{name} must be {expected}, got {type(value).__name__}")
+    expected = "an array or a number" if parameter.takes_number else "an array"
+    raise ArgumentTypeError(f"{parameter.name} must be {expected}, got {type(value).__name__}")

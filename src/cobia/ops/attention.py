@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from cobia.core import dispatch, dtypes
 from cobia.core.arguments import as_float, as_int
-from cobia.core.arrays import Array, public
+from cobia.core.arrays import Array, T, public
 from cobia.core.errors import ArgumentError, ArgumentTypeError, TraceError
 from cobia.core.layout import Shape, Spec, broadcast_shapes, broadcasts_to
 from cobia.core.op import Gradients, Op, require_floating, require_indices
@@ -173,8 +173,7 @@ def _sum_heads(gradient: Tensor, operand: Tensor) -> Tensor:
     heads = _heads(operand.spec)
     if heads in (1, _heads(gradient.spec)):
         return gradient
-    summed: Tensor = reduce.sum(gradient.reshape(heads, gradient.shape[0] // heads, *gradient.shape[-2:]), 1)
-    return summed
+    return reduce.sum(gradient.reshape(heads, gradient.shape[0] // heads, *gradient.shape[-2:]), 1)
 
 
 def _check_mask(mask: Spec, q: Spec, scores: Shape) -> None:
@@ -195,10 +194,10 @@ def _check_lengths(lengths: Spec, batch: Shape) -> None:
 
 @public
 def scaled_dot_product_attention(
-    query: Array,
-    key: Array,
-    value: Array,
-    attn_mask: Array | None = None,
+    query: Array[T],
+    key: Array[T],
+    value: Array[T],
+    attn_mask: Array[T] | None = None,
     dropout_p: float = 0.0,
     is_causal: bool = False,
     *,
@@ -206,9 +205,9 @@ def scaled_dot_product_attention(
     enable_gqa: bool = False,
     causal_corner: str = "top_left",
     window: int | None = None,
-    key_lengths: Array | None = None,
-    out: Array | None = None,
-) -> Array:
+    key_lengths: Array[T] | None = None,
+    out: Array[T] | None = None,
+) -> T:
     """`softmax(scale * query @ key.mT + attn_mask) @ value`. A query that may see no key gives 0.
 
     causal_corner: "top_left" aligns the first query with the first key, "bottom_right" the last query

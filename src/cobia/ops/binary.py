@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
+from typing import TYPE_CHECKING, Protocol
 
 from cobia.core import dtypes
-from cobia.core.arrays import Array, Operand, as_number, public
+from cobia.core.arrays import Array, Operand, T, as_number, public
 from cobia.core.dtypes import Kind
 from cobia.core.errors import ArgumentError, ArgumentTypeError
 from cobia.core.tensor import Tensor
@@ -45,7 +46,7 @@ _CHEAP_POWERS: dict[Number, Formula] = {
 
 
 @public
-def add(input: Operand, other: Operand, *, alpha: float = 1, out: Array | None = None) -> Array:
+def add(input: Operand[T], other: Operand[T], *, alpha: float = 1, out: Array[T] | None = None) -> T:
     """`input + alpha * other`."""
     if isinstance(alpha, int | float) and alpha == 1:
         return _ADD(input, other, out=out)
@@ -53,7 +54,7 @@ def add(input: Operand, other: Operand, *, alpha: float = 1, out: Array | None =
 
 
 @public
-def sub(input: Operand, other: Operand, *, alpha: float = 1, out: Array | None = None) -> Array:
+def sub(input: Operand[T], other: Operand[T], *, alpha: float = 1, out: Array[T] | None = None) -> T:
     """`input - alpha * other`."""
     if isinstance(alpha, int | float) and alpha == 1:
         return _SUB(input, other, out=out)
@@ -61,13 +62,15 @@ def sub(input: Operand, other: Operand, *, alpha: float = 1, out: Array | None =
 
 
 @public
-def mul(input: Operand, other: Operand, *, out: Array | None = None) -> Array:
+def mul(input: Operand[T], other: Operand[T], *, out: Array[T] | None = None) -> T:
     """`input * other`."""
     return _MUL(input, other, out=out)
 
 
 @public
-def div(input: Operand, other: Operand, *, rounding_mode: None = None, out: Array | None = None) -> Array:
+def div(
+    input: Operand[T], other: Operand[T], *, rounding_mode: None = None, out: Array[T] | None = None
+) -> T:
     """`input / other`. Integers give float32."""
     if rounding_mode is not None:
         raise ArgumentError(f"only true division is supported, not rounding_mode={rounding_mode!r}")
@@ -75,7 +78,7 @@ def div(input: Operand, other: Operand, *, rounding_mode: None = None, out: Arra
 
 
 @public
-def pow(input: Operand, exponent: Operand, *, out: Array | None = None) -> Array:
+def pow(input: Operand[T], exponent: Operand[T], *, out: Array[T] | None = None) -> T:
     """`input ** exponent`."""
     if isinstance(exponent, Tensor):
         return _POW(input, exponent, out=out)
@@ -87,21 +90,25 @@ def pow(input: Operand, exponent: Operand, *, out: Array | None = None) -> Array
 
 
 @public
-def maximum(input: Operand, other: Operand, *, out: Array | None = None) -> Array:
+def maximum(input: Operand[T], other: Operand[T], *, out: Array[T] | None = None) -> T:
     """The greater of each pair, or NaN if either is one."""
     return _MAXIMUM(input, other, out=out)
 
 
 @public
-def minimum(input: Operand, other: Operand, *, out: Array | None = None) -> Array:
+def minimum(input: Operand[T], other: Operand[T], *, out: Array[T] | None = None) -> T:
     """The lesser of each pair, or NaN if either is one."""
     return _MINIMUM(input, other, out=out)
 
 
 @public
 def clamp(
-    input: Array, min: Operand | None = None, max: Operand | None = None, *, out: Array | None = None
-) -> Array:
+    input: Array[T],
+    min: Operand[T] | None = None,
+    max: Operand[T] | None = None,
+    *,
+    out: Array[T] | None = None,
+) -> T:
     """`input`, raised to `min` and then lowered to `max`. Either may be left out."""
     if min is None:
         if max is None:
@@ -111,27 +118,33 @@ def clamp(
 
 
 @public
-def bitwise_and(input: Operand, other: Operand, *, out: Array | None = None) -> Array:
+def bitwise_and(input: Operand[T], other: Operand[T], *, out: Array[T] | None = None) -> T:
     """`input & other`."""
     return _AND(input, other, out=out)
 
 
 @public
-def bitwise_or(input: Operand, other: Operand, *, out: Array | None = None) -> Array:
+def bitwise_or(input: Operand[T], other: Operand[T], *, out: Array[T] | None = None) -> T:
     """`input | other`."""
     return _OR(input, other, out=out)
 
 
 @public
-def where(condition: Array, input: Operand, other: Operand, *, out: Array | None = None) -> Array:
+def where(condition: Array[T], input: Operand[T], other: Operand[T], *, out: Array[T] | None = None) -> T:
     """`input` where `condition` holds, and `other` elsewhere."""
     return _WHERE(condition, input, other, out=out)
 
 
-def _comparison(name: str, symbol: str, body: Callable[[Value, Value], Value]) -> Callable[..., Array]:
+if TYPE_CHECKING:  # Types for what the factories below make. mypy holds the two to each other.
+
+    class Comparison(Protocol):
+        def __call__(self, input: Array[T], other: Operand[T], *, out: Array[T] | None = None) -> T: ...
+
+
+def _comparison(name: str, symbol: str, body: Callable[[Value, Value], Value]) -> Comparison:
     formula = Formula(body, selects=True)
 
-    def compare(input: Array, other: Operand, *, out: Array | None = None) -> Array:
+    def compare(input: Array[T], other: Operand[T], *, out: Array[T] | None = None) -> T:
         if (
             type(other) is int
             and input.dtype.kind is Kind.INTEGER

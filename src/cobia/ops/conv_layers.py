@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import lru_cache
 from operator import sub
-from typing import Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from cobia.core import dispatch
 from cobia.core.arguments import as_int, as_ints, per_dim
-from cobia.core.arrays import Array, public
+from cobia.core.arrays import Array, T, public
 from cobia.core.errors import ArgumentError
 from cobia.core.layout import Shape, Spec
 from cobia.core.op import FrontendOp, Lowered, require_floating
@@ -158,18 +158,50 @@ def _apply(
     return dispatch.apply(layer, input, weight, bias, out=out)
 
 
-def _conv(rank: int) -> Any:
+if TYPE_CHECKING:  # Types for what the factories below make. mypy holds the two to each other.
+
+    class ConvFunction(Protocol):
+        def __call__(
+            self,
+            input: Array[T],
+            weight: Array[T],
+            bias: Array[T] | None = None,
+            stride: Ints = 1,
+            padding: Ints | str = 0,
+            dilation: Ints = 1,
+            groups: int = 1,
+            *,
+            out: Array[T] | None = None,
+        ) -> T: ...
+
+    class ConvTransposeFunction(Protocol):
+        def __call__(
+            self,
+            input: Array[T],
+            weight: Array[T],
+            bias: Array[T] | None = None,
+            stride: Ints = 1,
+            padding: Ints = 0,
+            output_padding: Ints = 0,
+            groups: int = 1,
+            dilation: Ints = 1,
+            *,
+            out: Array[T] | None = None,
+        ) -> T: ...
+
+
+def _conv(rank: int) -> ConvFunction:
     def conv(
-        input: Array,
-        weight: Array,
-        bias: Array | None = None,
+        input: Array[T],
+        weight: Array[T],
+        bias: Array[T] | None = None,
         stride: Ints = 1,
         padding: Ints | str = 0,
         dilation: Ints = 1,
         groups: int = 1,
         *,
-        out: Array | None = None,
-    ) -> Array:
+        out: Array[T] | None = None,
+    ) -> T:
         """Convolve `input` (N, C, ...) with `weight` (K, C / groups, ...), as PyTorch does.
 
         The result is channels-last if the input is.
@@ -183,19 +215,19 @@ def _conv(rank: int) -> Any:
     return public(conv, f"conv{rank}d")
 
 
-def _conv_transpose(rank: int) -> Any:
+def _conv_transpose(rank: int) -> ConvTransposeFunction:
     def conv_transpose(
-        input: Array,
-        weight: Array,
-        bias: Array | None = None,
+        input: Array[T],
+        weight: Array[T],
+        bias: Array[T] | None = None,
         stride: Ints = 1,
         padding: Ints = 0,
         output_padding: Ints = 0,
         groups: int = 1,
         dilation: Ints = 1,
         *,
-        out: Array | None = None,
-    ) -> Array:
+        out: Array[T] | None = None,
+    ) -> T:
         """The transposed convolution of `input` (N, C, ...) with `weight` (C, K / groups, ...).
 
         The result is channels-last if the input is.
@@ -219,8 +251,8 @@ def _geometry_for(weight: Shape, transposed: bool, *arguments: Any) -> Geometry:
 
 @public
 def conv_backward_data(
-    grad_output: Array,
-    weight: Array,
+    grad_output: Array[T],
+    weight: Array[T],
     input_shape: Ints,
     stride: Ints = 1,
     padding: Ints | str = 0,
@@ -228,8 +260,8 @@ def conv_backward_data(
     groups: int = 1,
     *,
     transposed: bool = False,
-    out: Array | None = None,
-) -> Array:
+    out: Array[T] | None = None,
+) -> T:
     """The gradient of a convolution by its input, with no forward pass. `weight` sets the dimensions.
 
     With `transposed` it is that of a transposed convolution, whose output padding follows from the shapes.
@@ -243,8 +275,8 @@ def conv_backward_data(
 
 @public
 def conv_backward_filter(
-    grad_output: Array,
-    input: Array,
+    grad_output: Array[T],
+    input: Array[T],
     weight_shape: Ints,
     stride: Ints = 1,
     padding: Ints | str = 0,
@@ -252,8 +284,8 @@ def conv_backward_filter(
     groups: int = 1,
     *,
     transposed: bool = False,
-    out: Array | None = None,
-) -> Array:
+    out: Array[T] | None = None,
+) -> T:
     """The gradient of a convolution by its weight, with no forward pass. See `conv_backward_data`."""
     shape = as_ints(weight_shape, "weight_shape")
     geometry = _geometry_for(shape, transposed, stride, padding, dilation, groups)
@@ -265,7 +297,7 @@ def conv_backward_filter(
 
 
 @public
-def conv_backward_bias(grad_output: Array, *, batched: bool = True, out: Array | None = None) -> Array:
+def conv_backward_bias(grad_output: Array[T], *, batched: bool = True, out: Array[T] | None = None) -> T:
     """The gradient of any convolution by its bias: the sum of each channel of `grad_output`."""
     channel = int(bool(batched))
     require_floating(grad_output=grad_output.spec)

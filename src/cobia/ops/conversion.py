@@ -135,7 +135,7 @@ def _transfer(tensor: Tensor, device: Device) -> Tensor:
 
 
 @public
-def copy_(destination: Array, src: Operand) -> None:
+def copy_(destination: Array[Any], src: Operand[Any]) -> None:
     if not isinstance(src, Tensor):
         spec = destination.spec
         dispatch.write(Fill(spell(src), spec.fresh(order=spec.order)), [], destination)

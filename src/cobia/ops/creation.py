@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from cobia.core import dispatch, dtypes
 from cobia.core.arguments import as_ints
-from cobia.core.arrays import Array, Border, as_number, public
+from cobia.core.arrays import Array, Border, RawArray, T, as_number, public
 from cobia.core.device import CPU, as_device
 from cobia.core.dtypes import DEFAULT_OF_KIND, DType, as_dtype, kind_of
 from cobia.core.errors import ArgumentError, ArgumentTypeError
@@ -75,7 +75,7 @@ def _layout(size: Any, default: DType, dtype: Any, device: Any, out: Tensor | No
     return dense(shape, dtype, device)
 
 
-def _make_like(make: Maker, input: Any, dtype: Any, device: Any, out: Tensor | None) -> Any:
+def _make_like(make: Maker, input: object, dtype: Any, device: Any, out: Tensor | None) -> Tensor | Any:
     # Not the border of `public`, which would bring a result back from another device.
     with Border(lasting=False) as border:
         model = border.require("input", input)
@@ -84,13 +84,26 @@ def _make_like(make: Maker, input: Any, dtype: Any, device: Any, out: Tensor | N
         return border.leave(result) if out is None and result.device is model.device else result
 
 
-def factories(name: str, content: str, make: Maker) -> Sequence[Callable[..., Array]]:
+if TYPE_CHECKING:  # Types for what the factories below make. mypy holds the two to each other.
+
+    class OfSize(Protocol):
+        def __call__(
+            self, *size: Any, dtype: Any = None, device: Any = None, out: Array[T] | None = None
+        ) -> T: ...
+
+    class Like(Protocol):
+        def __call__(
+            self, input: RawArray[T], *, dtype: Any = None, device: Any = None, out: Array[T] | None = None
+        ) -> T: ...
+
+
+def factories(name: str, content: str, make: Maker) -> tuple[OfSize, Like]:
     """The public function `name`, and its `_like` form."""
 
-    def of_size(*size: Any, dtype: Any = None, device: Any = None, out: Array | None = None) -> Array:
+    def of_size(*size: Any, dtype: Any = None, device: Any = None, out: Array[T] | None = None) -> T:
         return make(_layout(size[0] if len(size) == 1 else size, dtypes.float32, dtype, device, out), out)
 
-    def like(input: Any, *, dtype: Any = None, device: Any = None, out: Array | None = None) -> Array:
+    def like(input: RawArray[T], *, dtype: Any = None, device: Any = None, out: Array[T] | None = None) -> T:
         return _make_like(make, input, dtype, device, out)
 
     of_size.__doc__ = f"A tensor of {content}: by default float32, on the CPU."
@@ -105,8 +118,13 @@ ones, ones_like = factories("ones", "ones", _filling(1))
 
 @public
 def full(
-    size: Sequence[int], fill_value: float, *, dtype: Any = None, device: Any = None, out: Array | None = None
-) -> Array:
+    size: Sequence[int],
+    fill_value: float,
+    *,
+    dtype: Any = None,
+    device: Any = None,
+    out: Array[T] | None = None,
+) -> T:
     """A tensor of `fill_value`: by default bool, int64 or float32, as that is."""
     value = number_of(fill_value, "fill_value")
     return _filling(value)(_layout(size, DEFAULT_OF_KIND[kind_of(value)], dtype, device, out), out)
@@ -114,8 +132,13 @@ def full(
 
 @public
 def full_like(
-    input: Any, fill_value: float, *, dtype: Any = None, device: Any = None, out: Array | None = None
-) -> Array:
+    input: RawArray[T],
+    fill_value: float,
+    *,
+    dtype: Any = None,
+    device: Any = None,
+    out: Array[T] | None = None,
+) -> T:
     """An array of `fill_value`, with the shape, layout, dtype and device of `input`."""
     return _make_like(_filling(number_of(fill_value, "fill_value")), input, dtype, device, out)
 
@@ -128,8 +151,8 @@ def arange(
     *,
     dtype: Any = None,
     device: Any = None,
-    out: Array | None = None,
-) -> Array:
+    out: Array[T] | None = None,
+) -> T:
     """From `start` up to but without `end`. A lone number is the end. Integers give int64, others float32."""
     if end is None:
         start, end = 0, start

@@ -13,7 +13,7 @@ from typing import Any
 from cobia.core import dispatch, dtypes
 from cobia.core.adapter import as_tensor
 from cobia.core.arguments import as_int, as_ints
-from cobia.core.arrays import Array, public
+from cobia.core.arrays import Array, T, public
 from cobia.core.device import CPU
 from cobia.core.errors import ArgumentError
 from cobia.core.layout import Spec
@@ -100,16 +100,16 @@ class CtcBackward(Op):
 
 @public
 def ctc_loss(
-    log_probs: Array,
-    targets: Array,
+    log_probs: Array[T],
+    targets: Array[T],
     input_lengths: Any,
     target_lengths: Any,
     blank: int = 0,
     reduction: str = "mean",
     zero_infinity: bool = False,
     *,
-    out: Array | None = None,
-) -> Array:
+    out: Array[T] | None = None,
+) -> T:
     """The negative log-likelihood of `targets` over all alignments with `log_probs`, (T, N, C) or (T, C).
 
     `targets` is padded to (N, S), or has them end to end. The lengths are integers or arrays.

@@ -8,7 +8,7 @@ from typing import ClassVar
 
 from cobia.core import dispatch
 from cobia.core.arguments import as_float
-from cobia.core.arrays import Array, public
+from cobia.core.arrays import Array, T, public
 from cobia.core.errors import ArgumentError
 from cobia.core.layout import Spec
 from cobia.core.op import Gradients, Op, require_floating
@@ -54,8 +54,13 @@ class Dropout(Op):
 
 @public
 def dropout(
-    input: Array, p: float = 0.5, training: bool = True, inplace: bool = False, *, out: Array | None = None
-) -> Array:
+    input: Array[T],
+    p: float = 0.5,
+    training: bool = True,
+    inplace: bool = False,
+    *,
+    out: Array[T] | None = None,
+) -> T:
     """Zero each element with probability `p`, and scale the rest by `1 / (1 - p)`."""
     p = as_float(p, "p")
     if not 0 <= p <= 1:

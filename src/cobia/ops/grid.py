@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from cobia.core import dispatch
 from cobia.core.arguments import as_ints
-from cobia.core.arrays import Array, public
+from cobia.core.arrays import Array, T, public
 from cobia.core.errors import ArgumentError, ArgumentTypeError
 from cobia.core.layout import Shape, Spec, image_order
 from cobia.core.op import Gradients, Op, require_floating
@@ -93,14 +93,14 @@ class GridSampleBackwardGrid(Op):
 
 @public
 def grid_sample(
-    input: Array,
-    grid: Array,
+    input: Array[T],
+    grid: Array[T],
     mode: str = "bilinear",
     padding_mode: str = "zeros",
     align_corners: bool | None = None,
     *,
-    out: Array | None = None,
-) -> Array:
+    out: Array[T] | None = None,
+) -> T:
     """The values of `input` at the (x, y) or (x, y, z) of `grid`, where -1 and 1 are its two sides."""
     for name, value, choices in (("mode", mode, tuple(TAPS)), ("padding_mode", padding_mode, PADDINGS)):
         if not isinstance(value, str) or value not in choices:
@@ -110,8 +110,8 @@ def grid_sample(
 
 @public
 def affine_grid(
-    theta: Array, size: Sequence[int], align_corners: bool | None = None, *, out: Array | None = None
-) -> Array:
+    theta: Array[T], size: Sequence[int], align_corners: bool | None = None, *, out: Array[T] | None = None
+) -> T:
     """The grid on which `grid_sample` gives images of `size`, each moved by its matrix in `theta`."""
     require_floating(theta=theta.spec)
     shape = as_ints(size, "size")

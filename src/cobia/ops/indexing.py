@@ -8,7 +8,7 @@ from typing import Any
 
 from cobia.core import dispatch, indexing
 from cobia.core.arguments import as_dim, as_int
-from cobia.core.arrays import Array, Operand, public
+from cobia.core.arrays import Array, Operand, T, public
 from cobia.core.errors import ArgumentError, ArgumentTypeError, OutOfRangeError
 from cobia.core.layout import Shape, Spec, broadcast_shapes
 from cobia.core.op import FrontendOp, Lowered, require_same_dtype
@@ -155,7 +155,7 @@ def _refuse(**options: Any) -> None:
 
 
 @public
-def index_select(input: Array, dim: int, index: Array, *, out: Array | None = None) -> Array:
+def index_select(input: Array[T], dim: int, index: Array[T], *, out: Array[T] | None = None) -> T:
     """The slices of `input` along `dim` that the vector `index` names."""
     dim, index = as_dim(dim, input.ndim), _vector(index)
     if input.ndim:
@@ -167,16 +167,16 @@ def index_select(input: Array, dim: int, index: Array, *, out: Array | None = No
 
 @public
 def embedding(
-    input: Array,
-    weight: Array,
+    input: Array[T],
+    weight: Array[T],
     padding_idx: int | None = None,
     max_norm: float | None = None,
     norm_type: float = 2.0,
     scale_grad_by_freq: bool = False,
     sparse: bool = False,
     *,
-    out: Array | None = None,
-) -> Array:
+    out: Array[T] | None = None,
+) -> T:
     """The row of `weight` for each index in `input`. The row `padding_idx` gets no gradient."""
     _refuse(
         max_norm=max_norm is not None,
@@ -196,8 +196,8 @@ def embedding(
 
 @public
 def gather(
-    input: Array, dim: int, index: Array, *, sparse_grad: bool = False, out: Array | None = None
-) -> Array:
+    input: Array[T], dim: int, index: Array[T], *, sparse_grad: bool = False, out: Array[T] | None = None
+) -> T:
     """An element of `input` for each of `index`, which replaces its coordinate along `dim`."""
     _refuse(sparse_grad=sparse_grad)
     return dispatch.apply(GatherAlong(as_dim(dim, input.ndim)), input, index, out=out)
@@ -205,28 +205,30 @@ def gather(
 
 @public
 def scatter(
-    input: Array,
+    input: Array[T],
     dim: int,
-    index: Array,
-    src: Operand | None = None,
+    index: Array[T],
+    src: Operand[T] | None = None,
     *,
-    value: Operand | None = None,
+    value: Operand[T] | None = None,
     reduce: str | None = None,
-    out: Array | None = None,
-) -> Array:
+    out: Array[T] | None = None,
+) -> T:
     """`input` with `src`, an array or a number, where `gather` would read. `out=input` works in place."""
     _refuse(reduce=reduce is not None)
-    if (src is None) == (value is None):
+    source = value if src is None else src
+    if source is None or (src is not None and value is not None):
         raise ArgumentTypeError("give either src or value")
     dim = as_dim(dim, input.ndim)
-    source: Any = value if src is None else src
     if isinstance(source, Tensor):
         return dispatch.apply(ScatterAlong(dim), input, index, source, out=out)
     return dispatch.apply(ScatterAlong(dim, spell(source)), input, index, out=out)
 
 
 @public
-def index_copy(input: Array, dim: int, index: Array, source: Array, *, out: Array | None = None) -> Array:
+def index_copy(
+    input: Array[T], dim: int, index: Array[T], source: Array[T], *, out: Array[T] | None = None
+) -> T:
     """`input` with the slices of `source` where `index_select` would read. `out=input` works in place."""
     dim, index = as_dim(dim, input.ndim), _vector(index)
     if input.ndim:

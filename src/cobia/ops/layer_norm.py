@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from math import prod
-from typing import Any
+from typing import Any, Literal, overload
 
 from cobia.core import dispatch, dtypes
 from cobia.core.arguments import as_float, as_ints
-from cobia.core.arrays import Array, public
+from cobia.core.arrays import Array, T, public
 from cobia.core.errors import ArgumentError, ArgumentTypeError, TraceError
 from cobia.core.layout import Spec
 from cobia.core.op import Gradients, Op, present, require_floating, require_same_dtype
@@ -102,17 +102,41 @@ class RowNormBackward(Op):
         return x.fresh(order=x.order), *(x.fresh(x.shape[-1:], dtype) for dtype in wanted)
 
 
+@overload
+def layer_norm(
+    input: Array[T],
+    normalized_shape: Ints,
+    weight: Array[T] | None = None,
+    bias: Array[T] | None = None,
+    eps: float = 1e-5,
+    *,
+    remove_mean: bool = True,
+    return_stats: Literal[False] = False,
+    out: Array[T] | None = None,
+) -> T: ...
+@overload
+def layer_norm(
+    input: Array[T],
+    normalized_shape: Ints,
+    weight: Array[T] | None = None,
+    bias: Array[T] | None = None,
+    eps: float = 1e-5,
+    *,
+    remove_mean: bool = True,
+    return_stats: bool,
+    out: Array[T] | None = None,
+) -> Any: ...
 @public
 def layer_norm(
-    input: Array,
+    input: Array[Any],
     normalized_shape: Ints,
-    weight: Array | None = None,
-    bias: Array | None = None,
+    weight: Array[Any] | None = None,
+    bias: Array[Any] | None = None,
     eps: float = 1e-5,
     *,
     remove_mean: bool = True,
     return_stats: bool = False,
-    out: Array | None = None,
+    out: Array[Any] | None = None,
 ) -> Any:
     """Normalise over the last dimensions. With 16-bit input the parameters may be float32.
 
@@ -125,18 +149,18 @@ def layer_norm(
 
 @public
 def rms_norm(
-    input: Array,
+    input: Array[T],
     normalized_shape: Ints,
-    weight: Array | None = None,
+    weight: Array[T] | None = None,
     eps: float | None = None,
     *,
-    out: Array | None = None,
-) -> Array:
+    out: Array[T] | None = None,
+) -> T:
     """Divide by the root mean square over the last dimensions. `eps` is by default the accumulator's."""
     eps = _EPSILON.get(input.dtype.accumulator, 0) if eps is None else as_float(eps, "eps")
-    return _normalize(
-        RowNorm(eps, False, False, weight is not None, False), input, normalized_shape, weight, None, out
-    )
+    op = RowNorm(eps, False, False, weight is not None, False)
+    y: Tensor = _normalize(op, input, normalized_shape, weight, None, out)
+    return y
 
 
 def _normalize(

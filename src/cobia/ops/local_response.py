@@ -8,7 +8,7 @@ from typing import ClassVar
 
 from cobia.core import dispatch
 from cobia.core.arguments import as_float, as_int
-from cobia.core.arrays import Array, public
+from cobia.core.arrays import Array, T, public
 from cobia.core.errors import ArgumentError
 from cobia.core.layout import Spec
 from cobia.core.op import Gradients, Op, require_floating
@@ -61,14 +61,14 @@ class LocalResponseBackward(Op):
 
 @public
 def local_response_norm(
-    input: Array,
+    input: Array[T],
     size: int,
     alpha: float = 1e-4,
     beta: float = 0.75,
     k: float = 1.0,
     *,
-    out: Array | None = None,
-) -> Array:
+    out: Array[T] | None = None,
+) -> T:
     """Divide by `(k + alpha * mean(input ** 2)) ** beta`, with the mean over `size` neighbouring channels."""
     numbers = as_float(alpha, "alpha"), as_float(beta, "beta"), as_float(k, "k")
     return dispatch.apply(LocalResponse(as_int(size, "size"), *numbers), input, out=out)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from cobia.core import dispatch, dtypes
 from cobia.core.arguments import as_float, as_int
-from cobia.core.arrays import Array, public
+from cobia.core.arrays import Array, T, public
 from cobia.core.dtypes import DType, Kind
 from cobia.core.errors import ArgumentError, ArgumentTypeError
 from cobia.core.op import require_floating
@@ -28,17 +28,17 @@ def rounded(loss: Tensor, dtype: DType, out: Tensor | None) -> Tensor:
 
 @public
 def cross_entropy(
-    input: Array,
-    target: Array,
-    weight: Array | None = None,
+    input: Array[T],
+    target: Array[T],
+    weight: Array[T] | None = None,
     size_average: None = None,
     ignore_index: int = -100,
     reduce: None = None,
     reduction: str = "mean",
     label_smoothing: float = 0.0,
     *,
-    out: Array | None = None,
-) -> Array:
+    out: Array[T] | None = None,
+) -> T:
     """The negative log-likelihood of the classes `target`, from logits of shape (C,) or (N, C, ...)."""
     if size_average is not None or reduce is not None:
         raise ArgumentError("size_average and reduce are not supported; use reduction")

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from cobia.core import dispatch, dtypes
 from cobia.core.arguments import as_int
-from cobia.core.arrays import Array, Operand, public
+from cobia.core.arrays import Array, Operand, T, public
 from cobia.core.dtypes import DType, Kind
 from cobia.core.errors import ArgumentError, ArgumentTypeError
 from cobia.core.layout import Spec
@@ -90,7 +90,7 @@ def _fill_triangle(
 
 
 @public
-def masked_fill(input: Array, mask: Array, value: Operand, *, out: Array | None = None) -> Array:
+def masked_fill(input: Array[T], mask: Array[T], value: Operand[T], *, out: Array[T] | None = None) -> T:
     """`input`, but `value` where `mask` holds. That is a number, or an array with no dimensions."""
     if not isinstance(value, Tensor):
         return dispatch.apply(MaskedFill(spell(value)), input, mask, out=out)
@@ -100,21 +100,21 @@ def masked_fill(input: Array, mask: Array, value: Operand, *, out: Array | None 
 
 
 @public
-def tril(input: Array, diagonal: int = 0, *, out: Array | None = None) -> Array:
+def tril(input: Array[T], diagonal: int = 0, *, out: Array[T] | None = None) -> T:
     """Each matrix of `input`, with zeros where column > row + diagonal."""
     return _fill_triangle(input, as_int(diagonal, "diagonal"), 0, out, above=True)
 
 
 @public
-def triu(input: Array, diagonal: int = 0, *, out: Array | None = None) -> Array:
+def triu(input: Array[T], diagonal: int = 0, *, out: Array[T] | None = None) -> T:
     """Each matrix of `input`, with zeros where column < row + diagonal."""
     return _fill_triangle(input, as_int(diagonal, "diagonal"), 0, out, above=False)
 
 
 @public
 def causal_mask(
-    input: Array, offset: Operand = 0, value: float = -math.inf, *, out: Array | None = None
-) -> Array:
+    input: Array[T], offset: Operand[T] = 0, value: float = -math.inf, *, out: Array[T] | None = None
+) -> T:
     """Each matrix of `input`, with `value` where column > row + offset.
 
     `offset` is an integer, or an array of one integer or of one for each row of the batch.

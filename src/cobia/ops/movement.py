@@ -12,7 +12,7 @@ from typing import Any
 
 from cobia.core import dispatch
 from cobia.core.arguments import as_dim, as_dims, as_int, as_ints
-from cobia.core.arrays import Array, public
+from cobia.core.arrays import Array, T, public
 from cobia.core.dtypes import promote
 from cobia.core.errors import ArgumentError
 from cobia.core.layout import Spec, image_order
@@ -64,7 +64,7 @@ def _require_some(tensors: Sequence[Tensor]) -> None:
 
 
 @public
-def cat(tensors: Sequence[Array], dim: int = 0, *, out: Array | None = None) -> Array:
+def cat(tensors: Sequence[Array[T]], dim: int = 0, *, out: Array[T] | None = None) -> T:
     """The arrays one after another along `dim`, promoted to one dtype."""
     _require_some(tensors)
     dtype = reduce(promote, (tensor.dtype for tensor in tensors))
@@ -77,13 +77,14 @@ def cat(tensors: Sequence[Array], dim: int = 0, *, out: Array | None = None) -> 
         if (tensor.ndim, tensor.shape[:dim], tensor.shape[dim + 1 :]) != (first.ndim, before, after):
             raise ArgumentError(f"shapes {first.shape} and {tensor.shape} may differ only in dimension {dim}")
     sizes = [tensor.shape[dim] for tensor in tensors]
-    like = first.spec.fresh((*before, sum(sizes), *after), dtype, image_order(*(t.spec for t in tensors)))
+    shape = [sum(sizes) if at == dim else size for at, size in enumerate(first.shape)]
+    like = first.spec.fresh(shape, dtype, image_order(*(tensor.spec for tensor in tensors)))
     parts = [(_along(dim, piece), tensor) for piece, tensor in zip(_pieces(sizes), tensors, strict=True)]
     return assemble(like, parts, out)
 
 
 @public
-def stack(tensors: Sequence[Array], dim: int = 0, *, out: Array | None = None) -> Array:
+def stack(tensors: Sequence[Array[T]], dim: int = 0, *, out: Array[T] | None = None) -> T:
     """Arrays of one shape side by side along a new dimension, promoted to one dtype."""
     _require_some(tensors)
     for tensor in tensors:
@@ -93,7 +94,7 @@ def stack(tensors: Sequence[Array], dim: int = 0, *, out: Array | None = None) -
 
 
 @public
-def split(tensor: Array, split_size_or_sections: int | Sequence[int], dim: int = 0) -> tuple[Array, ...]:
+def split(tensor: Array[T], split_size_or_sections: int | Sequence[int], dim: int = 0) -> tuple[T, ...]:
     """Views along `dim`: of the given sizes, or all of one size but for a shorter last one."""
     dim = _dim_of(tensor, dim)
     length, sizes = tensor.shape[dim], as_ints(split_size_or_sections, "split_size_or_sections")
@@ -108,7 +109,7 @@ def split(tensor: Array, split_size_or_sections: int | Sequence[int], dim: int =
 
 
 @public
-def chunk(input: Array, chunks: int, dim: int = 0) -> tuple[Array, ...]:
+def chunk(input: Array[T], chunks: int, dim: int = 0) -> tuple[T, ...]:
     """At most `chunks` views along `dim`, all of one size but for a shorter last one."""
     if (chunks := as_int(chunks, "chunks")) < 1:
         raise ArgumentError(f"chunks must be at least 1, got {chunks}")
@@ -117,7 +118,7 @@ def chunk(input: Array, chunks: int, dim: int = 0) -> tuple[Array, ...]:
 
 
 @public
-def flip(input: Array, dims: Sequence[int], *, out: Array | None = None) -> Array:
+def flip(input: Array[T], dims: Sequence[int], *, out: Array[T] | None = None) -> T:
     """A copy of `input`, reversed along `dims`. For a view, slice with a step of -1."""
     dims = as_dims(dims, input.ndim)
     view = input[tuple(_REVERSED if dim in dims else _ALL for dim in range(input.ndim))]
@@ -126,13 +127,13 @@ def flip(input: Array, dims: Sequence[int], *, out: Array | None = None) -> Arra
 
 @public
 def pad(
-    input: Array,
+    input: Array[T],
     pad: Sequence[int],
     mode: str = "constant",
     value: float | None = None,
     *,
-    out: Array | None = None,
-) -> Array:
+    out: Array[T] | None = None,
+) -> T:
     """`input` with borders, which are "constant", or "reflect" or "replicate" its edges.
 
     `pad` has the widths before and after the last dimension, then the one before it, and so on. A negative

@@ -8,7 +8,7 @@ from typing import Any
 
 from cobia.core import dispatch, dtypes
 from cobia.core.arguments import as_int
-from cobia.core.arrays import Border, public
+from cobia.core.arrays import Border, RawArray, T, public
 from cobia.core.errors import ArgumentError, ArgumentTypeError
 from cobia.core.layout import Shape, inverse
 from cobia.core.op import require_floating, require_same_dtype
@@ -20,17 +20,17 @@ from cobia.ops.products import linear
 
 @public
 def multi_head_attention(
-    query: Any,
-    key: Any,
-    value: Any,
-    weights: Mapping[str, Any],
+    query: RawArray[T],
+    key: RawArray[T],
+    value: RawArray[T],
+    weights: Mapping[str, RawArray[Any]],
     num_heads: int,
     *,
-    attn_mask: Any = None,
-    key_padding_mask: Any = None,
+    attn_mask: RawArray[Any] | None = None,
+    key_padding_mask: RawArray[Any] | None = None,
     is_causal: bool = False,
     batch_first: bool = False,
-) -> Any:
+) -> T:
     """The output of a `torch.nn.MultiheadAttention` whose state dict is `weights`.
 
     attn_mask: `(L, S)` or `(N * num_heads, L, S)`. True hides a key, and a number is added to the score.
@@ -42,10 +42,10 @@ def multi_head_attention(
     masks = {"attn_mask": attn_mask, "key_padding_mask": key_padding_mask}
     with Border(lasting=False) as border:
         inputs = border.require_each({"query": query, "key": key, "value": value})
-        weights = border.require_each(weights)
-        masks = border.require_each({name: mask for name, mask in masks.items() if mask is not None})
+        parameters = border.require_each(weights)
+        given = border.require_each({name: mask for name, mask in masks.items() if mask is not None})
         alike = query is key is value
-        return border.leave(_attend(inputs, weights, masks, num_heads, is_causal, batch_first, alike))
+        return border.leave(_attend(inputs, parameters, given, num_heads, is_causal, batch_first, alike))
 
 
 def _attend(
@@ -56,7 +56,7 @@ def _attend(
     is_causal: bool,
     batch_first: bool,
     alike: bool,
-) -> Any:
+) -> Tensor:
     dispatch.require_one_device([x.spec for group in (inputs, weights, masks) for x in group.values()])
     require_floating(**{name: x.spec for name, x in inputs.items()})
     q, k, v = inputs.values()
@@ -142,5 +142,5 @@ def _joined(masks: Mapping[str, Tensor], scores: Shape, dtype: dtypes.DType) -> 
     added = [mask for mask in views if mask.dtype is not dtypes.bool]
     if not added:
         return ~(hiding[0] | hiding[1] if len(hiding) > 1 else hiding[0])
-    total: Tensor = added[0] + added[1] if len(added) > 1 else added[0]
+    total = added[0] + added[1] if len(added) > 1 else added[0]
     return where(hiding[0], -math.inf, total) if hiding else total

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from cobia.core import dispatch
 from cobia.core.arguments import as_float, as_int
-from cobia.core.arrays import Array, public
+from cobia.core.arrays import Array, T, public
 from cobia.core.errors import ArgumentError
 from cobia.core.layout import Spec
 from cobia.core.op import Lowered
@@ -68,17 +68,17 @@ class Blend(Pointwise):
 
 @public
 def batch_norm(
-    input: Array,
-    running_mean: Array | None,
-    running_var: Array | None,
-    weight: Array | None = None,
-    bias: Array | None = None,
+    input: Array[T],
+    running_mean: Array[T] | None,
+    running_var: Array[T] | None,
+    weight: Array[T] | None = None,
+    bias: Array[T] | None = None,
     training: bool = False,
     momentum: float = 0.1,
     eps: float = 1e-5,
     *,
-    out: Array | None = None,
-) -> Array:
+    out: Array[T] | None = None,
+) -> T:
     """Normalise each channel by its running statistics. With 16-bit input the parameters may be float32.
 
     training: use the batch's own statistics, and move the running ones, if any, towards them in place.
@@ -92,17 +92,17 @@ def batch_norm(
 
 @public
 def instance_norm(
-    input: Array,
-    running_mean: Array | None = None,
-    running_var: Array | None = None,
-    weight: Array | None = None,
-    bias: Array | None = None,
+    input: Array[T],
+    running_mean: Array[T] | None = None,
+    running_var: Array[T] | None = None,
+    weight: Array[T] | None = None,
+    bias: Array[T] | None = None,
     use_input_stats: bool = True,
     momentum: float = 0.1,
     eps: float = 1e-5,
     *,
-    out: Array | None = None,
-) -> Array:
+    out: Array[T] | None = None,
+) -> T:
     """Normalise each channel of each sample. Running statistics move towards the samples' average."""
     running = _given(running_mean=running_mean, running_var=running_var)
     affine = _given(weight=weight, bias=bias)
@@ -113,14 +113,14 @@ def instance_norm(
 
 @public
 def group_norm(
-    input: Array,
+    input: Array[T],
     num_groups: int,
-    weight: Array | None = None,
-    bias: Array | None = None,
+    weight: Array[T] | None = None,
+    bias: Array[T] | None = None,
     eps: float = 1e-5,
     *,
-    out: Array | None = None,
-) -> Array:
+    out: Array[T] | None = None,
+) -> T:
     """Normalise each sample in `num_groups` groups of neighbouring channels."""
     require_channels(input.shape)
     count, channels = as_int(num_groups, "num_groups"), input.shape[1]

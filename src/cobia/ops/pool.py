@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from math import prod
-from typing import Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Protocol, overload
 
 from cobia.core import dispatch, dtypes
 from cobia.core.arguments import as_int, per_dim
-from cobia.core.arrays import Array, public
+from cobia.core.arrays import Array, T, public
 from cobia.core.dtypes import DType
 from cobia.core.errors import ArgumentError
 from cobia.core.layout import Shape, Spec, image_order
@@ -217,9 +217,79 @@ def _max(windows: tuple[Window, ...], input: Tensor, indices: bool, out: Tensor 
     return tuple(dispatch.apply_all(MaxPool(windows, dtypes.int64), [input]))
 
 
-def _max_pool(rank: int) -> Any:
+if TYPE_CHECKING:  # Types for what the factories below make. mypy holds the two to each other.
+
+    class MaxPoolFunction(Protocol):
+        @overload
+        def __call__(
+            self,
+            input: Array[T],
+            kernel_size: Ints,
+            stride: Ints | None = None,
+            padding: Ints = 0,
+            dilation: Ints = 1,
+            ceil_mode: bool = False,
+            return_indices: Literal[False] = False,
+            *,
+            out: Array[T] | None = None,
+        ) -> T: ...
+        @overload
+        def __call__(
+            self,
+            input: Array[T],
+            kernel_size: Ints,
+            stride: Ints | None = None,
+            padding: Ints = 0,
+            dilation: Ints = 1,
+            ceil_mode: bool = False,
+            return_indices: bool = False,
+            *,
+            out: Array[T] | None = None,
+        ) -> Any: ...
+
+    class AvgPoolFunction(Protocol):
+        def __call__(
+            self,
+            input: Array[T],
+            kernel_size: Ints,
+            stride: Ints | None = None,
+            padding: Ints = 0,
+            ceil_mode: bool = False,
+            count_include_pad: bool = True,
+            divisor_override: int | None = None,
+            *,
+            out: Array[T] | None = None,
+        ) -> T: ...
+
+    class AdaptiveMaxPoolFunction(Protocol):
+        @overload
+        def __call__(
+            self,
+            input: Array[T],
+            output_size: int | Sequence[int | None],
+            return_indices: Literal[False] = False,
+            *,
+            out: Array[T] | None = None,
+        ) -> T: ...
+        @overload
+        def __call__(
+            self,
+            input: Array[T],
+            output_size: int | Sequence[int | None],
+            return_indices: bool = False,
+            *,
+            out: Array[T] | None = None,
+        ) -> Any: ...
+
+    class AdaptiveAvgPoolFunction(Protocol):
+        def __call__(
+            self, input: Array[T], output_size: int | Sequence[int | None], *, out: Array[T] | None = None
+        ) -> T: ...
+
+
+def _max_pool(rank: int) -> MaxPoolFunction:
     def max_pool(
-        input: Array,
+        input: Array[Any],
         kernel_size: Ints,
         stride: Ints | None = None,
         padding: Ints = 0,
@@ -227,7 +297,7 @@ def _max_pool(rank: int) -> Any:
         ceil_mode: bool = False,
         return_indices: bool = False,
         *,
-        out: Array | None = None,
+        out: Array[Any] | None = None,
     ) -> Any:
         """The greatest value in each window and, with `return_indices`, its place in the flattened image."""
         return _max(
@@ -237,9 +307,9 @@ def _max_pool(rank: int) -> Any:
     return public(max_pool, f"max_pool{rank}d")
 
 
-def _avg_pool(rank: int) -> Any:
+def _avg_pool(rank: int) -> AvgPoolFunction:
     def avg_pool(
-        input: Array,
+        input: Array[T],
         kernel_size: Ints,
         stride: Ints | None = None,
         padding: Ints = 0,
@@ -247,8 +317,8 @@ def _avg_pool(rank: int) -> Any:
         count_include_pad: bool = True,
         divisor_override: int | None = None,
         *,
-        out: Array | None = None,
-    ) -> Array:
+        out: Array[T] | None = None,
+    ) -> T:
         """The mean of each window."""
         windows = _sliding(rank, kernel_size, stride, padding, 1, ceil_mode)
         divisor = None if divisor_override is None else as_int(divisor_override, "divisor_override")
@@ -257,13 +327,13 @@ def _avg_pool(rank: int) -> Any:
     return public(avg_pool, f"avg_pool{rank}d")
 
 
-def _adaptive_max_pool(rank: int) -> Any:
+def _adaptive_max_pool(rank: int) -> AdaptiveMaxPoolFunction:
     def adaptive_max_pool(
-        input: Array,
+        input: Array[Any],
         output_size: int | Sequence[int | None],
         return_indices: bool = False,
         *,
-        out: Array | None = None,
+        out: Array[Any] | None = None,
     ) -> Any:
         """Max pooling with windows chosen to give `output_size`. None keeps a dimension as it is."""
         return _max(_adaptive(rank, input, output_size), input, return_indices, out)
@@ -271,10 +341,10 @@ def _adaptive_max_pool(rank: int) -> Any:
     return public(adaptive_max_pool, f"adaptive_max_pool{rank}d")
 
 
-def _adaptive_avg_pool(rank: int) -> Any:
+def _adaptive_avg_pool(rank: int) -> AdaptiveAvgPoolFunction:
     def adaptive_avg_pool(
-        input: Array, output_size: int | Sequence[int | None], *, out: Array | None = None
-    ) -> Array:
+        input: Array[T], output_size: int | Sequence[int | None], *, out: Array[T] | None = None
+    ) -> T:
         """Average pooling with windows chosen to give `output_size`. None keeps a dimension as it is."""
         return dispatch.apply(AvgPool(_adaptive(rank, input, output_size)), input, out=out)
 

@@ -8,7 +8,7 @@ from math import prod
 from typing import ClassVar
 
 from cobia.core import dispatch, dtypes
-from cobia.core.arrays import Array, public
+from cobia.core.arrays import Array, T, public
 from cobia.core.errors import ArgumentError, ArgumentTypeError
 from cobia.core.layout import Spec, broadcast_shapes
 from cobia.core.op import FrontendOp, Gradients, Lowered, Op, require_same_dtype
@@ -96,13 +96,15 @@ _PRODUCT, _LINEAR = Product(), Linear()
 
 
 @public
-def matmul(input: Array, other: Array, *, out: Array | None = None) -> Array:
+def matmul(input: Array[T], other: Array[T], *, out: Array[T] | None = None) -> T:
     """The matrix product, with NumPy's rules for vectors and batches."""
     return dispatch.apply(_PRODUCT, input, other, out=out)
 
 
 @public
-def linear(input: Array, weight: Array, bias: Array | None = None, *, out: Array | None = None) -> Array:
+def linear(
+    input: Array[T], weight: Array[T], bias: Array[T] | None = None, *, out: Array[T] | None = None
+) -> T:
     """`input @ weight.T + bias`."""
     if bias is None:
         return dispatch.apply(_LINEAR, input, weight, out=out)

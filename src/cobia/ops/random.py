@@ -124,7 +124,7 @@ def get_rng_state(device: Any = "cpu") -> Tensor:
 
 
 @public
-def set_rng_state(state: Array, device: Any = "cpu") -> None:
+def set_rng_state(state: Array[Any], device: Any = "cpu") -> None:
     """Go on from what `get_rng_state` gave, on that device or another, in compiled functions too."""
     _require_eager()
     saved = state.numpy().tobytes() if state.dtype is dtypes.uint8 and state.ndim == 1 else b""

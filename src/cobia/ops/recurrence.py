@@ -209,8 +209,7 @@ def calm_scale(layer: Layer) -> float:
 def _sum_of_outer_products(rows: Tensor, columns: Tensor) -> Tensor:
     """Over time and batch, for each direction."""
     rows, columns = (each.reshape(len(each) * each.shape[1], *each.shape[2:]) for each in (rows, columns))
-    product: Tensor = matmul(rows.permute(1, 2, 0), columns.permute(1, 0, 2))
-    return product
+    return matmul(rows.permute(1, 2, 0), columns.permute(1, 0, 2))
 
 
 def or_zeros(cotangent: Tensor | None, like: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from typing import Any
 from cobia.core import dispatch, dtypes
 from cobia.core.adapter import as_tensor
 from cobia.core.arguments import as_float, as_ints
-from cobia.core.arrays import Border, public
+from cobia.core.arrays import Border, RawArray, T, public
 from cobia.core.device import CPU
 from cobia.core.dtypes import Kind
 from cobia.core.errors import ArgumentError, ArgumentTypeError
@@ -26,14 +26,14 @@ from cobia.ops.recurrent_library import as_a_whole, terms_for
 
 @public
 def lstm(
-    input: Any,
-    weights: Mapping[str, Any],
-    hx: Sequence[Any] | None = None,
+    input: RawArray[T],
+    weights: Mapping[str, RawArray[Any]],
+    hx: Sequence[RawArray[Any]] | None = None,
     *,
     lengths: Any = None,
     batch_first: bool = False,
     dropout: float = 0.0,
-) -> tuple[Any, tuple[Any, Any]]:
+) -> tuple[T, tuple[T, T]]:
     """`(output, (h_n, c_n))`, as from a `torch.nn.LSTM` whose state dict is `weights`.
 
     hx: `(h_0, c_0)`, by default zeros.
@@ -49,14 +49,14 @@ def lstm(
 
 @public
 def gru(
-    input: Any,
-    weights: Mapping[str, Any],
-    hx: Any = None,
+    input: RawArray[T],
+    weights: Mapping[str, RawArray[Any]],
+    hx: RawArray[Any] | None = None,
     *,
     lengths: Any = None,
     batch_first: bool = False,
     dropout: float = 0.0,
-) -> tuple[Any, Any]:
+) -> tuple[T, T]:
     """`(output, h_n)`, as from a `torch.nn.GRU` whose state dict is `weights`. See `lstm`."""
     states = {} if hx is None else {"hx": hx}
     output, h = _network("gru", input, weights, states, lengths, batch_first, dropout)
@@ -65,15 +65,15 @@ def gru(
 
 @public
 def rnn(
-    input: Any,
-    weights: Mapping[str, Any],
-    hx: Any = None,
+    input: RawArray[T],
+    weights: Mapping[str, RawArray[Any]],
+    hx: RawArray[Any] | None = None,
     *,
     lengths: Any = None,
     batch_first: bool = False,
     dropout: float = 0.0,
     nonlinearity: str = "tanh",
-) -> tuple[Any, Any]:
+) -> tuple[T, T]:
     """`(output, h_n)`, as from a `torch.nn.RNN` whose state dict is `weights`. See `lstm`."""
     if nonlinearity not in ("tanh", "relu"):
         raise ArgumentError(f'nonlinearity must be "tanh" or "relu", got {nonlinearity!r}')
@@ -205,7 +205,6 @@ def _initial_states(
 
 def _lengths(array: Tensor | None, given: Any, x: Tensor) -> Tensor:
     steps, batch, _ = x.shape
-    lengths: Tensor
     if array is not None and array.dtype.kind is not Kind.INTEGER:
         raise ArgumentTypeError(f"lengths must be integers, got {array.dtype}")
     if array is None or (array.device is CPU and is_readable(array)):

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 from cobia.core import dispatch, dtypes
 from cobia.core.arguments import as_dims, as_float
-from cobia.core.arrays import Array, as_number, public
+from cobia.core.arrays import Array, T, as_number, public
 from cobia.core.dtypes import DType, as_dtype
 from cobia.core.errors import ArgumentError, ArgumentTypeError, OutOfRangeError
 from cobia.core.layout import Shape, Spec
@@ -123,63 +123,78 @@ class Squeezed(FrontendOp):
 
 @public
 def sum(
-    input: Array, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None, out: Array | None = None
-) -> Array:
+    input: Array[T],
+    dim: Dims = None,
+    keepdim: bool = False,
+    *,
+    dtype: Any = None,
+    out: Array[T] | None = None,
+) -> T:
     """The sum over `dim`, by default over everything. Integers and bool give int64."""
     return _reduce("sum", *as_terms(input, dtype, out), dim, keepdim, out)
 
 
 @public
 def prod(
-    input: Array, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None, out: Array | None = None
-) -> Array:
+    input: Array[T],
+    dim: Dims = None,
+    keepdim: bool = False,
+    *,
+    dtype: Any = None,
+    out: Array[T] | None = None,
+) -> T:
     """The product over `dim`, by default over everything. Integers and bool give int64."""
     return _reduce("prod", *as_terms(input, dtype, out), dim, keepdim, out)
 
 
 @public
 def mean(
-    input: Array, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None, out: Array | None = None
-) -> Array:
+    input: Array[T],
+    dim: Dims = None,
+    keepdim: bool = False,
+    *,
+    dtype: Any = None,
+    out: Array[T] | None = None,
+) -> T:
     """The mean over `dim`, by default over everything."""
     dtype = input.dtype if dtype is None and out is None else dtype
     return _reduce("mean", *as_terms(input, dtype, out), dim, keepdim, out)
 
 
 @public
-def amax(input: Array, dim: Dims = (), keepdim: bool = False, *, out: Array | None = None) -> Array:
+def amax(input: Array[T], dim: Dims = (), keepdim: bool = False, *, out: Array[T] | None = None) -> T:
     """The greatest element over `dim`, by default over everything; NaN if there is one."""
     return _reduce("amax", input, input.dtype, dim, keepdim, out)
 
 
 @public
-def amin(input: Array, dim: Dims = (), keepdim: bool = False, *, out: Array | None = None) -> Array:
+def amin(input: Array[T], dim: Dims = (), keepdim: bool = False, *, out: Array[T] | None = None) -> T:
     """The least element over `dim`, by default over everything; NaN if there is one."""
     return _reduce("amin", input, input.dtype, dim, keepdim, out)
 
 
 @public
-def argmax(input: Array, dim: Dims = None, keepdim: bool = False, *, out: Array | None = None) -> Array:
+def argmax(input: Array[T], dim: Dims = None, keepdim: bool = False, *, out: Array[T] | None = None) -> T:
     """Where the first NaN is, or else the first greatest element. Several dimensions count as one, flat."""
     return _reduce("argmax", input, dtypes.int64, dim, keepdim, out)
 
 
 @public
-def argmin(input: Array, dim: Dims = None, keepdim: bool = False, *, out: Array | None = None) -> Array:
+def argmin(input: Array[T], dim: Dims = None, keepdim: bool = False, *, out: Array[T] | None = None) -> T:
     """Where the first NaN is, or else the first least element. Several dimensions count as one, flat."""
     return _reduce("argmin", input, dtypes.int64, dim, keepdim, out)
 
 
 @public
 def var(
-    input: Array,
+    input: Array[T],
     dim: Dims = None,
     unbiased: bool | None = None,
     keepdim: bool = False,
     *,
     correction: float | None = None,
-    out: Array | None = None,
-) -> Array:
+    out: Array[T] | None = None,
+) -> T:
     """The squared distances from the mean over `dim`, divided by their count less `correction`, or 1."""
     if isinstance(dim, bool) and unbiased is None:  # PyTorch also has `var(input, unbiased)`.
         dim, unbiased = None, dim
@@ -191,7 +206,7 @@ def var(
 
 
 @public
-def logsumexp(input: Array, dim: Dims, keepdim: bool = False, *, out: Array | None = None) -> Array:
+def logsumexp(input: Array[T], dim: Dims, keepdim: bool = False, *, out: Array[T] | None = None) -> T:
     """`log(sum(exp(input), dim))`, with no overflow on the way. Integers and bool give float32."""
     dtype = input.dtype if input.dtype.is_floating_point else dtypes.float32
     return _reduce("logsumexp", input, dtype, dim, keepdim, out)
@@ -199,13 +214,13 @@ def logsumexp(input: Array, dim: Dims, keepdim: bool = False, *, out: Array | No
 
 @public
 def norm(
-    input: Array,
+    input: Array[T],
     p: float | str | None = "fro",
     dim: Dims = None,
     keepdim: bool = False,
-    out: Array | None = None,
+    out: Array[T] | None = None,
     dtype: Any = None,
-) -> Array:
+) -> T:
     """The `p`-norm of the elements over `dim`, by default of all. `p` is 1, 2, "fro" (the same) or inf."""
     order = 2 if p is None else p if isinstance(p, str) else as_number(p)
     if order not in _NORMS:
@@ -217,13 +232,13 @@ def norm(
 
 
 @public
-def any(input: Array, dim: Dims = None, keepdim: bool = False, *, out: Array | None = None) -> Array:
+def any(input: Array[T], dim: Dims = None, keepdim: bool = False, *, out: Array[T] | None = None) -> T:
     """Whether some element over `dim` is not zero, as bool. As in PyTorch, uint8 gives uint8."""
     return _test("any", input, dim, keepdim, out)
 
 
 @public
-def all(input: Array, dim: Dims = None, keepdim: bool = False, *, out: Array | None = None) -> Array:
+def all(input: Array[T], dim: Dims = None, keepdim: bool = False, *, out: Array[T] | None = None) -> T:
     """Whether no element over `dim` is zero, as bool. As in PyTorch, uint8 gives uint8."""
     return _test("all", input, dim, keepdim, out)
 

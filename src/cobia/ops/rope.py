@@ -10,7 +10,7 @@ import numpy as np
 
 from cobia.core import dispatch, dtypes
 from cobia.core.arguments import as_int
-from cobia.core.arrays import Array, Operand, public
+from cobia.core.arrays import Array, Operand, T, public
 from cobia.core.device import Device
 from cobia.core.dtypes import as_dtype
 from cobia.core.errors import ArgumentError, ArgumentTypeError, OutOfRangeError
@@ -48,21 +48,21 @@ class Rotate(Pointwise):
 def _signs(device: Device) -> Tensor:
     """What the first and the second of a pair get of each other."""
     with overriding("interceptor", None):
-        signs: Tensor = asarray(np.array([-1, 1], np.float32), device=device).clone()
+        signs = asarray(np.array([-1, 1], np.float32), device=device).clone()
     signs.buffer.constant = True
     return signs
 
 
 @public
 def rope(
-    input: Array,
-    cos: Array,
-    sin: Array,
-    position: Operand = 0,
+    input: Array[T],
+    cos: Array[T],
+    sin: Array[T],
+    position: Operand[T] = 0,
     *,
     interleaved: bool = False,
-    out: Array | None = None,
-) -> Array:
+    out: Array[T] | None = None,
+) -> T:
     """Rotate pairs of the first R features of `input` (..., T, D), each by its angle at the row's position.
 
     `cos` and `sin` are (P, R/2), or (B, P, R/2) for each row of the batch. `position` is their row for the
@@ -130,7 +130,7 @@ def _rotate(input: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, out: Ten
 
 
 @public
-def rope_tables(frequencies: Array, length: int, dtype: Any = dtypes.float32) -> tuple[Array, Array]:
+def rope_tables(frequencies: Array[T], length: int, dtype: Any = dtypes.float32) -> tuple[T, T]:
     """The cosine and sine of position * frequency, each (length, R/2), for `rope`.
 
     The angles are worked out in float64. In float32 those at position 131072 would be off by up to 0.008.

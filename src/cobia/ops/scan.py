@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple
 
 from cobia.core import dispatch, dtypes
 from cobia.core.arguments import as_dim, as_int
-from cobia.core.arrays import Array, public
+from cobia.core.arrays import Array, T, public
 from cobia.core.device import CPU
 from cobia.core.dtypes import DType
 from cobia.core.errors import ArgumentError, ArgumentTypeError
@@ -97,20 +97,20 @@ def _scalar_as_row(op: Op, x: Spec) -> Lowered | None:
     return None if x.ndim else Lowered(op, (x.unsqueeze(0),), (0,))
 
 
-class Top(NamedTuple):
-    values: Array
-    indices: Array
+class Top(NamedTuple, Generic[T]):
+    values: T
+    indices: T
 
 
 @public
-def cumsum(input: Array, dim: int, *, dtype: Any = None, out: Array | None = None) -> Array:
+def cumsum(input: Array[T], dim: int, *, dtype: Any = None, out: Array[T] | None = None) -> T:
     """The running sum along `dim`. Integers and bool give int64."""
     input, dtype = as_terms(input, dtype, out)
     return dispatch.apply(Cumsum(as_dim(dim, input.ndim), dtype), input, out=out)
 
 
 @public
-def topk(input: Array, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Top:
+def topk(input: Array[T], k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Top[T]:
     """The `k` greatest elements along `dim`, or the least, as `(values, indices)`.
 
     They come in order even if `sorted` is false: equal ones by index, and with NaN as the greatest.
@@ -130,8 +130,8 @@ _LOG_ARRIVAL = Formula(
 
 @public
 def multinomial(
-    input: Array, num_samples: int, replacement: bool = False, *, out: Array | None = None
-) -> Array:
+    input: Array[T], num_samples: int, replacement: bool = False, *, out: Array[T] | None = None
+) -> T:
     """`num_samples` indices into each row of `input`, drawn with chances in proportion to its weights."""
     count = as_int(num_samples, "num_samples")
     _check_weights(input, count, distinct=1 if replacement else count)

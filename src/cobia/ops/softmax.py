@@ -8,7 +8,7 @@ from typing import Any
 
 from cobia.core import dispatch
 from cobia.core.arguments import as_dim
-from cobia.core.arrays import Array, public
+from cobia.core.arrays import Array, T, public
 from cobia.core.layout import Spec
 from cobia.core.op import Gradients, Lowered, Op, require_floating
 from cobia.core.tensor import Tensor
@@ -54,14 +54,14 @@ class SoftmaxBackward(Op):
 
 
 @public
-def softmax(input: Array, dim: int, dtype: Any = None, *, out: Array | None = None) -> Array:
+def softmax(input: Array[T], dim: int, dtype: Any = None, *, out: Array[T] | None = None) -> T:
     """`exp(input)`, scaled to sum to 1 along `dim`. With `dtype`, the input is cast first."""
     op = Softmax(as_dim(dim, input.ndim))
     return dispatch.apply(op, input if dtype is None else input.to(dtype=dtype), out=out)
 
 
 @public
-def log_softmax(input: Array, dim: int, dtype: Any = None, *, out: Array | None = None) -> Array:
+def log_softmax(input: Array[T], dim: int, dtype: Any = None, *, out: Array[T] | None = None) -> T:
     """The logarithm of `softmax`, computed without forming it."""
     op = Softmax(as_dim(dim, input.ndim), log=True)
     return dispatch.apply(op, input if dtype is None else input.to(dtype=dtype), out=out)

@@ -26,7 +26,7 @@ def put(tensor: Tensor, index: Any, value: Any) -> None:
     _put(*_subscript(tensor, index), value)
 
 
-def _assign(view: Tensor, lookup: Lookup, at: int, indices: list[Tensor], value: Operand) -> None:
+def _assign(view: Tensor, lookup: Lookup, at: int, indices: list[Tensor], value: Operand[Any]) -> None:
     if isinstance(value, Tensor):
         dispatch.apply(Put(lookup, at), view, *indices, value.to(view.device), out=view)
     else:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import partial
+from typing import TYPE_CHECKING, Protocol
 
 from cobia.core.arguments import as_float
-from cobia.core.arrays import Array, public
+from cobia.core.arrays import Array, T, public
 from cobia.core.dtypes import Kind
 from cobia.core.errors import ArgumentError, ArgumentTypeError
 from cobia.core.op import require_floating
@@ -17,15 +17,21 @@ from cobia.ops.program import call, where
 _NUMERIC = (Kind.INTEGER, Kind.FLOAT)
 
 
-def _function(name: str, doc: str, formula: Formula) -> Callable[..., Array]:
-    def function(input: Array, *, out: Array | None = None) -> Array:
+if TYPE_CHECKING:  # Types for what the factories below make. mypy holds the two to each other.
+
+    class Unary(Protocol):
+        def __call__(self, input: Array[T], *, out: Array[T] | None = None) -> T: ...
+
+
+def _function(name: str, doc: str, formula: Formula) -> Unary:
+    def function(input: Array[T], *, out: Array[T] | None = None) -> T:
         return formula(input, out=out)
 
     function.__doc__ = doc
     return public(function, name)
 
 
-def _real(name: str, what: str) -> Callable[..., Array]:
+def _real(name: str, what: str) -> Unary:
     doc = f"The {what} of each element. Integers give float32."
     return _function(name, doc, Formula(partial(call, name), to_float=True))
 
@@ -63,15 +69,15 @@ _GELU = {
 
 
 @public
-def relu(input: Array, inplace: bool = False, *, out: Array | None = None) -> Array:
+def relu(input: Array[T], inplace: bool = False, *, out: Array[T] | None = None) -> T:
     """`max(input, 0)`. NaN stays NaN."""
     return _RELU(input, out=destination(input, inplace, out))
 
 
 @public
 def leaky_relu(
-    input: Array, negative_slope: float = 0.01, inplace: bool = False, *, out: Array | None = None
-) -> Array:
+    input: Array[T], negative_slope: float = 0.01, inplace: bool = False, *, out: Array[T] | None = None
+) -> T:
     """`input` where it is positive, and `input * negative_slope` elsewhere."""
     require_floating(input=input.spec)
     slope = as_float(negative_slope, "negative_slope")
@@ -80,13 +86,13 @@ def leaky_relu(
 
 @public
 def hardtanh(
-    input: Array,
+    input: Array[T],
     min_val: float = -1.0,
     max_val: float = 1.0,
     inplace: bool = False,
     *,
-    out: Array | None = None,
-) -> Array:
+    out: Array[T] | None = None,
+) -> T:
     """`input`, kept between `min_val` and `max_val`."""
     low, high = number_of(min_val, "min_val"), number_of(max_val, "max_val")
     if low > high:
@@ -101,20 +107,20 @@ def hardtanh(
 
 
 @public
-def elu(input: Array, alpha: float = 1.0, inplace: bool = False, *, out: Array | None = None) -> Array:
+def elu(input: Array[T], alpha: float = 1.0, inplace: bool = False, *, out: Array[T] | None = None) -> T:
     """`input` where it is positive, and `alpha * (exp(input) - 1)` elsewhere."""
     require_floating(input=input.spec)
     return _ELU(input, as_float(alpha, "alpha"), out=destination(input, inplace, out))
 
 
 @public
-def silu(input: Array, inplace: bool = False, *, out: Array | None = None) -> Array:
+def silu(input: Array[T], inplace: bool = False, *, out: Array[T] | None = None) -> T:
     """`input * sigmoid(input)`."""
     return _SILU(input, out=destination(input, inplace, out))
 
 
 @public
-def gelu(input: Array, approximate: str = "none", *, out: Array | None = None) -> Array:
+def gelu(input: Array[T], approximate: str = "none", *, out: Array[T] | None = None) -> T:
     """`input` times the normal distribution function at `input`, exact or by its "tanh" approximation."""
     if approximate not in ("none", "tanh"):
         raise ArgumentError(f'approximate must be "none" or "tanh", got {approximate!r}')

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import cobia as cb
-from cobia.core.arrays import Array, public
+from cobia.core.arrays import Array, T, public
 from cobia.core.errors import ArgumentError, ArgumentTypeError
 from cobia.streaming.checks import as_count, as_index, require_chunk, rows_of
 
@@ -36,21 +36,21 @@ class RingCache:
         slots = 1 << (self._window + as_count(chunk, "chunk") - 2).bit_length()
         layers, batch = as_count(layers, "layers"), as_count(batch, "batch")
         shape = (layers, batch, 2 * self._heads, slots, as_count(head_size, "head_size"))
-        self._entries: cb.Tensor = cb.zeros(shape, dtype=dtype, device=device)
+        self._entries = cb.zeros(shape, dtype=dtype, device=device)
         if not self._entries.dtype.is_floating_point:
             raise ArgumentTypeError(f"dtype must be a floating-point one, got {self._entries.dtype}")
-        self.position: cb.Tensor = cb.zeros((batch,), dtype=cb.int64, device=device)  # Of the next chunk.
+        self.position = cb.zeros((batch,), dtype=cb.int64, device=device)  # Of the next chunk.
 
     @public
     def attend(
         self,
-        query: Array,
-        key: Array,
-        value: Array | None = None,
+        query: Array[T],
+        key: Array[T],
+        value: Array[T] | None = None,
         *,
         layer: int = 0,
         scale: float | None = None,
-    ) -> Array:
+    ) -> T:
         """Store the next chunk's keys and values, `(batch, heads, T, head_size)`, and attend.
 
         With no `value`, `key` has the key heads and then the value heads, and one kernel stores both.
@@ -66,7 +66,7 @@ class RingCache:
         keys, values = entries[:, : self._heads], entries[:, self._heads :]
         writes = {"key": (entries, key)} if value is None else {"key": (keys, key), "value": (values, value)}
         for name, (ring, new) in writes.items():
-            require_chunk(name, new, (*ring.shape[:2], length, size), ring)
+            require_chunk(name, new, (batch, ring.shape[1], length, size), ring)
 
         streams, everywhere = (cb.arange(count, device=entries.device) for count in (batch, slots))
         positions = self.position[:, None] + cb.arange(length, device=entries.device)

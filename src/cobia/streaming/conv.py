@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 import cobia as cb
-from cobia.core.arrays import Array, public
+from cobia.core.arrays import Array, T, public
 from cobia.core.errors import ArgumentError, ArgumentTypeError
 from cobia.streaming.checks import as_count, require_chunk, rows_of
 
@@ -15,8 +15,8 @@ from cobia.streaming.checks import as_count, require_chunk, rows_of
 class _Causal(ABC):
     def __init__(
         self,
-        weight: Array,
-        bias: Array | None = None,
+        weight: Array[Any],
+        bias: Array[Any] | None = None,
         *,
         stride: int = 1,
         dilation: int = 1,
@@ -30,8 +30,8 @@ class _Causal(ABC):
         batch: how many streams there are.
         chunk: the usual length of a chunk. Any length works, and those up to this one save a copy.
         """
-        self._weight: cb.Tensor = cb.asarray(weight)
-        self._bias: cb.Tensor | None = None if bias is None else cb.asarray(bias)
+        self._weight = cb.asarray(weight)
+        self._bias = None if bias is None else cb.asarray(bias)
         self._stride, self._dilation = as_count(stride, "stride"), as_count(dilation, "dilation")
         self._groups, batch = as_count(groups, "groups"), as_count(batch, "batch")
         shape, dtype = self._weight.shape, self._weight.dtype
@@ -53,7 +53,7 @@ class _Causal(ABC):
         # A flag on the device and not a branch, so that the first chunk needs no graph of its own.
         self._started = zeros((batch, 1, 1), dtype=cb.bool) if padding_mode == "replicate" else None
 
-    def _take(self, input: Array) -> Array:
+    def _take(self, input: Array[T]) -> T:
         """The outputs that the next chunk `(batch, channels, T)` completes."""
         require_chunk("input", input, (*self._samples.shape[:2], "T"), self._samples)
         length, context = input.shape[2], self._context
@@ -94,7 +94,7 @@ class _Causal(ABC):
         """The channels in, the channels out, and how many samples to remember."""
 
     @abstractmethod
-    def _convolve(self, samples: cb.Tensor) -> Any:
+    def _convolve(self, samples: cb.Tensor) -> cb.Tensor:
         """The outputs of a chunk, from the remembered samples and the chunk."""
 
 
@@ -112,7 +112,7 @@ class Conv1d(_Causal):
                 f"the length of a chunk must be a multiple of the stride {self._stride}, got {length}"
             )
 
-    def _convolve(self, samples: cb.Tensor) -> Any:
+    def _convolve(self, samples: cb.Tensor) -> cb.Tensor:
         samples = samples[..., max(self._stride - self._span, 0) :]  # A window ends where its stride does.
         return cb.conv1d(samples, self._weight, self._bias, self._stride, 0, self._dilation, self._groups)
 
@@ -124,7 +124,7 @@ class ConvTranspose1d(_Causal):
         inputs, outputs, _ = self._weight.shape
         return inputs, outputs * self._groups, (self._span - 1) // self._stride
 
-    def _convolve(self, samples: cb.Tensor) -> Any:
+    def _convolve(self, samples: cb.Tensor) -> cb.Tensor:
         # Remembering inputs, and not partial sums, leaves one op that rounds once. Its padding crops the
         # outputs that are known already, and those that later samples will add to.
         crop = self._context * self._stride

@@ -6,7 +6,7 @@ from ctypes import c_double
 from typing import Any
 
 from cobia.core.arguments import as_float
-from cobia.core.arrays import Array
+from cobia.core.arrays import Array, T
 from cobia.cudnn import raw
 from cobia.cudnn.enums import ActivationMode
 from cobia.cudnn.typed.call import Call, Handle
@@ -39,8 +39,8 @@ class Activation(Descriptor):
         return {"mode": mode, "coefficient": coefficient, "swish_beta": beta, "propagate_nan": nan}
 
     def forward(
-        self, handle: Handle, x: Array, *, alpha: float = 1, beta: float = 0, out: Array | None = None
-    ) -> Array:
+        self, handle: Handle, x: Array[T], *, alpha: float = 1, beta: float = 0, out: Array[T] | None = None
+    ) -> T:
         """`out` may be `x`."""
         with Call(handle, "Activation.forward") as call:
             x = call.input("x", x)
@@ -50,14 +50,14 @@ class Activation(Descriptor):
     def backward(
         self,
         handle: Handle,
-        y: Array,
-        dy: Array,
-        x: Array,
+        y: Array[T],
+        dy: Array[T],
+        x: Array[T],
         *,
         alpha: float = 1,
         beta: float = 0,
-        out: Array | None = None,
-    ) -> Array:
+        out: Array[T] | None = None,
+    ) -> T:
         """`out` may be `dy`."""
         with Call(handle, "Activation.backward") as call:
             y = call.input("y", y)

@@ -6,7 +6,6 @@ from contextlib import suppress
 from ctypes import c_int
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from cobia.core.arrays import Array
 from cobia.core.errors import ArgumentError
 from cobia.core.layout import Shape
 from cobia.core.tensor import Tensor
@@ -122,7 +121,7 @@ class Problem:
         algorithm: Algorithm | str | None,
         alpha: float,
         beta: float,
-    ) -> Array:
+    ) -> Tensor | Any:
         call = self._call
         call.launch(
             self._function("Convolution{}"), call.factor(alpha), *self.arguments(first, second, algorithm),

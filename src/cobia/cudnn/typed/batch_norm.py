@@ -6,8 +6,10 @@ they are float32.
 
 from __future__ import annotations
 
+from typing import Any
+
 from cobia.core.arguments import as_float
-from cobia.core.arrays import Array
+from cobia.core.arrays import Array, T
 from cobia.core.errors import ArgumentError
 from cobia.core.tensor import Tensor
 from cobia.cudnn import raw
@@ -19,7 +21,7 @@ from cobia.cudnn.typed.descriptor import TensorDescriptor, invoke
 class _Parameters:
     """Admits `x`, and then the arrays that share one descriptor which cuDNN derives from it."""
 
-    def __init__(self, call: Call, x: Array, mode: BatchNormMode | str, epsilon: float) -> None:
+    def __init__(self, call: Call, x: Array[Any], mode: BatchNormMode | str, epsilon: float) -> None:
         self.mode, self.epsilon = BatchNormMode.of(mode), as_float(epsilon, "epsilon")
         if not self.epsilon >= raw.CUDNN_BN_MIN_EPSILON:
             raise ArgumentError(f"epsilon must not be negative, got {epsilon}")
@@ -32,13 +34,13 @@ class _Parameters:
         self.descriptor = TensorDescriptor._blank()
         invoke(raw.cudnnDeriveBNTensorDescriptor, self.descriptor, call.describe(self.x.spec), self.mode)
 
-    def inputs(self, written: bool = False, **arrays: Array) -> list[int]:
+    def inputs(self, written: bool = False, **arrays: object) -> list[int]:
         rules = self._shape, self.x.dtype.accumulator, Layout.CONTIGUOUS
         return [
             self._call.input(name, array, *rules, written=written).address for name, array in arrays.items()
         ]
 
-    def pair(self, written: bool = False, **arrays: Array | None) -> list[int] | list[None]:
+    def pair(self, written: bool = False, **arrays: object) -> list[int] | list[None]:
         """Both arrays or neither."""
         if all(array is None for array in arrays.values()):
             return [None, None]
@@ -50,19 +52,19 @@ class _Parameters:
 
 def batch_norm_training(
     handle: Handle,
-    x: Array,
-    scale: Array,
-    bias: Array,
-    running_mean: Array | None = None,
-    running_variance: Array | None = None,
+    x: Array[T],
+    scale: Array[T],
+    bias: Array[T],
+    running_mean: Array[T] | None = None,
+    running_variance: Array[T] | None = None,
     *,
     momentum: float = 0.1,
     epsilon: float = 1e-5,
     mode: BatchNormMode | str = "spatial",
     alpha: float = 1,
     beta: float = 0,
-    out: Array | None = None,
-) -> tuple[Array, Array, Array]:
+    out: Array[T] | None = None,
+) -> tuple[T, T, T]:
     """The result, and the batch's mean and 1 / sqrt(variance + epsilon). It updates the running two."""
     with Call(handle, "batch_norm_training") as call:
         norm = _Parameters(call, x, mode, epsilon)
@@ -79,18 +81,18 @@ def batch_norm_training(
 
 def batch_norm_inference(
     handle: Handle,
-    x: Array,
-    scale: Array,
-    bias: Array,
-    mean: Array,
-    variance: Array,
+    x: Array[T],
+    scale: Array[T],
+    bias: Array[T],
+    mean: Array[T],
+    variance: Array[T],
     *,
     epsilon: float = 1e-5,
     mode: BatchNormMode | str = "spatial",
     alpha: float = 1,
     beta: float = 0,
-    out: Array | None = None,
-) -> Array:
+    out: Array[T] | None = None,
+) -> T:
     with Call(handle, "batch_norm_inference") as call:
         norm = _Parameters(call, x, mode, epsilon)
         parameters = norm.inputs(scale=scale, bias=bias, mean=mean, variance=variance)
@@ -104,18 +106,18 @@ def batch_norm_inference(
 
 def batch_norm_backward(
     handle: Handle,
-    x: Array,
-    dy: Array,
-    scale: Array,
-    mean: Array | None = None,
-    inverse_std: Array | None = None,
+    x: Array[T],
+    dy: Array[T],
+    scale: Array[T],
+    mean: Array[T] | None = None,
+    inverse_std: Array[T] | None = None,
     *,
     epsilon: float = 1e-5,
     mode: BatchNormMode | str = "spatial",
     alpha: float = 1,
     beta: float = 0,
-    out: Array | None = None,
-) -> tuple[Array, Array, Array]:
+    out: Array[T] | None = None,
+) -> tuple[T, T, T]:
     """The gradients of x, the scale and the bias, in training. The saved statistics spare it a pass."""
     with Call(handle, "batch_norm_backward") as call:
         norm = _Parameters(call, x, mode, epsilon)

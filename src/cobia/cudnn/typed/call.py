@@ -13,7 +13,7 @@ from typing import Any, Self
 
 from cobia.core import dispatch, dtypes
 from cobia.core.arguments import as_float
-from cobia.core.arrays import Array, Border
+from cobia.core.arrays import Border
 from cobia.core.backend import backend_for
 from cobia.core.device import Device
 from cobia.core.dtypes import DType
@@ -120,7 +120,7 @@ class Call:
     def input(
         self,
         name: str,
-        array: Array,
+        array: object,
         shape: Sequence[int] | None = None,
         dtype: DType | None = None,
         layout: Layout | None = None,
@@ -146,11 +146,11 @@ class Call:
         self._arrays.append((name, tensor, written))
         return tensor
 
-    def optional(self, name: str, array: Array | None, *rules: Any, **keywords: Any) -> Tensor | None:
+    def optional(self, name: str, array: object, *rules: Any, **keywords: Any) -> Tensor | None:
         return None if array is None else self.input(name, array, *rules, **keywords)
 
     def output(
-        self, out: Array | None, shape: Sequence[int], beta: float = 0, may_be: Tensor | None = None
+        self, out: object, shape: Sequence[int], beta: float = 0, may_be: Tensor | None = None
     ) -> Tensor:
         """The user's `out`, or else a new result in the layout of the images."""
         if out is not None:
@@ -179,7 +179,7 @@ class Call:
         self._to_clear.append(tensor)
         return tensor
 
-    def leave(self, tensor: Tensor | None) -> Any:
+    def leave(self, tensor: Tensor | None) -> Tensor | Any:
         """A result, as an array of the first one's library."""
         return self._border.leave(tensor)
 
@@ -286,7 +286,7 @@ class Call:
         inputs: Sequence[Any],
         beta: float,
         out: Tensor,
-    ) -> Any:
+    ) -> Tensor | Any:
         """Launch cuDNN's most common form, `out = alpha * function(inputs) + beta * out`, and leave."""
         self.launch(function, *settings, self.factor(alpha, "alpha"), *inputs, self.factor(beta, "beta"), out)
         return self.leave(out)

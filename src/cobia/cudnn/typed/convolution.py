@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from ctypes import c_int
 from typing import Any
 
-from cobia.core.arrays import Array
+from cobia.core.arrays import Array, T
 from cobia.core.cache import BoundedCache
 from cobia.core.dtypes import DType, float32
 from cobia.core.errors import ArgumentError
@@ -95,14 +95,14 @@ class Convolution(Descriptor):
     def forward(
         self,
         handle: Handle,
-        x: Array,
-        w: Array,
+        x: Array[T],
+        w: Array[T],
         *,
         algorithm: ForwardAlgorithm | str | None = None,
         alpha: float = 1,
         beta: float = 0,
-        out: Array | None = None,
-    ) -> Array:
+        out: Array[T] | None = None,
+    ) -> T:
         with Call(handle, "Convolution.forward", align=MAX_ALIGN) as call:
             x, w = call.input("x", x), call.input("w", w)
             y = call.output(out, self.output_shape(x.shape, w.shape), beta)
@@ -111,15 +111,15 @@ class Convolution(Descriptor):
     def backward_data(
         self,
         handle: Handle,
-        w: Array,
-        dy: Array,
+        w: Array[T],
+        dy: Array[T],
         x_shape: Sequence[int],
         *,
         algorithm: BackwardDataAlgorithm | str | None = None,
         alpha: float = 1,
         beta: float = 0,
-        out: Array | None = None,
-    ) -> Array:
+        out: Array[T] | None = None,
+    ) -> T:
         with Call(handle, "Convolution.backward_data", align=MAX_ALIGN) as call:
             w, x_shape = call.input("w", w), as_sizes(x_shape, "x_shape")
             dy = call.input("dy", dy, self.output_shape(x_shape, w.shape))
@@ -130,15 +130,15 @@ class Convolution(Descriptor):
     def backward_filter(
         self,
         handle: Handle,
-        x: Array,
-        dy: Array,
+        x: Array[T],
+        dy: Array[T],
         w_shape: Sequence[int],
         *,
         algorithm: BackwardFilterAlgorithm | str | None = None,
         alpha: float = 1,
         beta: float = 0,
-        out: Array | None = None,
-    ) -> Array:
+        out: Array[T] | None = None,
+    ) -> T:
         with Call(handle, "Convolution.backward_filter", align=MAX_ALIGN) as call:
             x, w_shape = call.input("x", x), as_sizes(w_shape, "w_shape")
             dy = call.input("dy", dy, self.output_shape(x.shape, w_shape))
@@ -147,8 +147,8 @@ class Convolution(Descriptor):
             return problem.run(x, dy, dw, algorithm, alpha, beta)
 
     def backward_bias(
-        self, handle: Handle, dy: Array, *, alpha: float = 1, beta: float = 0, out: Array | None = None
-    ) -> Array:
+        self, handle: Handle, dy: Array[T], *, alpha: float = 1, beta: float = 0, out: Array[T] | None = None
+    ) -> T:
         with Call(handle, "Convolution.backward_bias") as call:
             dy = call.input("dy", dy)
             require_ndim("dy", dy, 4, 5)
@@ -160,17 +160,17 @@ class Convolution(Descriptor):
     def bias_activation_forward(
         self,
         handle: Handle,
-        x: Array,
-        w: Array,
-        bias: Array,
+        x: Array[T],
+        w: Array[T],
+        bias: Array[T],
         activation: Activation,
-        z: Array | None = None,
+        z: Array[T] | None = None,
         *,
         algorithm: ForwardAlgorithm | str | None = "implicit_precomp_gemm",
         alpha1: float = 1,
         alpha2: float = 1,
-        out: Array | None = None,
-    ) -> Array:
+        out: Array[T] | None = None,
+    ) -> T:
         """activation(alpha1 * convolution + alpha2 * z + bias), for relu or identity. `out` may be `z`."""
         with Call(handle, "Convolution.bias_activation_forward", align=MAX_ALIGN) as call:
             fusible = ActivationMode.RELU, ActivationMode.IDENTITY
@@ -192,7 +192,7 @@ class Convolution(Descriptor):
             return call.leave(y)
 
     def algorithms(
-        self, handle: Handle, direction: str, x: Array, w: Array, *, timed: bool = False
+        self, handle: Handle, direction: str, x: Array[Any], w: Array[Any], *, timed: bool = False
     ) -> list[Performance]:
         """The best first, by the heuristics or by a timed search. Only the arrays' layouts are read."""
         with Call(handle, "Convolution.algorithms") as call:
@@ -200,7 +200,12 @@ class Convolution(Descriptor):
             return Problem(call, self, direction, x.shape, w.shape).rows(timed)
 
     def workspace_size(
-        self, handle: Handle, direction: str, x: Array, w: Array, algorithm: Algorithm | str | None = None
+        self,
+        handle: Handle,
+        direction: str,
+        x: Array[Any],
+        w: Array[Any],
+        algorithm: Algorithm | str | None = None,
     ) -> int:
         """The bytes that a call takes for its workspace."""
         with Call(handle, "Convolution.workspace_size") as call:

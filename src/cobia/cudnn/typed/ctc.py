@@ -7,7 +7,7 @@ from ctypes import c_int
 from itertools import chain
 from typing import Any
 
-from cobia.core.arrays import Array
+from cobia.core.arrays import Array, T
 from cobia.core.dtypes import DType, float32
 from cobia.core.errors import ArgumentError, ArgumentTypeError
 from cobia.cudnn import raw
@@ -52,12 +52,12 @@ class CTCLoss(Descriptor):
     def apply(
         self,
         handle: Handle,
-        x: Array,
+        x: Array[T],
         labels: Sequence[Sequence[int]],
         *,
         lengths: Sequence[int] | None = None,
         algorithm: CTCAlgorithm | str = "deterministic",
-    ) -> tuple[Array, Array]:
+    ) -> tuple[T, T]:
         """The loss of each sequence of `x` (steps, batch, classes), and the gradient of their sum.
 
         The labels and the lengths are lists, so that they can be checked before a kernel indexes by them.

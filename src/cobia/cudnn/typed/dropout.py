@@ -6,7 +6,7 @@ from ctypes import c_float, c_size_t, c_ulonglong, c_void_p
 from typing import Any
 
 from cobia.core.arguments import as_float, as_int
-from cobia.core.arrays import Array
+from cobia.core.arrays import Array, T
 from cobia.core.dtypes import uint8
 from cobia.core.errors import ArgumentError
 from cobia.core.tensor import Tensor
@@ -22,7 +22,7 @@ class Dropout(Descriptor):
     kind = "Dropout"
 
     def __init__(
-        self, handle: Handle, probability: float, *, seed: int = 0, states: Array | None = None
+        self, handle: Handle, probability: float, *, seed: int = 0, states: Array[Any] | None = None
     ) -> None:
         with Call(handle, "Dropout", Layout.CONTIGUOUS) as call:
             super().__init__()
@@ -51,7 +51,7 @@ class Dropout(Descriptor):
         with Call(handle, "Dropout.save") as call:
             return _copy(call, call.input("the dropout", self._states, dtype=uint8))
 
-    def forward(self, handle: Handle, x: Array, *, out: Array | None = None) -> tuple[Array, Array]:
+    def forward(self, handle: Handle, x: Array[T], *, out: Array[T] | None = None) -> tuple[T, T]:
         """The result, and the reserve that `backward` needs."""
         with Call(handle, "Dropout.forward", Layout.CONTIGUOUS) as call:
             x = call.input("x", x)
@@ -60,7 +60,7 @@ class Dropout(Descriptor):
             call.launch(raw.cudnnDropoutForward, self, x, y, reserve.address, reserve.numel())
             return call.leave(y), call.leave(reserve)
 
-    def backward(self, handle: Handle, dy: Array, reserve: Array, *, out: Array | None = None) -> Array:
+    def backward(self, handle: Handle, dy: Array[T], reserve: Array[T], *, out: Array[T] | None = None) -> T:
         with Call(handle, "Dropout.backward", Layout.CONTIGUOUS) as call:
             dy = call.input("dy", dy)
             reserve = call.input("reserve", reserve, (_reserve_size(call, dy),), uint8)

@@ -29,7 +29,7 @@ class Graph(graph.GraphBuilder):
         self._outputs: dict[Node, Spec] = {}
         self._written: set[Node] = set()
 
-    def input(self, like: Array) -> Node:
+    def input(self, like: Array[Any]) -> Node:
         """An operand with the shape, strides and dtype of an array, which may be on any device."""
         with Border(lasting=False) as border:
             if (tensor := border.enter(like)) is None:
@@ -117,7 +117,7 @@ class Plan:
         """Text for `Graph.build`, given an equal graph, GPU model and cuDNN version."""
         return f"{self._outline}\n{self._plan.serialize()}"
 
-    def __call__(self, *inputs: Array, out: Array | Sequence[Array] | None = None) -> Any:
+    def __call__(self, *inputs: Array[Any], out: Array[Any] | Sequence[Array[Any]] | None = None) -> Any:
         """Run on an array for each input, in their order. Several outputs come as a tuple."""
         with Call(self._handle, "Plan", Layout.STRIDED, MAX_ALIGN) as call:
             outs = [] if out is None else list(out) if isinstance(out, tuple | list) else [out]
@@ -141,7 +141,7 @@ class Plan:
             return results if len(results) > 1 else results[0]
 
 
-def _admit(call: Call, role: str, specs: dict[Node, Spec], arrays: Sequence[Array]) -> dict[Node, Tensor]:
+def _admit(call: Call, role: str, specs: dict[Node, Spec], arrays: Sequence[object]) -> dict[Node, Tensor]:
     tensors = {}
     for number, ((node, spec), array) in enumerate(zip(specs.items(), arrays, strict=False)):
         name = f"{role} {number}"

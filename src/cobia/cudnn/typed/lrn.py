@@ -6,7 +6,7 @@ from ctypes import c_double, c_uint
 from typing import Any
 
 from cobia.core.arguments import as_float
-from cobia.core.arrays import Array
+from cobia.core.arrays import Array, T
 from cobia.core.tensor import Tensor
 from cobia.cudnn import raw
 from cobia.cudnn.typed.call import Call, Handle, Layout, address, require_ndim
@@ -31,8 +31,8 @@ class LRN(Descriptor):
         return dict(zip(("size", "scale", "power", "k"), values, strict=True))
 
     def forward(
-        self, handle: Handle, x: Array, *, alpha: float = 1, beta: float = 0, out: Array | None = None
-    ) -> Array:
+        self, handle: Handle, x: Array[T], *, alpha: float = 1, beta: float = 0, out: Array[T] | None = None
+    ) -> T:
         with Call(handle, "LRN.forward") as call:
             x = call.input("x", x)
             require_ndim("x", x, 4, 5)
@@ -42,14 +42,14 @@ class LRN(Descriptor):
     def backward(
         self,
         handle: Handle,
-        y: Array,
-        dy: Array,
-        x: Array,
+        y: Array[T],
+        dy: Array[T],
+        x: Array[T],
         *,
         alpha: float = 1,
         beta: float = 0,
-        out: Array | None = None,
-    ) -> Array:
+        out: Array[T] | None = None,
+    ) -> T:
         with Call(handle, "LRN.backward") as call:
             y = call.input("y", y)
             require_ndim("y", y, 4, 5)
@@ -62,27 +62,28 @@ class LRN(Descriptor):
     def divisive_forward(
         self,
         handle: Handle,
-        x: Array,
-        means: Array | None = None,
+        x: Array[T],
+        means: Array[T] | None = None,
         *,
         alpha: float = 1,
         beta: float = 0,
-        out: Array | None = None,
-    ) -> Array:
+        out: Array[T] | None = None,
+    ) -> T:
         """The window is spatial, and its squares are taken about `means`, which has the shape of `x`."""
         with Call(handle, "LRN.divisive_forward", Layout.CONTIGUOUS) as call:
             x = call.input("x", x)
             require_ndim("x", x, 4, 5)
             means = call.optional("means", means, x.shape)
             y = call.output(out, x.shape, beta)
-            inputs = x, address(means), *_temporaries(call, x)
+            first, second = _temporaries(call, x)
+            inputs = x, address(means), first, second
             return call.blend(
                 raw.cudnnDivisiveNormalizationForward, [self, _GIVEN_MEANS], alpha, inputs, beta, y
             )
 
     def divisive_backward(
-        self, handle: Handle, x: Array, dy: Array, means: Array | None = None
-    ) -> tuple[Array, Array | None]:
+        self, handle: Handle, x: Array[T], dy: Array[T], means: Array[T] | None = None
+    ) -> tuple[T, T | None]:
         """The gradients of `x` and of `means`."""
         with Call(handle, "LRN.divisive_backward", Layout.CONTIGUOUS) as call:
             x = call.input("x", x)

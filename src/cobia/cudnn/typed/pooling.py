@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from ctypes import c_int
 from typing import Any
 
-from cobia.core.arrays import Array
+from cobia.core.arrays import Array, T
 from cobia.core.dtypes import float32
 from cobia.core.layout import Shape
 from cobia.cudnn import raw
@@ -60,8 +60,8 @@ class Pooling(Descriptor):
         return tuple(invoke(raw.cudnnGetPoolingNdForwardOutputDim, self, x, ndim, c_int * ndim)[0])
 
     def forward(
-        self, handle: Handle, x: Array, *, alpha: float = 1, beta: float = 0, out: Array | None = None
-    ) -> Array:
+        self, handle: Handle, x: Array[T], *, alpha: float = 1, beta: float = 0, out: Array[T] | None = None
+    ) -> T:
         with Call(handle, "Pooling.forward") as call:
             x = call.input("x", x)
             y = call.output(out, self.output_shape(x.shape), beta)
@@ -70,14 +70,14 @@ class Pooling(Descriptor):
     def backward(
         self,
         handle: Handle,
-        y: Array,
-        dy: Array,
-        x: Array,
+        y: Array[T],
+        dy: Array[T],
+        x: Array[T],
         *,
         alpha: float = 1,
         beta: float = 0,
-        out: Array | None = None,
-    ) -> Array:
+        out: Array[T] | None = None,
+    ) -> T:
         with Call(handle, "Pooling.backward") as call:
             x = call.input("x", x)
             y = call.input("y", y, self.output_shape(x.shape))

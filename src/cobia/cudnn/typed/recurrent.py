@@ -7,7 +7,7 @@ from ctypes import c_double, c_int, c_size_t, c_uint32, c_void_p
 from typing import Any
 
 from cobia.core.arguments import as_float
-from cobia.core.arrays import Array
+from cobia.core.arrays import Array, T
 from cobia.core.dtypes import DType, float32, uint8
 from cobia.core.errors import ArgumentError, ArgumentTypeError
 from cobia.core.layout import MAX_ALIGN, Shape
@@ -120,9 +120,7 @@ class RNN(Descriptor):
         with Call(handle, "RNN.weight_count") as call:
             return self._weight_shape(call)[0]
 
-    def gate(
-        self, handle: Handle, weights: Array, layer: int, index: int
-    ) -> tuple[Array | None, Array | None]:
+    def gate(self, handle: Handle, weights: Array[T], layer: int, index: int) -> tuple[T | None, T | None]:
         """Views of one gate's matrix and bias, or None for what it lacks.
 
         If the network is bidirectional, each direction counts as a `layer`. `index` runs through the gates on
@@ -136,7 +134,7 @@ class RNN(Descriptor):
                 weights.address, as_size(index, "index", 0), layouts[0], c_void_p, layouts[1], c_void_p,
             )  # fmt: skip
 
-            def view(start: int | None, layout: TensorDescriptor, ndim: int) -> Array | None:
+            def view(start: int | None, layout: TensorDescriptor, ndim: int) -> T | None:
                 if start is None:
                     return None
                 spec = weights.spec.fresh(
@@ -154,15 +152,15 @@ class RNN(Descriptor):
     def forward(
         self,
         handle: Handle,
-        x: Array,
-        weights: Array,
+        x: Array[T],
+        weights: Array[T],
         *,
-        hx: Array | None = None,
-        cx: Array | None = None,
+        hx: Array[T] | None = None,
+        cx: Array[T] | None = None,
         lengths: Sequence[int] | None = None,
         batch_first: bool = False,
         training: bool = False,
-    ) -> tuple[Array, Array, Array | None, Array | None]:
+    ) -> tuple[T, T, T | None, T | None]:
         """y, the last h, an LSTM's last c, and in training the reserve. Absent states are zeros."""
         with _call(handle, "forward") as call:
             x = call.input("x", x, dtype=self._dtype)
@@ -183,18 +181,18 @@ class RNN(Descriptor):
     def backward_data(
         self,
         handle: Handle,
-        y: Array,
-        dy: Array,
-        weights: Array,
-        reserve: Array,
+        y: Array[T],
+        dy: Array[T],
+        weights: Array[T],
+        reserve: Array[T],
         *,
-        hx: Array | None = None,
-        cx: Array | None = None,
-        dhy: Array | None = None,
-        dcy: Array | None = None,
+        hx: Array[T] | None = None,
+        cx: Array[T] | None = None,
+        dhy: Array[T] | None = None,
+        dcy: Array[T] | None = None,
         lengths: Sequence[int] | None = None,
         batch_first: bool = False,
-    ) -> tuple[Array, Array, Array | None]:
+    ) -> tuple[T, T, T | None]:
         """The gradients of x, hx and cx. It overwrites `reserve` with what `backward_weights` needs."""
         with _call(handle, "backward_data") as call:
             y = call.input("y", y, dtype=self._dtype)
@@ -214,15 +212,15 @@ class RNN(Descriptor):
     def backward_weights(
         self,
         handle: Handle,
-        x: Array,
-        y: Array,
-        reserve: Array,
+        x: Array[T],
+        y: Array[T],
+        reserve: Array[T],
         *,
-        hx: Array | None = None,
+        hx: Array[T] | None = None,
         lengths: Sequence[int] | None = None,
         batch_first: bool = False,
-        add_to: Array | None = None,
-    ) -> Array:
+        add_to: Array[T] | None = None,
+    ) -> T:
         """The gradient of the weights, after `backward_data`."""
         with _call(handle, "backward_weights") as call:
             x = call.input("x", x, dtype=self._dtype)
@@ -279,7 +277,7 @@ class _Batch:
             raw.cudnnGetRNNTempSpaceSizes, rnn, bool(training), self.x, c_size_t, c_size_t
         )
 
-    def states(self, **arrays: Array | None) -> tuple[Tensor | None, Tensor | None]:
+    def states(self, **arrays: Array[Any] | None) -> tuple[Tensor | None, Tensor | None]:
         """Admit an h and a c, by their names."""
         (h_name, h), (c_name, c) = arrays.items()
         if c is not None and not self._has_cell:

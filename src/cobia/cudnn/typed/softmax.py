@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from cobia.core.arrays import Array
+from cobia.core.arrays import Array, T
 from cobia.cudnn import raw
 from cobia.cudnn.enums import SoftmaxAlgorithm, SoftmaxMode
 from cobia.cudnn.typed.call import Call, Handle, require_ndim
@@ -10,14 +10,14 @@ from cobia.cudnn.typed.call import Call, Handle, require_ndim
 
 def softmax_forward(
     handle: Handle,
-    x: Array,
+    x: Array[T],
     *,
     algorithm: SoftmaxAlgorithm | str = "accurate",
     mode: SoftmaxMode | str = "channel",
     alpha: float = 1,
     beta: float = 0,
-    out: Array | None = None,
-) -> Array:
+    out: Array[T] | None = None,
+) -> T:
     with Call(handle, "softmax_forward") as call:
         settings = SoftmaxAlgorithm.of(algorithm), SoftmaxMode.of(mode)
         x = call.input("x", x)
@@ -28,15 +28,15 @@ def softmax_forward(
 
 def softmax_backward(
     handle: Handle,
-    y: Array,
-    dy: Array,
+    y: Array[T],
+    dy: Array[T],
     *,
     algorithm: SoftmaxAlgorithm | str = "accurate",
     mode: SoftmaxMode | str = "channel",
     alpha: float = 1,
     beta: float = 0,
-    out: Array | None = None,
-) -> Array:
+    out: Array[T] | None = None,
+) -> T:
     with Call(handle, "softmax_backward") as call:
         settings = SoftmaxAlgorithm.of(algorithm), SoftmaxMode.of(mode)
         y = call.input("y", y)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from cobia.core.arrays import Array
+from cobia.core.arrays import Array, T
 from cobia.core.dtypes import float32
 from cobia.core.errors import ArgumentError
 from cobia.core.tensor import Tensor
@@ -31,14 +31,14 @@ class SpatialTransformer(Descriptor):
     def settings(self) -> dict[str, Any]:
         return {"shape": self._shape, "dtype": self._dtype}  # cuDNN has no getter for these.
 
-    def grid_forward(self, handle: Handle, theta: Array, *, out: Array | None = None) -> Array:
+    def grid_forward(self, handle: Handle, theta: Array[T], *, out: Array[T] | None = None) -> T:
         """From matrices (N, 2, 3) to a grid (N, H, W, 2)."""
         with Call(handle, "SpatialTransformer.grid_forward", Layout.CONTIGUOUS) as call:
             theta, grid = call.input("theta", theta, self._theta, self._dtype), call.output(out, self._grid)
             call.launch(raw.cudnnSpatialTfGridGeneratorForward, self, theta.address, grid.address)
             return call.leave(grid)
 
-    def grid_backward(self, handle: Handle, d_grid: Array, *, out: Array | None = None) -> Array:
+    def grid_backward(self, handle: Handle, d_grid: Array[T], *, out: Array[T] | None = None) -> T:
         with Call(handle, "SpatialTransformer.grid_backward", Layout.CONTIGUOUS) as call:
             d_grid = call.input("d_grid", d_grid, self._grid, self._dtype)
             d_theta = call.output(out, self._theta)
@@ -48,19 +48,19 @@ class SpatialTransformer(Descriptor):
     def sampler_forward(
         self,
         handle: Handle,
-        x: Array,
-        grid: Array,
+        x: Array[T],
+        grid: Array[T],
         *,
         alpha: float = 1,
         beta: float = 0,
-        out: Array | None = None,
-    ) -> Array:
+        out: Array[T] | None = None,
+    ) -> T:
         with Call(handle, "SpatialTransformer.sampler_forward", Layout.CONTIGUOUS) as call:
             x, grid = self._image(call, x), call.input("grid", grid, self._grid)
             y = call.output(out, self._shape, beta)
             return call.blend(raw.cudnnSpatialTfSamplerForward, [self], alpha, [x, grid.address], beta, y)
 
-    def sampler_backward(self, handle: Handle, x: Array, dy: Array, grid: Array) -> tuple[Array, Array]:
+    def sampler_backward(self, handle: Handle, x: Array[T], dy: Array[T], grid: Array[T]) -> tuple[T, T]:
         """The gradients of `x` and of `grid`."""
         with Call(handle, "SpatialTransformer.sampler_backward", Layout.CONTIGUOUS) as call:
             x, dy = self._image(call, x), call.input("dy", dy, self._shape)
@@ -73,7 +73,7 @@ class SpatialTransformer(Descriptor):
             )  # fmt: skip
             return call.leave(dx), call.leave(d_grid)
 
-    def _image(self, call: Call, array: Array) -> Tensor:
+    def _image(self, call: Call, array: Array[Any]) -> Tensor:
         x = call.input("x", array, dtype=self._dtype)
         if x.ndim != 4 or x.shape[:2] != self._shape[:2]:
             batch, channels = self._shape[:2]

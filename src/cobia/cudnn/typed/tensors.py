@@ -7,7 +7,7 @@ from ctypes import c_int
 from typing import Any
 
 from cobia.core.arguments import as_dims
-from cobia.core.arrays import Array
+from cobia.core.arrays import Array, T
 from cobia.core.dtypes import DType, float32, int32
 from cobia.core.errors import ArgumentError
 from cobia.core.tensor import Tensor
@@ -34,14 +34,14 @@ class OpTensor(Descriptor):
     def apply(
         self,
         handle: Handle,
-        a: Array,
-        b: Array | None = None,
+        a: Array[T],
+        b: Array[T] | None = None,
         *,
         alpha1: float = 1,
         alpha2: float = 1,
         beta: float = 0,
-        out: Array | None = None,
-    ) -> Array:
+        out: Array[T] | None = None,
+    ) -> T:
         """mode(alpha1 * a, alpha2 * b) + beta * out. `b` broadcasts, and `out` may be `a`."""
         with Call(handle, "OpTensor.apply", Layout.STRIDED) as call:
             unary = self._mode in (OpTensorMode.SQRT, OpTensorMode.NOT)
@@ -50,7 +50,9 @@ class OpTensor(Descriptor):
             a = call.input("a", a)
             require_ndim("a", a, 0, 5)
             call.computes_in(self._compute)
-            b = a if unary else _broadcast("b", call.input("b", b), a)  # cuDNN checks even one it ignores.
+            b = (
+                a if b is None else _broadcast("b", call.input("b", b), a)
+            )  # cuDNN checks even one it ignores.
             c = call.output(out, a.shape, beta, may_be=a)
             return call.blend(raw.cudnnOpTensor, [self], alpha1, [a, call.factor(alpha2), b], beta, c)
 
@@ -86,13 +88,13 @@ class Reduction(Descriptor):
     def apply(
         self,
         handle: Handle,
-        x: Array,
+        x: Array[T],
         dims: int | Sequence[int],
         *,
         alpha: float = 1,
         beta: float = 0,
-        out: Array | None = None,
-    ) -> Array | tuple[Array, Array]:
+        out: Array[T] | None = None,
+    ) -> T | tuple[T, T]:
         """`dims` shrink to 1. Indices are int32, and count through those dimensions as if they were one."""
         with Call(handle, "Reduction.apply", Layout.CONTIGUOUS if self._indices else Layout.STRIDED) as call:
             x = call.input("x", x)
@@ -113,7 +115,7 @@ class Reduction(Descriptor):
             return (result, call.leave(indices)) if self._indices else result
 
 
-def add_tensor(handle: Handle, x: Array, out: Array, *, alpha: float = 1, beta: float = 1) -> Array:
+def add_tensor(handle: Handle, x: Array[T], out: Array[T], *, alpha: float = 1, beta: float = 1) -> T:
     """out = alpha * x + beta * out, where `x` broadcasts."""
     with Call(handle, "add_tensor", Layout.STRIDED) as call:
         x, out = call.input("x", x), call.input("out", out, written=True)
@@ -121,7 +123,7 @@ def add_tensor(handle: Handle, x: Array, out: Array, *, alpha: float = 1, beta: 
         return call.blend(raw.cudnnAddTensor, [], alpha, [_broadcast("x", x, out)], beta, out)
 
 
-def transform_tensor(handle: Handle, x: Array, out: Array, *, alpha: float = 1, beta: float = 0) -> Array:
+def transform_tensor(handle: Handle, x: Array[T], out: Array[T], *, alpha: float = 1, beta: float = 0) -> T:
     """out = alpha * x + beta * out, from one layout to another."""
     with Call(handle, "transform_tensor", Layout.STRIDED) as call:
         x = call.input("x", x)
@@ -129,14 +131,14 @@ def transform_tensor(handle: Handle, x: Array, out: Array, *, alpha: float = 1, 
         return call.blend(raw.cudnnTransformTensor, [], alpha, [x], beta, out)
 
 
-def scale_tensor(handle: Handle, out: Array, alpha: float) -> Array:
+def scale_tensor(handle: Handle, out: Array[T], alpha: float) -> T:
     with Call(handle, "scale_tensor", Layout.STRIDED) as call:
         out = call.input("out", out, written=True)
         call.launch(raw.cudnnScaleTensor, out, call.factor(alpha, "alpha"))
         return call.leave(out)
 
 
-def set_tensor(handle: Handle, out: Array, value: float) -> Array:
+def set_tensor(handle: Handle, out: Array[T], value: float) -> T:
     with Call(handle, "set_tensor", Layout.STRIDED) as call:
         out = call.input("out", out, written=True)
         # cuDNN's manual asks for an element of the array's dtype, but for 16 bits it reads a float.

@@ -63,7 +63,7 @@ class Weights:
         stored = self._find(name)
         self._loaded.add(name)
         array = stored.data.view(self.dtype(name).numpy).reshape(stored.shape)
-        tensor: cb.Tensor = cb.asarray(array if array.flags.aligned else array.copy(), device=self._device)
+        tensor = cb.asarray(array if array.flags.aligned else array.copy(), device=self._device)
         return tensor.to(dtype) if dtype is not None and tensor.dtype.is_floating_point else tensor
 
     def parameter(self, name: str, shape: tuple[int, ...], dtype: Any) -> cb.Tensor:

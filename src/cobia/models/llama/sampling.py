@@ -39,7 +39,7 @@ def check_sampling(temperature: Any, top_k: Any, top_p: Any, vocabulary: int) ->
     return Sampling(Rule(1, False) if greedy else Rule(candidates, top_p < 1), temperature, top_p)
 
 
-def choose(logits: cb.Tensor, rule: Rule, temperature: cb.Tensor, top_p: cb.Tensor) -> Any:
+def choose(logits: cb.Tensor, rule: Rule, temperature: cb.Tensor, top_p: cb.Tensor) -> cb.Tensor:
     """A token `(B, 1)` for each row of `logits`. As in transformers: temperature, top-k, then top-p."""
     if rule.candidates == 1:
         return cb.argmax(logits, -1, keepdim=True)

@@ -22,8 +22,7 @@ class Linear(NamedTuple):
     bias: cb.Tensor | None
 
     def __call__(self, x: cb.Tensor) -> cb.Tensor:
-        y: cb.Tensor = cb.linear(x, self.weight, self.bias)
-        return y
+        return cb.linear(x, self.weight, self.bias)
 
 
 class Layer(NamedTuple):
@@ -74,12 +73,11 @@ class Transformer:
         return self._run(ids, partial(self._attend_cached, cache.entries, tables, positions, length))
 
     def logits(self, hidden: cb.Tensor) -> cb.Tensor:
-        logits: cb.Tensor = cb.linear(self._norm(hidden, self.norm), self.head)
-        return logits
+        return cb.linear(self._norm(hidden, self.norm), self.head)
 
     def _run(self, ids: cb.Tensor, attend: Callable[[int, cb.Tensor], cb.Tensor]) -> cb.Tensor:
         a = self.architecture
-        x: cb.Tensor = cb.embedding(ids, self.embedding)
+        x = cb.embedding(ids, self.embedding)
         for index, layer in enumerate(self.layers):
             qkv = layer.qkv(self._norm(x, layer.attention_norm))
             qkv = qkv.reshape(*ids.shape, a.heads + 2 * a.key_heads, a.head_size).transpose(1, 2)
@@ -112,7 +110,7 @@ class Transformer:
     def _attention(
         self, q: cb.Tensor, k: cb.Tensor, v: cb.Tensor, length: cb.Tensor | None = None
     ) -> cb.Tensor:
-        y: cb.Tensor = cb.scaled_dot_product_attention(
+        return cb.scaled_dot_product_attention(
             q,
             k,
             v,
@@ -122,15 +120,12 @@ class Transformer:
             key_lengths=length,
             window=self.architecture.window,
         )
-        return y
 
     def _norm(self, x: cb.Tensor, weight: cb.Tensor) -> cb.Tensor:
-        y: cb.Tensor = cb.rms_norm(x, weight.shape, weight, self.architecture.epsilon)
-        return y
+        return cb.rms_norm(x, weight.shape, weight, self.architecture.epsilon)
 
     def _tables(self, positions: int) -> Tables:
-        cos, sin = cb.rope_tables(self._frequencies, positions, dtype=self.wide)
-        return cos, sin
+        return cb.rope_tables(self._frequencies, positions, dtype=self.wide)
 
 
 def _load_layer(a: Architecture, parameter: Parameter, prefix: str) -> Layer:

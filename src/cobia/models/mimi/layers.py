@@ -29,7 +29,7 @@ class Conv:
     replicate: bool
     transposed: bool
 
-    def __call__(self, x: cb.Tensor) -> Any:
+    def __call__(self, x: cb.Tensor) -> cb.Tensor:
         length = x.shape[2]
         if self.transposed:
             y = cb.conv_transpose1d(x, self.weight, self.bias, self.stride, groups=self.groups)
@@ -57,7 +57,7 @@ class Residual:
     first: Layer
     second: Layer
 
-    def __call__(self, x: cb.Tensor) -> Any:
+    def __call__(self, x: cb.Tensor) -> cb.Tensor:
         return x + self.second(cb.elu(self.first(cb.elu(x))))
 
 
@@ -110,14 +110,14 @@ class Transformer:
         shape = len(angles), -1, angles.shape[-1]
         return [table.to(dtype).reshape(shape) for table in (cb.cos(angles), cb.sin(angles))]
 
-    def _attend(self, layer: int, q: cb.Tensor, kv: cb.Tensor) -> Any:
+    def _attend(self, layer: int, q: cb.Tensor, kv: cb.Tensor) -> cb.Tensor:
         if self.cache is not None:
             return self.cache.attend(q, kv, layer=layer)
         k, v = cb.chunk(kv, 2, 1)
         window = self.architecture.window
         return cb.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True, window=window)
 
-    def _norm(self, x: cb.Tensor, norm: Norm) -> Any:
+    def _norm(self, x: cb.Tensor, norm: Norm) -> cb.Tensor:
         return cb.layer_norm(x, x.shape[-1:], *norm, self.architecture.epsilon)
 
 

@@ -29,7 +29,7 @@ class Quantizer:
         # With the entries projected beforehand, decoding is one look-up and one sum for any number of codes.
         self._vectors = cb.cat([cb.linear(group.entries, group.outward).to(dtype) for group in self._groups])
 
-    def encode(self, x: cb.Tensor, count: int) -> Any:
+    def encode(self, x: cb.Tensor, count: int) -> cb.Tensor:
         """From `(B, width, T)` to the first `count` codes of each frame, `(B, count, T)`."""
         codes: list[cb.Tensor] = []
         for inward, _, entries, offsets in self._groups:
@@ -39,7 +39,7 @@ class Quantizer:
                 rest = rest - cb.embedding(codes[-1], entries[index])
         return cb.stack(codes, 1)
 
-    def decode(self, codes: cb.Tensor) -> Any:
+    def decode(self, codes: cb.Tensor) -> cb.Tensor:
         batch, count, _ = codes.shape
         vectors = self._vectors[:count].expand(batch, -1, -1, -1)
         index = codes[..., None].expand(-1, -1, -1, vectors.shape[-1])
@@ -49,7 +49,7 @@ class Quantizer:
 def _load_group(a: Architecture, parameter: Parameter, kind: str, count: int) -> Group:
     prefix = f"quantizer.{kind}_residual_vector_quantizer"
 
-    def stacked(name: str, *shape: int) -> Any:
+    def stacked(name: str, *shape: int) -> cb.Tensor:
         return cb.stack([parameter(f"{prefix}.layers.{n}.codebook.{name}", shape) for n in range(count)])
 
     usage = cb.clamp(stacked("cluster_usage", a.codebook_size), min=_LEAST_USAGE)

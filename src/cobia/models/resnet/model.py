@@ -46,8 +46,7 @@ class ConvNorm:
 
     def __call__(self, x: cb.Tensor) -> cb.Tensor:
         x = cb.conv2d(x, self.weight, None, self.stride, self.padding)
-        y: cb.Tensor = cb.batch_norm(x, self.mean, self.variance, self.scale, self.shift)
-        return y
+        return cb.batch_norm(x, self.mean, self.variance, self.scale, self.shift)
 
 
 @dataclass(frozen=True)
@@ -117,8 +116,7 @@ class ResNet:
         for block in self._blocks:
             x = block(x)
         x = cb.adaptive_avg_pool2d(x, 1)
-        logits: cb.Tensor = cb.linear(x.squeeze((2, 3)), *self._head)
-        return logits
+        return cb.linear(x.squeeze((2, 3)), *self._head)
 
     def _check(self, x: cb.Tensor) -> None:
         if x.ndim != 4 or x.shape[1] != self._channels:
