@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import ctypes
 import threading
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 
+from cobia.core.device import Device
 from cobia.core.errors import OutOfRangeError
 from cobia.driver import api
 from cobia.driver.api import check
-
-if TYPE_CHECKING:
-    from cobia.driver.context import Context
 
 
 class BadIndex:
@@ -20,9 +19,12 @@ class BadIndex:
     No index is ever checked against a size of zero, so `size` is also the flag. Testing it calls no driver.
     """
 
-    def __init__(self, context: Context) -> None:
+    def __init__(
+        self, device: Device, context: AbstractContextManager[object], synchronize: Callable[[], None]
+    ) -> None:
+        """`context` makes the device current, and `synchronize` waits for its work."""
         self.size, self._index = ctypes.c_int64(), ctypes.c_int64()  # Until a kernel needs the real ones.
-        self._context = context
+        self._device, self._context, self._synchronize = device, context, synchronize
         self._address = 0
         self._lock = threading.Lock()
 
@@ -42,11 +44,11 @@ class BadIndex:
     def raise_if_set(self) -> None:
         if not self.size:
             return
-        self._context.synchronize()  # Kernels that are still running would set it again.
+        self._synchronize()  # Kernels that are still running would set it again.
         with self._lock:
             size, index, self.size.value = self.size.value, self._index.value, 0
         if size:  # Else another thread has raised it.
             raise OutOfRangeError(
                 f"index {index} is out of range for a dimension of size {size}. An earlier call on "
-                f"{self._context.device} was given it, and skipped it"
+                f"{self._device} was given it, and skipped it"
             )

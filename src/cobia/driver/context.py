@@ -43,7 +43,7 @@ class Context:
         self.spare_streams: list[Any] = []
         self.spare_events: dict[bool, list[Any]] = {False: [], True: []}  # By whether they keep time.
         self.retired: deque[tuple[str, Any]] = deque()  # Handles, after the functions that destroy them.
-        self.bad_index = BadIndex(self)
+        self.bad_index = BadIndex(self.device, self, self.synchronize)
         self._raw = check(driver.cuDevicePrimaryCtxRetain(device))
         self._alone = device_count() == 1
         # For a library whose handle has streams of its own. They join a capture until it ends.

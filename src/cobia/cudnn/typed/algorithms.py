@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from contextlib import suppress
 from ctypes import c_int
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
+from cobia.core.cache import BoundedCache
 from cobia.core.errors import ArgumentError
 from cobia.core.layout import Shape
 from cobia.core.tensor import Tensor
 from cobia.cudnn import raw
 from cobia.cudnn.enums import BackwardDataAlgorithm, BackwardFilterAlgorithm, ForwardAlgorithm, MathType
 from cobia.cudnn.typed.call import Call
-
-if TYPE_CHECKING:
-    from cobia.cudnn.typed.convolution import Convolution
+from cobia.cudnn.typed.descriptor import Descriptor
 
 Algorithm = ForwardAlgorithm | BackwardDataAlgorithm | BackwardFilterAlgorithm
+Choices = BoundedCache[tuple[Any, ...], tuple[Algorithm, int]]  # With the sizes of their workspaces.
 
 
 class Performance(NamedTuple):
@@ -30,7 +31,7 @@ class Performance(NamedTuple):
     math_type: MathType
 
 
-class _Direction(NamedTuple):
+class Direction(NamedTuple):
     name: str  # As in the C functions.
     operands: str  # Its two inputs and its output.
     algorithms: type[Algorithm]
@@ -38,27 +39,37 @@ class _Direction(NamedTuple):
 
 
 _DIRECTIONS = {
-    "forward": _Direction("Forward", "xwy", ForwardAlgorithm, raw.cudnnConvolutionFwdAlgoPerf_t),
-    "backward_data": _Direction(
+    "forward": Direction("Forward", "xwy", ForwardAlgorithm, raw.cudnnConvolutionFwdAlgoPerf_t),
+    "backward_data": Direction(
         "BackwardData", "wyx", BackwardDataAlgorithm, raw.cudnnConvolutionBwdDataAlgoPerf_t
     ),
-    "backward_filter": _Direction(
+    "backward_filter": Direction(
         "BackwardFilter", "xyw", BackwardFilterAlgorithm, raw.cudnnConvolutionBwdFilterAlgoPerf_t
     ),
 }
 
 
+def as_direction(name: str) -> Direction:
+    if name not in _DIRECTIONS:
+        raise ArgumentError(f"the direction must be one of {', '.join(_DIRECTIONS)}, got {name!r}")
+    return _DIRECTIONS[name]
+
+
 class Problem:
     """One direction of a convolution, on the layouts of a call whose arrays are all in."""
 
-    def __init__(self, call: Call, convolution: Convolution, direction: str, x: Shape, w: Shape) -> None:
-        if direction not in _DIRECTIONS:
-            raise ArgumentError(f"the direction must be one of {', '.join(_DIRECTIONS)}, got {direction!r}")
-        call.computes_in(convolution._compute)
-        self._call, self._direction = call, _DIRECTIONS[direction]
-        images = {"x": x, "y": convolution.output_shape(x, w)}
+    def __init__(
+        self,
+        call: Call,
+        convolution: Descriptor,
+        direction: Direction,
+        shapes: Mapping[str, Shape],
+        choices: Choices,
+    ) -> None:
+        """`shapes` are those of "x", "w" and "y". `choices` caches the heuristics' for this descriptor."""
+        self._call, self._direction, self._choices = call, direction, choices
         first, second, result = (
-            call.describe_filter(w) if name == "w" else call.describe(call.image(images[name]))
+            call.describe_filter(shapes[name]) if name == "w" else call.describe(call.image(shapes[name]))
             for name in self._direction.operands
         )
         self.descriptors = first, second, convolution, result
@@ -88,14 +99,14 @@ class Problem:
         if algorithm is not None:
             chosen, query = self._direction.algorithms.of(algorithm), "GetConvolution{}WorkspaceSize"
             return chosen, self._call.size(self._function(query), *self.descriptors, chosen)
-        first, second, convolution, result = self.descriptors
+        first, second, _, result = self.descriptors
         key = self._call.handle.device, self._direction.name, first, second, result
-        if known := convolution._choices.get(key):
+        if known := self._choices.get(key):
             return known
         for row in self.rows(timed=False):
             if not row.status:
                 with suppress(raw.CudnnError):  # The row may be for another math type.
-                    return convolution._choices.put(key, self.choice(row.algorithm))
+                    return self._choices.put(key, self.choice(row.algorithm))
         raise raw.CudnnError("cuDNN has no algorithm for this convolution", raw.CUDNN_STATUS_NOT_SUPPORTED)
 
     def arguments(self, first: Tensor, second: Tensor, algorithm: Algorithm | str | None) -> list[Any]:

@@ -22,7 +22,7 @@ from cobia.cudnn.enums import (
     MathType,
 )
 from cobia.cudnn.typed.activation import Activation
-from cobia.cudnn.typed.algorithms import Algorithm, Performance, Problem
+from cobia.cudnn.typed.algorithms import Algorithm, Choices, Performance, Problem, as_direction
 from cobia.cudnn.typed.call import Call, Handle, require_ndim
 from cobia.cudnn.typed.descriptor import (
     DIMS,
@@ -58,7 +58,7 @@ class Convolution(Descriptor):
         super().__init__()
         self._padding, stride, self._dilation = spatial(padding=padding, stride=stride, dilation=dilation)
         self._groups, self._compute = as_size(groups, "groups"), as_floating(compute)
-        self._choices: BoundedCache[tuple[Any, ...], tuple[Algorithm, int]] = BoundedCache(64)
+        self._choices: Choices = BoundedCache(64)
         invoke(
             raw.cudnnSetConvolutionNdDescriptor, self, len(stride), self._padding, stride, self._dilation,
             ConvolutionMode.of(mode), self._compute,
@@ -106,7 +106,7 @@ class Convolution(Descriptor):
         with Call(handle, "Convolution.forward", align=MAX_ALIGN) as call:
             x, w = call.input("x", x), call.input("w", w)
             y = call.output(out, self.output_shape(x.shape, w.shape), beta)
-            return Problem(call, self, "forward", x.shape, w.shape).run(x, w, y, algorithm, alpha, beta)
+            return self._problem(call, "forward", x.shape, w.shape).run(x, w, y, algorithm, alpha, beta)
 
     def backward_data(
         self,
@@ -124,7 +124,7 @@ class Convolution(Descriptor):
             w, x_shape = call.input("w", w), as_sizes(x_shape, "x_shape")
             dy = call.input("dy", dy, self.output_shape(x_shape, w.shape))
             dx = call.output(out, x_shape, beta)
-            problem = Problem(call, self, "backward_data", x_shape, w.shape)
+            problem = self._problem(call, "backward_data", x_shape, w.shape)
             return problem.run(w, dy, dx, algorithm, alpha, beta)
 
     def backward_filter(
@@ -143,7 +143,7 @@ class Convolution(Descriptor):
             x, w_shape = call.input("x", x), as_sizes(w_shape, "w_shape")
             dy = call.input("dy", dy, self.output_shape(x.shape, w_shape))
             dw = call.output(out, w_shape, beta)
-            problem = Problem(call, self, "backward_filter", x.shape, w_shape)
+            problem = self._problem(call, "backward_filter", x.shape, w_shape)
             return problem.run(x, dy, dw, algorithm, alpha, beta)
 
     def backward_bias(
@@ -184,7 +184,7 @@ class Convolution(Descriptor):
             y = call.output(out, shape, may_be=z)
             if z is None:  # cuDNN needs one, and zero times a stale NaN would show.
                 z, alpha2 = call.cleared(y), 0
-            arguments = Problem(call, self, "forward", x.shape, w.shape).arguments(x, w, algorithm)
+            arguments = self._problem(call, "forward", x.shape, w.shape).arguments(x, w, algorithm)
             call.launch(
                 raw.cudnnConvolutionBiasActivationForward, call.factor(alpha1), *arguments,
                 call.factor(alpha2), z, _per_channel(bias, y), activation, y,
@@ -197,7 +197,7 @@ class Convolution(Descriptor):
         """The best first, by the heuristics or by a timed search. Only the arrays' layouts are read."""
         with Call(handle, "Convolution.algorithms") as call:
             x, w = call.input("x", x), call.input("w", w)
-            return Problem(call, self, direction, x.shape, w.shape).rows(timed)
+            return self._problem(call, direction, x.shape, w.shape).rows(timed)
 
     def workspace_size(
         self,
@@ -210,7 +210,12 @@ class Convolution(Descriptor):
         """The bytes that a call takes for its workspace."""
         with Call(handle, "Convolution.workspace_size") as call:
             x, w = call.input("x", x), call.input("w", w)
-            return Problem(call, self, direction, x.shape, w.shape).choice(algorithm)[1]
+            return self._problem(call, direction, x.shape, w.shape).choice(algorithm)[1]
+
+    def _problem(self, call: Call, name: str, x: Shape, w: Shape) -> Problem:
+        direction = as_direction(name)
+        call.computes_in(self._compute)
+        return Problem(call, self, direction, {"x": x, "w": w, "y": self.output_shape(x, w)}, self._choices)
 
 
 def _per_channel(vector: Tensor, image: Tensor) -> Tensor:
