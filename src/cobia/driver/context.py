@@ -40,7 +40,7 @@ class Context:
         self.total_memory: int = check(driver.cuDeviceTotalMem(device))
 
         self.local = threading.local()  # Each thread's current stream, and whether it is bound.
-        self.spare_streams: list[Any] = []
+        self.spare_streams: list[int] = []
         self.spare_events: dict[bool, list[Any]] = {False: [], True: []}  # By whether they keep time.
         self.retired: deque[tuple[str, Any]] = deque()  # Handles, after the functions that destroy them.
         self.bad_index = BadIndex(self.device, self, self.synchronize)

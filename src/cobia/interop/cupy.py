@@ -23,7 +23,7 @@ _lenders: BoundedCache[tuple[int, int], _Pool] = BoundedCache(64)  # By device a
 
 
 class _Pool(Lending):
-    def __init__(self, ordinal: int, stream: Any) -> None:
+    def __init__(self, ordinal: int, stream: cupy.cuda.Stream) -> None:
         device = as_device(f"cuda:{ordinal}")
         super().__init__(device, Stream(Handle(stream.ptr, stream), device=device))
         self._ordinal = ordinal
@@ -36,7 +36,7 @@ class _Pool(Lending):
             raise self.out_of_memory(nbytes, "CuPy", error) from None
         return Buffer(pointer.ptr, nbytes, self.device, pointer, self.stream)
 
-    def _alloc_on_device(self, nbytes: int) -> Any:
+    def _alloc_on_device(self, nbytes: int) -> cupy.cuda.MemoryPointer:
         with cupy.cuda.Device(self._ordinal):
             return cupy.cuda.alloc(nbytes)
 

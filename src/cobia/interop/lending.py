@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
-
+from cobia.core.adapter import Lender
 from cobia.core.buffer import Buffer
 from cobia.core.device import CPU, Device
 from cobia.core.errors import OutOfMemoryError
@@ -11,6 +10,8 @@ from cobia.core.layout import Spec
 from cobia.core.options import state
 from cobia.driver.allocator import allocator_for
 from cobia.driver.streams import Stream, current_stream
+
+_Previous = tuple[Lender | None, Stream | None]  # The thread's, which `end` restores.
 
 
 class Lending:
@@ -23,7 +24,7 @@ class Lending:
         if stream is not None:
             self._loans = allocator_for(stream.context).loans
 
-    def begin(self) -> Any:
+    def begin(self) -> _Previous:
         stream, outer = self.stream, None
         if stream is not None:
             outer = current_stream(stream.context)
@@ -37,7 +38,7 @@ class Lending:
         state.lender = self
         return previous
 
-    def end(self, previous: Any) -> None:
+    def end(self, previous: _Previous) -> None:
         state.lender, outer = previous
         if outer is not None:
             outer.context.local.stream = outer
