@@ -247,7 +247,7 @@ def test_the_llama_peer_traces_one_layer_for_all(tmp_path):
 
 def test_a_sample_is_small_and_reaches_the_end():
     shape = (64, 256, 56, 56)
-    picked = [range(size)[index] for size, index in zip(shape, data.lattice(shape), strict=True)]
+    picked = [range(size)[index] for size, index in zip(shape, data.strided_sample(shape), strict=True)]
     assert [points[-1] + 1 for points in picked] == list(shape)
     assert 10_000 < np.prod([len(points) for points in picked]) < 500_000
 

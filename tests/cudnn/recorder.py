@@ -1,4 +1,4 @@
-"""A stand-in for the cuDNN functions that take a handle. It computes nothing.
+"""A mock of the cuDNN functions that take a handle. It computes nothing.
 
 It holds each argument to its declaration in the headers, records the call, and makes up sizes. All that takes
 no handle is still the real library.
@@ -37,7 +37,7 @@ class Recorder:
     def __init__(self, monkeypatch):
         self.calls, self.stream, self._kinds, self._dropouts = [], 0, {}, {}
         libraries.status(libraries.CUDNN, get_context(0))  # Or the backend might keep a handle of ours.
-        monkeypatch.setattr(call, "_spares", defaultdict(list))
+        monkeypatch.setattr(call, "_handle_pools", defaultdict(list))
         call._tensor_descriptor.cache_clear()
         call._filter_descriptor.cache_clear()
         for name in PROTOTYPES:

@@ -1,4 +1,4 @@
-"""The stand-ins for `cupy.cudnn`, called as SigPy calls them."""
+"""The replacements for `cupy.cudnn`, called as SigPy calls them."""
 
 import numpy as np
 import pytest

@@ -36,14 +36,14 @@ class Case:
     model: Model | None = None
     chain: bool = False  # Whether it is several ops, which cobia runs under `compile`.
     backward: bool = False  # Whether it is the pullback that is timed.
-    sweeps: int = 1  # How often it must read its operands: twice if each result depends on all of them.
+    passes: int = 1  # How often it must read its operands: twice if each result depends on all of them.
     saved: int | None = None  # Bytes an output element that serve the pullback in place of the inputs.
     cupy: bool = False  # Whether CuPy can serve as the namespace too.
     attention: bool = False  # Whether PyTorch races its attention backends, in place of compiling.
     peers: Mapping[str, Peer] | None = None  # PyTorch's variants, where `function` is not its best way.
     with_forward: bool = False  # Whether a backward case times the forward pass too.
     elements: int | None = None  # How many a forward pass must move, if not all of its operands'.
-    allowance: float = 1.0  # Times the dtype's tolerance, where roundings pile up.
+    tolerance_factor: float = 1.0  # Times the dtype's tolerance, where roundings pile up.
     small: Sequence[Input] = ()  # For the CPU, where cutting down every size would not do.
 
     @property
@@ -56,8 +56,8 @@ class Case:
         inputs, outputs = (itemsize * sum(math.prod(x.shape) for x in self.inputs), math.prod(output))
         if self.backward:  # The cotangent is as large as the output, and the gradients as the inputs.
             saved = inputs if self.saved is None else self.saved * outputs
-            return self.sweeps * (saved + itemsize * outputs) + inputs
-        return itemsize * self.elements if self.elements else self.sweeps * inputs + itemsize * outputs
+            return self.passes * (saved + itemsize * outputs) + inputs
+        return itemsize * self.elements if self.elements else self.passes * inputs + itemsize * outputs
 
     def shrunk(self) -> Case:
         """A version for the CPU. Sizes that were equal stay equal, so the operands still fit together."""
@@ -121,7 +121,7 @@ def transposed(
 
 
 def max_pool(name: str, x: Input, *window: int) -> Case:
-    """Its pullback must learn which tap of each window won, which fits a byte."""
+    """Its pullback must learn the argmax of each window, which fits a byte."""
     op = f"max_pool{len(x.shape) - 2}d"
     return Case(name, lambda f, x: getattr(f, op)(x, *window), [x], saved=1)
 
@@ -144,7 +144,7 @@ def batch_norm(name: str, x: Input) -> Case:
     """In training, with the update of the running statistics."""
     parameter = dense(x.shape[1])
     inputs = [x, *[parameter._replace(has_gradient=False)] * 2, parameter, parameter]
-    return Case(name, lambda f, *operands: f.batch_norm(*operands, training=True), inputs, sweeps=2)
+    return Case(name, lambda f, *operands: f.batch_norm(*operands, training=True), inputs, passes=2)
 
 
 def group_norm(name: str, x: Input, groups: int) -> Case:
@@ -167,7 +167,7 @@ def lstm(name: str, steps: int, batch: int, width: int, dtype: str) -> Case:
         lambda x, w_ih, w_hh, *biases: 4 * (w_ih[1] + w_hh[1]),
         dtype,
         peers={"eager": sequences.lstm},
-        allowance=2.5,
+        tolerance_factor=2.5,
         small=inputs(8, 16),
     )
 
@@ -195,7 +195,9 @@ def ctc(name: str, steps: int, batch: int, classes: int, length: int) -> list[Ca
         small=inputs(16, 4, 8, 5),
     )
     # The gradient is the exponential of a difference of sums near 3000, which float32 holds to 2.4e-4.
-    both = replace(case, name=f"{name} forward + backward", backward=True, with_forward=True, allowance=100)
+    both = replace(
+        case, name=f"{name} forward + backward", backward=True, with_forward=True, tolerance_factor=100
+    )
     return [case, both]
 
 
@@ -224,7 +226,9 @@ def attention(name: str, q: Input, kv: Input, causal: bool = False) -> Case:
 
 def model(name: str, which: Model, *inputs: Input) -> Case:
     # It rounds again after each layer.
-    return Case(name, lambda call, *inputs: call(*inputs), inputs, kind="model", model=which, allowance=2.5)
+    return Case(
+        name, lambda call, *inputs: call(*inputs), inputs, kind="model", model=which, tolerance_factor=2.5
+    )
 
 
 def decoding(name: str, which: Model, frames: int) -> Case:
@@ -235,7 +239,7 @@ def host(name: str, function: Callable[..., Any], *inputs: Input, cupy: bool = F
     return Case(name, function, inputs, dtype="float32", kind="host", cupy=cupy)
 
 
-def both_ways(case: Case) -> list[Case]:
+def with_backward(case: Case) -> list[Case]:
     return [case, replace(case, name=f"{case.name} backward", backward=True)]
 
 
@@ -247,12 +251,12 @@ _STEP = Input((2,), integers=(42, llama.CACHE - 1))  # A token, and its position
 
 _FAMILIES = {
     "dense conv": [
-        *both_ways(conv("conv 3x3 cl", cl(64, 256, 14, 14), 256, 3)),
-        *both_ways(conv("conv 3x3 nchw", dense(64, 256, 14, 14), 256, 3)),
+        *with_backward(conv("conv 3x3 cl", cl(64, 256, 14, 14), 256, 3)),
+        *with_backward(conv("conv 3x3 nchw", dense(64, 256, 14, 14), 256, 3)),
         conv_chain("conv 3x3 + bias + relu", cl(64, 64, 56, 56), 64, 3),
         conv_chain("conv 1x1 + residual + relu", cl(64, 64, 56, 56), 256, 1, residual=True),
         conv("conv 7x7 stride 2 cl", cl(64, 3, 224, 224), 64, 7, stride=2),
-        *both_ways(conv("conv 3x3x3 cl", cl(2, 64, 64, 64, 64), 64, 3)),
+        *with_backward(conv("conv 3x3x3 cl", cl(2, 64, 64, 64, 64), 64, 3)),
         conv("conv 1-d k7 + bias", dense(8, 128, 24000), 128, 7, bias=True),
     ],
     "transposed": [
@@ -260,29 +264,31 @@ _FAMILIES = {
         transposed("transposed 4x4 cl", cl(32, 256, 32, 32), 128, 4, stride=2, padding=1),
     ],
     "depthwise": [
-        *both_ways(conv("depthwise 7x7 cl", cl(64, 96, 56, 56), None, 7)),
-        *both_ways(conv("depthwise 3x3 cl", cl(64, 144, 56, 56), None, 3)),
-        *both_ways(conv("depthwise 3x3 nchw", dense(64, 144, 56, 56), None, 3)),
-        *both_ways(conv("depthwise 1-d k31", dense(32, 512, 1500), None, 31)),
+        *with_backward(conv("depthwise 7x7 cl", cl(64, 96, 56, 56), None, 7)),
+        *with_backward(conv("depthwise 3x3 cl", cl(64, 144, 56, 56), None, 3)),
+        *with_backward(conv("depthwise 3x3 nchw", dense(64, 144, 56, 56), None, 3)),
+        *with_backward(conv("depthwise 1-d k31", dense(32, 512, 1500), None, 31)),
         conv("depthwise 3x3x3 cl", cl(2, 64, 64, 64, 64), None, 3),
     ],
     "pooling": [
-        *both_ways(max_pool("max pool 3x3 cl", cl(64, 64, 112, 112), 3, 2, 1)),
-        *both_ways(max_pool("max pool 3x3 nchw", dense(64, 64, 112, 112), 3, 2, 1)),
-        *both_ways(Case("avg pool 2x2 cl", lambda f, x: f.avg_pool2d(x, 2), [cl(64, 256, 56, 56)], saved=0)),
-        *both_ways(max_pool("max pool 2x2x2", dense(4, 64, 64, 64, 64), 2)),
+        *with_backward(max_pool("max pool 3x3 cl", cl(64, 64, 112, 112), 3, 2, 1)),
+        *with_backward(max_pool("max pool 3x3 nchw", dense(64, 64, 112, 112), 3, 2, 1)),
+        *with_backward(
+            Case("avg pool 2x2 cl", lambda f, x: f.avg_pool2d(x, 2), [cl(64, 256, 56, 56)], saved=0)
+        ),
+        *with_backward(max_pool("max pool 2x2x2", dense(4, 64, 64, 64, 64), 2)),
     ],
     "norms": [
-        *both_ways(batch_norm("batch norm cl", cl(64, 256, 56, 56))),
-        *both_ways(group_norm("group norm cl", cl(16, 320, 64, 64), 32)),
-        *both_ways(layer_norm(16384, 4096)),
-        *both_ways(layer_norm(200704, 96)),
-        *both_ways(rms_norm(16384, 4096)),
+        *with_backward(batch_norm("batch norm cl", cl(64, 256, 56, 56))),
+        *with_backward(group_norm("group norm cl", cl(16, 320, 64, 64), 32)),
+        *with_backward(layer_norm(16384, 4096)),
+        *with_backward(layer_norm(200704, 96)),
+        *with_backward(rms_norm(16384, 4096)),
         # With the default alpha the result would pass for the input.
         Case("lrn 5", lambda f, x: f.local_response_norm(x, 5, alpha=1.0), [dense(128, 96, 55, 55)]),
     ],
     "rows": [
-        *both_ways(Case("softmax 4096", lambda f, x: f.softmax(x, -1), [dense(16384, 4096)])),
+        *with_backward(Case("softmax 4096", lambda f, x: f.softmax(x, -1), [dense(16384, 4096)])),
         Case("softmax 131072", lambda f, x: f.softmax(x, -1), [dense(512, 131072)]),
         Case("sum dim 0", lambda f, x: f.sum(x, 0), [dense(16384, 4096)]),
         Case("argmax 131072", lambda f, x: f.argmax(x, -1), [dense(512, 131072)]),
@@ -300,13 +306,13 @@ _FAMILIES = {
         ),
     ],
     "attention": [
-        *both_ways(
+        *with_backward(
             attention("attention causal", dense(4, 32, 4096, 128), dense(4, 32, 4096, 128), causal=True)
         ),
         attention("attention one query", dense(1, 32, 1, 128), dense(1, 8, 8192, 128)),
     ],
     "sequences": [
-        *both_ways(lstm("lstm float16", 256, 16, 512, "float16")),
+        *with_backward(lstm("lstm float16", 256, 16, 512, "float16")),
         lstm("lstm float32 single", 256, 1, 256, "float32"),
         *ctc("ctc", 500, 32, 1024, 100),
     ],

@@ -1,4 +1,4 @@
-"""The clocks. Every library is timed by the same code on the same stream, and they take turns."""
+"""The clocks. Every library is timed by the same code on the same stream, in interleaved rounds."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ extern "C" __global__ void spin(long long cycles) {
 
 
 def _medians(calls: Sequence[Call], sample: Callable[[Call], list[float]]) -> list[float]:
-    """Taking turns spreads any drift in clocks or temperature over all the calls."""
+    """Interleaving the calls spreads any drift in clocks or temperature over them all."""
     samples: list[list[float]] = [[] for _ in calls]
     for _ in range(_ROUNDS):
         for call, seconds in zip(calls, samples, strict=True):
@@ -84,12 +84,12 @@ class CpuClock(Clock):
     repeats = 8
 
     def wall_time(self, calls: Sequence[Call]) -> list[float]:
-        def turn(call: Call) -> list[float]:
+        def sample(call: Call) -> list[float]:
             time.sleep(_THREADS_SPIN)
             call()  # Wakes this library's threads.
             return [self._issue(call, 1) for _ in range(self.repeats)]
 
-        return _medians(calls, turn)
+        return _medians(calls, sample)
 
 
 class GpuClock(Clock):

@@ -39,12 +39,12 @@ def log_probabilities(shape: Shape, seed: int) -> NDArray:
 
 
 def warps(shape: Shape, seed: int) -> NDArray:
-    """Grids as augmentation makes them: each turned by up to 15 degrees, zoomed, shifted and rippled."""
+    """Grids as augmentation makes them: each rotated by up to 15 degrees, zoomed, shifted and rippled."""
     batch, height, width, _ = shape
-    turn, zoom, right, down = np.random.default_rng(seed).uniform(-1, 1, (4, batch, 1, 1))
+    angle, zoom, right, down = np.random.default_rng(seed).uniform(-1, 1, (4, batch, 1, 1))
     y, x = np.linspace(-1, 1, height)[:, None], np.linspace(-1, 1, width)
     plane = x + 0.03 * np.sin(6 * y) + 1j * (y + 0.03 * np.sin(6 * x))
-    moved = plane * (1 + 0.1 * zoom) * np.exp(1j * np.radians(15 * turn)) + 0.05 * (right + 1j * down)
+    moved = plane * (1 + 0.1 * zoom) * np.exp(1j * np.radians(15 * angle)) + 0.05 * (right + 1j * down)
     return np.stack([moved.real, moved.imag], -1, dtype=np.float32)
 
 
@@ -62,7 +62,7 @@ def make(spec: Input, seed: int, upload: Upload) -> Any:
     return flat.reshape(batch, *spatial, channels).permute(0, ndim - 1, *range(1, ndim - 1))
 
 
-def lattice(shape: Shape) -> tuple[slice, ...]:
+def strided_sample(shape: Shape) -> tuple[slice, ...]:
     """An index that picks points spread over all of a tensor, its last element among them."""
     points = _SAMPLE_SIZE ** (1 / max(len(shape), 1))
     steps = [int(size / points) | 1 for size in shape]  # Odd, to meet every lane of a vector.

@@ -11,7 +11,7 @@ from typing import Any
 
 from cobia.bench.cases import MEMORY_BOUND
 from cobia.bench.runner import CACHE_STATES, Result
-from cobia.bench.sides import GUEST
+from cobia.bench.sides import INTEROP
 from cobia.core.errors import FileFormatError
 
 _ROW = "{:<32}{:>12}  {:<10}{:>12}  {:<10}{:>8}{:>10}  {}"
@@ -30,10 +30,12 @@ def rows(result: Result) -> list[Result]:
         return [result.only(state) for state in CACHE_STATES]
     if result.kind == "host":
         peer = {side: times for side, times in result.seconds.items() if side == "torch"}
-        guests = {side.removeprefix(GUEST): times for side, times in result.seconds.items() if GUEST in side}
+        interop = {
+            side.removeprefix(INTEROP): times for side, times in result.seconds.items() if INTEROP in side
+        }
         named = (
             replace(result, name=f"{result.name} on {name}", seconds=peer | {"cobia": times})
-            for name, times in guests.items()
+            for name, times in interop.items()
         )
         return [result, *named]
     return [result, result.only("eager")] if result.kind == "model" and result.ratio else [result]

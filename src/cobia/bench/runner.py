@@ -18,8 +18,8 @@ import cobia as cb
 from cobia.bench import start
 from cobia.bench.cases import Case, matmul
 from cobia.bench.clocks import Clock
-from cobia.bench.data import NDArray, Shape, lattice, normal_values
-from cobia.bench.sides import Backward, Call, Meter, Side, Streamed
+from cobia.bench.data import NDArray, Shape, normal_values, strided_sample
+from cobia.bench.sides import Backward, Call, MemoryMeter, Side, Streamed
 
 # Of the largest difference, relative to the largest value. Both sides round, and in different places.
 _TOLERANCES = {"float32": 1e-4, "float16": 4e-3, "bfloat16": 2e-2}
@@ -86,11 +86,11 @@ class Sample(NamedTuple):
     values: NDArray
 
 
-class _Referee:
+class _Checker:
     """Checks each variant against the first of PyTorch's that ran."""
 
     def __init__(self, case: Case, result: Result) -> None:
-        self._tolerance = _TOLERANCES[case.dtype] * case.allowance
+        self._tolerance = _TOLERANCES[case.dtype] * case.tolerance_factor
         self._result = result
         self._reference: Sequence[Sample] | None = None
 
@@ -144,19 +144,19 @@ class Runner:
 
     def _measure(self, case: Case, checkpoint: Path, result: Result) -> None:
         calls: dict[tuple[str, str], Call] = {}
-        metered: list[tuple[Side, str, Meter, int]] = []
-        referee = _Referee(case, result)
+        metered: list[tuple[Side, str, MemoryMeter, int]] = []
+        checker = _Checker(case, result)
         for side in self.sides:
             variants = {}
-            with referee.attempt(side, "model"):  # A peer's may need a library that is missing.
+            with checker.attempt(side, "model"):  # A peer's may need a library that is missing.
                 variants = side.variants(case, checkpoint)
             for variant, build in variants.items():
-                with referee.attempt(side, variant):
+                with checker.attempt(side, variant):
                     meter = side.meter if case.kind == "op" else None
                     before = _allocated(meter) if meter and case.chain else None
                     call = build()
                     samples = _samples(side, call)
-                    referee.check(side, samples)
+                    checker.check(side, samples)
                     if meter:
                         held = 0 if before is None else max(_allocated(meter) - before, 0)  # An arena.
                         metered.append((side, variant, meter, held))
@@ -172,7 +172,7 @@ class Runner:
             result.seconds.setdefault(name, {})[variant] = seconds
         # Last, since another forward pass may overwrite what the timed pullback has saved.
         for side, variant, meter, held in metered:
-            with referee.attempt(side, f"{variant}'s peak memory"):
+            with checker.attempt(side, f"{variant}'s peak memory"):
                 peak = held + _peak(meter, calls[side.name, variant])
                 result.peak_bytes.setdefault(side.name, {})[variant] = peak
         if case.kind == "op":
@@ -185,14 +185,14 @@ class Runner:
     def _measure_start(self, case: Case, checkpoint: Path, result: Result) -> None:
         shape = case.inputs[0].shape
         np.save(checkpoint / start.PIXELS, np.resize(normal_values(math.prod(shape), 0), shape))
-        device, referee = "cpu" if self.small else "cuda", _Referee(case, result)
+        device, checker = "cpu" if self.small else "cuda", _Checker(case, result)
         runs = [(side, variant) for side in self.sides for variant in side.starts]
         # PyTorch compiles for a minute, which is not worth spending if cobia fails. So that comes last.
         for side, variant in sorted(runs, key=lambda run: (run[1] != "eager", run[0].name != "cobia")):
-            with referee.attempt(side, variant):
+            with checker.attempt(side, variant):
                 for state in CACHE_STATES:  # The first run fills them.
                     seconds, logits = start.first_result(side.name, variant, device, case.dtype, checkpoint)
-                    referee.check(side, [Sample(logits.shape, logits)])
+                    checker.check(side, [Sample(logits.shape, logits)])
                     result.seconds.setdefault(side.name, {})[f"{variant}, {state}"] = seconds
 
     def _arithmetic_time(self, case: Case, output: Shape) -> float:
@@ -212,12 +212,12 @@ class Runner:
         return self.gemm_rates[dtype]
 
 
-def _allocated(meter: Meter) -> int:
+def _allocated(meter: MemoryMeter) -> int:
     gc.collect()  # Garbage that was freed during a measurement would be credited to it.
     return meter.allocated()
 
 
-def _peak(meter: Meter, call: Call) -> int:
+def _peak(meter: MemoryMeter, call: Call) -> int:
     """The most that one call holds beyond its inputs."""
     before = _allocated(meter)
     meter.reset_peak()
@@ -235,7 +235,9 @@ def _samples(side: Side, call: Call) -> list[Sample]:
         call.reset()
     returned: Any = call()
     return [
-        Sample(tuple(tensor.shape), side.to_numpy(tensor[lattice(tuple(tensor.shape))]).astype(np.float64))
+        Sample(
+            tuple(tensor.shape), side.to_numpy(tensor[strided_sample(tuple(tensor.shape))]).astype(np.float64)
+        )
         for tensor in (returned if isinstance(returned, tuple) else [returned])
     ]
 

@@ -1,4 +1,4 @@
-"""The libraries that race, and the ways in which each can run a case."""
+"""The libraries that are compared, and the ways in which each can run a case."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from cobia.bench.cases import Case
 from cobia.bench.data import Input, NDArray, Upload
 from cobia.bench.sequences import Peer
 
-GUEST = "cobia on "  # How the names of such sides begin.
+INTEROP = "cobia on "  # How the names of such sides begin.
 Call = Callable[[], Any]
 Variants = dict[str, Callable[[], Call]]  # Built one by one, so that each can fail on its own.
 
@@ -46,7 +46,7 @@ class Backward:
         return self.run(self.with_forward)
 
 
-class Meter(NamedTuple):
+class MemoryMeter(NamedTuple):
     """The counts of a side's allocator on the GPU, in bytes."""
 
     allocated: Callable[[], int]
@@ -56,7 +56,7 @@ class Meter(NamedTuple):
 
 class Side(Protocol):
     name: str
-    meter: Meter | None
+    meter: MemoryMeter | None
     starts: tuple[str, ...]  # The variants in which a new process is timed.
 
     def variants(self, case: Case, checkpoint: Path) -> Variants:
@@ -94,9 +94,9 @@ class Cobia:
 
     def __init__(self, device: str) -> None:
         self.device = device
-        self.meter: Meter | None = None
+        self.meter: MemoryMeter | None = None
         if device != "cpu":
-            self.meter = Meter(
+            self.meter = MemoryMeter(
                 lambda: cb.cuda.memory_stats()["allocated_bytes"],
                 lambda: cb.cuda.memory_stats()["peak_allocated_bytes"],
                 cb.cuda.reset_peak_memory_stats,
@@ -156,14 +156,14 @@ class Cobia:
             cb.cuda.empty_cache()
 
 
-class Guest:
+class CobiaInterop:
     """cobia on another library's arrays, for the cost of a call."""
 
     starts: tuple[str, ...] = ()
-    meter: Meter | None = None
+    meter: MemoryMeter | None = None
 
     def __init__(self, host: Side, device: str) -> None:
-        self.name, self._device = GUEST + host.name, device
+        self.name, self._device = INTEROP + host.name, device
         self._library = importlib.import_module(host.name)
         self._host = host
 
@@ -193,14 +193,16 @@ class PyTorch:
         self.torch, self.device, self.compiles = torch, device, compiles
         self.starts: tuple[str, ...] = ("eager", "compiled") if compiles else ("eager",)
         self.namespace = SimpleNamespace(**(vars(torch) | vars(torch.nn.functional)), rope=llama.torch_rope)
-        self.meter: Meter | None = None
+        self.meter: MemoryMeter | None = None
         if device != "cpu":
             if not torch.cuda.is_available():
                 raise ImportError(f"PyTorch {torch.__version__} cannot use the GPU")
             torch.backends.cudnn.benchmark = True
             torch.backends.cudnn.allow_tf32 = False  # As in cobia. For matrix products it is off already.
             cuda = torch.cuda
-            self.meter = Meter(cuda.memory_allocated, cuda.max_memory_allocated, cuda.reset_peak_memory_stats)
+            self.meter = MemoryMeter(
+                cuda.memory_allocated, cuda.max_memory_allocated, cuda.reset_peak_memory_stats
+            )
 
     def variants(self, case: Case, checkpoint: Path) -> Variants:
         dtype = getattr(self.torch, case.dtype)
@@ -318,7 +320,7 @@ class CuPy:
     """Shown beside the others for the cost of a call. Ratios are always against PyTorch."""
 
     name = "cupy"
-    meter: Meter | None = None
+    meter: MemoryMeter | None = None
     starts: tuple[str, ...] = ()
 
     def __init__(self) -> None:
@@ -356,5 +358,5 @@ def available(device: str, cases: list[Case], compiles: bool) -> tuple[list[Side
     if device != "cpu" and any(case.cupy for case in cases):
         with contextlib.suppress(ImportError, OSError):
             sides.append(CuPy())
-    sides += [Guest(side, device) for side in sides if side.name != "cobia"]
+    sides += [CobiaInterop(side, device) for side in sides if side.name != "cobia"]
     return sides, notes

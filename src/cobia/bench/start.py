@@ -48,7 +48,7 @@ def _torch(compiled: bool, device: str, dtype: str, folder: Path) -> Any:
     """Eager, it goes without `cudnn.benchmark`, which would only delay the first result."""
     import torch
 
-    # An empty stand-in for the package, so that PyTorch is not charged for importing cobia.
+    # An empty stub of the package, so that PyTorch is not charged for importing cobia.
     sys.modules["cobia"] = ModuleType("cobia")
     sys.modules["cobia"].__path__ = [str(Path(__file__).parents[1])]
     from cobia.bench.resnet import torch_module

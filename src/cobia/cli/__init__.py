@@ -11,7 +11,7 @@ from typing import NoReturn
 
 import cobia
 from cobia.cli import bench, cache, classify, generate, info
-from cobia.cli.messages import complain, one_line
+from cobia.cli.messages import one_line, print_error
 from cobia.core.errors import Error
 
 _COMMANDS = {"classify": classify, "generate": generate, "info": info, "cache": cache, "bench": bench}
@@ -35,10 +35,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # As in `cobia bench | head`.
         return 1
     except (Error, OSError) as error:
-        complain(error)
+        print_error(error)
         return 1
     except MemoryError as error:
-        complain(f"out of memory. {error}")
+        print_error(f"out of memory. {error}")
         return 1
     except KeyboardInterrupt:
         return 130

@@ -45,14 +45,14 @@ def run(arguments: argparse.Namespace) -> int:
             print(f"{case.name:<32}{case.dtype:<10}{', '.join(str(x.shape) for x in case.inputs)}")
         return 0
     _check_outputs(arguments.json, arguments.plot)
-    report = (_recall if arguments.saved else _measure)(arguments, chosen)
+    report = (_load_report if arguments.saved else _measure)(arguments, chosen)
     print(report.closing())
     if arguments.plot:
         chart.draw(report, arguments.plot)
     return 1 if report.failures else 0
 
 
-def _recall(arguments: argparse.Namespace, chosen: list[Case]) -> Report:
+def _load_report(arguments: argparse.Namespace, chosen: list[Case]) -> Report:
     from cobia.bench.report import Report, format_result
 
     report = Report.read_json(arguments.saved)
@@ -73,7 +73,7 @@ def _measure(arguments: argparse.Namespace, chosen: list[Case]) -> Report:
 
     on_gpu = not arguments.cpu and cb.cuda.is_available()
     device, compiles = "cuda" if on_gpu else "cpu", on_gpu and not arguments.quick
-    racing, notes = sides.available(device, chosen, compiles)
+    libraries, notes = sides.available(device, chosen, compiles)
     if arguments.cpu:
         notes.append("Float32 models on the CPU, against eager PyTorch.")
     elif not on_gpu:
@@ -82,16 +82,16 @@ def _measure(arguments: argparse.Namespace, chosen: list[Case]) -> Report:
         )
     elif arguments.quick:
         notes.append("A quick run: torch.compile is left out, so PyTorch is not at its best.")
-    elif any(side.name == "torch" for side in racing):
+    elif any(side.name == "torch" for side in libraries):
         print("Compiling PyTorch's side, which --quick leaves out.")
         began = time.perf_counter()
         precompile(chosen, device)
         print(f"That took {time.perf_counter() - began:.0f} s.")
 
     clock = clocks.GpuClock() if on_gpu else clocks.CpuClock() if arguments.cpu else clocks.Clock()
-    runner = Runner(racing, clock, small=not (on_gpu or arguments.cpu))
+    runner = Runner(libraries, clock, small=not (on_gpu or arguments.cpu))
     versions = clock.describe() | (info.library_versions() if on_gpu else {})
-    for side in racing:
+    for side in libraries:
         versions |= side.versions()
     report = Report(device, versions, notes, runner.bandwidth, runner.gemm_rates)
     print(report.opening())

@@ -7,7 +7,7 @@ import os
 
 import cobia as cb
 from cobia.cli.loading import add_model_arguments, describe, load_model, positive
-from cobia.cli.messages import complain, one_line
+from cobia.cli.messages import one_line, print_error
 from cobia.core.errors import Error
 
 
@@ -25,7 +25,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     if not any(map(os.path.exists, arguments.photos)):  # Not worth a download.
         for photo in arguments.photos:
-            complain(f"{photo} does not exist")
+            print_error(f"{photo} does not exist")
         return 1
     model = load_model(arguments, "preprocess", "an image classifier")
     print(describe(arguments, model))
@@ -35,7 +35,7 @@ def run(arguments: argparse.Namespace) -> int:
         try:
             pixels = model.preprocess(photo)
         except Error as error:
-            complain(error)
+            print_error(error)
             status = 1
             continue
         probabilities = classifier(cb.asarray(pixels, device=model.device)).numpy()

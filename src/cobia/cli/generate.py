@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 
 import cobia as cb
 from cobia.cli.loading import add_model_arguments, describe, load_model, positive
-from cobia.cli.messages import harmless
+from cobia.cli.messages import escape_controls
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -55,7 +55,7 @@ def run(arguments: argparse.Namespace) -> int:
     on_terminal = sys.stdout and sys.stdout.isatty()
     began, arrivals = time.perf_counter(), list[float]()
     for piece in model.tokenizer.stream(_timed(tokens, arrivals), after=prompt if arguments.raw else ()):
-        print(harmless(piece) if on_terminal else piece, end="", flush=True)
+        print(escape_controls(piece) if on_terminal else piece, end="", flush=True)
     print()
     print(_summary(len(prompt), began, arrivals), file=sys.stderr)
     return 0

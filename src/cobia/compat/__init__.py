@@ -1,1 +1,1 @@
-"""Stand-ins for functions that other libraries have dropped."""
+"""Replacements for functions that other libraries have dropped."""

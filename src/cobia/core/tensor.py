@@ -17,7 +17,7 @@ from cobia.core.errors import ArgumentError, ArgumentTypeError
 from cobia.core.layout import Shape, Spec, alignment
 
 
-class _Late:
+class _LazyModule:
     """A module that is built on this one, and so can only be bound when first used."""
 
     def __init__(self, module: str) -> None:
@@ -29,7 +29,7 @@ class _Late:
         return function
 
 
-_ops, _exports = _Late("cobia.ops"), _Late("cobia.interop.exports")
+_ops, _exports = _LazyModule("cobia.ops"), _LazyModule("cobia.interop.exports")
 
 
 def _operator(name: str) -> Callable[[Tensor, Any], Tensor]:
@@ -73,7 +73,7 @@ class Tensor:
 
     @staticmethod
     def without_data(spec: Spec) -> Tensor:
-        """A stand-in that has a layout, and raises if anything reads it."""
+        """A placeholder that has a layout, and raises if anything reads it."""
         low, high = spec.extent
         address = spec.align
         return Tensor(Buffer(address + low, high - low, spec.device, None, NO_STREAM), address, spec)
@@ -108,7 +108,7 @@ class Tensor:
         if a.address >= b.address + b.nbytes or b.address >= a.address + a.nbytes:
             return False
         if a.root is not b.root and NO_STREAM in (a.root.stream, b.root.stream):
-            return False  # The addresses of stand-ins mean nothing outside their own buffer.
+            return False  # The addresses of placeholders mean nothing outside their own buffer.
         (low, high), (other_low, other_high) = self.spec.extent, other.spec.extent
         gap = other.address - self.address
         return max(low, gap + other_low) < min(high, gap + other_high)
@@ -118,7 +118,7 @@ class Tensor:
     def view_as(self, spec: Spec, offset: int = 0) -> Tensor:
         """The same buffer seen through `spec`, starting `offset` elements further on. Nothing is checked."""
         offset *= spec.dtype.itemsize
-        if offset:  # Not from the address: a stand-in's says nothing of those it stands for.
+        if offset:  # Not from the address: a placeholder's says nothing of those it stands for.
             spec = spec._replace(align=alignment(self.spec.align | offset))
         return Tensor(self.buffer, self.address + offset, spec)
 

@@ -1,4 +1,7 @@
-"""Attention and its gradient, a block of queries at a time."""
+"""Attention and its gradient, a block of queries at a time.
+
+As in FlashAttention, the backward pass recomputes the probabilities from each row's log-sum-exp.
+"""
 
 from __future__ import annotations
 
@@ -25,15 +28,17 @@ def _attention(op: Attention, *arrays: NDArray) -> Call:
 
 def _attend(op: Attention, batches: Sequence[Sequence[NDArray]]) -> None:
     for q, k, v, mask, (out, *statistics) in _by_length(op, batches):
-        for box, seen, scores in _scores(op, q, k, mask):
-            peak = scores.max(-1, keepdims=True, initial=-np.inf)
-            peak[peak == -np.inf] = 0
-            scores -= peak
+        for box, visible, scores in _scores(op, q, k, mask):
+            row_max = scores.max(-1, keepdims=True, initial=-np.inf)
+            row_max[row_max == -np.inf] = 0
+            scores -= row_max
             total = np.exp(scores, out=scores).sum(-1, keepdims=True)
-            store(out[box], np.where(total == 0, 0, scores @ v[seen] / total))
+            store(out[box], np.where(total == 0, 0, scores @ v[visible] / total))
             if statistics:
-                rest = np.log(np.where(total == 0, 1, total))
-                statistics[0][box] = np.concatenate([peak, rest], -1) if op.has_mask else peak + rest
+                log_sum = np.log(np.where(total == 0, 1, total))
+                statistics[0][box] = (
+                    np.concatenate([row_max, log_sum], -1) if op.has_mask else row_max + log_sum
+                )
 
 
 @run.register
@@ -46,19 +51,19 @@ def _backward(backward: AttentionBackward, *arrays: NDArray) -> None:
     if backward.for_mask:
         views[-1][...] = 0
     for q, k, v, mask, (out, statistics, dout, dq, dk, dv, *dmask) in _by_length(op, _batches(op, views)):
-        for box, seen, weights in _scores(op, q, k, mask):
+        for box, visible, weights in _scores(op, q, k, mask):
             for column in range(statistics.shape[-1]):
                 weights -= statistics[box][..., column, None]
             np.exp(weights, out=weights)
             cotangent = _for_blas(dout[box])
-            slopes = cotangent @ v[seen].swapaxes(-1, -2)
-            slopes -= (cotangent * widened(out[box])).sum(-1, keepdims=True)
-            slopes *= weights
+            d_scores = cotangent @ v[visible].swapaxes(-1, -2)
+            d_scores -= (cotangent * widened(out[box])).sum(-1, keepdims=True)
+            d_scores *= weights
             if dmask:
-                dmask[0][(*box, seen[-1])] = slopes
-            store(dq[box], slopes @ k[seen] * op.scale)
-            shared = (*seen[:-2], slice(None), seen[-1])
-            dk[shared] += (slopes.swapaxes(-1, -2) @ q[box]).sum(-3, keepdims=True) * op.scale
+                dmask[0][(*box, visible[-1])] = d_scores
+            store(dq[box], d_scores @ k[visible] * op.scale)
+            shared = (*visible[:-2], slice(None), visible[-1])
+            dk[shared] += (d_scores.swapaxes(-1, -2) @ q[box]).sum(-3, keepdims=True) * op.scale
             dv[shared] += (weights.swapaxes(-1, -2) @ cotangent).sum(-3, keepdims=True)
     for result, total in zip(results, sums, strict=True):
         store(result, total)
@@ -77,7 +82,7 @@ def _batches(op: Attention, views: Sequence[NDArray]) -> list[Sequence[NDArray]]
     lengths = op.unpack(views)[4]
     if lengths is None:
         return [views]
-    shape = _once(lengths, lengths.ndim - 2).shape[:-2]
+    shape = _unbroadcast(lengths, lengths.ndim - 2).shape[:-2]
     parts = (
         tuple(slice(at, at + 1) if size > 1 else slice(None) for at, size in zip(index, shape, strict=True))
         for index in np.ndindex(shape)
@@ -108,26 +113,26 @@ def _scores(
         own = range(box[-1].start + offset, box[-1].stop + offset)  # The key at which each query stands.
         edges = (own.start + 1 - window, own.stop) if op.causal else (0, keys)
         first, end = (min(max(edge, 0), keys) for edge in edges)
-        seen = (*box[:-1], slice(first, end))
-        scores = q[box] @ k[seen].swapaxes(-1, -2)
+        visible = (*box[:-1], slice(first, end))
+        scores = q[box] @ k[visible].swapaxes(-1, -2)
         scores *= op.scale
         if mask is not None:
-            part = mask[(*box, seen[-1])]
+            part = mask[(*box, visible[-1])]
             if part.dtype == np.bool_:
                 np.copyto(scores, -np.inf, where=~part)
             else:
                 scores += widened(part)
         if op.causal and len(own) > 1:  # A lone query sees all of its range.
-            age = np.arange(own.start, own.stop)[:, None] - np.arange(first, end)
-            np.copyto(scores, -np.inf, where=(age < 0) | (age >= window))
-        yield box, seen, scores
+            distance = np.arange(own.start, own.stop)[:, None] - np.arange(first, end)
+            np.copyto(scores, -np.inf, where=(distance < 0) | (distance >= window))
+        yield box, visible, scores
 
 
 def _for_blas(matrices: NDArray) -> NDArray:
     """In the type of the arithmetic, with dense rows. What the batch repeats is converted once."""
     if not is_low_precision(matrices.dtype) and _has_dense_rows(matrices):
         return matrices
-    plain = widened(_once(matrices, matrices.ndim - 2))
+    plain = widened(_unbroadcast(matrices, matrices.ndim - 2))
     return np.broadcast_to(plain if _has_dense_rows(plain) else np.ascontiguousarray(plain), matrices.shape)
 
 
@@ -136,6 +141,6 @@ def _has_dense_rows(matrices: NDArray) -> bool:
     return bool(step == matrices.itemsize and (rows == 1 or pitch >= columns * step))
 
 
-def _once(array: NDArray, dims: int) -> NDArray:
+def _unbroadcast(array: NDArray, dims: int) -> NDArray:
     """Without the repeats along the first `dims` dimensions."""
     return array[tuple(slice(None if stride else 1) for stride in array.strides[:dims])]

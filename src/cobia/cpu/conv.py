@@ -1,4 +1,4 @@
-"""Convolution: patches are gathered a block at a time, channels-last, and BLAS multiplies them."""
+"""Convolution by im2col: patches are gathered a block at a time, channels-last, and BLAS multiplies them."""
 
 from __future__ import annotations
 
@@ -116,7 +116,7 @@ def _backward_data(op: ConvBackwardData, y: NDArray, w: NDArray, out: NDArray) -
     y, w, out = _channels_last(y, widened(w), out)
     if out.dtype == w.dtype:
         out[...] = 0
-        return _add_patches(y, w, out, op.geometry)
+        return _col2im(y, w, out, op.geometry)
     # Patches overlap, so 16-bit sums need a wider place: one box of the image at a time.
     spans = op.geometry.spans(w.shape[1:-1])
     for images, *box in blocks(out.shape[:-1], _BLOCK // out.shape[-1]):
@@ -128,11 +128,11 @@ def _backward_data(op: ConvBackwardData, y: NDArray, w: NDArray, out: NDArray) -
             pixels.append(slice(first, (cut.stop - 1 + padding) // stride + 1))
             before.append(padding + cut.start - first * stride)
         x = np.zeros(out[images, *box].shape, w.dtype)
-        _add_patches(y[images, *pixels], w, x, op.geometry._replace(before=tuple(before)))
+        _col2im(y[images, *pixels], w, x, op.geometry._replace(before=tuple(before)))
         store(out[images, *box], x)
 
 
-def _add_patches(y: NDArray, w: NDArray, x: NDArray, geometry: Geometry) -> None:
+def _col2im(y: NDArray, w: NDArray, x: NDArray, geometry: Geometry) -> None:
     """Add to x the patch that each pixel of y gives."""
     groups, kernel = geometry.groups, w.shape[1:-1]
     filters = _filters(w, groups)
@@ -140,13 +140,13 @@ def _add_patches(y: NDArray, w: NDArray, x: NDArray, geometry: Geometry) -> None
         box, part = block.zeros(), widened(y[block.pixels])
         patches = block.patches(box, writeable=True)
         if _is_depthwise(x, w, groups):
-            shares = (part * w[:, *tap, 0] for tap in np.ndindex(kernel))
+            contributions = (part * w[:, *tap, 0] for tap in np.ndindex(kernel))
         else:
             products = np.ascontiguousarray(_matrices(part, part.ndim - 1, groups)) @ filters
             by_tap = products.reshape(*products.shape[:2], prod(kernel), w.shape[-1]).transpose(2, 1, 0, 3)
-            shares = (share.reshape(*part.shape[:-1], x.shape[-1]) for share in by_tap)
-        for tap, share in zip(np.ndindex(kernel), shares, strict=True):
-            patches[..., *tap, :] += share
+            contributions = (contribution.reshape(*part.shape[:-1], x.shape[-1]) for contribution in by_tap)
+        for tap, contribution in zip(np.ndindex(kernel), contributions, strict=True):
+            patches[..., *tap, :] += contribution
         block.inside += box[block.within]
 
 

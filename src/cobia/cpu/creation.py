@@ -1,4 +1,4 @@
-"""Blank, counting and random arrays, and dropout."""
+"""Empty, arange and random arrays, and dropout."""
 
 from __future__ import annotations
 
@@ -76,7 +76,7 @@ def _uniform(bits: NDArray, dtype: np.dtype[np.floating]) -> NDArray:
 
 
 def _normal(bits: NDArray, dtype: np.dtype[np.floating]) -> NDArray:
-    """Box and Muller's transform. The radius uses all of its bits, for the sake of the tails."""
+    """The Box-Muller transform. The radius uses all of its bits, for the sake of the tails."""
     fraction = (bits[:, ::2].astype(dtype) + 0.5) * 2.0 ** (-8 * dtype.itemsize)
     radius, angle = np.sqrt(-2 * np.log(fraction)), 2 * np.pi * _uniform(bits[:, 1::2], dtype)
     return np.stack([radius * np.cos(angle), radius * np.sin(angle)], axis=2).reshape(bits.shape)

@@ -11,8 +11,8 @@ import numpy as np
 
 from cobia.core.dtypes import as_dtype
 from cobia.core.host import NDArray
-from cobia.cpu.registry import CACHED, Call, bind, blocks, in_turn, store
-from cobia.cpu.scalar import FUNCTIONS, TAKE_OUT
+from cobia.cpu.registry import CACHED, Call, bind, blocks, in_sequence, store
+from cobia.cpu.scalar import ACCEPTS_OUT, FUNCTIONS
 from cobia.ops.elementwise import Elementwise
 from cobia.ops.fused import Fused
 from cobia.ops.program import Program, parse
@@ -30,17 +30,17 @@ def _fused(op: Fused, *arrays: NDArray) -> Call:
     wide = as_dtype(inputs[0].dtype).accumulator.numpy
 
     def through(result: NDArray) -> Call:
-        epilogue = bind_program(op.epilogue, [result, *inputs[op.arity :]], [out], spend_first=True)
-        return in_turn([bind(op.op, *inputs[: op.arity], result), epilogue])
+        epilogue = bind_program(op.epilogue, [result, *inputs[op.arity :]], [out], donate_first=True)
+        return in_sequence([bind(op.op, *inputs[: op.arity], result), epilogue])
 
     return through(out) if out.dtype == wide else lambda: through(np.empty_like(out, wide))()
 
 
 def bind_program(
-    program: Program, inputs: Sequence[NDArray], outputs: Sequence[NDArray], spend_first: bool = False
+    program: Program, inputs: Sequence[NDArray], outputs: Sequence[NDArray], donate_first: bool = False
 ) -> Call:
-    """With `spend_first`, the first input may be overwritten."""
-    evaluate, first = _Code.of(program, spend_first).evaluate, outputs[0]
+    """With `donate_first`, the first input may be overwritten."""
+    evaluate, first = _Code.of(program, donate_first).evaluate, outputs[0]
     if first.size <= CACHED and (first.flags.c_contiguous or first.size < 1024):
         return partial(evaluate, inputs, outputs)
     order = sorted(range(first.ndim), key=lambda dim: -abs(first.strides[dim]))
@@ -55,14 +55,14 @@ def bind_program(
             for array in arrays
         ]
         calls.append(partial(evaluate, parts[: len(inputs)], parts[len(inputs) :]))
-    return in_turn(calls)
+    return in_sequence(calls)
 
 
 class _Step(NamedTuple):
     node: int
     function: Callable[..., NDArray]
     args: tuple[int, ...]
-    spent: int | None  # An argument that nothing else reads, so that its array can take the result.
+    donated: int | None  # An argument that nothing else reads, so that its array can take the result.
 
 
 class _Code(NamedTuple):
@@ -76,7 +76,7 @@ class _Code(NamedTuple):
 
     @staticmethod
     @lru_cache(1024)
-    def of(program: Program, spend_first: bool) -> _Code:
+    def of(program: Program, donate_first: bool) -> _Code:
         nodes = program.nodes
         readers = Counter([*program.results, *(arg for node in nodes for arg in node.args)])
         constants: list[Any] = [None] * len(nodes)
@@ -84,7 +84,7 @@ class _Code(NamedTuple):
         for index, node in enumerate(nodes):
             if node.function == "input":
                 inputs.append((index, int(node.text)))
-                if spend_first and node.text == "0":
+                if donate_first and node.text == "0":
                     own.add(index)
             elif not node.args:
                 constants[index] = np.array(parse(node.text), node.dtype.numpy)
@@ -93,10 +93,10 @@ class _Code(NamedTuple):
             else:
                 alike = (arg for arg in node.args if nodes[arg].dtype is node.dtype is node.dtype.accumulator)
                 free = (arg for arg in alike if arg in own and readers[arg] == 1)
-                spent = next(free, None) if node.function in TAKE_OUT else None
-                steps.append(_Step(index, FUNCTIONS[node.function], node.args, spent))
+                donated = next(free, None) if node.function in ACCEPTS_OUT else None
+                steps.append(_Step(index, FUNCTIONS[node.function], node.args, donated))
                 own.add(index)
-        direct = program.results == (len(nodes) - 1,) and nodes[-1].function in TAKE_OUT
+        direct = program.results == (len(nodes) - 1,) and nodes[-1].function in ACCEPTS_OUT
         last = steps.pop() if direct else None
         return _Code(constants, inputs, steps, last, program.results)
 
@@ -104,9 +104,9 @@ class _Code(NamedTuple):
         values, shape = self.constants.copy(), outputs[0].shape
         for node, position in self.inputs:
             values[node] = inputs[position]
-        for node, function, args, spent in self.steps:
-            if spent is not None and shape and values[spent].shape == shape:
-                values[node] = function(*[values[arg] for arg in args], out=values[spent])
+        for node, function, args, donated in self.steps:
+            if donated is not None and shape and values[donated].shape == shape:
+                values[node] = function(*[values[arg] for arg in args], out=values[donated])
             else:
                 values[node] = function(*[values[arg] for arg in args])
         if self.last:

@@ -14,7 +14,7 @@ from cobia.core.host import NDArray
 from cobia.cpu.registry import run, store, widened
 from cobia.ops.grid import GridSample, GridSampleBackwardGrid, GridSampleBackwardInput, Sampler
 
-_CUBIC = -0.75  # The free parameter of Keys's kernel, as PyTorch and OpenCV set it.
+_CUBIC = -0.75  # The free parameter of Keys's cubic convolution, as PyTorch and OpenCV set it.
 
 
 class _Tap(NamedTuple):
@@ -22,7 +22,7 @@ class _Tap(NamedTuple):
 
     pixel: NDArray
     weight: NDArray
-    slope: NDArray  # Of the weight, by the grid's coordinate.
+    d_weight: NDArray  # The weight's derivative by the grid's coordinate.
 
 
 @run.register
@@ -41,9 +41,10 @@ def _by_input(op: GridSampleBackwardInput, dy: NDArray, grid: NDArray, out: NDAr
         sums = np.zeros((len(result), prod(op.image) + 1), out.dtype)
         values = widened(cotangent)
         for rows, taps in _corners(op.sampler, op.image, points):
-            shares = values * _product([tap.weight for tap in taps])
-            for plane, share in zip(sums, shares, strict=True):  # NumPy is fast only on flat operands.
-                np.add.at(plane, rows.ravel(), share.ravel())
+            contributions = values * _product([tap.weight for tap in taps])
+            # NumPy is fast only on flat operands.
+            for plane, contribution in zip(sums, contributions, strict=True):
+                np.add.at(plane, rows.ravel(), contribution.ravel())
         store(result, sums[:, :-1].reshape(result.shape))
 
 
@@ -56,10 +57,10 @@ def _by_grid(op: GridSampleBackwardGrid, x: NDArray, grid: NDArray, dy: NDArray,
         table, values = _table(image), widened(np.moveaxis(cotangent, 0, -1))
         total = np.zeros(points.shape, table.dtype)
         for rows, taps in _corners(op.sampler, image.shape[1:], points):
-            pull = np.where(rows < len(table) - 1, np.einsum("...c,...c", table[rows], values), 0)
+            d_corner_weight = np.where(rows < len(table) - 1, np.einsum("...c,...c", table[rows], values), 0)
             for dim, moved in enumerate(taps):
-                factors = [tap.slope if tap is moved else tap.weight for tap in taps]
-                total[..., -1 - dim] += pull * _product(factors)
+                factors = [tap.d_weight if tap is moved else tap.weight for tap in taps]
+                total[..., -1 - dim] += d_corner_weight * _product(factors)
         store(result, total)
 
 
@@ -88,14 +89,14 @@ def _taps(sampler: Sampler, size: int, coordinate: NDArray) -> list[_Tap]:
     mode, padding, align_corners = sampler
     scale = (size - align_corners) / 2
     at = (coordinate + 1) * scale - (0 if align_corners else 0.5)
-    rate = np.full_like(at, scale)  # Of `at`, by the coordinate.
+    d_at = np.full_like(at, scale)  # The derivative of `at` by the coordinate.
     if padding == "reflection":
         at, mirrored = _reflect(at, size, align_corners)
-        rate = np.where(np.isnan(at), 0, np.where(mirrored, -rate, rate))
+        d_at = np.where(np.isnan(at), 0, np.where(mirrored, -d_at, d_at))
         at = np.nan_to_num(at)
     # Cubic taps are padded one by one. Three pixels out, none of them is left in the image.
     margin = 3 if padding == "zeros" or mode == "bicubic" else 0
-    rate = np.where((at > -margin) & (at < size - 1 + margin), rate, 0)
+    d_at = np.where((at > -margin) & (at < size - 1 + margin), d_at, 0)
     at = np.fmin(np.fmax(at, -margin), size - 1 + margin)
 
     if mode == "nearest":
@@ -103,13 +104,13 @@ def _taps(sampler: Sampler, size: int, coordinate: NDArray) -> list[_Tap]:
     floor = np.floor(at)
     t, first = at - floor, floor.astype(np.int64)
     if mode == "bilinear":
-        return [_Tap(first, 1 - t, -rate), _Tap(first + 1, t, rate)]
+        return [_Tap(first, 1 - t, -d_at), _Tap(first + 1, t, d_at)]
     taps = []
     for step in (-1, 0, 1, 2):
         index = _reflect(first + step, size, align_corners)[0] if padding == "reflection" else first + step
         index = index if padding == "zeros" else np.clip(index, 0, size - 1).astype(np.int64)
-        weight, slope = _cubic(abs(t - step), is_near=step in (0, 1))
-        taps.append(_Tap(index, weight, slope * (rate if step <= 0 else -rate)))
+        weight, d_weight = _cubic(abs(t - step), is_near=step in (0, 1))
+        taps.append(_Tap(index, weight, d_weight * (d_at if step <= 0 else -d_at)))
     return taps
 
 

@@ -23,7 +23,7 @@ def _window_sums(values: NDArray, before: int, after: int) -> NDArray:
     return sums
 
 
-def _levels(op: LocalResponse, x: NDArray) -> NDArray:
+def _scales(op: LocalResponse, x: NDArray) -> NDArray:
     return op.k + op.alpha / op.size * _window_sums(x * x, *op.reach(x.shape[1]))
 
 
@@ -31,7 +31,7 @@ def _levels(op: LocalResponse, x: NDArray) -> NDArray:
 def _local_response(op: LocalResponse, x: NDArray, y: NDArray) -> None:
     for box in _whole_channels(x):
         values = widened(x[box])
-        store(y[box], values * _levels(op, values) ** -op.beta)
+        store(y[box], values * _scales(op, values) ** -op.beta)
 
 
 @run.register
@@ -40,7 +40,7 @@ def _local_response_backward(op: LocalResponseBackward, x: NDArray, dy: NDArray,
     before, after = norm.reach(x.shape[1])
     for box in _whole_channels(x):
         values = widened(x[box])
-        levels = _levels(norm, values)
-        direct = widened(dy[box]) * levels**-norm.beta
-        shares = _window_sums(direct * values / levels, after, before)
-        store(dx[box], direct - 2 * norm.alpha * norm.beta / norm.size * values * shares)
+        scales = _scales(norm, values)
+        direct = widened(dy[box]) * scales**-norm.beta
+        cross_terms = _window_sums(direct * values / scales, after, before)
+        store(dx[box], direct - 2 * norm.alpha * norm.beta / norm.size * values * cross_terms)

@@ -1,4 +1,4 @@
-"""Connectionist temporal classification. It works on logarithms in float64."""
+"""Connectionist temporal classification (CTC), by Graves's forward-backward algorithm in float64 logs."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def _ctc(op: Ctc, x: NDArray, targets: NDArray, frames: NDArray, lengths: NDArra
 
     times, places, rows = np.arange(steps)[:, None], np.arange(width), np.arange(batch)
     fitting = np.minimum(lengths, width)
-    at_labels, at_blanks = _walk(x, times, labels, op.blank)
+    at_labels, at_blanks = _forward_variables(x, times, labels, op.blank)
     ends = np.logaddexp(at_labels[frames, rows, fitting], at_blanks[frames, rows, fitting])
     ends[lengths > frames] = -np.inf
     _store_pairs(likelihoods, ends)
@@ -33,7 +33,7 @@ def _ctc(op: Ctc, x: NDArray, targets: NDArray, frames: NDArray, lengths: NDArra
     if op.both_ways:
         beta, index = for_gradient
         backwards = np.take_along_axis(labels, fitting[:, None] - 1 - places, 1)
-        at_labels, _ = _walk(x, frames - 1 - times, backwards, op.blank)
+        at_labels, _ = _forward_variables(x, frames - 1 - times, backwards, op.blank)
         _store_pairs(beta, at_labels[1:, :, 1:].swapaxes(0, 1))
         order = np.argsort(np.where(places < lengths[:, None], labels, x.shape[2]), 1, kind="stable")
         index[:, 0] = np.stack([frames, lengths], -1)
@@ -54,14 +54,14 @@ def _ctc_backward(op: CtcBackward, x: NDArray, cotangent: NDArray, *arrays: NDAr
         paths = _logarithms(alpha[n, :frames][:, places])
         paths += _logarithms(beta[n, :frames][::-1, length - 1 - places])
         # Both halves of a path hold the label's own probability.
-        shares = np.where(paths == -np.inf, 0, np.exp(paths - log_probs[:, labels] - likelihood))
+        posteriors = np.where(paths == -np.inf, 0, np.exp(paths - log_probs[:, labels] - likelihood))
         gradient = np.exp(log_probs, dtype=np.float64)
-        np.subtract.at(gradient.T, labels, shares.T)
-        gradient[:, op.blank] -= 1 - shares.sum(1)
+        np.subtract.at(gradient.T, labels, posteriors.T)
+        gradient[:, op.blank] -= 1 - posteriors.sum(1)
         store(out[:frames, n], gradient * (cotangent[n] / (max(length, 1) if op.per_label else 1)))
 
 
-def _walk(x: NDArray, times: NDArray, labels: NDArray, blank: int) -> tuple[NDArray, NDArray]:
+def _forward_variables(x: NDArray, times: NDArray, labels: NDArray, blank: int) -> tuple[NDArray, NDArray]:
     """By steps taken and by i: the paths at the label before i, and those at the blank after it."""
     batch, width = labels.shape
     rows = np.arange(batch)

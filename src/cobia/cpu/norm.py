@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from cobia.core.host import NDArray
-from cobia.cpu.registry import CACHED, Call, bind, blocks, in_turn, run, store, widened
+from cobia.cpu.registry import CACHED, Call, bind, blocks, in_sequence, run, store, widened
 from cobia.ops.layer_norm import RowNorm, RowNormBackward
 
 
@@ -27,7 +27,7 @@ def _forward(op: RowNorm, *arrays: NDArray) -> Call:
     def cut(rows: tuple[slice, ...]) -> dict[str, NDArray]:
         return {role: array if role in ("weight", "bias") else array[rows] for role, array in given.items()}
 
-    return in_turn([partial(_normalize, op, cut(rows)) for rows in _row_blocks(given["x"])])
+    return in_sequence([partial(_normalize, op, cut(rows)) for rows in _row_blocks(given["x"])])
 
 
 def _normalize(op: RowNorm, given: dict[str, NDArray]) -> None:

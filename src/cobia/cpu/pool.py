@@ -82,7 +82,7 @@ def _bounds(window: Window, size: int, outputs: NDArray) -> tuple[NDArray, NDArr
 def _blocks(
     op: Pool, x: NDArray, y: NDArray, *, backward: bool = False
 ) -> Iterator[tuple[_Box, _Box, list[_Axis]]]:
-    """Boxes that share out the result, each with the box of the other array that it depends on."""
+    """Boxes that partition the result, each with the box of the other array that it depends on."""
     result, other, axis = (x, y, _Axis.of_inputs) if backward else (y, x, _Axis.of_outputs)
     for box in blocks(result.shape, _BLOCK * result.size // max(result.size, other.size, 1)):
         axes = list(map(axis, op.windows, x.shape[2:], box[2:]))
@@ -97,17 +97,17 @@ def _max_pool(op: MaxPool, x: NDArray, out: NDArray, marks: NDArray | None = Non
         # Innermost first, so that ties fall as they would in one row-major scan.
         for dim, axis in reversed(list(enumerate(axes, 2))):
             best = _resized(values, dim, axis.outputs, -np.inf)
-            winners = _resized(values, dim, axis.outputs, -1, np.int64) if op.marks else places
+            argmax = _resized(values, dim, axis.outputs, -1, np.int64) if op.marks else places
             for targets, sources in axis.taps(dim):
                 if op.marks:
-                    rival, holder = values[sources], winners[targets]
-                    wins = (rival > best[targets]) | np.isnan(rival) | (holder < 0)
-                    winners[targets] = np.where(wins, places[sources], holder)
+                    candidate, best_index = values[sources], argmax[targets]
+                    is_better = (candidate > best[targets]) | np.isnan(candidate) | (best_index < 0)
+                    argmax[targets] = np.where(is_better, places[sources], best_index)
                 if isinstance(axis.window, Sliding):  # `best[targets]` is then a view.
                     np.maximum(best[targets], values[sources], out=best[targets])
                 else:
                     best[targets] = np.maximum(best[targets], values[sources])
-            values, places = best, winners
+            values, places = best, argmax
         store(out[outputs], values)
         if marks is not None:
             marks[outputs] = places if op.marks is dtypes.int64 else _as_taps(axes, places)
@@ -133,12 +133,12 @@ def _pool_backward(op: PoolBackward, dy: NDArray, *rest: NDArray) -> None:
         if not values.size:
             out[inputs] = 0
         elif isinstance(op.pool, AvgPool):
-            store(out[inputs], _spread(op.pool, values, axes))
+            store(out[inputs], _avg_backward(op.pool, values, axes))
         else:
-            store(out[inputs], _route(values, marks[0][outputs], axes))
+            store(out[inputs], _max_backward(values, marks[0][outputs], axes))
 
 
-def _spread(op: AvgPool, values: NDArray, axes: Sequence[_Axis]) -> NDArray:
+def _avg_backward(op: AvgPool, values: NDArray, axes: Sequence[_Axis]) -> NDArray:
     values = values / _divisors(op, axes).astype(values.dtype)
     for dim, axis in enumerate(axes, 2):
         sums = _resized(values, dim, axis.inputs, 0)
@@ -151,15 +151,15 @@ def _spread(op: AvgPool, values: NDArray, axes: Sequence[_Axis]) -> NDArray:
     return values
 
 
-def _route(values: NDArray, marks: NDArray, axes: Sequence[_Axis]) -> NDArray:
-    """Add each value to the input that won its window, if the block holds that input."""
-    won, winners = _winners(axes, marks)
+def _max_backward(values: NDArray, marks: NDArray, axes: Sequence[_Axis]) -> NDArray:
+    """Add each value to the input that was its window's maximum, if the block holds that input."""
+    has_argmax, argmax = _argmax_coordinates(axes, marks)
     shape = (*values.shape[:2], *(_length(axis.inputs) for axis in axes))
     at = list(np.indices(values.shape, sparse=True)[:2])
-    for axis, winner in zip(axes, winners, strict=True):
-        won &= (axis.inputs.start <= winner) & (winner < axis.inputs.stop)
-        at.append(winner - axis.inputs.start)
-    return np.bincount(_flat(at, shape)[won], values[won], prod(shape)).reshape(shape)
+    for axis, coordinate in zip(axes, argmax, strict=True):
+        has_argmax &= (axis.inputs.start <= coordinate) & (coordinate < axis.inputs.stop)
+        at.append(coordinate - axis.inputs.start)
+    return np.bincount(_flat(at, shape)[has_argmax], values[has_argmax], prod(shape)).reshape(shape)
 
 
 def _flat(coordinates: Sequence[NDArray], shape: Sequence[int]) -> NDArray:
@@ -178,21 +178,21 @@ def _sliding(axes: Sequence[_Axis]) -> tuple[list[Sliding], Sequence[NDArray]]:
 
 def _as_taps(axes: Sequence[_Axis], places: NDArray) -> NDArray:
     windows, starts = _sliding(axes)
-    winners = np.unravel_index(places.clip(0), [axis.size for axis in axes])
+    argmax = np.unravel_index(places.clip(0), [axis.size for axis in axes])
     taps = [
-        (at - start) // window.dilation for window, start, at in zip(windows, starts, winners, strict=True)
+        (at - start) // window.dilation for window, start, at in zip(windows, starts, argmax, strict=True)
     ]
     return np.where(places < 0, NO_TAP, _flat(taps, [window.kernel for window in windows]))
 
 
-def _winners(axes: Sequence[_Axis], marks: NDArray) -> tuple[NDArray, Sequence[NDArray]]:
-    """Which windows have a winner, and its coordinates."""
+def _argmax_coordinates(axes: Sequence[_Axis], marks: NDArray) -> tuple[NDArray, Sequence[NDArray]]:
+    """Which windows have a maximum, and its coordinates."""
     if marks.dtype == np.int64:
         return marks >= 0, np.unravel_index(marks.clip(0), [axis.size for axis in axes])
     windows, starts = _sliding(axes)
-    won = marks != NO_TAP
-    taps = np.unravel_index(marks * won, [window.kernel for window in windows])
-    return won, [
+    has_argmax = marks != NO_TAP
+    taps = np.unravel_index(marks * has_argmax, [window.kernel for window in windows])
+    return has_argmax, [
         start + tap * window.dilation for window, start, tap in zip(windows, starts, taps, strict=True)
     ]
 

@@ -93,11 +93,11 @@ def _backward(op: RecurrenceBackward, *arrays: NDArray) -> None:
                 d_h = widened(given["d_h"][at]) @ weights["weight_hr"]
             if cell == "lstm":
                 i, f, g, o, c = kept
-                squashed = np.tanh(f * c + i * g)
-                d_c = given["d_c0"][direction, rows] + d_h * o * (1 - squashed * squashed)
+                tanh_c = np.tanh(f * c + i * g)
+                d_c = given["d_c0"][direction, rows] + d_h * o * (1 - tanh_c * tanh_c)
                 given["d_c0"][direction, rows] = d_c * f
                 d_gates = [d_c * g * i * (1 - i), d_c * c * f * (1 - f), d_c * i * (1 - g * g)]
-                d_gates.append(d_h * squashed * o * (1 - o))
+                d_gates.append(d_h * tanh_c * o * (1 - o))
             elif cell == "gru":
                 r, z, n, term = kept
                 d_n, direct = d_h * (1 - z) * (1 - n * n), d_h * z

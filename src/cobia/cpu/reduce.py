@@ -34,8 +34,8 @@ def _reduce(op: Reduce, x: NDArray, out: NDArray) -> None:
             result = fold(np.add, np.square(x - mean)) / op.divisor(x.shape)
         case "logsumexp":
             x = x.astype(wide)
-            peak = np.nan_to_num(np.amax(x, op.dims, keepdims=True, initial=-np.inf), posinf=0, neginf=0)
-            result = np.log(fold(np.add, np.exp(x - peak))) + peak
+            maximum = np.nan_to_num(np.amax(x, op.dims, keepdims=True, initial=-np.inf), posinf=0, neginf=0)
+            result = np.log(fold(np.add, np.exp(x - maximum))) + maximum
         case "l1_norm":
             result = fold(np.add, np.abs(x))
         case "l2_norm":

@@ -33,7 +33,7 @@ def bind(op: Op, *arrays: NDArray) -> Call:
     return partial(run, op, *arrays)
 
 
-def in_turn(calls: Sequence[Call]) -> Call:
+def in_sequence(calls: Sequence[Call]) -> Call:
     def run_all() -> None:
         for call in calls:
             call()

@@ -17,7 +17,7 @@ _ERFC_END = 26.5  # Beyond this it leaves the normal range of float64.
 
 @cache
 def _erfc_series(itemsize: int) -> NDArray:
-    """NumPy has no erfc. Over t exp(-x^2) it is smooth in t = 2 / (2 + x), so a short series fits it."""
+    """NumPy has no erfc. Over t exp(-x^2) it is smooth in t = 2 / (2 + x), so a Chebyshev series fits it."""
     domain = [2 / (2 + _ERFC_END), 1]
     points = np.polynomial.polyutils.mapdomain(np.polynomial.chebyshev.chebpts1(128), [-1, 1], domain)
     xs = (2 / points - 2).astype(np.float32).tolist()  # So short that x * x is exact.
@@ -95,6 +95,6 @@ FUNCTIONS: dict[str, Callable[..., NDArray]] = {
     "bitwise_or": np.bitwise_or,
     "where": np.where,
 }
-TAKE_OUT = frozenset(name for name, function in FUNCTIONS.items() if isinstance(function, np.ufunc)) | {
+ACCEPTS_OUT = frozenset(name for name, function in FUNCTIONS.items() if isinstance(function, np.ufunc)) | {
     "relu"
 }

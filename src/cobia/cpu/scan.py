@@ -1,4 +1,4 @@
-"""Running sums, sorting and sampling."""
+"""Cumulative sums, top-k and multinomial sampling."""
 
 from __future__ import annotations
 

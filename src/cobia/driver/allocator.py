@@ -1,4 +1,4 @@
-"""A caching allocator, and the ordering of streams that share a buffer.
+"""A stream-ordered caching allocator, and the ordering of streams that share a buffer.
 
 A freed block goes back to its stream's pool and may be handed out again at once, since the stream runs its
 work in order. Any other route passes an event first and ends among the idle blocks, which suit every stream:
@@ -30,7 +30,7 @@ from cobia.driver.streams import Event, Handle, Stream, drain, mark
 
 ALIGNMENT = 256
 SEGMENT = 2 << 20  # The driver's own granularity.
-LARGEST_CARVED = SEGMENT // 4
+LARGEST_SUBALLOCATION = SEGMENT // 4
 _MOST_READERS = 64
 
 # By a size's bit length, the low bits to round away: eight classes to each power of two, and more
@@ -44,7 +44,7 @@ class _Segment:
 
     address: int
     size: int
-    carved: int = 0
+    used: int = 0
 
 
 @dataclass(slots=True, eq=False)
@@ -56,7 +56,7 @@ class _Block:
     pool: Any = None  # That of the stream it was last handed to.
 
 
-class _Client(NamedTuple):
+class _StreamPool(NamedTuple):
     """What must outlive a stream for its pool to be taken back."""
 
     stream: weakref.ref[Stream]
@@ -75,7 +75,7 @@ class _PooledBuffer(Buffer):
             try:
                 block.pool[block.size].append(block)
                 return
-            except KeyError:  # The stream died in the same collection, and its pool is already closed.
+            except KeyError:  # The stream was freed in the same collection, and its pool is already closed.
                 pass
         block.allocator.shared.append((block, (self.stream, *self.readers)))
 
@@ -89,10 +89,10 @@ class Allocator:
         self.peak = 0
         self.loans = Loans(context)
         self.shared: deque[tuple[_Block, tuple[Stream, ...]]] = deque()  # Freed, but with no events yet.
-        self._clients: dict[int, _Client] = {}  # By the id of the pool.
+        self._pools: dict[int, _StreamPool] = {}  # By the id of the pool.
         self._pending: list[tuple[list[Event], list[_Block]]] = []
         self._idle: defaultdict[int, list[_Block]] = defaultdict(list)
-        self._open: _Segment | None = None  # Where small blocks are being carved.
+        self._open: _Segment | None = None  # Where small blocks are being suballocated.
         self._lock = threading.RLock()
         self._readers_lock = threading.RLock()
 
@@ -170,28 +170,28 @@ class Allocator:
     def _find(self, size: int, stream: Stream) -> _Block | None:
         with self._lock:
             self._reclaim(everything=False)
-            # The limit leaves room for a loop's whole set of sizes, or each turn of it would flush.
+            # The limit leaves room for a loop's whole set of sizes, or each iteration would flush.
             limit = max(self.context.total_memory // 8, 2 * self.peak)
             if not self._idle[size] and self.reserved - self.allocated > limit:
                 self._flush()
-            block = self._idle[size].pop() if self._idle[size] else self._carve(size)
+            block = self._idle[size].pop() if self._idle[size] else self._suballocate(size)
             if block is not None:
                 block.pool = stream.pool
                 stream.pool.setdefault(size, [])
-                self._clients[id(stream.pool)] = _Client(weakref.ref(stream), stream.owner, stream.pool)
+                self._pools[id(stream.pool)] = _StreamPool(weakref.ref(stream), stream.owner, stream.pool)
             return block
 
-    def _carve(self, size: int) -> _Block | None:
-        if size > LARGEST_CARVED:
+    def _suballocate(self, size: int) -> _Block | None:
+        if size > LARGEST_SUBALLOCATION:
             segment = self._reserve(size)
-        elif self._open is not None and self._open.carved + size <= SEGMENT:
+        elif self._open is not None and self._open.used + size <= SEGMENT:
             segment = self._open
         else:
             segment = self._open = self._reserve(SEGMENT)
         if segment is None:
             return None
-        segment.carved += size
-        return _Block(segment.address + segment.carved - size, size, segment, self)
+        segment.used += size
+        return _Block(segment.address + segment.used - size, size, segment, self)
 
     def _reserve(self, size: int) -> _Segment | None:
         try:
@@ -202,20 +202,20 @@ class Allocator:
         return _Segment(address, size)
 
     def _reclaim(self, *, everything: bool) -> None:
-        """Move blocks towards the idle ones: those of dead streams, or with `everything` of all streams."""
+        """Move blocks towards the idle ones: those of freed streams, or with `everything` of all."""
         groups: defaultdict[tuple[Stream, ...], list[_Block]] = defaultdict(list)
         for _ in range(len(self.shared)):
             block, users = self.shared.popleft()
             groups[users].append(block)
-        for key, client in list(self._clients.items()):
-            stream = client.stream()
+        for key, record in list(self._pools.items()):
+            stream = record.stream()
             if stream is None:
-                heir = Stream(client.owner, device=self.context.ordinal)
-                groups[(heir,)] += _drain(client.pool)
-                client.pool.clear()
-                del self._clients[key]
+                replacement = Stream(record.owner, device=self.context.ordinal)
+                groups[(replacement,)] += _drain(record.pool)
+                record.pool.clear()
+                del self._pools[key]
             elif everything and not stream.is_capturing():
-                groups[(stream,)] += _drain(client.pool)
+                groups[(stream,)] += _drain(record.pool)
 
         for users, blocks in groups.items():
             if any(user.is_capturing() for user in users):  # An event would become part of the graph.
@@ -240,7 +240,7 @@ class Allocator:
         for blocks in self._idle.values():
             for block in blocks:
                 idle[block.segment] += block.size
-        unused = {segment for segment, size in idle.items() if size == segment.carved}
+        unused = {segment for segment, size in idle.items() if size == segment.used}
         for blocks in self._idle.values():
             blocks[:] = [block for block in blocks if block.segment not in unused]
         if self._open in unused:

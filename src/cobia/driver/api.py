@@ -1,4 +1,4 @@
-"""The one door to NVIDIA's driver: loading it, and turning its statuses into errors."""
+"""Loading NVIDIA's driver API, and turning its statuses into errors."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ def refuse_fork() -> NoReturn:
 
 @contextmanager
 def beside_captures() -> Iterator[None]:
-    """Allow calls such as cuMemAlloc, which would otherwise fail and ruin a graph capture on any thread."""
+    """Relaxed capture mode: without it, calls such as cuMemAlloc fail and invalidate any thread's capture."""
     driver = load()
     relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
     previous = check(driver.cuThreadExchangeStreamCaptureMode(relaxed))

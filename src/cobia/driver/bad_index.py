@@ -1,4 +1,4 @@
-"""How a kernel reports an index that is out of range. A trap would ruin the context for good."""
+"""How a kernel reports an index that is out of range. A trap would be a sticky error for the context."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from cobia.driver.api import check
 
 
 class BadIndex:
-    """Two words of host memory that kernels can write: the size of the dimension, and the index.
+    """Two words of pinned host memory that kernels can write: the size of the dimension, and the index.
 
     No index is ever checked against a size of zero, so `size` is also the flag. Testing it calls no driver.
     """

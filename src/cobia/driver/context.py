@@ -40,12 +40,12 @@ class Context:
         self.total_memory: int = check(driver.cuDeviceTotalMem(device))
 
         self.local = threading.local()  # Each thread's current stream, and whether it is bound.
-        self.spare_streams: list[int] = []
-        self.spare_events: dict[bool, list[Any]] = {False: [], True: []}  # By whether they keep time.
+        self.stream_pool: list[int] = []
+        self.event_pools: dict[bool, list[Any]] = {False: [], True: []}  # By whether they keep time.
         self.retired: deque[tuple[str, Any]] = deque()  # Handles, after the functions that destroy them.
         self.bad_index = BadIndex(self.device, self, self.synchronize)
         self._raw = check(driver.cuDevicePrimaryCtxRetain(device))
-        self._alone = device_count() == 1
+        self._is_only_gpu = device_count() == 1
         # For a library whose handle has streams of its own. They join a capture until it ends.
         self.library_lock = threading.RLock()
         self._capture_lock = threading.RLock()
@@ -57,24 +57,24 @@ class Context:
     def bind(self) -> None:
         """Leave the only GPU current. With several, that would change other libraries' current device."""
         driver = api.load()
-        if self._alone and not hasattr(self.local, "bound"):
+        if self._is_only_gpu and not hasattr(self.local, "bound"):
             check(driver.cuCtxSetCurrent(self._raw))
             self.local.bound = True
 
     def __enter__(self) -> Context:
-        if self._alone:
+        if self._is_only_gpu:
             self.bind()
         else:
             check(api.load().cuCtxPushCurrent(self._raw))
         return self
 
     def __exit__(self, *_: object) -> None:
-        if not self._alone:
+        if not self._is_only_gpu:
             api.load().cuCtxPopCurrent()
 
     def guard(self, function: Callable[P, R]) -> Callable[P, R]:
         """`function`, run with this context current. With one GPU, `current_stream` has seen to that."""
-        if self._alone:
+        if self._is_only_gpu:
             return function
 
         def guarded(*args: P.args, **kwargs: P.kwargs) -> R:
@@ -86,7 +86,7 @@ class Context:
     def synchronize(self) -> None:
         """Wait for all work on the device."""
         driver = api.load()
-        with self, self._capture_lock:  # Waiting for the device would ruin a capture on any thread.
+        with self, self._capture_lock:  # Waiting for the device would invalidate a capture on any thread.
             if self._captures:
                 raise CudaError("cannot wait for the device while capturing a graph")
             unused = len(self.retired)  # Whatever joins the queue from now on may still have work to do.

@@ -12,7 +12,7 @@ from pathlib import Path
 SECTIONS = {"kernels": "compiled by NVRTC", "tuning": "winners of races"}  # Those that `cobia cache` knows.
 
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
-_NAME = re.compile(r"(?P<digest>[0-9a-f]{64})(?P<draft>\.[0-9a-f]{16}\.tmp)?")
+_NAME = re.compile(r"(?P<digest>[0-9a-f]{64})(?P<temporary>\.[0-9a-f]{16}\.tmp)?")
 
 
 def root() -> Path:
@@ -48,8 +48,8 @@ def _is_ours(path: Path) -> bool:
         return False
     with path.open("rb") as file:
         header = file.readline(128)
-    if not header:  # A process that is killed can leave an empty draft.
-        return bool(name["draft"])
+    if not header:  # A process that is killed can leave an empty temporary file.
+        return bool(name["temporary"])
     return bool(re.fullmatch(rb"cobia \d+ %b\n" % name["digest"].encode(), header))
 
 
@@ -72,14 +72,14 @@ class DiskCache:
     def put(self, key: str, data: bytes) -> None:
         """Store `data`, unless the folder cannot be written."""
         path, header = self._locate(key)
-        draft = path.with_suffix(f".{os.urandom(8).hex()}.tmp")
+        temporary = path.with_suffix(f".{os.urandom(8).hex()}.tmp")
         with suppress(OSError):
             try:
                 path.parent.mkdir(parents=True, exist_ok=True)
-                draft.write_bytes(header + hashlib.sha256(data).digest() + data)
-                os.replace(draft, path)  # Readers see the old file or the new one, whole.
+                temporary.write_bytes(header + hashlib.sha256(data).digest() + data)
+                os.replace(temporary, path)  # Readers see the old file or the new one, whole.
             finally:
-                draft.unlink(missing_ok=True)
+                temporary.unlink(missing_ok=True)
 
     def _locate(self, key: str) -> tuple[Path, bytes]:
         digest = hashlib.sha256(key.encode(errors="surrogatepass")).hexdigest()

@@ -22,7 +22,7 @@ class Handle(NamedTuple):
     """A driver stream and whatever keeps it alive. `Stream(Handle(value))` adopts a bare integer."""
 
     value: int
-    keeper: object = None
+    owner: object = None
 
     def __cuda_stream__(self) -> tuple[int, int]:
         return (0, self.value)
@@ -37,8 +37,8 @@ class Stream:
     def __init__(self, obj: object = None, *, device: object = None) -> None:
         if obj is None:
             self.context = context_of(device)
-            lease = _Lease(self.context)
-            self.owner = Handle(lease.handle, lease)
+            pooled = _PooledHandle(self.context)
+            self.owner = Handle(pooled.handle, pooled)
         else:
             self.owner = Handle(_handle_of(obj), obj)
             self.context = _context_of_stream(obj, self.owner.value, device)
@@ -46,7 +46,7 @@ class Stream:
         self.raw = api.load().CUstream(self.handle)  # Given an int, the bindings build this on each call.
         self.pool: dict[int, list[Any]] = {}  # The allocator's free blocks, by size.
         self.private = False  # Whether it exists only to record a graph.
-        self.companion: Stream | None = None  # See `beside`.
+        self.side_stream: Stream | None = None  # See `beside`.
         # A buffer that dies in one reference cycle with this stream still needs the handle. Holding the owner
         # from outside the cycle keeps the collector from finalising it too.
         weakref.finalize(self, id, self.owner)
@@ -97,9 +97,9 @@ class Event:
     def __init__(self, context: Context, timing: bool = False) -> None:
         driver = api.load()
         self.context = context
-        self._spares = context.spare_events[timing]
+        self._pool = context.event_pools[timing]
         try:
-            self.raw = self._spares.pop()
+            self.raw = self._pool.pop()
         except IndexError:
             flags = 0 if timing else int(driver.CUevent_flags.CU_EVENT_DISABLE_TIMING)
             with context:
@@ -107,7 +107,7 @@ class Event:
 
     def __del__(self) -> None:
         if self.raw is not None:
-            self._spares.append(self.raw)
+            self._pool.append(self.raw)
 
     def record(self, stream: Stream) -> None:
         with self.context:
@@ -154,12 +154,12 @@ def current_stream(context: Context) -> Stream:
 @contextmanager
 def beside(stream: Stream) -> Iterator[Stream]:
     """A second stream, whose work in the block may overlap that of `stream` and is then waited for."""
-    companion = stream.companion = stream.companion or Stream(device=stream.context.ordinal)
-    companion.wait(stream)
+    side_stream = stream.side_stream = stream.side_stream or Stream(device=stream.context.ordinal)
+    side_stream.wait(stream)
     try:
-        yield companion
+        yield side_stream
     finally:
-        stream.wait(companion)
+        stream.wait(side_stream)
 
 
 @contextmanager
@@ -168,9 +168,9 @@ def outside_capture(context: Context) -> Iterator[None]:
     if not current_stream(context).is_capturing():
         yield
         return
-    with api.beside_captures(), context.capturing(), Stream(device=context.ordinal) as aside:
+    with api.beside_captures(), context.capturing(), Stream(device=context.ordinal) as uncaptured:
         yield
-        drain(aside)
+        drain(uncaptured)
 
 
 def mark(stream: Stream) -> Event:
@@ -194,16 +194,16 @@ def default_stream(context: Context) -> Stream:
 _defaults: dict[Context, Stream] = {}
 
 
-class _Lease:
-    """The use of one of our own driver streams, which goes back to the context afterwards."""
+class _PooledHandle:
+    """One of our own driver streams, which goes back to the context's pool when this dies."""
 
     handle = 0
 
     def __init__(self, context: Context) -> None:
         driver = api.load()
-        self._spares = context.spare_streams
+        self._pool = context.stream_pool
         try:
-            self.handle = self._spares.pop()
+            self.handle = self._pool.pop()
         except IndexError:
             flags = int(driver.CUstream_flags.CU_STREAM_NON_BLOCKING)
             with context:
@@ -211,7 +211,7 @@ class _Lease:
 
     def __del__(self) -> None:
         if self.handle:
-            self._spares.append(self.handle)
+            self._pool.append(self.handle)
 
 
 def _handle_of(obj: object) -> int:

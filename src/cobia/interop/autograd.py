@@ -106,7 +106,7 @@ class _Function(torch.autograd.Function):  # type: ignore[misc]
         # What the pullback saved must not be the very tensor that will point at it, or neither could die.
         inputs = {array.untyped_storage().data_ptr() for array in arrays}
         outputs = [
-            source if source is not None else _apart(result, inputs)
+            source if source is not None else _detached(result, inputs)
             for source, result in zip(node.sources, node.results, strict=True)
         ]
         ctx.mark_dirty(*(source for source in node.sources if source is not None))
@@ -128,7 +128,7 @@ class _Function(torch.autograd.Function):  # type: ignore[misc]
         return None, *(None if position is None else gradients[position] for position in ctx.positions)
 
 
-def _apart(result: Any, inputs: set[int]) -> Any:
+def _detached(result: Any, inputs: set[int]) -> Any:
     """A view of an input stays a view, so that PyTorch refuses writes into it."""
     with torch.no_grad():
         return result.view_as(result) if result.untyped_storage().data_ptr() in inputs else result.detach()

@@ -108,7 +108,7 @@ class Consumed:
 
 
 def capsule_of(tensor: Tensor, max_version: tuple[int, int] | None) -> Any:
-    """NumPy makes it, for a look-alike that is never read, and we correct the dtype and the device.
+    """NumPy makes it, for a dummy array that is never read, and we correct the dtype and the device.
 
     That gets us a deleter in C. One in Python would fail during an exception, and when the process ends.
     """

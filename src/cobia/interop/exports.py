@@ -28,7 +28,7 @@ def to_dlpack(
     dl_device: tuple[int, int] | None,
     copy: bool | None,
 ) -> Any:
-    _let_out(tensor)
+    _check_exportable(tensor)
     device = tensor.device if dl_device is None else dlpack.to_device(*dl_device)
     if device is not tensor.device and copy is False:
         raise BufferError(f"a tensor on {tensor.device} cannot go to {device} with no copy")
@@ -36,7 +36,7 @@ def to_dlpack(
     if device is not CPU and stream != _UNORDERED:
         if not isinstance(stream, int | None) or (stream or 0) < 0:
             raise ArgumentError(f"__dlpack__: stream must be a stream's handle, None or -1, got {stream!r}")
-        last = _gather(tensor)
+        last = _join_streams(tensor)
         if stream is None or stream in DEFAULT_HANDLES:
             backend_for(device).order(tensor.buffer.root, default_stream(last.context), False)
         else:  # It may be destroyed before the tensor is, so the tensor must not remember it.
@@ -50,7 +50,7 @@ def cuda_array_interface(tensor: Tensor) -> dict[str, Any]:
         raise AttributeError("a tensor on the CPU has no __cuda_array_interface__")
     if tensor.dtype is dtypes.bfloat16:
         raise AttributeError("__cuda_array_interface__ has no name for bfloat16; use DLPack")
-    _let_out(tensor)
+    _check_exportable(tensor)
     spec = tensor.spec
     return {
         "version": 3,
@@ -58,18 +58,18 @@ def cuda_array_interface(tensor: Tensor) -> dict[str, Any]:
         "typestr": spec.dtype.numpy.str,
         "data": (tensor.address if spec.numel else 0, not tensor.buffer.writable),
         "strides": None if spec.is_contiguous else tuple(each * spec.dtype.itemsize for each in spec.strides),
-        "stream": _gather(tensor).handle or LEGACY_HANDLE,
+        "stream": _join_streams(tensor).handle or LEGACY_HANDLE,
     }
 
 
-def _let_out(tensor: Tensor) -> None:
+def _check_exportable(tensor: Tensor) -> None:
     if state.interceptor is not None:
         state.interceptor.read(tensor, "handing it to another library")
     backend = backend_for(tensor.device)
-    dispatch.acquire(tensor.buffer, backend, tensor.buffer.root.stream)  # A stand-in raises.
+    dispatch.acquire(tensor.buffer, backend, tensor.buffer.root.stream)  # A placeholder raises.
 
 
-def _gather(tensor: Tensor) -> Stream:
+def _join_streams(tensor: Tensor) -> Stream:
     """One stream that is behind all our work on the tensor, its reads too: the consumer may write."""
     root = tensor.buffer.root
     stream: Stream = root.stream

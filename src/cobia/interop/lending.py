@@ -30,7 +30,7 @@ class Lending:
             outer = current_stream(stream.context)
             if stream.handle:  # The default one cannot be captured.
                 self.capturing = stream.is_capturing()
-            # Events on other streams, and what an owner does as it dies, could ruin a capture.
+            # Events on other streams, and what an owner does as it dies, could invalidate a capture.
             if (self._loans.ended or self._loans.pending) and not self.capturing:
                 self._loans.settle()
             stream.context.local.stream = stream

@@ -33,7 +33,7 @@ class Attention(Op):
     causal: bool = False
     bottom_right: bool = False  # The last query stands at the last valid key, not the first at the first.
     window: int | None = None
-    grouped: bool = False  # Neighbouring query heads may share a key head.
+    grouped: bool = False  # Grouped-query attention: neighbouring query heads may share a key head.
     has_mask: bool = False
     has_lengths: bool = False
     statistics: bool = False

@@ -1,4 +1,4 @@
-"""New tensors: blank, filled or counting."""
+"""New tensors: empty, zeros, ones, full and arange."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from cobia.ops.elementwise import require_in_range
 from cobia.ops.program import Number, spell
 
 # From the layout of a new tensor, and `out`, to that tensor.
-Maker = Callable[[Spec, Tensor | None], Tensor]
+Factory = Callable[[Spec, Tensor | None], Tensor]
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Arange(Op):
         return (self.like,)
 
 
-def blank(like: Spec, out: Tensor | None = None) -> Tensor:
+def uninitialized(like: Spec, out: Tensor | None = None) -> Tensor:
     return dispatch.apply(Empty(like), out=out)
 
 
@@ -57,7 +57,7 @@ def number_of(value: Any, name: str) -> Number:
     return number
 
 
-def _filling(value: Number) -> Maker:
+def _filling(value: Number) -> Factory:
     return lambda like, out: dispatch.apply(Fill(spell(value), like), out=out)
 
 
@@ -75,7 +75,7 @@ def _layout(size: Any, default: DType, dtype: Any, device: Any, out: Tensor | No
     return dense(shape, dtype, device)
 
 
-def _make_like(make: Maker, input: object, dtype: Any, device: Any, out: Tensor | None) -> Tensor | Any:
+def _make_like(make: Factory, input: object, dtype: Any, device: Any, out: Tensor | None) -> Tensor | Any:
     # Not the border of `public`, which would bring a result back from another device.
     with Border(lasting=False) as border:
         model = border.require("input", input)
@@ -97,7 +97,7 @@ if TYPE_CHECKING:  # Types for what the factories below make. mypy holds the two
         ) -> T: ...
 
 
-def factories(name: str, content: str, make: Maker) -> tuple[OfSize, Like]:
+def factories(name: str, content: str, make: Factory) -> tuple[OfSize, Like]:
     """The public function `name`, and its `_like` form."""
 
     def of_size(*size: Any, dtype: Any = None, device: Any = None, out: Array[T] | None = None) -> T:
@@ -111,7 +111,7 @@ def factories(name: str, content: str, make: Maker) -> tuple[OfSize, Like]:
     return public(of_size, name), public(like, f"{name}_like")
 
 
-empty, empty_like = factories("empty", "whatever its memory held", blank)
+empty, empty_like = factories("empty", "whatever its memory held", uninitialized)
 zeros, zeros_like = factories("zeros", "zeros", _filling(0))
 ones, ones_like = factories("ones", "ones", _filling(1))
 

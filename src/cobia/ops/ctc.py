@@ -1,4 +1,4 @@
-"""Connectionist temporal classification (Graves and others, 2006).
+"""Connectionist temporal classification (CTC), by the forward-backward algorithm (Graves and others, 2006).
 
 Probabilities are kept as pairs (m, e) that stand for m * 2**e, where e is a whole number or -inf. They have
 the range of logarithms, but keep all their digits: a float32 logarithm near -3000 has only three left.
@@ -22,7 +22,7 @@ from cobia.core.tensor import Tensor
 from cobia.ops.conversion import asarray, is_readable
 from cobia.ops.losses import require_reduction, rounded
 from cobia.ops.reduce import mean
-from cobia.ops.reduce import sum as total
+from cobia.ops.reduce import sum as reduce_sum
 
 
 @dataclass(frozen=True)
@@ -133,7 +133,7 @@ def ctc_loss(
     if not is_batched:
         losses = losses.squeeze(0)
     elif reduction != "none":
-        losses = mean(losses) if reduction == "mean" else total(losses)
+        losses = mean(losses) if reduction == "mean" else reduce_sum(losses)
     return rounded(losses, log_probs.dtype, out)
 
 

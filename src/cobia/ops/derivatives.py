@@ -13,8 +13,8 @@ Rule = Callable[..., tuple[Value | None, ...]]
 
 
 def _extremum(g: Value, a: Value, b: Value, a_loses: Value, b_loses: Value) -> tuple[Value, Value]:
-    share = where(call("eq", a, b), g * 0.5, g)
-    return where(a_loses, 0, share), where(b_loses, 0, share)
+    contribution = where(call("eq", a, b), g * 0.5, g)
+    return where(a_loses, 0, contribution), where(b_loses, 0, contribution)
 
 
 def _pow(g: Value, y: Value, a: Value, b: Value) -> tuple[Value, Value]:
@@ -79,7 +79,7 @@ class Derivative(NamedTuple):
 
 @lru_cache(maxsize=1024)
 def differentiate(program: Program, wanted: tuple[bool, ...], seeded: tuple[bool, ...]) -> Derivative:
-    """Reverse mode, for the `wanted` inputs, given cotangents for the `seeded` results."""
+    """Reverse-mode autodiff, for the `wanted` inputs, given cotangents for the `seeded` results."""
     builder = Builder()
     values = _forward(builder, program, len(wanted))
     cotangents: dict[int, Value] = {}
@@ -96,9 +96,11 @@ def differentiate(program: Program, wanted: tuple[bool, ...], seeded: tuple[bool
         if index not in cotangents:
             continue
         if node.args:
-            shares = _RULES[node.function](cotangents[index], values[index], *(values[a] for a in node.args))
-            for arg, share in zip(node.args, shares, strict=True):
-                accumulate(arg, share)
+            contributions = _RULES[node.function](
+                cotangents[index], values[index], *(values[a] for a in node.args)
+            )
+            for arg, contribution in zip(node.args, contributions, strict=True):
+                accumulate(arg, contribution)
         elif node.function == "input" and wanted[int(node.text)]:
             gradients[int(node.text)] = cotangents[index].to(node.dtype)
     results = list(gradients.values())

@@ -17,7 +17,7 @@ from cobia.core.tensor import Tensor
 
 @dataclass(frozen=True)
 class LocalResponse(Op):
-    """`x * level ** -beta`, where the level is `k + alpha / size * sum(x ** 2)` over a window of channels."""
+    """`x * scale ** -beta`, where the scale is `k + alpha / size * sum(x ** 2)` over a window of channels."""
 
     size: int
     alpha: float
@@ -49,7 +49,7 @@ class LocalResponse(Op):
 
 @dataclass(frozen=True)
 class LocalResponseBackward(Op):
-    """From x and dy to dx. The levels cost less to compute again than to store."""
+    """From x and dy to dx. The scales cost less to compute again than to store."""
 
     norm: LocalResponse
 

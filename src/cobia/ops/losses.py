@@ -12,7 +12,7 @@ from cobia.core.tensor import Tensor
 from cobia.ops.binary import ne, where
 from cobia.ops.conversion import Convert
 from cobia.ops.indexing import gather, index_select
-from cobia.ops.reduce import sum as total
+from cobia.ops.reduce import sum as reduce_sum
 from cobia.ops.softmax import log_softmax
 
 
@@ -54,23 +54,23 @@ def cross_entropy(
 
     log_probs = log_softmax(input, dim)
     target = target.to(dtypes.int64) if target.dtype is dtypes.uint8 else target
-    counts = ne(target, ignore_index)
-    target = where(counts, target, 0)
+    is_valid = ne(target, ignore_index)
+    target = where(is_valid, target, 0)
     # Selected away and not multiplied by zero: an ignored row may hold infinities, and so may its cotangent.
-    losses = -where(counts, gather(log_probs, dim, target.unsqueeze(dim)).squeeze(dim).to(wide), 0)
-    shares = counts
+    losses = -where(is_valid, gather(log_probs, dim, target.unsqueeze(dim)).squeeze(dim).to(wide), 0)
+    sample_weights = is_valid
     if weight is not None:
         weight = weight.to(wide)
-        shares = where(counts, index_select(weight, 0, target.reshape(-1)).reshape(target.shape), 0)
-        losses = losses * shares
+        sample_weights = where(is_valid, index_select(weight, 0, target.reshape(-1)).reshape(target.shape), 0)
+        losses = losses * sample_weights
     if smoothing and classes:
         if weight is not None:
             log_probs = log_probs * weight.reshape(classes, *[1] * (input.ndim - dim - 1))
-        spread = where(counts, total(log_probs, dim, dtype=wide), 0)
-        losses = losses * (1 - smoothing) - spread * (smoothing / classes)
+        smoothing_term = where(is_valid, reduce_sum(log_probs, dim, dtype=wide), 0)
+        losses = losses * (1 - smoothing) - smoothing_term * (smoothing / classes)
 
     if reduction != "none":
-        losses = total(losses) if reduction == "sum" else total(losses) / total(shares)
+        losses = reduce_sum(losses) if reduction == "sum" else reduce_sum(losses) / reduce_sum(sample_weights)
     return rounded(losses, input.dtype, out)
 
 

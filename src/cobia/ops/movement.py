@@ -19,7 +19,7 @@ from cobia.core.layout import Spec, image_order
 from cobia.core.options import state
 from cobia.core.tensor import Tensor
 from cobia.ops.conversion import Convert
-from cobia.ops.creation import blank, number_of
+from cobia.ops.creation import number_of, uninitialized
 from cobia.ops.elementwise import require_in_range
 from cobia.ops.program import Number
 
@@ -37,7 +37,7 @@ def assemble(like: Spec, parts: Sequence[Part], out: Tensor | None) -> Tensor:
         and out.dtype is like.dtype
         and not any(isinstance(source, Tensor) and out.may_overlap(source) for _, source in parts)
     )
-    result = blank(like, out if direct else None)
+    result = uninitialized(like, out if direct else None)
     for index, source in parts:
         result[index] = source
     return result if out is None or direct else dispatch.apply(Convert(like.dtype), result, out=out)

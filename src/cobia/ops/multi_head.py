@@ -44,8 +44,10 @@ def multi_head_attention(
         inputs = border.require_each({"query": query, "key": key, "value": value})
         parameters = border.require_each(weights)
         given = border.require_each({name: mask for name, mask in masks.items() if mask is not None})
-        alike = query is key is value
-        return border.leave(_attend(inputs, parameters, given, num_heads, is_causal, batch_first, alike))
+        is_self_attention = query is key is value
+        return border.leave(
+            _attend(inputs, parameters, given, num_heads, is_causal, batch_first, is_self_attention)
+        )
 
 
 def _attend(
@@ -55,7 +57,7 @@ def _attend(
     num_heads: int,
     is_causal: bool,
     batch_first: bool,
-    alike: bool,
+    is_self_attention: bool,
 ) -> Tensor:
     dispatch.require_one_device([x.spec for group in (inputs, weights, masks) for x in group.values()])
     require_floating(**{name: x.spec for name, x in inputs.items()})
@@ -67,9 +69,9 @@ def _attend(
 
     # From (..., heads, size) in the caller's order, to (batch, heads, length, size).
     order = (1, 0, 2) if q.ndim == 2 else (0, 2, 1, 3) if batch_first else (1, 2, 0, 3)
-    projected = _project(weights, q, k, v, alike=alike)
+    projected = _project(weights, q, k, v, is_self_attention=is_self_attention)
     split = [x.reshape(*x.shape[:-1], heads, size // heads).permute(order) for x in projected]
-    mask = _joined(masks, (*split[0].shape[:-1], split[1].shape[-2]), q.dtype)
+    mask = _merge_masks(masks, (*split[0].shape[:-1], split[1].shape[-2]), q.dtype)
     mixed = scaled_dot_product_attention(split[0], split[1], split[2], mask, is_causal=is_causal)
     merged = mixed.permute(inverse(order)).reshape(q.shape)
     return linear(merged, weights["out_proj.weight"], weights.get("out_proj.bias"))
@@ -106,10 +108,10 @@ def _check_weights(weights: Mapping[str, Tensor], q: Tensor, k: Tensor, v: Tenso
         require_same_dtype(query=q.spec, **{name: tensor.spec})
 
 
-def _project(weights: Mapping[str, Tensor], *inputs: Tensor, alike: bool) -> list[Tensor]:
+def _project(weights: Mapping[str, Tensor], *inputs: Tensor, is_self_attention: bool) -> list[Tensor]:
     size, joined, bias = inputs[0].shape[-1], weights.get("in_proj_weight"), weights.get("in_proj_bias")
     thirds = [slice(index * size, (index + 1) * size) for index in range(3)]
-    if alike and joined is not None:
+    if is_self_attention and joined is not None:
         whole = linear(inputs[0], joined, bias)
         return [whole[..., third] for third in thirds]
     results = []
@@ -119,7 +121,7 @@ def _project(weights: Mapping[str, Tensor], *inputs: Tensor, alike: bool) -> lis
     return results
 
 
-def _joined(masks: Mapping[str, Tensor], scores: Shape, dtype: dtypes.DType) -> Tensor | None:
+def _merge_masks(masks: Mapping[str, Tensor], scores: Shape, dtype: dtypes.DType) -> Tensor | None:
     """The masks as one that `scaled_dot_product_attention` takes, where True shows a key."""
     *batch, heads, queries, keys = scores
     # For each, from the shapes that it may have to those that broadcast.
@@ -138,9 +140,9 @@ def _joined(masks: Mapping[str, Tensor], scores: Shape, dtype: dtypes.DType) -> 
         views.append(mask.reshape(forms[name][mask.shape]))
     if not views:
         return None
-    hiding = [mask for mask in views if mask.dtype is dtypes.bool]
+    boolean = [mask for mask in views if mask.dtype is dtypes.bool]
     added = [mask for mask in views if mask.dtype is not dtypes.bool]
     if not added:
-        return ~(hiding[0] | hiding[1] if len(hiding) > 1 else hiding[0])
+        return ~(boolean[0] | boolean[1] if len(boolean) > 1 else boolean[0])
     total = added[0] + added[1] if len(added) > 1 else added[0]
-    return where(hiding[0], -math.inf, total) if hiding else total
+    return where(boolean[0], -math.inf, total) if boolean else total

@@ -53,16 +53,17 @@ class BatchNormInference(Pointwise):
 
 
 @dataclass(frozen=True)
-class Blend(Pointwise):
-    """A running statistic's next value, from its last and from the batch's."""
+class MovingAverage(Pointwise):
+    """A running statistic's exponential moving average, from its last value and from the batch's."""
 
-    kept: float
-    taken: float
+    old_weight: float
+    new_weight: float
 
     def lower(self, *inputs: Spec) -> Lowered:
         builder = Builder()
         old, new = (builder.input(at, spec.dtype).widened() for at, spec in enumerate(inputs))
-        value = old * builder.number(self.kept, old.dtype) + new * builder.number(self.taken, old.dtype)
+        decayed = old * builder.number(self.old_weight, old.dtype)
+        value = decayed + new * builder.number(self.new_weight, old.dtype)
         return Lowered(Elementwise(builder.finish([value.to(inputs[0].dtype)])), inputs)
 
 
@@ -180,7 +181,7 @@ def _train(
             running.values(), (mean, variance), (1, count / (count - 1)), strict=True
         ):
             new = (reduce.mean(table, 0) if groups.per_sample else table).reshape(old.shape)
-            dispatch.apply(Blend(1 - momentum, momentum * factor), old, new, out=old)
+            dispatch.apply(MovingAverage(1 - momentum, momentum * factor), old, new, out=old)
     return y
 
 

@@ -107,7 +107,7 @@ class Pool(Op):
 
 @dataclass(frozen=True)
 class PoolBackward(Op):
-    """From the cotangent of a pool's result, and a max pool's marks, to the cotangent of its input."""
+    """From the cotangent of a pool's result, and a max pool's argmax, to the cotangent of its input."""
 
     pool: Pool
     image: Shape
@@ -156,7 +156,7 @@ NO_TAP = 255
 class MaxPool(Pool):
     """NaN beats every number. Of equal values the first wins, and of NaNs the last, as in PyTorch.
 
-    With `marks` it also says which value won: as int64, by its position in the flattened image, and as uint8,
+    With `marks` it also gives the argmax: as int64, by its position in the flattened image, and as uint8,
     by its tap in the flattened window. A window that holds only padding gets -1 or `NO_TAP`.
     """
 

@@ -74,7 +74,7 @@ class Join(Op):
 
 @dataclass(frozen=True)
 class Recurrence(Op):
-    """All steps of a layer, given the input's share of the gates. `roles` names its inputs and outputs.
+    """All steps of a layer, given the input's projection onto the gates. `roles` names its operands.
 
     Sequences are (time, batch, direction, features), and states and weights start with the direction.
     `cn` is in the accumulator's dtype. `unprojected` is an LSTM's output before its projection, and
@@ -117,7 +117,7 @@ class Recurrence(Op):
         return inputs[0].shape[0]
 
     def typical_scale(self, position: int) -> float:
-        return calm_scale(self.layer) if self.roles[position].startswith("weight") else 1
+        return stable_weight_scale(self.layer) if self.roles[position].startswith("weight") else 1
 
     def for_gradient(self, wanted: Sequence[bool]) -> Op:
         return replace(self, keeps=True)
@@ -137,21 +137,22 @@ class Recurrence(Op):
         found = dict(zip(op.outputs, dispatch.apply_all(op, list(map(plain, inputs))), strict=True))
         d_recurrent = found.get("d_recurrent", found["d_gates"])
 
-        def share(role: str) -> Tensor:
+        def gradient_of(role: str) -> Tensor:
             if role == "weight_hh":
                 return _sum_of_outer_products(d_recurrent, given["before"])
             if role == "weight_hr":
                 return _sum_of_outer_products(found["d_h"], given["unprojected"])
             return d_recurrent if role == "bias_hh" else found[f"d_{role}"]
 
-        return [share(role) if wants else None for role, wants in zip(self.roles, wanted, strict=False)]
+        return [gradient_of(role) if wants else None for role, wants in zip(self.roles, wanted, strict=False)]
 
 
 @dataclass(frozen=True)
 class RecurrenceBackward(Op):
-    """The steps in reverse. Its weights are transposed, and `d_h0` and `d_c0` have the accumulator's dtype.
+    """Backpropagation through time.
 
-    `d_recurrent` is the cotangent of h's share of the gates, which only in a GRU differs from `d_gates`.
+    Its weights are transposed, and `d_h0` and `d_c0` are in the accumulator's dtype.
+    `d_recurrent` is the cotangent of h's projection onto the gates. Outside a GRU it equals `d_gates`.
     `d_h` is the whole cotangent of each step's h.
     """
 
@@ -198,10 +199,10 @@ class RecurrenceBackward(Op):
 
     def typical_scale(self, position: int) -> float:
         role = self.roles[position]
-        return calm_scale(self.layer) / 2 if "weight" in role else 0.5 if role == "kept" else 1
+        return stable_weight_scale(self.layer) / 2 if "weight" in role else 0.5 if role == "kept" else 1
 
 
-def calm_scale(layer: Layer) -> float:
+def stable_weight_scale(layer: Layer) -> float:
     """Random weights of this size damp rounding errors from step to step. Larger ones blow them up."""
     return float(max(layer.hidden, layer.inputs) ** -0.5 / 2)
 

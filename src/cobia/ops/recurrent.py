@@ -21,7 +21,7 @@ from cobia.ops.dropout import dropout as drop
 from cobia.ops.indexing import index_select
 from cobia.ops.movement import cat
 from cobia.ops.recurrence import GATES, Layer, Weights, in_parts
-from cobia.ops.recurrent_library import as_a_whole, terms_for
+from cobia.ops.recurrent_library import as_whole_layer, terms_for
 
 
 @public
@@ -143,7 +143,7 @@ def _stack(
             x = drop(x, dropout)
         own = [state[depth * layer.directions : (depth + 1) * layer.directions] for state in states]
         if lengths is None and (terms := terms_for(layer, x.spec)):
-            x, *final = as_a_whole(layer, terms, x, weights, own)
+            x, *final = as_whole_layer(layer, terms, x, weights, own)
         else:
             x, *final = in_parts(layer, x, weights, own, lengths)
         finals.append(final)

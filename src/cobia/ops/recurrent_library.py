@@ -16,7 +16,7 @@ from cobia.core.layout import Spec
 from cobia.core.op import Gradients, Op
 from cobia.core.options import Options, state
 from cobia.core.tensor import Tensor
-from cobia.ops.recurrence import Join, Layer, Weights, calm_scale, or_zeros, plain
+from cobia.ops.recurrence import Join, Layer, Weights, or_zeros, plain, stable_weight_scale
 
 
 class Terms(NamedTuple):
@@ -50,7 +50,7 @@ class WholeLayer(Op):
         return y, *(each.fresh() for each in states), *reserve
 
     def typical_scale(self, position: int) -> float:
-        return calm_scale(self.layer) if position == 1 else 1
+        return stable_weight_scale(self.layer) if position == 1 else 1
 
     def for_gradient(self, wanted: Sequence[bool]) -> Op:
         return replace(self, keeps=True)
@@ -85,7 +85,7 @@ class WholeLayerBackward(Op):
         return tuple(spec.fresh() for spec in [x, *states, *[weights] * self.for_weights])
 
     def typical_scale(self, position: int) -> float:
-        return calm_scale(self.layer) if position == 1 else 1
+        return stable_weight_scale(self.layer) if position == 1 else 1
 
 
 def terms_for(layer: Layer, x: Spec) -> Terms | None:
@@ -96,7 +96,7 @@ def terms_for(layer: Layer, x: Spec) -> Terms | None:
     return find(layer, x.fresh(), state.options, state.interceptor is not None)
 
 
-def as_a_whole(
+def as_whole_layer(
     layer: Layer, terms: Terms, x: Tensor, weights: Sequence[Weights], states: Sequence[Tensor]
 ) -> list[Tensor]:
     """What `in_parts` gives."""

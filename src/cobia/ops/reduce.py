@@ -21,7 +21,7 @@ from cobia.ops.program import Value, call, where
 Dims: TypeAlias = int | Sequence[int] | None
 
 POSITIONS = ("argmax", "argmin")
-_PICKS = ("amax", "amin", "max_norm", *POSITIONS)  # They have no answer for no elements.
+_SELECTIONS = ("amax", "amin", "max_norm", *POSITIONS)  # They have no answer for no elements.
 _NORMS = {1: "l1_norm", 2: "l2_norm", "fro": "l2_norm", math.inf: "max_norm"}
 
 
@@ -46,7 +46,7 @@ class Reduce(Op):
             require_floating(input=x)
         if self.kind in POSITIONS and x.dtype is dtypes.bool:
             raise ArgumentTypeError("it is not defined for bool operands")
-        if self.kind in _PICKS and not self.count(x.shape):
+        if self.kind in _SELECTIONS and not self.count(x.shape):
             raise OutOfRangeError(f"there is no element to pick along dims {self.dims} of shape {x.shape}")
         shape = [1 if dim in self.dims else size for dim, size in enumerate(x.shape)]
         return (x.fresh(shape, self.dtype, x.order),)
@@ -60,7 +60,7 @@ class Reduce(Op):
         return max(self.count(shape) - self.correction, 0) if self.kind in ("mean", "var") else 1
 
     def saves(self, wanted: Sequence[bool]) -> Iterable[int]:
-        return () if self.kind in ("sum", "mean") else (0, 1) if self.kind in _PICKS else (0,)
+        return () if self.kind in ("sum", "mean") else (0, 1) if self.kind in _SELECTIONS else (0,)
 
     def gradient(
         self, operands: Sequence[Tensor], cotangents: Gradients, wanted: Sequence[bool]
@@ -234,13 +234,13 @@ def norm(
 @public
 def any(input: Array[T], dim: Dims = None, keepdim: bool = False, *, out: Array[T] | None = None) -> T:
     """Whether some element over `dim` is not zero, as bool. As in PyTorch, uint8 gives uint8."""
-    return _test("any", input, dim, keepdim, out)
+    return _any_or_all("any", input, dim, keepdim, out)
 
 
 @public
 def all(input: Array[T], dim: Dims = None, keepdim: bool = False, *, out: Array[T] | None = None) -> T:
     """Whether no element over `dim` is zero, as bool. As in PyTorch, uint8 gives uint8."""
-    return _test("all", input, dim, keepdim, out)
+    return _any_or_all("all", input, dim, keepdim, out)
 
 
 def as_terms(input: Tensor, dtype: Any, out: Tensor | None) -> tuple[Tensor, DType]:
@@ -254,7 +254,7 @@ def as_terms(input: Tensor, dtype: Any, out: Tensor | None) -> tuple[Tensor, DTy
     return input if fits else input.to(dtype), dtype  # As in PyTorch, each element is rounded first.
 
 
-def _test(kind: str, input: Tensor, dim: Dims, keepdim: bool, out: Tensor | None) -> Tensor:
+def _any_or_all(kind: str, input: Tensor, dim: Dims, keepdim: bool, out: Tensor | None) -> Tensor:
     dtype = dtypes.uint8 if input.dtype is dtypes.uint8 else dtypes.bool
     if dim is not None and not as_dims(dim, input.ndim):  # For these two, no dimensions does not mean all.
         return dispatch.apply(Reduce(kind, (), dtype), input, out=out)

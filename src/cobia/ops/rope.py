@@ -1,4 +1,4 @@
-"""Rotary position embedding, as one elementwise program on views."""
+"""Rotary position embedding (RoPE), as one elementwise program on views."""
 
 from __future__ import annotations
 
@@ -74,8 +74,8 @@ def rope(
     width = 2 * cos.shape[-1]
     if width == input.shape[-1] and (out is None or out.shape == input.shape):
         return _rotate(input, cos, sin, interleaved, out)
-    turned, rest = (..., slice(width)), (..., slice(width, None))
-    parts = [(turned, _rotate(input[turned], cos, sin, interleaved, None)), (rest, input[rest])]
+    rotated, rest = (..., slice(width)), (..., slice(width, None))
+    parts = [(rotated, _rotate(input[rotated], cos, sin, interleaved, None)), (rest, input[rest])]
     return assemble(input.spec.fresh(order=input.spec.order), parts, out)
 
 

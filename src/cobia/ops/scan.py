@@ -1,4 +1,4 @@
-"""Running sums, the greatest elements of a row, and sampling, which is built on the two."""
+"""Cumulative sums, top-k, and multinomial sampling, which is built on the two."""
 
 from __future__ import annotations
 
@@ -84,9 +84,9 @@ class TopK(Op):
 
 @dataclass(frozen=True)
 class Draw(Op):
-    """From rows of weights, their running sums and numbers in [0, 1), to the index that each number falls on.
+    """Inverse transform sampling: from weights, their cumulative sums and numbers in [0, 1), to indices.
 
-    That is the first whose sum exceeds the number's share of the total. Its weight is positive if any is.
+    Each is the first whose sum exceeds the number times the total. Its weight is positive if any is.
     """
 
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
@@ -119,9 +119,9 @@ def topk(input: Array[T], k: int, dim: int = -1, largest: bool = True, sorted: b
     return Top(*dispatch.apply_all(op, [input]))
 
 
-# Each index waits for an exponential time, at the rate of its weight, and they are drawn as they arrive. The
-# sum keeps the time from being infinite. Weights that are not positive never arrive.
-_LOG_ARRIVAL = Formula(
+# Gumbel top-k sampling, negated: the least keys are a sample without replacement. The sum keeps a key
+# finite, and weights that are not positive come last.
+_GUMBEL_KEY = Formula(
     lambda weight, uniform: where(
         weight > 0, call("log", -call("log", uniform + 1e-300)) - call("log", weight), float("inf")
     )
@@ -132,7 +132,7 @@ _LOG_ARRIVAL = Formula(
 def multinomial(
     input: Array[T], num_samples: int, replacement: bool = False, *, out: Array[T] | None = None
 ) -> T:
-    """`num_samples` indices into each row of `input`, drawn with chances in proportion to its weights."""
+    """`num_samples` indices into each row of `input`, drawn in proportion to its weights."""
     count = as_int(num_samples, "num_samples")
     _check_weights(input, count, distinct=1 if replacement else count)
     # The 24 bits of a float32 are too few for the rare words of a vocabulary.
@@ -141,7 +141,7 @@ def multinomial(
         uniform = rand((*input.shape[:-1], count), dtype=dtypes.float64, device=input.device)
         return dispatch.apply(Draw(), input, sums, uniform, out=out)
     uniform = rand(input.shape, dtype=dtypes.float64, device=input.device)
-    indices = topk(_LOG_ARRIVAL(input, uniform), count, largest=False).indices
+    indices = topk(_GUMBEL_KEY(input, uniform), count, largest=False).indices
     return indices if out is None else dispatch.apply(Convert(dtypes.int64), indices, out=out)
 
 

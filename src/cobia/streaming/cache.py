@@ -1,4 +1,4 @@
-"""Attention over the latest keys of an endless sequence."""
+"""Sliding-window attention over an endless sequence, with a KV cache in a ring buffer."""
 
 from __future__ import annotations
 
@@ -68,7 +68,7 @@ class RingCache:
         for name, (ring, new) in writes.items():
             require_chunk(name, new, (batch, ring.shape[1], length, size), ring)
 
-        streams, everywhere = (cb.arange(count, device=entries.device) for count in (batch, slots))
+        streams, all_slots = (cb.arange(count, device=entries.device) for count in (batch, slots))
         positions = self.position[:, None] + cb.arange(length, device=entries.device)
         longest, outputs = slots - self._window + 1, []
         for start in range(0, length, longest):
@@ -78,11 +78,11 @@ class RingCache:
                     1, 2
                 )
             now = positions[:, None, piece, None]
-            ages = (now - everywhere) & (slots - 1)  # A later key of the chunk seems older than the window.
-            seen = (ages < self._window) & (ages <= now)
+            ages = (now - all_slots) & (slots - 1)  # A later key of the chunk seems older than the window.
+            visible = (ages < self._window) & (ages <= now)
             outputs.append(
                 cb.scaled_dot_product_attention(
-                    query[:, :, piece], keys, values, seen, scale=scale, enable_gqa=True
+                    query[:, :, piece], keys, values, visible, scale=scale, enable_gqa=True
                 )
             )
         if layer == len(self._entries) - 1:

@@ -152,7 +152,7 @@ def test_bad_arguments(folder):
 
 @pytest.fixture
 def hub(folder, tmp_path, monkeypatch):
-    """A stand-in for the hub that serves `folder`. It is the list of the files asked for."""
+    """A mock of the hub that serves `folder`. It is the list of the files asked for."""
     home = tmp_path / "hub" / "models--owner--tiny"
     requests = []
 

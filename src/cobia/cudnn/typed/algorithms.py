@@ -21,7 +21,7 @@ Choices = BoundedCache[tuple[Any, ...], tuple[Algorithm, int]]  # With the sizes
 
 
 class Performance(NamedTuple):
-    """One row of cuDNN's verdict on the algorithms. The rest means nothing unless `status` is 0."""
+    """One row of cuDNN's ranking of the algorithms. The rest means nothing unless `status` is 0."""
 
     algorithm: Algorithm
     status: int
@@ -75,12 +75,12 @@ class Problem:
         self.descriptors = first, second, convolution, result
 
     def rows(self, timed: bool) -> list[Performance]:
-        (most,) = self._call.ask(self._function("GetConvolution{}AlgorithmMaxCount"), c_int)
+        (most,) = self._call.query(self._function("GetConvolution{}AlgorithmMaxCount"), c_int)
         arguments = *self.descriptors, most, c_int, self._direction.row * most
         if timed:
             count, rows = self._call.launch(self._function("FindConvolution{}Algorithm"), *arguments)
         else:
-            count, rows = self._call.ask(self._function("GetConvolution{}Algorithm_v7"), *arguments)
+            count, rows = self._call.query(self._function("GetConvolution{}Algorithm_v7"), *arguments)
         return [
             Performance(
                 self._direction.algorithms(row.algo),
@@ -120,7 +120,7 @@ class Problem:
             second.address,
             convolution,
             chosen,
-            self._call.space(size).address,
+            self._call.scratch(size).address,
             size,
         ]
 

@@ -19,7 +19,7 @@ from cobia.cudnn.typed.descriptor import TensorDescriptor, invoke
 
 
 class _Parameters:
-    """Admits `x`, and then the arrays that share one descriptor which cuDNN derives from it."""
+    """Validates `x`, and then the arrays that share one descriptor which cuDNN derives from it."""
 
     def __init__(self, call: Call, x: Array[Any], mode: BatchNormMode | str, epsilon: float) -> None:
         self.mode, self.epsilon = BatchNormMode.of(mode), as_float(epsilon, "epsilon")

@@ -28,14 +28,14 @@ from cobia.driver.context import context_of
 from cobia.driver.streams import Stream
 
 # By device. Destroying a handle waits for the GPU, which a finalizer must not do.
-_spares: defaultdict[int, list[RawHandle]] = defaultdict(list)
+_handle_pools: defaultdict[int, list[RawHandle]] = defaultdict(list)
 
 _tensor_descriptor = lru_cache(1024)(TensorDescriptor)
 _filter_descriptor = lru_cache(256)(FilterDescriptor)
 
 
 class Handle:
-    """A `cudnnHandle_t` on one GPU. Threads that share it take turns.
+    """A `cudnnHandle_t` on one GPU. A lock serialises the threads that share it.
 
     Calls run on `stream`, which is any object with `__cuda_stream__`. With none, each runs where an op on its
     arrays would.
@@ -46,14 +46,14 @@ class Handle:
             stream = Stream(stream, device=device)
         self._stream = stream
         self._context = context_of(device) if stream is None else stream.context
-        spares = _spares[self._context.ordinal]
+        pool = _handle_pools[self._context.ordinal]
         with self._context:
             try:
-                self._raw = spares.pop()
+                self._raw = pool.pop()
             except IndexError:
                 self._raw = RawHandle()
             self._raw.use(0 if stream is None else stream.handle)
-        weakref.finalize(self, spares.append, self._raw)
+        weakref.finalize(self, pool.append, self._raw)
 
     @property
     def stream(self) -> Stream | None:
@@ -80,7 +80,7 @@ class Layout(Enum):
 
 
 class Call:
-    """A `with` block that admits arrays one by one, and launches.
+    """A `with` block that validates arrays one by one, and launches.
 
     Unless told otherwise, an array must have the first one's dtype, and the call's `layout` and `align`.
     """
@@ -90,7 +90,7 @@ class Call:
         self._dtype: DType | None = None
         self._channels_last = [False, True]  # The answers that the images so far leave open.
         self._arrays: list[tuple[str, Tensor, bool]] = []  # With their names, and whether they are written.
-        self._to_clear: list[Tensor] = []
+        self._to_zero: list[Tensor] = []
         self._border = Border(lasting=False)
 
     def __enter__(self) -> Self:
@@ -128,7 +128,7 @@ class Call:
         written: bool = False,
         may_be: Tensor | None = None,
     ) -> Tensor:
-        """Admit an array. One that is `written` shares memory with no other, unless it is `may_be` itself."""
+        """Validate an array. A `written` one shares memory with no other, unless it is `may_be` itself."""
         tensor = self._border.require(name, array)
         if tensor.device != self.handle.device:
             raise ArgumentError(f"{name} is on {tensor.device}, but the handle is on {self.handle.device}")
@@ -163,7 +163,7 @@ class Call:
         """A new contiguous array."""
         return self.new(dense(shape, dtype or self.dtype, self.handle.device))
 
-    def space(self, nbytes: int) -> Tensor:
+    def scratch(self, nbytes: int) -> Tensor:
         """Bytes that the user does not get."""
         return self.new(dense((nbytes,), dtypes.uint8, self.handle.device), scratch=True)
 
@@ -174,9 +174,9 @@ class Call:
         self._arrays.append(("a result", tensor, True))
         return tensor
 
-    def cleared(self, tensor: Tensor) -> Tensor:
+    def zeroed(self, tensor: Tensor) -> Tensor:
         """Have a dense output set to zero just before the launch."""
-        self._to_clear.append(tensor)
+        self._to_zero.append(tensor)
         return tensor
 
     def leave(self, tensor: Tensor | None) -> Tensor | Any:
@@ -239,28 +239,28 @@ class Call:
 
     # Calling
 
-    def ask(self, function: Callable[..., None], *arguments: Any) -> list[Any]:
+    def query(self, function: Callable[..., None], *arguments: Any) -> list[Any]:
         """`invoke`, with the handle first."""
         with self.handle._raw.lock:
             return invoke(function, self.handle.pointer, *arguments)
 
     def size(self, function: Callable[..., None], *arguments: Any) -> int:
-        return int(self.ask(function, *arguments, c_size_t)[0])
+        return int(self.query(function, *arguments, c_size_t)[0])
 
     @contextmanager
     def launching(self) -> Iterator[Stream]:
         """Gives the stream to launch on, in order with all other work on the arrays."""
-        home: Stream = self._backend.current_stream()
+        current: Stream = self._backend.current_stream()
         for _, tensor, written in self._arrays:
-            dispatch.acquire(tensor.buffer, self._backend, home, write=written)
-        for tensor in self._to_clear:
-            memory.fill(home.context, tensor.address, 0, tensor.spec.nbytes, home)
-        stream = self.handle.stream or home
-        stream.wait(home)  # They differ only if the arrays' library has a stream of its own.
+            dispatch.acquire(tensor.buffer, self._backend, current, write=written)
+        for tensor in self._to_zero:
+            memory.fill(current.context, tensor.address, 0, tensor.spec.nbytes, current)
+        stream = self.handle.stream or current
+        stream.wait(current)  # They differ only if the arrays' library has a stream of its own.
         try:
             yield stream
         finally:
-            home.wait(stream)
+            current.wait(stream)
         for _, tensor, written in self._arrays:
             if written:
                 tensor.buffer.root.version += 1
@@ -272,7 +272,7 @@ class Call:
             return work(self.handle.pointer)
 
     def launch(self, function: Callable[..., None], *arguments: Any) -> list[Any]:
-        """`ask`, for a function that queues work. A tensor stands for its descriptor and its address."""
+        """`query`, for a function that queues work. A tensor stands for its descriptor and its address."""
         passed: list[Any] = []
         for each in arguments:
             passed += (self.describe(each.spec), each.address) if isinstance(each, Tensor) else (each,)

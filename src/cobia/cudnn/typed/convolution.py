@@ -183,7 +183,7 @@ class Convolution(Descriptor):
             bias, z = call.input("bias", bias, shape[1:2]), call.optional("z", z, shape)
             y = call.output(out, shape, may_be=z)
             if z is None:  # cuDNN needs one, and zero times a stale NaN would show.
-                z, alpha2 = call.cleared(y), 0
+                z, alpha2 = call.zeroed(y), 0
             arguments = self._problem(call, "forward", x.shape, w.shape).arguments(x, w, algorithm)
             call.launch(
                 raw.cudnnConvolutionBiasActivationForward, call.factor(alpha1), *arguments,

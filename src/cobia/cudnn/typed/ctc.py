@@ -79,9 +79,9 @@ class CTCLoss(Descriptor):
             on_host = flat, counts, as_lengths(lengths, steps, batch)
             layout = TensorDescriptor(x.shape, x.dtype)
             size = call.size(raw.cudnnGetCTCLossWorkspaceSize, layout, layout, *on_host, algorithm, self)
-            losses, dx = call.result((batch,)), call.cleared(call.result(x.shape))
+            losses, dx = call.result((batch,)), call.zeroed(call.result(x.shape))
             call.launch(
                 raw.cudnnCTCLoss, layout, x.address, *on_host, losses.address, layout, dx.address,
-                algorithm, self, call.space(size).address, size,
+                algorithm, self, call.scratch(size).address, size,
             )  # fmt: skip
             return call.leave(losses), call.leave(dx)

@@ -34,7 +34,7 @@ class Dropout(Descriptor):
             size = call.size(raw.cudnnDropoutGetStatesSize)
             saved = call.optional("states", states, (size,), uint8)
             self._handle = handle
-            self._states = call.space(size) if saved is None else _copy(call, saved)
+            self._states = call.scratch(size) if saved is None else _copy(call, saved)
             function = raw.cudnnSetDropoutDescriptor if saved is None else raw.cudnnRestoreDropoutDescriptor
             settings = probability, self._states.address, size, seed
             call.locked(lambda pointer: invoke(function, self, pointer, *settings))
@@ -78,7 +78,7 @@ def _reserve_size(call: Call, x: Tensor) -> int:
 
 
 def _copy(call: Call, states: Tensor) -> Tensor:
-    copy = call.space(states.numel())
+    copy = call.scratch(states.numel())
     with call.launching() as stream:
         memory.copy_on_device(stream.context, copy.address, states.address, states.numel(), stream)
     return copy

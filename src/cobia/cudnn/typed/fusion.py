@@ -124,7 +124,7 @@ class Plan:
             if len(inputs) != len(self._inputs) or len(outs) not in (0, len(self._outputs)):
                 wanted = f"{len(self._inputs)} inputs and {len(self._outputs)} outputs"
                 raise ArgumentError(f"the graph has {wanted}, but got {len(inputs)} and {len(outs)}")
-            tensors = _admit(call, "input", self._inputs, inputs) | _admit(
+            tensors = _check_operands(call, "input", self._inputs, inputs) | _check_operands(
                 call, "output", self._outputs, outs
             )
             if not outs:
@@ -132,7 +132,7 @@ class Plan:
                 tensors |= {
                     node: call.new(spec._replace(device=device)) for node, spec in self._outputs.items()
                 }
-            workspace = call.space(self.workspace)
+            workspace = call.scratch(self.workspace)
             with call.launching() as stream:
                 self._plan.execute(
                     [tensors[node].address for node in self._operands], workspace.address, stream
@@ -141,7 +141,9 @@ class Plan:
             return results if len(results) > 1 else results[0]
 
 
-def _admit(call: Call, role: str, specs: dict[Node, Spec], arrays: Sequence[object]) -> dict[Node, Tensor]:
+def _check_operands(
+    call: Call, role: str, specs: dict[Node, Spec], arrays: Sequence[object]
+) -> dict[Node, Tensor]:
     tensors = {}
     for number, ((node, spec), array) in enumerate(zip(specs.items(), arrays, strict=False)):
         name = f"{role} {number}"

@@ -99,4 +99,4 @@ class LRN(Descriptor):
 
 
 def _temporaries(call: Call, x: Tensor) -> list[int]:
-    return [call.space(x.spec.nbytes).address for _ in range(2)]
+    return [call.scratch(x.spec.nbytes).address for _ in range(2)]

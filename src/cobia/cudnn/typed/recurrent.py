@@ -129,7 +129,7 @@ class RNN(Descriptor):
         with _call(handle, "gate") as call:
             weights = call.input("weights", weights, self._weight_shape(call), self._dtype)
             layouts = TensorDescriptor._blank(), TensorDescriptor._blank()
-            starts = call.ask(
+            starts = call.query(
                 raw.cudnnGetRNNWeightParams, self, as_size(layer, "layer", 0), weights.spec.nbytes,
                 weights.address, as_size(index, "index", 0), layouts[0], c_void_p, layouts[1], c_void_p,
             )  # fmt: skip
@@ -147,7 +147,7 @@ class RNN(Descriptor):
     def build_dynamic(self, handle: Handle, batch: int) -> None:
         """Compile the kernels of the algorithm "persist_dynamic" for one batch size."""
         with Call(handle, "RNN.build_dynamic") as call:
-            call.ask(raw.cudnnBuildRNNDynamic, self, as_size(batch, "batch"))
+            call.query(raw.cudnnBuildRNNDynamic, self, as_size(batch, "batch"))
 
     def forward(
         self,
@@ -201,7 +201,7 @@ class RNN(Descriptor):
             weights = call.input("weights", weights, self._weight_shape(call))
             reserve = call.input("reserve", reserve, (batch.reserve,), uint8, written=True)
             (hx, cx), (dhy, dcy) = batch.states(hx=hx, cx=cx), batch.states(dhy=dhy, dcy=dcy)
-            dx, (dhx, dcx) = call.cleared(call.result(batch.shapes["x"])), batch.new_states()
+            dx, (dhx, dcx) = call.zeroed(call.result(batch.shapes["x"])), batch.new_states()
             call.launch(
                 raw.cudnnRNNBackwardData_v8, self, None, batch.y, y.address, dy.address, batch.x, dx.address,
                 batch.h, *map(address, (hx, dhy, dhx)), batch.c, *map(address, (cx, dcy, dcx)),
@@ -229,7 +229,7 @@ class RNN(Descriptor):
             reserve = call.input("reserve", reserve, (batch.reserve,), uint8, written=True)
             shape = self._weight_shape(call)
             if (sums := call.optional("add_to", add_to, shape, written=True)) is None:
-                sums = call.cleared(call.result(shape))
+                sums = call.zeroed(call.result(shape))
             call.launch(
                 raw.cudnnRNNBackwardWeights_v8, self, raw.CUDNN_WGRAD_MODE_ADD, None, batch.x, x.address,
                 batch.h, address(hx), batch.y, y.address, *batch.spaces(sums, reserve),
@@ -273,12 +273,12 @@ class _Batch:
         )
         self._h, self._c = ((rnn._layers * rnn._directions, batch, n) for n in (rnn._width, rnn._hidden))
         self.h, self.c = TensorDescriptor(self._h, rnn._dtype), TensorDescriptor(self._c, rnn._dtype)
-        self._workspace, self.reserve = call.ask(
+        self._workspace, self.reserve = call.query(
             raw.cudnnGetRNNTempSpaceSizes, rnn, bool(training), self.x, c_size_t, c_size_t
         )
 
     def states(self, **arrays: Array[Any] | None) -> tuple[Tensor | None, Tensor | None]:
-        """Admit an h and a c, by their names."""
+        """Validate an h and a c, by their names."""
         (h_name, h), (c_name, c) = arrays.items()
         if c is not None and not self._has_cell:
             raise ArgumentError(f"only an LSTM takes {c_name}")
@@ -289,6 +289,6 @@ class _Batch:
 
     def spaces(self, weights: Tensor, reserve: Tensor | None) -> list[int | None]:
         """The last six arguments of each pass."""
-        work = self._workspace, self._call.space(self._workspace).address
+        work = self._workspace, self._call.scratch(self._workspace).address
         kept = (0, None) if reserve is None else (self.reserve, reserve.address)
         return [weights.spec.nbytes, weights.address, *work, *kept]

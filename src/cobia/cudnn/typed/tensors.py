@@ -105,7 +105,7 @@ class Reduction(Descriptor):
                 raise ArgumentError(f"there is nothing to reduce along {dims} in x of shape {x.shape}")
             y = call.output(out, shape, beta)
             problem = self, call.describe(x.spec), call.describe(y.spec)
-            workspace = call.space(call.size(raw.cudnnGetReductionWorkspaceSize, *problem))
+            workspace = call.scratch(call.size(raw.cudnnGetReductionWorkspaceSize, *problem))
             indices, room = None, 0
             if self._indices:
                 room = max(call.size(raw.cudnnGetReductionIndicesSize, *problem), 4 * y.numel())

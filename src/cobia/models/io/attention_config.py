@@ -49,13 +49,13 @@ def _frequencies(config: Config, head_size: int, context: int) -> np.ndarray[Any
     frequencies = base ** -(np.arange(0, head_size, 2) / head_size)
     if kind == "default":
         return frequencies
-    slowed = frequencies / rope.positive("factor")
+    scaled = frequencies / rope.positive("factor")
     if kind == "linear":
-        return slowed
-    # Pairs that turned often in the first training's context stay, those that turned little are slowed.
+        return scaled
+    # Llama 3's RoPE scaling: high frequencies stay, low ones are scaled, and those between are interpolated.
     low, high = rope.positive("low_freq_factor"), rope.positive("high_freq_factor")
     if low >= high:
         raise FileFormatError(f"{config.path}: low_freq_factor {low} must be below high_freq_factor {high}")
-    turns = frequencies * rope.count("original_max_position_embeddings", context) / (2 * math.pi)
-    share = np.clip((turns - low) / (high - low), 0, 1)
-    return np.asarray(share * frequencies + (1 - share) * slowed)
+    rotations = frequencies * rope.count("original_max_position_embeddings", context) / (2 * math.pi)
+    smooth = np.clip((rotations - low) / (high - low), 0, 1)
+    return np.asarray(smooth * frequencies + (1 - smooth) * scaled)

@@ -21,7 +21,8 @@ _PROCESSORS = (
 _WARP_FROM = 384  # From this size up, the processor squeezes the whole photo into the square.
 _MAX_SIZE = 4096
 _MAX_ASPECT = 32
-_PROGRAMS = ("EPS", "IPTC")  # Pillow has Ghostscript run the first, and the second can hold the first.
+# Pillow has Ghostscript run the first, and the second can hold the first.
+_EXECUTABLE_FORMATS = ("EPS", "IPTC")
 
 
 class Preprocessor:
@@ -99,7 +100,7 @@ def _open(photo: Any, mode: str) -> Any:
         raise ArgumentTypeError(f"a photo must be a path or a Pillow image, got {type(photo).__name__}")
     try:
         with pillow.open(photo) as image:
-            if image.format in _PROGRAMS:
+            if image.format in _EXECUTABLE_FORMATS:
                 raise ValueError(f"{image.format} files can hold programs; convert it to PNG or JPEG")
             return _upright(image, mode)
     except FileNotFoundError as error:

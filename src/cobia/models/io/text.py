@@ -34,7 +34,7 @@ class Tokenizer:
                 f"{path} is over {_MAX_TOKENIZER_BYTES >> 20} MiB, too large for a tokenizer"
             )
         self._path = path
-        with self._blaming_the_file("is not a tokenizer"):
+        with self._as_file_error("is not a tokenizer"):
             self._tokenizer = _for_whole_texts(library.Tokenizer.from_file(str(path)))
 
     def encode(self, text: str) -> list[int]:
@@ -74,11 +74,11 @@ class Tokenizer:
             text.encode()
         except UnicodeEncodeError as error:
             raise ArgumentError(f"the text is not valid Unicode at character {error.start}") from None
-        with self._blaming_the_file("cannot encode the text"):
+        with self._as_file_error("cannot encode the text"):
             return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
 
     @contextmanager
-    def _blaming_the_file(self, fault: str) -> Iterator[None]:
+    def _as_file_error(self, fault: str) -> Iterator[None]:
         try:
             yield
         except BaseException as error:

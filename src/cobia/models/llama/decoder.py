@@ -11,7 +11,7 @@ import cobia as cb
 from cobia.models.llama.sampling import Rule, Sampling, choose
 from cobia.models.llama.transformer import Cache, Transformer
 
-# A prompt enters the cache in chunks of these sizes, so that few shapes are ever traced and tuned.
+# Chunked prefill: a prompt enters the KV cache in these sizes, so that few shapes are ever traced and tuned.
 _CHUNKS = (32, 128, 512)
 
 
@@ -40,7 +40,7 @@ class Decoder:
             settings=zeros((2,), dtype=network.wide),
         )
         # Not methods: a cycle would keep a dropped decoder's cache until the next collection.
-        self._fill = cb.compile(partial(_fill, network, self._state.cache))
+        self._prefill = cb.compile(partial(_prefill, network, self._state.cache))
         self.step = cb.compile(partial(_step, network, self._state))
 
     def start(self, prompt: np.ndarray[Any, Any], sampling: Sampling) -> None:
@@ -51,7 +51,7 @@ class Decoder:
             size = next(size for size in _CHUNKS if size >= len(ids))
             # No token sees the padding after it, and each step overwrites the position it moves to.
             chunk = np.stack([np.pad(ids, (0, size - len(ids))), np.arange(start, start + size)])
-            self._fill(cb.asarray(chunk, device=self._device))
+            self._prefill(cb.asarray(chunk, device=self._device))
         self._state.token.copy_(prompt[-1:])
         self._state.position.copy_(np.array([known]))
         self._state.settings.copy_(np.array([sampling.temperature, sampling.top_p]))
@@ -61,7 +61,7 @@ class Decoder:
         return int(self._state.token)
 
 
-def _fill(network: Transformer, cache: Cache, chunk: cb.Tensor) -> None:
+def _prefill(network: Transformer, cache: Cache, chunk: cb.Tensor) -> None:
     network.extend(cache, chunk[:1], chunk[1])
 
 

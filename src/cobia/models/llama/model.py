@@ -121,9 +121,11 @@ class Llama:
             self._idle.append(decoder)
 
     def _in_range(self, ids: NDArray) -> NDArray:
-        strays = ids[(ids < 0) | (ids >= self._vocabulary)]
-        if strays.size:
-            raise OutOfRangeError(f"token id {strays[0]} is outside the vocabulary of {self._vocabulary}")
+        out_of_range = ids[(ids < 0) | (ids >= self._vocabulary)]
+        if out_of_range.size:
+            raise OutOfRangeError(
+                f"token id {out_of_range[0]} is outside the vocabulary of {self._vocabulary}"
+            )
         return ids.astype(np.int64)
 
     def _check_length(self, length: int, what: str) -> None:

@@ -10,7 +10,7 @@ import cobia as cb
 from cobia.core.errors import ArgumentError
 from cobia.models.checks import as_integer, as_number
 
-_COLDEST = 1e-5  # Below this the best token is all but certain, and the scaled logits could overflow.
+_MIN_TEMPERATURE = 1e-5  # Below this the best token is all but certain, and the scaled logits could overflow.
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ def check_sampling(temperature: Any, top_k: Any, top_p: Any, vocabulary: int) ->
     if not 0 < top_p <= 1:
         raise ArgumentError(f"top_p must be above 0 and at most 1, got {top_p}")
     candidates = vocabulary if top_k is None else min(as_integer(top_k, "top_k", least=1), vocabulary)
-    greedy = temperature < _COLDEST or candidates == 1
+    greedy = temperature < _MIN_TEMPERATURE or candidates == 1
     return Sampling(Rule(1, False) if greedy else Rule(candidates, top_p < 1), temperature, top_p)
 
 
@@ -46,8 +46,8 @@ def choose(logits: cb.Tensor, rule: Rule, temperature: cb.Tensor, top_p: cb.Tens
     tokens = None
     if rule.nucleus or rule.candidates < logits.shape[-1]:
         logits, tokens = cb.topk(logits, rule.candidates)
-    chances = cb.softmax(logits.to(temperature.dtype) / temperature, -1)
+    probabilities = cb.softmax(logits.to(temperature.dtype) / temperature, -1)
     if rule.nucleus:  # A token stays unless the likelier ones exceed top-p without it.
-        chances = cb.masked_fill(chances, cb.cumsum(chances, -1) - chances > top_p, 0)
-    drawn = cb.multinomial(chances, 1)
+        probabilities = cb.masked_fill(probabilities, cb.cumsum(probabilities, -1) - probabilities > top_p, 0)
+    drawn = cb.multinomial(probabilities, 1)
     return drawn if tokens is None else cb.gather(tokens, -1, drawn)

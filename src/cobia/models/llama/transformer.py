@@ -36,7 +36,7 @@ class Layer(NamedTuple):
 
 
 class Cache(NamedTuple):
-    """The keys and values of one sequence, and the rotations of as many positions."""
+    """The KV cache of one sequence, and the rotations of as many positions."""
 
     entries: cb.Tensor  # (layers, 1, key heads and then as many value heads, positions, head size)
     rotations: cb.Tensor  # (positions, 2, half a head): the cosines and the sines.
@@ -52,7 +52,9 @@ class Transformer:
         self.device, self.dtype = self.embedding.device, self.embedding.dtype
         self.wide = widened(self.dtype)
         self._frequencies = cb.asarray(np.array(a.frequencies), device=self.device)
-        self._turns = cb.asarray([[1]] * (a.heads + a.key_heads) + [[0]] * a.key_heads, device=self.device)
+        self._is_rotated = cb.asarray(
+            [[1]] * (a.heads + a.key_heads) + [[0]] * a.key_heads, device=self.device
+        )
 
     def new_cache(self, positions: int) -> Cache:
         a = self.architecture
@@ -66,9 +68,9 @@ class Transformer:
 
     def extend(self, cache: Cache, ids: cb.Tensor, positions: cb.Tensor) -> cb.Tensor:
         """The hidden states of `ids`, `(1, T)`, which enter `cache` at consecutive `positions`, `(T,)`."""
-        # Value heads get the rotation of position 0, which is none. Then one kernel turns all the heads, and
+        # Value heads get the rotation of position 0, which is none. Then one kernel rotates all heads, and
         # one more stores keys and values. A step of decoding is mostly launches, so each one counts.
-        rows = cache.rotations[positions * self._turns]
+        rows = cache.rotations[positions * self._is_rotated]
         tables, length = (rows[:, :, 0], rows[:, :, 1]), positions[-1:] + 1
         return self._run(ids, partial(self._attend_cached, cache.entries, tables, positions, length))
 

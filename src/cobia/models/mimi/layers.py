@@ -76,7 +76,7 @@ class Block(NamedTuple):
 class Transformer:
     architecture: Architecture
     blocks: list[Block]
-    frequencies: cb.Tensor  # Of each head. Those of the values are 0, so that one kernel can turn them all.
+    frequencies: cb.Tensor  # Of each head. Those of the values are 0, so one kernel rotates them all.
     cache: cb.streaming.RingCache | None = None
 
     def __call__(self, x: cb.Tensor) -> cb.Tensor:

@@ -80,8 +80,8 @@ class _Codec:
         if codes.dtype.kind not in "iu":
             raise ArgumentTypeError(f"the codes must be integers, got {codes.dtype}")
         size = self._architecture.codebook_size
-        if (strays := codes[(codes < 0) | (codes >= size)]).size:
-            raise OutOfRangeError(f"code {strays[0]} is outside a codebook of {size}")
+        if (out_of_range := codes[(codes < 0) | (codes >= size)]).size:
+            raise OutOfRangeError(f"code {out_of_range[0]} is outside a codebook of {size}")
         return codes.astype(np.int64)
 
 
