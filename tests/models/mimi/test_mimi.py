@@ -24,7 +24,7 @@ def full_mimi(tmp_path_factory):
 
 @pytest.fixture
 def example(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples")
+    monkeypatch.syspath_prepend(Path(__file__).parents[3] / "examples")
     return importlib.import_module("stream_audio")
 
 
