@@ -11,8 +11,15 @@ from cobia.core.backend import backend_for
 from cobia.core.buffer import Buffer
 from cobia.core.plan import Executor, Plan
 
-# Constants by what they were computed from, so that the graphs of one function share its folded weights.
-Folded = weakref.WeakValueDictionary[Hashable, Buffer]
+
+class _Origin:
+    """A constant expression, hash-consed: it is compared by identity, however deep the expression is."""
+
+    buffer: weakref.ref[Buffer] | None = None  # Its value, for as long as a graph uses that.
+
+
+# By their ops and operands, so that the graphs of one function share its folded weights.
+Folded = weakref.WeakValueDictionary[Hashable, _Origin]
 
 
 def fold_constants(graph: OpGraph, folded: Folded) -> OpGraph:
@@ -45,8 +52,8 @@ def _is_foldable(node: Node, graph: OpGraph, known: set[Storage]) -> bool:
 def _evaluate(node: Node, plan: Plan, folded: Folded) -> list[Storage]:
     problem = node.problem
     sources = tuple((ref.storage.origin or ref.storage.buffer, ref.offset) for ref in node.inputs)
-    origins = [(problem, sources, position) for position in range(len(node.outputs))]
-    buffers = [buffer for origin in origins if (buffer := folded.get(origin))]
+    origins = [folded.setdefault((problem, sources, at), _Origin()) for at in range(len(node.outputs))]
+    buffers = [buffer for origin in origins if origin.buffer and (buffer := origin.buffer())]
     if len(buffers) < len(origins):
         backend = backend_for(problem.outputs[0].device)
         stream = backend.current_stream()
@@ -56,7 +63,8 @@ def _evaluate(node: Node, plan: Plan, folded: Folded) -> list[Storage]:
         pointers = [ref.storage.memory.address + ref.offset for ref in node.inputs]
         executor = Executor(plan, backend.device)
         dispatch.launch(executor, pointers + [each.address for each in buffers], backend, stream)
-        folded.update(zip(origins, buffers, strict=True))
+        for origin, buffer in zip(origins, buffers, strict=True):
+            origin.buffer = weakref.ref(buffer)
     return [
         Storage(Kind.CONSTANT, spec, buffer, origin)
         for spec, buffer, origin in zip(problem.outputs, buffers, origins, strict=True)
