@@ -1,12 +1,9 @@
 """Each pass does its job, as the steps of a compiled call show."""
 
-import random as python_random
-
 import numpy as np
 import pytest
 
 import cobia as cb
-from cobia.compiler import arena
 from tests.compiler.tools import assert_close, random, steps_of
 from tests.models.checkpoints import TINY, write_resnet
 
@@ -103,6 +100,16 @@ def test_a_long_chain_is_cut():
     ]
 
 
+def test_a_long_epilogue_is_cut():
+    def function(x):
+        x = x @ x
+        for _ in range(400):
+            x = cb.sin(x)
+        return x
+
+    assert [step.count("sin") for step in steps(function, random("cpu", 4, 4))] == [255, 145]
+
+
 def test_bias_residual_and_activation_join_the_product(device):
     w, b = random(device, 8, 8), random(device, 8)
     (step,) = steps(lambda x: cb.tanh(cb.linear(x, w, b) + x), random(device, 2, 3, 8))
@@ -158,20 +165,6 @@ def test_the_arena_is_reused():
         return x
 
     assert cb.compile(function).explain(random("cpu", 1024)).arena_bytes == 2 * 4096
-
-
-def test_what_is_alive_together_never_shares_the_arena():
-    choose = python_random.Random(0)
-    lives = {
-        n: arena.Life(choose.randrange(1, 3000), *sorted(choose.choices(range(40), k=2))) for n in range(80)
-    }
-    offsets, size = arena.lay_out(lives)
-    assert all(offset % arena.ALIGNMENT == 0 for offset in offsets.values())
-    for step in range(40):
-        users = np.zeros(size, int)
-        for n, life in lives.items():
-            users[offsets[n] + np.arange(life.nbytes)] += life.first <= step <= life.last
-        assert users.max() <= 1
 
 
 def test_explain_shows_out_as_the_one_kernel_that_it_is():

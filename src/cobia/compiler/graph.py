@@ -6,6 +6,7 @@ keep that right by one rule: no read moves across a write to what it reads.
 
 from __future__ import annotations
 
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -126,16 +127,24 @@ class OpGraph:
         return self.written | {ref.storage for ref in self.results}
 
     @cached_property
-    def readers(self) -> dict[Storage, set[int]]:
-        """The positions of the nodes that read each storage."""
-        readers = defaultdict(set)
-        for position, node in enumerate(self.nodes):
-            for ref in node.inputs:
-                readers[ref.storage].add(position)
-        return readers
+    def readers(self) -> Mapping[Storage, list[int]]:
+        """The positions of the nodes that read each storage, in order."""
+        return _positions(node.inputs for node in self.nodes)
+
+    @cached_property
+    def writers(self) -> Mapping[Storage, list[int]]:
+        """The positions of the nodes that make or write each storage, in order."""
+        return _positions(node.outputs for node in self.nodes)
 
     def can_delay(self, node: Node, start: int, end: int) -> bool:
         """Whether `node`, at position `start`, would read the same values at `end`."""
-        exposed = {ref.storage for ref in node.inputs} & self.written
-        between = self.nodes[start + 1 : end] if exposed else ()
-        return not any(ref.storage in exposed for other in between for ref in other.outputs)
+        writes = (self.writers[ref.storage] for ref in node.inputs if ref.storage in self.written)
+        return all(bisect_right(positions, start) >= bisect_left(positions, end) for positions in writes)
+
+
+def _positions(operands: Iterable[Sequence[Ref]]) -> Mapping[Storage, list[int]]:
+    positions = defaultdict(list)
+    for position, refs in enumerate(operands):
+        for storage in {ref.storage for ref in refs}:
+            positions[storage].append(position)
+    return positions

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 from cobia.compiler.graph import Node, OpGraph, Ref, Storage
@@ -12,25 +13,41 @@ from cobia.ops.program import Builder, Program, Value
 
 # Beyond these a kernel runs out of registers, or takes long to compile.
 _MOST_OPERANDS = 16
-_MOST_STEPS = 256
+MOST_STEPS = 256
+
+
+class _TooLongError(Exception):
+    """A fused program would have more than `MOST_STEPS` nodes."""
 
 
 def fuse_chains(graph: OpGraph) -> OpGraph:
     """Each elementwise node in turn takes in the ones that feed it, which so move to its place."""
     nodes: list[Node | None] = list(graph.nodes)
     makers: dict[Storage, int] = {}
-    readers = {storage: set(positions) for storage, positions in graph.readers.items()}
+    visited: defaultdict[Storage, set[int]] = defaultdict(set)  # Where the readers so far now are.
+
+    def is_needed_after(position: int, storage: Storage) -> bool:
+        readers = graph.readers[storage]
+        return storage in graph.pinned or (bool(readers) and readers[-1] > position)
 
     def take_in(node: Node, position: int, start: int) -> Node | None:
         maker = nodes[start]
         assert maker is not None
-        others = {ref: readers.get(ref.storage, set()) - {start, position} for ref in maker.outputs}
-        kept = [ref for ref in maker.outputs if others[ref] or ref.storage in graph.pinned]
-        if any(at < position for positions in others.values() for at in positions):
+        if not all(visited[ref.storage] <= {start, position} for ref in maker.outputs):
             return None
-        return _merged(maker, node, kept) if graph.can_delay(maker, start, position) else None
+        if not graph.can_delay(maker, start, position):
+            return None
+        kept = [ref for ref in maker.outputs if is_needed_after(position, ref.storage)]
+        try:
+            return _merged(maker, node, kept)
+        except _TooLongError:  # The rest of the chain only adds to `node`, so it need not try again.
+            for ref in maker.outputs:
+                del makers[ref.storage]
+            return None
 
     for position, node in enumerate(graph.nodes):
+        for ref in node.inputs:
+            visited[ref.storage].add(position)
         if not isinstance(node.op, Elementwise):
             continue
         tried: set[int] = set()
@@ -39,7 +56,8 @@ def fuse_chains(graph: OpGraph) -> OpGraph:
             tried.add(start)
             if merged := take_in(node, position, start):
                 for ref in merged.inputs:
-                    readers[ref.storage] = readers[ref.storage] - {start} | {position}
+                    visited[ref.storage].discard(start)
+                    visited[ref.storage].add(position)
                 node, nodes[start] = merged, None
         nodes[position] = node
         for ref in node.outputs:
@@ -74,7 +92,9 @@ def _merged(maker: Node, node: Node, kept: Sequence[Ref]) -> Node | None:
         results += [assembly.run(maker.op.program, maker.inputs)[made[ref.storage]] for ref in kept]
     program, inputs = assembly.finish(results)
     outputs = (*node.outputs, *kept)
-    if len(inputs) + len(outputs) > _MOST_OPERANDS or len(program.nodes) > _MOST_STEPS:
+    if len(program.nodes) > MOST_STEPS:
+        raise _TooLongError
+    if len(inputs) + len(outputs) > _MOST_OPERANDS:
         return None
     if any(_clobbers(out, ref) for out in outputs for ref in inputs):
         return None

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from cobia.compiler.graph import Node, OpGraph, Storage
-from cobia.compiler.passes.chains import Assembly
+from cobia.compiler.passes.chains import MOST_STEPS, Assembly
 from cobia.compiler.passes.redundancy import is_copy
 from cobia.compiler.passes.views import carry_over
 from cobia.ops import fused
@@ -35,7 +35,7 @@ def _fuse(graph: OpGraph, qualifies: Callable[[Node], bool]) -> OpGraph:
     makers: dict[Storage, int] = {}
     for position, node in enumerate(graph.nodes):
         if isinstance(node.op, Elementwise) and len(node.outputs) == 1 and qualifies(node):
-            sources = {ref.storage for ref in node.inputs if graph.readers[ref.storage] == {position}}
+            sources = {ref.storage for ref in node.inputs if graph.readers[ref.storage] == [position]}
             # The latest maker, so that as little as possible is held up.
             for start in sorted((makers[storage] for storage in sources if storage in makers), reverse=True):
                 maker = nodes[start]
@@ -70,6 +70,8 @@ def _merged(maker: Node, node: Node) -> Node | None:
 
     op, inputs, epilogue, earlier = fused.split(maker.op, maker.inputs)
     if not op.takes_epilogue or len(maker.inputs) + len(extras) > _MOST_INPUTS:
+        return None
+    if epilogue is not None and len(epilogue.nodes) >= MOST_STEPS:
         return None
     assembly = Assembly()
     product = result.seen_as(result.spec._replace(dtype=inputs[0].spec.dtype))

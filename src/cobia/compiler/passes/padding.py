@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from dataclasses import replace
 
-from cobia.compiler.graph import Node, OpGraph, Ref, Storage
+from cobia.compiler.graph import Node, OpGraph, Ref
 from cobia.compiler.passes.redundancy import is_copy
 from cobia.ops import fused
 from cobia.ops.conv import Conv
@@ -17,20 +16,15 @@ Box = list[range]  # Positions along each dimension.
 
 def fuse_padding(graph: OpGraph) -> OpGraph:
     """A trace has no op for padding. It has a blank array, a copy into its middle, and fills round that."""
-    writers: defaultdict[Storage, list[int]] = defaultdict(list)
-    for position, node in enumerate(graph.nodes):
-        for ref in node.outputs:
-            writers[ref.storage].append(position)
     returned = {ref.storage for ref in graph.results}
-
     nodes = list(graph.nodes)
     for position, node in enumerate(graph.nodes):
         conv = fused.split(node.op, node.inputs).op
         if not isinstance(conv, Conv):
             continue
         image, *others = node.inputs
-        steps = writers[image.storage]
-        alone = graph.readers[image.storage] == {position} and image.storage not in returned
+        steps = graph.writers[image.storage]
+        alone = graph.readers[image.storage] == [position] and image.storage not in returned
         if not (alone and image.is_whole and len(steps) > 2 and steps[-1] < position):
             continue
         if any(ref.storage is image.storage for ref in others):

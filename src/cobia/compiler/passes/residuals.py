@@ -16,7 +16,7 @@ def fuse_residuals(graph: OpGraph) -> OpGraph:
         elif node.inputs and node.inputs[0] in sums and (op := node.op.with_addend()) and not node.writes:
             total, *others = node.inputs
             start = sums[total]
-            first_to_read = min(graph.readers[total.storage]) == position
+            first_to_read = graph.readers[total.storage][0] == position
             alone = all(ref.storage is not total.storage for ref in others)
             if first_to_read and alone and graph.can_delay(graph.nodes[start], start, position):
                 inputs = (*graph.nodes[start].inputs, *others)

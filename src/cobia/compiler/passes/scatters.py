@@ -91,8 +91,8 @@ def _table_at(origins: Ref, table: Ref, op: Scatter) -> Ref:
 def _only_reader(graph: OpGraph, node: Node) -> int | None:
     """The position of the one node that has any use for this one's output."""
     storage = node.outputs[0].storage
-    readers = graph.readers.get(storage, ())
-    return min(readers) if len(node.outputs) == len(readers) == 1 and storage not in graph.pinned else None
+    readers = graph.readers[storage]
+    return readers[0] if len(node.outputs) == len(readers) == 1 and storage not in graph.pinned else None
 
 
 def _place(ref: Ref) -> tuple[Storage, int, tuple[int, ...]]:
