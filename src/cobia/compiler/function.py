@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, overload
 import numpy as np
 
 from cobia.compiler import passes, tracer
+from cobia.compiler.collector import defer_full_collections
 from cobia.compiler.executable import Executable
 from cobia.compiler.freezer import Freezer
 from cobia.compiler.graph import OpGraph
@@ -57,13 +58,20 @@ class Compiled:
         return in_autograd(needs, self._function, args, kwargs)
 
     def _call(self, border: Border, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        (executable, structure, leaves, guards), arrays = self._look_up(border, args, kwargs)
+        key, arrays = self._cache_key(border, args, kwargs)
+        if trace := self._traces.get(key):
+            return self._run(border, trace, arrays)
+        with defer_full_collections():  # The first run also does the passes, the schedule and the capture.
+            return self._run(border, self._trace(key, args, kwargs), arrays)
+
+    def _run(self, border: Border, trace: _Trace, arrays: Sequence[Tensor]) -> Any:
+        executable, structure, leaves, guards = trace
         for guard in guards:
             guard()
         variant = executable.variant_for(arrays)
         if variant.writes and self._freezer and self._freezer.thaw(variant.written(arrays)):
-            for trace in list(self._traces.values()):
-                trace.executable.forget()
+            for stale in list(self._traces.values()):
+                stale.executable.forget()
         results = iter(variant(arrays)) if border.adapter is None else map(border.leave, variant(arrays))
         if structure is None:
             return next(results, leaves[0])
@@ -77,16 +85,17 @@ class Compiled:
     def explain(self, *args: Any, **kwargs: Any) -> Steps:
         """The steps of this call, with the kernel chosen and the time of each. Print it. No array changes."""
         with Border() as border:
-            trace, arrays = self._look_up(border, args, kwargs)
-            variant = trace.executable.variant_for(arrays)
+            key, arrays = self._cache_key(border, args, kwargs)
+            variant = self._trace(key, args, kwargs).executable.variant_for(arrays)
             return time_steps(variant.schedule, variant.backend)
 
-    def _look_up(
+    def _cache_key(
         self, border: Border, args: Sequence[Any], kwargs: dict[str, Any]
-    ) -> tuple[_Trace, Sequence[Tensor]]:
+    ) -> tuple[Hashable, Sequence[Tensor]]:
+        """The key of this call's trace, and the arrays among its arguments."""
         if not kwargs and _ONLY_TENSORS.issuperset(map(type, args)):  # The usual call, in half the time.
             key: Hashable = (state.options, *[tensor.spec for tensor in args])
-            return self._traces.get(key) or self._trace(key, args, kwargs), args
+            return key, args
         leaves, structure = trees.flatten((args, kwargs))
         arrays, traits = [], []
         for leaf in leaves:
@@ -95,7 +104,7 @@ class Compiled:
             if tensor is not None:
                 arrays.append(tensor)
         key = (structure, state.options, *traits)
-        return self._traces.get(key) or self._trace(key, args, kwargs), arrays
+        return key, arrays
 
     def _trace(self, key: Hashable, args: Sequence[Any], kwargs: dict[str, Any]) -> _Trace:
         with self._lock:
