@@ -1,7 +1,7 @@
 """Seeded random programs. Each op has a step in op_steps.py, and `STEPS` adds what the passes look for.
 
 A step draws its operands and attributes from a `Draw`, and may well be invalid: a program keeps those steps
-that run on stand-ins. Each step has a seed of its own, so it makes the same choices at every run.
+that run on placeholders. Each step has a seed of its own, so it makes the same choices at every run.
 """
 
 import itertools

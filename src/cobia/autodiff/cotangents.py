@@ -20,8 +20,8 @@ class View(NamedTuple):
 class Cotangent:
     """The cotangent of a block of `count` elements.
 
-    While the shares are all of the same elements, their sum stays in whatever layout it arrived in, which
-    costs no copy. The first that is not turns it into a flat array, of which the shares are views.
+    While the contributions are all to the same elements, their sum stays in whatever layout it arrived in,
+    which costs no copy. The first that is not turns it into a flat array, and they are added to its views.
     """
 
     def __init__(self, count: int) -> None:
@@ -29,24 +29,24 @@ class Cotangent:
         self._single: tuple[View, Tensor] | None = None  # The rest of the block has zeros.
         self._flat: Tensor | None = None
 
-    def add(self, view: View, share: Tensor) -> None:
-        """`share` may have been broadcast from the view, and have another dtype."""
+    def add(self, view: View, contribution: Tensor) -> None:
+        """`contribution` may have been broadcast from the view, and have another dtype."""
         spec = view.spec
-        if not share.numel():
+        if not contribution.numel():
             return
-        # Elements that a view repeats get the sum of their shares.
+        # Elements that a view repeats get the sum of their contributions.
         shape = tuple(
             size if stride else min(size, 1) for size, stride in zip(spec.shape, spec.strides, strict=True)
         )
         view = View(spec.view(shape, spec.strides), view.offset)
-        share = _sum_to(share, shape).to(spec.dtype)
+        contribution = _sum_to(contribution, shape).to(spec.dtype)
         if not self:
-            self._single = view, share
+            self._single = view, contribution
         elif (earlier := self._single_as(view)) is not None:
-            self._single = view, share + earlier
+            self._single = view, contribution + earlier
         else:
             part = self._part(view)
-            part += share
+            part += contribution
 
     def get(self, view: View) -> Tensor:
         if not self:
@@ -82,7 +82,7 @@ class Cotangent:
         ):
             return values
         if self._is_covered_by(held) and self._is_covered_by(view):
-            return _reseen(held.spec, values, view.spec)
+            return _rearrange(held.spec, values, view.spec)
         return None
 
     def _part(self, view: View) -> Tensor:
@@ -92,20 +92,20 @@ class Cotangent:
             (held, values), self._single = self._single, None
             flat = dense((self._count,), values.dtype, values.device)
             if self._is_covered_by(held):
-                self._flat = _reseen(held.spec, values, flat).clone()
+                self._flat = _rearrange(held.spec, values, flat).clone()
             else:
                 self._flat = filled(flat, 0)
                 self._part(held).copy_(values)
         return self._flat.view_as(view.spec._replace(align=MAX_ALIGN), view.offset)
 
 
-def _reseen(spec: Spec, values: Tensor, other: Spec) -> Tensor:
+def _rearrange(spec: Spec, values: Tensor, other: Spec) -> Tensor:
     """`values`, one for each element of the dense `spec`, arranged for another dense view of that memory."""
     order = other.order
     return values.permute(spec.order).reshape(other.permute(order).shape).permute(inverse(order))
 
 
-def _sum_to(share: Tensor, shape: tuple[int, ...]) -> Tensor:
-    added = share.ndim - len(shape)
-    dims = [dim for dim, size in enumerate((1,) * added + shape) if size != share.shape[dim]]
-    return (reduce.sum(share, dims, keepdim=True) if dims else share).squeeze(range(added))
+def _sum_to(contribution: Tensor, shape: tuple[int, ...]) -> Tensor:
+    added = contribution.ndim - len(shape)
+    dims = [dim for dim, size in enumerate((1,) * added + shape) if size != contribution.shape[dim]]
+    return (reduce.sum(contribution, dims, keepdim=True) if dims else contribution).squeeze(range(added))

@@ -62,7 +62,7 @@ class Tape(dispatch.Observer):
         self.records: list[Record] = []
 
     def watch(self, primal: Tensor) -> Tensor:
-        """`primal` under a name of its own. The same array, closed over or passed twice, stays apart."""
+        """A new alias of `primal`, distinct from the same array closed over or passed twice."""
         if primal.spec.overlaps_itself:  # Each element needs a place for its own gradient.
             primal = primal.clone()
         watched = Tensor(primal.buffer.alias(), primal.address, primal.spec)
@@ -75,7 +75,7 @@ class Tape(dispatch.Observer):
         while buffer is not None and buffer not in self._blocks:
             buffer = buffer.parent
         block = None if buffer is None else self._blocks[buffer]
-        self._refuse_other_names(self._changed.get(tensor.buffer.root, ()), tensor, block)
+        self._reject_aliases(self._changed.get(tensor.buffer.root, ()), tensor, block)
         if block is None or not tensor.dtype.is_floating_point:
             return None
         return Place(block, View(tensor.spec, (tensor.address - block.address) // tensor.dtype.itemsize))
@@ -96,12 +96,12 @@ class Tape(dispatch.Observer):
 
     def write(self, op: Op, inputs: Sequence[Tensor], out: Tensor) -> None:
         if not isinstance(op, Convert | Fill):
-            out.copy_(dispatch.apply(op, *_out_of_harm(op, inputs, out)))
+            out.copy_(dispatch.apply(op, *_copy_overwritten_inputs(op, inputs, out)))
             return
         places, target = [self.place_of(tensor) for tensor in inputs], self.place_of(out)
         root = out.buffer.root
         primals = [primal for primal in self._primals.get(root, ()) if primal.may_overlap(out)]
-        self._refuse_other_names(primals, out, target.block if target else None)
+        self._reject_aliases(primals, out, target.block if target else None)
         with overriding("interceptor", self._outer):
             dispatch.write(op, inputs, out)
         if primals:
@@ -122,8 +122,8 @@ class Tape(dispatch.Observer):
         if self._outer is not None:
             self._outer.read(tensor, how)
 
-    def _refuse_other_names(self, primals: Iterable[Tensor], tensor: Tensor, block: _Block | None) -> None:
-        """Each name has a cotangent of its own, so a write through one must not show through another."""
+    def _reject_aliases(self, primals: Iterable[Tensor], tensor: Tensor, block: _Block | None) -> None:
+        """Each alias has a cotangent of its own, so a write through one must not show through another."""
         if any(self._blocks[primal.buffer] is not block and primal.may_overlap(tensor) for primal in primals):
             raise TraceError(
                 "the function writes into a primal that it also uses under another name; pass a copy"
@@ -152,7 +152,7 @@ class Tape(dispatch.Observer):
         self.records.append(Record(op, state.options, operands, versions, places, results, overwrites))
 
 
-def _out_of_harm(op: Op, inputs: Sequence[Tensor], out: Tensor) -> list[Tensor]:
+def _copy_overwritten_inputs(op: Op, inputs: Sequence[Tensor], out: Tensor) -> list[Tensor]:
     """The inputs, with a copy of each that `out` will overwrite and the gradient may need, as in `x *= w`."""
     problem = Problem(op, tuple(tensor.spec for tensor in inputs), (out.spec,), state.options)
     saved = set(dispatch.lowered(problem).op.saves([tensor.dtype.is_floating_point for tensor in inputs]))
@@ -179,9 +179,9 @@ def pull_back(
             else:
                 given.append(cotangents.pop(place.block).get(place.view))
         if any(record.inputs) and any(cotangent is not None for cotangent in given):
-            for place, share in zip(record.inputs, _gradient(record, given), strict=True):
-                if place is not None and share is not None:
-                    cotangents[place.block].add(place.view, share)
+            for place, contribution in zip(record.inputs, _gradient(record, given), strict=True):
+                if place is not None and contribution is not None:
+                    cotangents[place.block].add(place.view, contribution)
     return [cotangents[block].get(view) for block, view in primals]
 
 

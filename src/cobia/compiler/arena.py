@@ -70,7 +70,7 @@ class _Ranges(list[int]):
 class _Occupancy:
     """The addresses in use over time: a segment tree whose node `n` has the children `2n` and `2n + 1`.
 
-    Two lifetimes meet if either one starts during the other, so a block is filed under both cases.
+    Two lifetimes meet if either one starts during the other, so a block is indexed for both cases.
     """
 
     def __init__(self, lives: Sequence[Life]) -> None:

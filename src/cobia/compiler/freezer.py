@@ -15,20 +15,20 @@ class Freezer:
 
     def __init__(self) -> None:
         self._frozen: weakref.WeakSet[Buffer] = weakref.WeakSet()
-        self._thawed: weakref.WeakSet[Buffer] = weakref.WeakSet()
+        self._unfrozen: weakref.WeakSet[Buffer] = weakref.WeakSet()
 
     def freeze(self, graph: OpGraph) -> OpGraph:
         constants = {}
         for storage in graph.closed_over:
-            if storage not in graph.written and storage.memory not in self._thawed:
+            if storage not in graph.written and storage.memory not in self._unfrozen:
                 constants[storage] = Storage(Kind.CONSTANT, buffer=storage.memory)
                 self._frozen.add(storage.memory)
-        return graph.with_nodes(node.reading(constants) for node in graph.nodes)
+        return graph.with_nodes(node.substitute(constants) for node in graph.nodes)
 
-    def thaw(self, written: Iterable[Buffer]) -> bool:
+    def unfreeze(self, written: Iterable[Buffer]) -> bool:
         """Whether any of these was frozen, so that what was folded from it is out of date."""
         stale = [buffer for buffer in written if buffer in self._frozen]
         for buffer in stale:
-            self._thawed.add(buffer)
+            self._unfrozen.add(buffer)
             self._frozen.discard(buffer)
         return bool(stale)

@@ -69,7 +69,7 @@ class Compiled:
         for guard in guards:
             guard()
         variant = executable.variant_for(arrays)
-        if variant.writes and self._freezer and self._freezer.thaw(variant.written(arrays)):
+        if variant.writes and self._freezer and self._freezer.unfreeze(variant.written(arrays)):
             for stale in list(self._traces.values()):
                 stale.executable.forget()
         results = iter(variant(arrays)) if border.adapter is None else map(border.leave, variant(arrays))
@@ -97,13 +97,13 @@ class Compiled:
             key: Hashable = (state.options, *[tensor.spec for tensor in args])
             return key, args
         leaves, structure = trees.flatten((args, kwargs))
-        arrays, traits = [], []
+        arrays, signature = [], []
         for leaf in leaves:
             tensor = border.enter(leaf)
-            traits.append(_identify(leaf) if tensor is None else tensor.spec)
+            signature.append(_value_key(leaf) if tensor is None else tensor.spec)
             if tensor is not None:
                 arrays.append(tensor)
-        key = (structure, state.options, *traits)
+        key = (structure, state.options, *signature)
         return key, arrays
 
     def _trace(self, key: Hashable, args: Sequence[Any], kwargs: dict[str, Any]) -> _Trace:
@@ -121,7 +121,7 @@ def _optimize(freezer: Freezer | None, folded: passes.Folded, graph: OpGraph) ->
     return passes.optimize(freezer.freeze(graph) if freezer else graph, folded)
 
 
-def _identify(value: Any) -> tuple[type, Any]:
+def _value_key(value: Any) -> tuple[type, Any]:
     """An argument that is no array, as a key. 1, 1.0 and True differ, and so do 0.0 and -0.0."""
     try:
         hash(value)

@@ -83,7 +83,7 @@ class Node(NamedTuple):
         inputs, outputs = (tuple(ref.spec for ref in refs) for refs in (self.inputs, self.outputs))
         return Problem(self.op, inputs, outputs, self.options)
 
-    def reading(self, others: Mapping[Storage, Storage]) -> Node:
+    def substitute(self, others: Mapping[Storage, Storage]) -> Node:
         """This node, with some of the storages that it reads swapped for others of the same layout."""
         inputs = (ref._replace(storage=others.get(ref.storage, ref.storage)) for ref in self.inputs)
         return self._replace(inputs=tuple(inputs))
@@ -123,7 +123,7 @@ class OpGraph:
 
     @cached_property
     def pinned(self) -> frozenset[Storage]:
-        """The storages whose identity and layout show: those that are written into or returned."""
+        """The storages whose identity and layout are observable: those that are written into or returned."""
         return self.written | {ref.storage for ref in self.results}
 
     @cached_property

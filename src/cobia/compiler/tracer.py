@@ -1,4 +1,4 @@
-"""Running a function on stand-ins, to get its graph."""
+"""Running a function on placeholders, to get its graph."""
 
 from __future__ import annotations
 
@@ -27,14 +27,14 @@ class Tracer:
     def __init__(self) -> None:
         self.nodes: list[Node] = []
         self._known: dict[Buffer, tuple[Storage, int]] = {}  # With the address that offsets count from.
-        self.stand_ins: list[weakref.ref[Buffer]] = []
+        self.placeholders: list[weakref.ref[Buffer]] = []
         self.guards: dict[Buffer, Callable[[], None]] = {}
         self._versions: dict[Storage, int] = {}
 
-    def stand_in(self, storage: Storage) -> Tensor:
+    def placeholder(self, storage: Storage) -> Tensor:
         tensor = Tensor.without_data(storage.whole)
         self._known[tensor.buffer] = storage, tensor.address
-        self.stand_ins.append(weakref.ref(tensor.buffer))
+        self.placeholders.append(weakref.ref(tensor.buffer))
         return tensor
 
     def ref(self, tensor: Tensor) -> Ref:
@@ -56,7 +56,7 @@ class Tracer:
     def apply(self, op: Op, inputs: Sequence[Tensor]) -> list[Tensor]:
         node = make_node(op, [self.ref(tensor) for tensor in inputs], state.options)
         self.nodes.append(node)
-        return [self.stand_in(ref.storage) for ref in node.outputs]
+        return [self.placeholder(ref.storage) for ref in node.outputs]
 
     def write(self, op: Op, inputs: Sequence[Tensor], out: Tensor) -> None:
         # A source that is not a temporary of its own may overlap `out` now, or in a later call. The passes
@@ -83,14 +83,14 @@ def trace(
     function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
 ) -> tuple[OpGraph, Any, Any]:
     """The graph of a call, the structure of its result, and that one's leaves with `ARRAY` for each array."""
-    graph, result_structure, results, stand_ins = _follow(function, *trees.flatten((args, kwargs)))
-    if kept := _survivors(stand_ins):
+    graph, result_structure, results, placeholders = _record_call(function, *trees.flatten((args, kwargs)))
+    if kept := _still_alive(placeholders):
         raise TraceError(
             f"the function keeps {len(kept)} of its traced arrays, which have no data, in something that "
             "outlives the call. Write into the array that is there (`x[...] = value`), or return the new "
             "one, alone or in a dict, list or tuple"
         )
-    graph = _renew_private_arrays(graph)
+    graph = _reinitialize_local_arrays(graph)
     if len(graph.devices) > 1:
         raise TraceError(
             f"a compiled function must work on one device, not on {' and '.join(sorted(graph.devices))}"
@@ -101,7 +101,7 @@ def trace(
 ARRAY = object()
 
 
-def _follow(
+def _record_call(
     function: Callable[..., Any], leaves: Sequence[Any], structure: trees.Structure
 ) -> tuple[OpGraph, Any, Any, list[weakref.ref[Buffer]]]:
     """Nothing that this returns holds a tensor, so whatever stays alive is the user's."""
@@ -110,7 +110,7 @@ def _follow(
     for position, tensor in enumerate(map(as_tensor, leaves)):
         if tensor is not None:
             arguments.append(Storage(Kind.ARGUMENT, tensor.spec))
-            given[position] = tracer.stand_in(arguments[-1])
+            given[position] = tracer.placeholder(arguments[-1])
     args, kwargs = trees.unflatten(structure, given)
     result = call_with("interceptor", tracer, function, *args, **kwargs)
     left, left_structure = trees.flatten((args, kwargs))
@@ -120,30 +120,32 @@ def _follow(
             "Write into the array (`x[...] = value`), or return the new one"
         )
     results, result_structure = trees.flatten(result)
-    # A read-only array is never a stand-in, and no call can spoil it for the next: it is returned as it is.
+    # A read-only array is never a placeholder, and no call can change it: it is returned as it is.
     tensors = [x if x is not None and x.buffer.writable else None for x in map(as_tensor, results)]
     refs = tuple(tracer.ref(tensor) for tensor in tensors if tensor is not None)
     results = [leaf if tensor is None else ARRAY for leaf, tensor in zip(results, tensors, strict=True)]
     graph = OpGraph(tuple(tracer.nodes), tuple(arguments), refs, tuple(tracer.guards.values()))
-    return graph, result_structure, results, tracer.stand_ins
+    return graph, result_structure, results, tracer.placeholders
 
 
-def _survivors(references: Sequence[weakref.ref[T]]) -> list[T]:
+def _still_alive(references: Sequence[weakref.ref[T]]) -> list[T]:
     for generation in (1, 2):  # The young ones first, since a full collection can take a tenth of a second.
         if any(reference() is not None for reference in references):
             gc.collect(generation)
     return [thing for reference in references if (thing := reference()) is not None]
 
 
-def _renew_private_arrays(graph: OpGraph) -> OpGraph:
+def _reinitialize_local_arrays(graph: OpGraph) -> OpGraph:
     """A NumPy array that the function made itself, and writes into or returns, must be new at each call.
 
-    Such an array is told from one that it closes over by letting go of it, and seeing whether it dies.
+    Unlike one that it closes over, such an array is freed when the graph drops its reference.
     """
-    suspects = {storage: _let_go(storage) for storage in graph.pinned if _is_numpys(storage.buffer)}
-    alive = {id(array): array for array in _survivors([owner for owner, _ in suspects.values()])}
+    candidates = {
+        storage: _detach_array(storage) for storage in graph.pinned if _is_whole_numpy_array(storage.buffer)
+    }
+    alive = {id(array): array for array in _still_alive([owner for owner, _ in candidates.values()])}
     copies = []
-    for storage, (owner, contents) in suspects.items():
+    for storage, (owner, contents) in candidates.items():
         if id(owner()) in alive:
             storage.buffer = host.from_numpy(alive[id(owner())]).buffer.root
         else:
@@ -154,13 +156,13 @@ def _renew_private_arrays(graph: OpGraph) -> OpGraph:
     return graph.with_nodes([*copies, *graph.nodes])
 
 
-def _is_numpys(buffer: Buffer | None) -> bool:
+def _is_whole_numpy_array(buffer: Buffer | None) -> bool:
     if buffer is None or not isinstance(buffer.owner, np.ndarray):
         return False
     return bool(buffer.owner.flags.owndata and buffer.owner.nbytes == buffer.nbytes > 0)
 
 
-def _let_go(storage: Storage) -> tuple[weakref.ref[host.NDArray], Tensor]:
+def _detach_array(storage: Storage) -> tuple[weakref.ref[host.NDArray], Tensor]:
     """Take a storage's array from it, and give a copy of its bytes."""
     buffer, storage.buffer = storage.memory, None
     contents = Tensor(buffer, buffer.address, dense((buffer.nbytes,), dtypes.uint8, CPU)).clone()

@@ -9,7 +9,7 @@ from cobia.compiler.passes.constants import Folded, fold_constants
 from cobia.compiler.passes.epilogues import fuse_biases, fuse_epilogues
 from cobia.compiler.passes.layout import prefer_channels_last
 from cobia.compiler.passes.padding import fuse_padding
-from cobia.compiler.passes.redundancy import drop_dead_code, drop_repeats
+from cobia.compiler.passes.redundancy import drop_common_subexpressions, drop_dead_code
 from cobia.compiler.passes.residuals import fuse_residuals
 from cobia.compiler.passes.scatters import fuse_prologues, scatter_in_place
 
@@ -18,7 +18,7 @@ __all__ = ["Folded", "drop_dead_code", "optimize"]
 
 def optimize(graph: OpGraph, folded: Folded) -> OpGraph:
     """No array from outside that the graph writes into may overlap another."""
-    graph = drop_repeats(drop_dead_code(fuse_padding(scatter_in_place(graph))))
+    graph = drop_common_subexpressions(drop_dead_code(fuse_padding(scatter_in_place(graph))))
     graph = fold_constants(graph, folded)  # So that the next pass sees which operands are constant.
     graph = drop_dead_code(fold_scales_into_weights(graph))
     graph = fold_constants(prefer_channels_last(graph), folded)

@@ -10,7 +10,7 @@ from cobia.ops import fused
 from cobia.ops.elementwise import Elementwise
 from cobia.ops.program import Builder, Program, Value
 
-Line = tuple[Value | None, Value]  # Slope and intercept. A constant has no slope.
+Affine = tuple[Value | None, Value]  # Slope and intercept. A constant has no slope.
 
 
 def fold_scales_into_weights(graph: OpGraph) -> OpGraph:
@@ -24,12 +24,12 @@ def fold_scales_into_weights(graph: OpGraph) -> OpGraph:
         if epilogue is not None and not chain.extend(epilogue, [None, *extras]):
             continue
         last, result = position, node.outputs[0]
-        while (follower := _sole_reader(graph, result)) is not None:
-            step = graph.nodes[follower]
+        while (consumer := _sole_reader(graph, result)) is not None:
+            step = graph.nodes[consumer]
             assert isinstance(step.op, Elementwise)
             if not chain.extend(step.op.program, [None if ref == result else ref for ref in step.inputs]):
                 break
-            last, result = follower, step.outputs[0]
+            last, result = consumer, step.outputs[0]
         if chain.scales:  # The rest of the chain is then dead code.
             nodes[position], nodes[last] = [*nodes[position], *chain.fold(node, dims[1], result)], []
     return graph.with_nodes(node for group in nodes for node in group)
@@ -59,27 +59,27 @@ class _Chain:
         return self._slope.index != self._one.index
 
     def extend(self, program: Program, inputs: Sequence[Ref | None]) -> bool:
-        """Take in a step if it keeps to that form. In `inputs`, None is the chain's value so far."""
-        lines: list[Line] = []
+        """Append a step if it keeps to that form. In `inputs`, None is the chain's value so far."""
+        forms: list[Affine] = []
         for node in program.nodes:
-            args = [lines[arg] for arg in node.args]
+            args = [forms[arg] for arg in node.args]
             if node.function == "input":
-                line = self._input(inputs[int(node.text)])
+                form = self._input(inputs[int(node.text)])
             elif not any(slope for slope, _ in args):
-                line = None, self._builder.add(node._replace(args=tuple(value.index for _, value in args)))
+                form = None, self._builder.add(node._replace(args=tuple(value.index for _, value in args)))
             elif node.function == "cast":  # Rounding is what folding leaves out.
-                line = args[0] if node.dtype.accumulator is self._one.dtype else None
+                form = args[0] if node.dtype.accumulator is self._one.dtype else None
             else:
-                line = _RULES[node.function](*args) if node.function in _RULES else None
-            if line is None:
+                form = _RULES[node.function](*args) if node.function in _RULES else None
+            if form is None:
                 return False
-            lines.append(line)
-        slope, intercept = lines[program.results[0]]
+            forms.append(form)
+        slope, intercept = forms[program.results[0]]
         if slope is not None:
             self._slope, self._intercept = slope, intercept
         return slope is not None
 
-    def _input(self, ref: Ref | None) -> Line | None:
+    def _input(self, ref: Ref | None) -> Affine | None:
         if ref is None:
             return self._slope, self._intercept
         spec = ref.spec.broadcast(self._result.shape)
@@ -111,24 +111,24 @@ def _along(vector: Ref, dim: int, ndim: int) -> Ref:
     return vector.seen_as(vector.spec.view((*vector.spec.shape, *ones), (*vector.spec.strides, *ones)))
 
 
-def _add(a: Line, b: Line) -> Line:
+def _add(a: Affine, b: Affine) -> Affine:
     return a[0] + b[0] if a[0] and b[0] else a[0] or b[0], a[1] + b[1]
 
 
-def _neg(a: Line) -> Line:
+def _neg(a: Affine) -> Affine:
     return a[0] and -a[0], -a[1]
 
 
-def _mul(a: Line, b: Line) -> Line | None:
+def _mul(a: Affine, b: Affine) -> Affine | None:
     (slope, intercept), (other, factor) = (a, b) if a[0] else (b, a)
     return None if other or not slope else (slope * factor, intercept * factor)
 
 
-def _div(a: Line, b: Line) -> Line | None:
+def _div(a: Affine, b: Affine) -> Affine | None:
     return None if b[0] or not a[0] else (a[0] / b[1], a[1] / b[1])
 
 
-_RULES: dict[str, Callable[..., Line | None]] = {
+_RULES: dict[str, Callable[..., Affine | None]] = {
     "add": _add,
     "sub": lambda a, b: _add(a, _neg(b)),
     "neg": _neg,

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from cobia.compiler.graph import Node, OpGraph, Ref, Storage
-from cobia.compiler.passes.views import carry_over, may_overlap
+from cobia.compiler.passes.views import map_view, may_overlap
 from cobia.core.layout import Spec
 from cobia.ops.elementwise import Elementwise
 from cobia.ops.program import Builder, Program, Value
@@ -21,28 +21,28 @@ class _TooLongError(Exception):
 
 
 def fuse_chains(graph: OpGraph) -> OpGraph:
-    """Each elementwise node in turn takes in the ones that feed it, which so move to its place."""
+    """Each elementwise node in turn is fused with its producers, which so move down to its position."""
     nodes: list[Node | None] = list(graph.nodes)
-    makers: dict[Storage, int] = {}
+    producers: dict[Storage, int] = {}
     visited: defaultdict[Storage, set[int]] = defaultdict(set)  # Where the readers so far now are.
 
     def is_needed_after(position: int, storage: Storage) -> bool:
         readers = graph.readers[storage]
         return storage in graph.pinned or (bool(readers) and readers[-1] > position)
 
-    def take_in(node: Node, position: int, start: int) -> Node | None:
-        maker = nodes[start]
-        assert maker is not None
-        if not all(visited[ref.storage] <= {start, position} for ref in maker.outputs):
+    def try_fuse(node: Node, position: int, start: int) -> Node | None:
+        producer = nodes[start]
+        assert producer is not None
+        if not all(visited[ref.storage] <= {start, position} for ref in producer.outputs):
             return None
-        if not graph.can_delay(maker, start, position):
+        if not graph.can_delay(producer, start, position):
             return None
-        kept = [ref for ref in maker.outputs if is_needed_after(position, ref.storage)]
+        kept = [ref for ref in producer.outputs if is_needed_after(position, ref.storage)]
         try:
-            return _merged(maker, node, kept)
+            return _merged(producer, node, kept)
         except _TooLongError:  # The rest of the chain only adds to `node`, so it need not try again.
-            for ref in maker.outputs:
-                del makers[ref.storage]
+            for ref in producer.outputs:
+                del producers[ref.storage]
             return None
 
     for position, node in enumerate(graph.nodes):
@@ -51,46 +51,46 @@ def fuse_chains(graph: OpGraph) -> OpGraph:
         if not isinstance(node.op, Elementwise):
             continue
         tried: set[int] = set()
-        while starts := {makers[ref.storage] for ref in node.inputs if ref.storage in makers} - tried:
+        while starts := {producers[ref.storage] for ref in node.inputs if ref.storage in producers} - tried:
             start = max(starts)
             tried.add(start)
-            if merged := take_in(node, position, start):
+            if merged := try_fuse(node, position, start):
                 for ref in merged.inputs:
                     visited[ref.storage].discard(start)
                     visited[ref.storage].add(position)
                 node, nodes[start] = merged, None
         nodes[position] = node
         for ref in node.outputs:
-            makers.pop(ref.storage, None)
+            producers.pop(ref.storage, None)
         if not any(ref.storage in graph.written for ref in node.outputs):
-            makers.update((ref.storage, position) for ref in node.outputs)
+            producers.update((ref.storage, position) for ref in node.outputs)
     return graph.with_nodes(nodes)
 
 
-def _merged(maker: Node, node: Node, kept: Sequence[Ref]) -> Node | None:
-    """`node` with `maker` inside it. Those of the maker's outputs in `kept` stay outputs."""
-    assert isinstance(maker.op, Elementwise) and isinstance(node.op, Elementwise)
-    made = {ref.storage: index for index, ref in enumerate(maker.outputs)}
+def _merged(producer: Node, node: Node, kept: Sequence[Ref]) -> Node | None:
+    """`node` with `producer` inside it. Those of the producer's outputs in `kept` stay outputs."""
+    assert isinstance(producer.op, Elementwise) and isinstance(node.op, Elementwise)
+    produced = {ref.storage: index for index, ref in enumerate(producer.outputs)}
     first = node.outputs[0].spec
     if any((ref.spec.shape, ref.spec.strides) != (first.shape, first.strides) for ref in kept):
         return None
-    assembly = Assembly()
+    composer = Composer()
     values = []
     for ref in node.inputs:
-        if ref.storage not in made:
-            values.append(assembly.input(ref))
+        if ref.storage not in produced:
+            values.append(composer.input(ref))
             continue
-        output = maker.outputs[made[ref.storage]]
-        sources = list(maker.inputs) if ref == output else carry_over(ref, output, maker.inputs)
+        output = producer.outputs[produced[ref.storage]]
+        sources = list(producer.inputs) if ref == output else map_view(ref, output, producer.inputs)
         # Through a broadcast, each element would be computed many times over.
-        repeats = len(maker.op.program.nodes) > 2 and output.spec.numel * 2 <= first.numel
+        repeats = len(producer.op.program.nodes) > 2 and output.spec.numel * 2 <= first.numel
         if sources is None or repeats or (kept and ref != output):
             return None
-        values.append(assembly.run(maker.op.program, sources)[made[ref.storage]])
-    results = assembly.builder.inline(node.op.program, values)
+        values.append(composer.run(producer.op.program, sources)[produced[ref.storage]])
+    results = composer.builder.inline(node.op.program, values)
     if kept:
-        results += [assembly.run(maker.op.program, maker.inputs)[made[ref.storage]] for ref in kept]
-    program, inputs = assembly.finish(results)
+        results += [composer.run(producer.op.program, producer.inputs)[produced[ref.storage]] for ref in kept]
+    program, inputs = composer.finish(results)
     outputs = (*node.outputs, *kept)
     if len(program.nodes) > MOST_STEPS:
         raise _TooLongError
@@ -114,7 +114,7 @@ def _clobbers(out: Ref, ref: Ref) -> bool:
     return may_overlap(out, ref)
 
 
-class Assembly:
+class Composer:
     """A program put together from others, whose inputs are refs."""
 
     def __init__(self) -> None:

@@ -24,19 +24,19 @@ Folded = weakref.WeakValueDictionary[Hashable, _Origin]
 
 def fold_constants(graph: OpGraph, folded: Folded) -> OpGraph:
     known: set[Storage] = set()
-    early, late = [], []
+    foldable, remaining = [], []
     for node in graph.nodes:
         if _is_foldable(node, graph, known):
             known.update(ref.storage for ref in node.outputs)
-            early.append(node._replace(options=node.options._replace(tune=False)))  # It runs only once.
+            foldable.append(node._replace(options=node.options._replace(tune=False)))  # It runs only once.
         else:
-            late.append(node)
-    plans = dispatch.plans_for([node.problem for node in early])
+            remaining.append(node)
+    plans = dispatch.plans_for([node.problem for node in foldable])
     constants: dict[Storage, Storage] = {}
-    for node in early:
-        values = _evaluate(node.reading(constants), plans[node.problem], folded)
+    for node in foldable:
+        values = _evaluate(node.substitute(constants), plans[node.problem], folded)
         constants.update(zip((ref.storage for ref in node.outputs), values, strict=True))
-    return graph.with_nodes(node.reading(constants) for node in late)
+    return graph.with_nodes(node.substitute(constants) for node in remaining)
 
 
 def _is_foldable(node: Node, graph: OpGraph, known: set[Storage]) -> bool:

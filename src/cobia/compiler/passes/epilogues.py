@@ -1,13 +1,13 @@
-"""Elementwise work done by the op before it, on its way to memory."""
+"""Elementwise work done by the op before it, ahead of its store."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 
 from cobia.compiler.graph import Node, OpGraph, Storage
-from cobia.compiler.passes.chains import MOST_STEPS, Assembly
+from cobia.compiler.passes.chains import MOST_STEPS, Composer
 from cobia.compiler.passes.redundancy import is_copy
-from cobia.compiler.passes.views import carry_over
+from cobia.compiler.passes.views import map_view
 from cobia.ops import fused
 from cobia.ops.elementwise import Elementwise
 
@@ -32,53 +32,55 @@ def fuse_biases(graph: OpGraph) -> OpGraph:
 
 def _fuse(graph: OpGraph, qualifies: Callable[[Node], bool]) -> OpGraph:
     nodes: list[Node | None] = list(graph.nodes)
-    makers: dict[Storage, int] = {}
+    producers: dict[Storage, int] = {}
     for position, node in enumerate(graph.nodes):
         if isinstance(node.op, Elementwise) and len(node.outputs) == 1 and qualifies(node):
             sources = {ref.storage for ref in node.inputs if graph.readers[ref.storage] == [position]}
-            # The latest maker, so that as little as possible is held up.
-            for start in sorted((makers[storage] for storage in sources if storage in makers), reverse=True):
-                maker = nodes[start]
-                assert maker is not None
-                if graph.can_delay(maker, start, position) and (merged := _merged(maker, node)):
+            # The latest producer, so that as little as possible is delayed.
+            for start in sorted(
+                (producers[storage] for storage in sources if storage in producers), reverse=True
+            ):
+                producer = nodes[start]
+                assert producer is not None
+                if graph.can_delay(producer, start, position) and (merged := _merged(producer, node)):
                     node, nodes[start] = merged, None
                     break
         nodes[position] = node
         if len(node.outputs) == 1 and node.outputs[0].storage not in graph.pinned and not node.op.pointwise:
-            makers[node.outputs[0].storage] = position
+            producers[node.outputs[0].storage] = position
     return graph.with_nodes(nodes)
 
 
-def _merged(maker: Node, node: Node) -> Node | None:
+def _merged(producer: Node, node: Node) -> Node | None:
     assert isinstance(node.op, Elementwise)
-    (result,), (out,) = maker.outputs, node.outputs
+    (result,), (out,) = producer.outputs, node.outputs
     views = {ref for ref in node.inputs if ref.storage is result.storage}
     view = views.pop()
     if views or not view.spec.numel == result.spec.numel == out.spec.numel:
         return None
-    # The maker sets the coordinates, so the other operands are seen through its eyes.
+    # The producer sets the coordinates, so the other operands are mapped into them.
     others = [*(ref for ref in node.inputs if ref != view), out]
-    view_in_full = view.seen_as(view.spec.broadcast(out.spec.shape))
-    carried = others if view_in_full == result else carry_over(result, view_in_full, others)
-    if carried is None:
+    broadcast_view = view.seen_as(view.spec.broadcast(out.spec.shape))
+    mapped = others if broadcast_view == result else map_view(result, broadcast_view, others)
+    if mapped is None:
         return None
-    *extras, out = carried
-    if any(ref.storage is out.storage for ref in (*maker.inputs, *extras)):
+    *extras, out = mapped
+    if any(ref.storage is out.storage for ref in (*producer.inputs, *extras)):
         return None  # Only elementwise kernels can work in place.
     if is_copy(node) and out.spec == result.spec:
-        return maker._replace(outputs=(out,))
+        return producer._replace(outputs=(out,))
 
-    op, inputs, epilogue, earlier = fused.split(maker.op, maker.inputs)
-    if not op.takes_epilogue or len(maker.inputs) + len(extras) > _MOST_INPUTS:
+    op, inputs, epilogue, earlier = fused.split(producer.op, producer.inputs)
+    if not op.takes_epilogue or len(producer.inputs) + len(extras) > _MOST_INPUTS:
         return None
     if epilogue is not None and len(epilogue.nodes) >= MOST_STEPS:
         return None
-    assembly = Assembly()
+    composer = Composer()
     product = result.seen_as(result.spec._replace(dtype=inputs[0].spec.dtype))
-    value = assembly.input(product) if epilogue is None else assembly.run(epilogue, [product, *earlier])[0]
+    value = composer.input(product) if epilogue is None else composer.run(epilogue, [product, *earlier])[0]
     remaining = iter(extras)
-    values = [value if ref == view else assembly.input(next(remaining)) for ref in node.inputs]
-    program, (first, *rest) = assembly.finish(assembly.builder.inline(node.op.program, values))
+    values = [value if ref == view else composer.input(next(remaining)) for ref in node.inputs]
+    program, (first, *rest) = composer.finish(composer.builder.inline(node.op.program, values))
     if first != product:
         return None
-    return Node(fused.Fused(op, len(inputs), program), (*inputs, *rest), (out,), maker.options)
+    return Node(fused.Fused(op, len(inputs), program), (*inputs, *rest), (out,), producer.options)

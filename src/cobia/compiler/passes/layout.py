@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from cobia.compiler.graph import Kind, Node, OpGraph, Ref, Storage, copy_op, temporary
-from cobia.compiler.passes.views import carry_over
+from cobia.compiler.passes.views import map_view
 from cobia.core.layout import Spec, channels_last
 from cobia.ops import fused
 
@@ -14,17 +14,17 @@ def prefer_channels_last(graph: OpGraph) -> OpGraph:
     moved: dict[Storage, Ref] = {}
     nodes: list[Node] = []
 
-    def follow(ref: Ref, node: Node) -> Ref:
+    def remap(ref: Ref, node: Node) -> Ref:
         if ref.storage not in moved:
             return ref
         whole = Ref(ref.storage, ref.storage.whole)
-        if carried := carry_over(ref, whole, [moved[ref.storage]]):
-            return carried[0]
+        if mapped := map_view(ref, whole, [moved[ref.storage]]):
+            return mapped[0]
         nodes.append(_copy(moved.pop(ref.storage), whole, node))  # This view needs the old layout after all.
         return ref
 
     for node in graph.nodes:
-        inputs, outputs = [follow(ref, node) for ref in node.inputs], node.outputs
+        inputs, outputs = [remap(ref, node) for ref in node.inputs], node.outputs
         if not any(ref.storage in graph.pinned for ref in outputs):
             specs = [ref.spec for ref in outputs]
             if any(ref.storage in wanted for ref in outputs):

@@ -1,4 +1,4 @@
-"""Zeros round an image, left to the convolution that reads it."""
+"""Fusing the zero padding of an image into the convolution that reads it."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ Box = list[range]  # Positions along each dimension.
 
 
 def fuse_padding(graph: OpGraph) -> OpGraph:
-    """A trace has no op for padding. It has a blank array, a copy into its middle, and fills round that."""
+    """A trace has no op for padding. It has an empty array, a copy into its interior, and fills."""
     returned = {ref.storage for ref in graph.results}
     nodes = list(graph.nodes)
     for position, node in enumerate(graph.nodes):
@@ -29,33 +29,33 @@ def fuse_padding(graph: OpGraph) -> OpGraph:
             continue
         if any(ref.storage is image.storage for ref in others):
             continue
-        blank, copy, *fills = (graph.nodes[step] for step in steps)
-        if not isinstance(blank.op, Empty) or not graph.can_delay(copy, steps[1], position):
+        allocation, copy, *fills = (graph.nodes[step] for step in steps)
+        if not isinstance(allocation.op, Empty) or not graph.can_delay(copy, steps[1], position):
             continue
-        if middle := _middle(image, copy, fills):
-            conv = _padded(conv, image, middle)
+        if interior := _interior(image, copy, fills):
+            conv = _padded(conv, image, interior)
             op = replace(node.op, op=conv) if isinstance(node.op, fused.Fused) else conv
             nodes[position] = node._replace(op=op, inputs=(copy.inputs[0], *others))
     return graph.with_nodes(nodes)
 
 
-def _padded(conv: Conv, image: Ref, middle: Box) -> Conv:
-    geometry, sizes, spans = conv.geometry, image.spec.shape[2:], middle[2:]
+def _padded(conv: Conv, image: Ref, interior: Box) -> Conv:
+    geometry, sizes, spans = conv.geometry, image.spec.shape[2:], interior[2:]
     before = tuple(pad + span.start for pad, span in zip(geometry.before, spans, strict=True))
     after = tuple(pad + n - span.stop for pad, n, span in zip(geometry.after, sizes, spans, strict=True))
     return Conv(geometry._replace(before=before, after=after))
 
 
-def _middle(image: Ref, copy: Node, fills: list[Node]) -> Box | None:
-    """Where `copy` puts all the channels of a smaller image, if `fills` put just zeros round it."""
+def _interior(image: Ref, copy: Node, fills: list[Node]) -> Box | None:
+    """Where `copy` puts all the channels of a smaller image, if `fills` put just zeros around it."""
     if not is_copy(copy) or len(copy.outputs) > 1 or not all(map(_fills_with_zeros, fills)):
         return None
     (source,), (place,) = copy.inputs, copy.outputs
-    middle = _box(place, image)
-    if not middle or source.spec.shape != place.spec.shape or source.spec.shape[:2] != image.spec.shape[:2]:
+    interior = _box(place, image)
+    if not interior or source.spec.shape != place.spec.shape or source.spec.shape[:2] != image.spec.shape[:2]:
         return None
     borders = (_box(fill.outputs[0], image) for fill in fills if fill.outputs[0].spec.numel)
-    return middle if all(border and _apart(border, middle) for border in borders) else None
+    return interior if all(border and _disjoint(border, interior) for border in borders) else None
 
 
 def _fills_with_zeros(node: Node) -> bool:
@@ -79,5 +79,5 @@ def _box(view: Ref, image: Ref) -> Box | None:
     return box
 
 
-def _apart(a: Box, b: Box) -> bool:
+def _disjoint(a: Box, b: Box) -> bool:
     return any(max(x.start, y.start) >= min(x.stop, y.stop) for x, y in zip(a, b, strict=True))

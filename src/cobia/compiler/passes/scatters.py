@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import replace
 
 from cobia.compiler.graph import Node, OpGraph, Ref, Storage, copy_op, temporary
-from cobia.compiler.passes.chains import Assembly
+from cobia.compiler.passes.chains import Composer
 from cobia.compiler.passes.redundancy import is_copy
-from cobia.compiler.passes.views import carry_over, may_overlap
+from cobia.compiler.passes.views import map_view, may_overlap
 from cobia.ops.elementwise import Elementwise
 from cobia.ops.indexed import Scatter
 
@@ -24,8 +24,8 @@ def scatter_in_place(graph: OpGraph) -> OpGraph:
         (result,), (source,), (destination,) = node.outputs, copy.inputs, copy.outputs
         if not source.spec.numel == result.spec.numel == destination.spec.numel:
             continue
-        carried = carry_over(result, source, [destination])
-        if not carried or _place(carried[0]) != _place(table):
+        mapped = map_view(result, source, [destination])
+        if not mapped or _place(mapped[0]) != _place(table):
             continue
         out = table._replace(version=destination.version)
         copies = {
@@ -40,44 +40,44 @@ def scatter_in_place(graph: OpGraph) -> OpGraph:
 
 
 def fuse_prologues(graph: OpGraph) -> OpGraph:
-    """A scatter takes in the elementwise node that makes its source."""
+    """A scatter is fused with the elementwise producer of its source."""
     nodes: list[Node | None] = list(graph.nodes)
-    for start, maker in enumerate(graph.nodes):
-        if not isinstance(maker.op, Elementwise) or (end := _only_reader(graph, maker)) is None:
+    for start, producer in enumerate(graph.nodes):
+        if not isinstance(producer.op, Elementwise) or (end := _only_reader(graph, producer)) is None:
             continue
         node = graph.nodes[end]
         if not isinstance(node.op, Scatter):
             continue
-        if graph.can_delay(maker, start, end) and (merged := _merged(maker, node)):
+        if graph.can_delay(producer, start, end) and (merged := _merged(producer, node)):
             nodes[start], nodes[end] = None, merged
     return graph.with_nodes(nodes)
 
 
-def _merged(maker: Node, node: Node) -> Node | None:
+def _merged(producer: Node, node: Node) -> Node | None:
     op = node.op
-    assert isinstance(maker.op, Elementwise) and isinstance(op, Scatter)
-    (made,), (out,), (table, *indices, source) = maker.outputs, node.outputs, node.inputs
+    assert isinstance(producer.op, Elementwise) and isinstance(op, Scatter)
+    (produced,), (out,), (table, *indices, source) = producer.outputs, node.outputs, node.inputs
     if len(node.inputs) != op.first_source + 1 or any(
-        ref.storage is made.storage for ref in (table, *indices)
+        ref.storage is produced.storage for ref in (table, *indices)
     ):
         return None
-    if any(may_overlap(out, ref) for ref in maker.inputs):
+    if any(may_overlap(out, ref) for ref in producer.inputs):
         return None
-    sources = carry_over(source, made, maker.inputs)
+    sources = map_view(source, produced, producer.inputs)
     if sources is None:
-        # The scatter merges dimensions that the maker keeps apart, so it must take the maker's coordinates.
-        if not op.in_place or source.spec.numel != made.spec.numel:
+        # The scatter merges dimensions that the producer keeps apart, so it takes the producer's coordinates.
+        if not op.in_place or source.spec.numel != produced.spec.numel:
             return None
         origins = table.seen_as(op.lookup.origins(table.spec, source.spec.shape))
-        if not (carried := carry_over(made, source, [origins, *indices])):
+        if not (mapped := map_view(produced, source, [origins, *indices])):
             return None
-        sources, (origins, *indices) = list(maker.inputs), carried
+        sources, (origins, *indices) = list(producer.inputs), mapped
         table = _table_at(origins, table, op)
         out = table._replace(version=out.version)
         op = replace(op, lookup=op.lookup._replace(dims=tuple(range(len(indices)))))
-    assembly = Assembly()
-    values = assembly.run(maker.op.program, sources)
-    program, inputs = assembly.finish(assembly.builder.inline(op.program, values))
+    composer = Composer()
+    values = composer.run(producer.op.program, sources)
+    program, inputs = composer.finish(composer.builder.inline(op.program, values))
     return Node(replace(op, program=program), (table, *indices, *inputs), (out,), node.options)
 
 

@@ -1,4 +1,4 @@
-"""Comparing views, and carrying a view of one array over to others of its shape."""
+"""Comparing views, and mapping a view of one array onto others of its shape."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ def may_overlap(a: Ref, b: Ref) -> bool:
     return max(a.offset + low, b.offset + other_low) < min(a.offset + high, b.offset + other_high)
 
 
-def carry_over(view: Ref, base: Ref, others: Sequence[Ref]) -> list[Ref] | None:
+def map_view(view: Ref, base: Ref, others: Sequence[Ref]) -> list[Ref] | None:
     """The views that pick from each of `others` the elements that `view` picks from the dense `base`.
 
     `others` broadcast to the base's shape. Returns None if strides cannot express that for them all.
@@ -34,17 +34,17 @@ def carry_over(view: Ref, base: Ref, others: Sequence[Ref]) -> list[Ref] | None:
     for size, stride in zip(view.spec.shape, view.spec.strides, strict=True):
         stride *= size > 1
         dim = next((dim for dim, step in enumerate(steps) if step <= abs(stride)), 0)
-        pace, remainder = divmod(stride, steps[dim])
-        (high if pace > 0 else low)[dim] += pace * (size - 1)
+        multiple, remainder = divmod(stride, steps[dim])
+        (high if multiple > 0 else low)[dim] += multiple * (size - 1)
         if remainder or low[dim] < 0 or high[dim] >= sizes[dim]:
             return None
-        moves.append((dim, pace))
+        moves.append((dim, multiple))
 
-    carried = []
+    mapped = []
     for ref, each in zip(others, strides, strict=True):
         shift = sum(map(int.__mul__, start, each)) * ref.spec.dtype.itemsize
-        spec = ref.spec.view(view.spec.shape, [pace * each[dim] for dim, pace in moves])
-        carried.append(
+        spec = ref.spec.view(view.spec.shape, [multiple * each[dim] for dim, multiple in moves])
+        mapped.append(
             ref._replace(spec=spec._replace(align=alignment(spec.align | shift)), offset=ref.offset + shift)
         )
-    return carried
+    return mapped
