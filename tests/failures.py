@@ -19,8 +19,10 @@ import numpy as np
 
 import cobia as cb
 from cobia.core import dispatch
+from cobia.core.adapter import external_allocator
 from cobia.core.errors import OutOfMemoryError
-from cobia.core.options import ThreadState, state
+from cobia.core.interceptor import current_interceptor
+from cobia.core.options import current_options
 from cobia.cuda.tuning import winners
 from cobia.driver import allocator, api, disk_cache, kernel, nvrtc
 from cobia.driver.context import get_context
@@ -146,8 +148,9 @@ def start_cold(scenario):
 
 def assert_recovers(call):
     """While the caller still holds the exception, as a notebook does. Its frames are then not finalised."""
-    for name in ("interceptor", "lender", "launches"):
-        assert getattr(state, name) is getattr(ThreadState, name), f"the thread's {name} was left in place"
+    assert [each.value for each in (current_interceptor, external_allocator, dispatch.launch_log)] == [
+        None
+    ] * 3
     call()
     cb.cuda.synchronize()
     done = []  # No lock may have stayed with this thread.
@@ -204,7 +207,7 @@ def interrupt_everywhere(name, step, seen):
             if point == target:
                 raise KeyboardInterrupt
 
-        call, options = start_cold(scenario), state.options
+        call, options = start_cold(scenario), current_options.value
         try:
             watching(call, interrupt)
         except KeyboardInterrupt as error:
@@ -212,8 +215,8 @@ def interrupt_everywhere(name, step, seen):
             error.add_note(f"interrupted at {target[:4]}")
             assert_recovers(call)
         # Now the frames are gone, and whatever they had left undone has run.
-        assert state.interceptor is None, target
-        assert state.options == options, target
+        assert current_interceptor.value is None, target
+        assert current_options.value == options, target
     return hits
 
 

@@ -12,8 +12,8 @@ import numpy as np
 
 import cobia as cb
 from cobia.compiler.tracer import Tracer
+from cobia.core.interceptor import current_interceptor
 from cobia.core.layout import broadcast_shapes
-from cobia.core.options import overriding
 from tests.compiler.op_steps import OP_STEPS, SMOOTH
 
 SHAPES = [(), (4,), (6,), (4, 6), (6, 4), (4, 4), (1, 4), (2, 4, 6), (2, 4, 4, 6), (1, 4, 6, 4), (2, 0, 4)]
@@ -294,7 +294,7 @@ class Program:
     def weight(self, shape, variant):
         if (shape, variant) not in self._weights:
             values = np.random.default_rng([variant, *shape]).integers(-8, 9, shape) / 8
-            with overriding("interceptor", None):
+            with current_interceptor.override(None):
                 self._weights[shape, variant] = self._array(values)
         return self._weights[shape, variant]
 
@@ -326,7 +326,7 @@ class Program:
 
     def _is_valid(self, arrays):
         try:
-            with overriding("interceptor", Tracer()):
+            with current_interceptor.override(Tracer()):
                 return self(*arrays)[0].numel() <= 2000
         except (cb.Error, LookupError):
             return False

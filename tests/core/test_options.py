@@ -6,27 +6,27 @@ import numpy as np
 import pytest
 
 import cobia as cb
-from cobia.core.options import Options, state
+from cobia.core.options import Options, current_options
 
 
 def test_options_nest_and_are_put_back():
     with cb.options(tf32=True, workspace_limit=64):
         with pytest.raises(KeyError), cb.options(deterministic=True, workspace_limit=None):
-            assert state.options == Options(tf32=True, deterministic=True)
+            assert current_options.value == Options(tf32=True, deterministic=True)
             raise KeyError
-        assert state.options == Options(tf32=True, workspace_limit=64)
-    assert state.options == Options(tune=None, deterministic=False, workspace_limit=None, tf32=False)
+        assert current_options.value == Options(tf32=True, workspace_limit=64)
+    assert current_options.value == Options(tune=None, deterministic=False, workspace_limit=None, tf32=False)
 
 
 def test_options_belong_to_their_thread():
     def look_and_change():
-        seen = state.options
+        seen = current_options.value
         with cb.options(tune=True):
-            return seen, state.options
+            return seen, current_options.value
 
     with cb.options(tf32=True), ThreadPoolExecutor(1) as pool:
         assert pool.submit(look_and_change).result() == (Options(), Options(tune=True))
-        assert state.options == Options(tf32=True)
+        assert current_options.value == Options(tf32=True)
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from cobia.core.backend import Problem, backend_for
 from cobia.core.device import as_device
 from cobia.core.layout import channels_last, dense
 from cobia.core.op import Op
-from cobia.core.options import Options, state
+from cobia.core.options import Options, current_options
 from cobia.core.plan import Call, Command, Plan, Pointer
 from cobia.cuda.plan.commands import Memcpy
 from cobia.cuda.tuning.candidates import Candidate, providers
@@ -111,7 +111,11 @@ def copy(x):
 def chosen(x, **options):
     """The name of the plan that `copy(x)` gets."""
     with cb.options(**options):
-        return backend_for(CUDA).plan(Problem(Copy(), (x.spec,), Copy().infer(x.spec), state.options)).name
+        return (
+            backend_for(CUDA)
+            .plan(Problem(Copy(), (x.spec,), Copy().infer(x.spec), current_options.value))
+            .name
+        )
 
 
 def verdicts(function, *args, **kwargs):

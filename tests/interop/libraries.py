@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import cobia as cb
-from cobia.core.options import overriding
+from cobia.core.interceptor import current_interceptor
 from tests.conftest import REAL_GPU
 
 
@@ -127,7 +127,7 @@ class OnlyDlpack:
         self.array, self.__dlpack_device__ = array, array.__dlpack_device__
 
     def __dlpack__(self, **asked):
-        with overriding("interceptor", None):  # If the array is ours, it must not let on.
+        with current_interceptor.override(None):  # If the array is ours, it must not let on.
             return self.array.__dlpack__(**asked)
 
 
@@ -137,7 +137,7 @@ class OnlyInterface:
 
     @property
     def __cuda_array_interface__(self):
-        with overriding("interceptor", None):
+        with current_interceptor.override(None):
             return self.array.__cuda_array_interface__
 
 

@@ -10,12 +10,12 @@ from cobia.autodiff.tape import Tape, pull_back
 from cobia.core import trees
 from cobia.core.adapter import NATIVE, adapter_for, as_tensor
 from cobia.core.arguments import as_ints
-from cobia.core.arrays import Border, as_number
+from cobia.core.arrays import Marshaller, as_number
 from cobia.core.device import CPU
 from cobia.core.dispatch import require_one_device
 from cobia.core.errors import ArgumentError, ArgumentTypeError
+from cobia.core.interceptor import current_interceptor
 from cobia.core.layout import Spec
-from cobia.core.options import call_with, state
 from cobia.core.tensor import Tensor
 from cobia.ops.conversion import filled
 
@@ -28,16 +28,18 @@ def vjp(function: Callable[..., Any], *primals: Any, has_aux: bool = False) -> t
     returns `(result, aux)`, only the first is differentiated, and `aux` is returned third.
     """
     _require_function("vjp", function)
-    with Border() as border:
-        return _vjp(border, function, primals, has_aux)
+    with Marshaller() as marshaller:
+        return _vjp(marshaller, function, primals, has_aux)
 
 
-def _vjp(border: Border, function: Callable[..., Any], primals: Any, has_aux: bool) -> tuple[Any, ...]:
-    tape = Tape(state.interceptor)
+def _vjp(
+    marshaller: Marshaller, function: Callable[..., Any], primals: Any, has_aux: bool
+) -> tuple[Any, ...]:
+    tape = Tape(current_interceptor.value)
     leaves, structure = trees.flatten(primals)
-    watched = [None if leaf is None else tape.watch(_as_primal(border, leaf)) for leaf in leaves]
+    watched = [None if leaf is None else tape.watch(_as_primal(marshaller, leaf)) for leaf in leaves]
     sources = [None if tensor is None else tape.place_of(tensor) for tensor in watched]
-    result = call_with("interceptor", tape, function, *trees.unflatten(structure, watched))
+    result = current_interceptor.call_with(tape, function, *trees.unflatten(structure, watched))
     aux = None
     if has_aux:
         if not isinstance(result, tuple | list) or len(result) != 2:
@@ -48,13 +50,13 @@ def _vjp(border: Border, function: Callable[..., Any], primals: Any, has_aux: bo
     outputs = [_as_result(leaf) for leaf in results]
     targets = [None if tensor is None else (tensor.spec, tape.place_of(tensor)) for tensor in outputs]
 
-    # The pullback holds these, and not the tape or the border, so that only what was saved stays alive.
-    records, adapter = tape.records, border.adapter or NATIVE
+    # The pullback holds these, and not the tape or the marshaller, so that only what was saved stays alive.
+    records, adapter = tape.records, marshaller.adapter or NATIVE
     device = next((tensor.device for tensor in watched if tensor is not None), CPU)
 
     def pullback(cotangent: Any) -> tuple[Any, ...]:
-        with Border() as border:
-            border.visit(adapter, device)
+        with Marshaller() as marshaller:
+            marshaller.use_library(adapter, device)
             return pull(cotangent)
 
     def pull(cotangent: Any) -> tuple[Any, ...]:
@@ -66,12 +68,12 @@ def _vjp(border: Border, function: Callable[..., Any], primals: Any, has_aux: bo
                 seed = _as_cotangent(leaf, spec)
                 seeds += [(place, seed)] if place else []
         tensors = _owned(pull_back(records, seeds, list(filter(None, sources))), [seed for _, seed in seeds])
-        gradients = iter(tensors) if state.interceptor else map(adapter.unwrap, tensors)
+        gradients = iter(tensors) if current_interceptor.value else map(adapter.unwrap, tensors)
         return tuple(trees.unflatten(structure, [source and next(gradients) for source in sources]))
 
     def leave(tree: Any) -> Any:
         leaves, structure = trees.flatten(tree)
-        return trees.unflatten(structure, map(border.leave, leaves))
+        return trees.unflatten(structure, map(marshaller.unwrap, leaves))
 
     return (leave(result), pullback, leave(aux)) if has_aux else (leave(result), pullback)
 
@@ -116,8 +118,8 @@ def _require_function(name: str, function: Any) -> None:
         raise ArgumentTypeError(f"{name}: expected a function, got {type(function).__name__}")
 
 
-def _as_primal(border: Border, leaf: Any) -> Tensor:
-    tensor = border.enter(leaf)
+def _as_primal(marshaller: Marshaller, leaf: Any) -> Tensor:
+    tensor = marshaller.wrap(leaf)
     if tensor is None or not tensor.dtype.is_floating_point:
         found = type(leaf).__name__ if tensor is None else tensor.spec
         raise ArgumentTypeError(

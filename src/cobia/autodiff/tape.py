@@ -12,11 +12,11 @@ from cobia.autodiff.cotangents import Cotangent, View
 from cobia.core import dispatch
 from cobia.core.backend import Problem
 from cobia.core.buffer import Buffer
-from cobia.core.dispatch import Interceptor
 from cobia.core.errors import TraceError
+from cobia.core.interceptor import Interceptor, Observer, current_interceptor
 from cobia.core.layout import Spec
 from cobia.core.op import Op
-from cobia.core.options import Options, call_with, overriding, state
+from cobia.core.options import Options, current_options
 from cobia.core.tensor import Tensor
 from cobia.ops.conversion import Convert, Fill
 
@@ -49,7 +49,7 @@ class _Cotangents(dict[_Block, Cotangent]):
         return self.setdefault(block, Cotangent(block.count))
 
 
-class Tape(dispatch.Observer):
+class Tape(Observer):
     """An interceptor that passes each op on, to the device or to an enclosing transform."""
 
     def __init__(self, outer: Interceptor | None) -> None:
@@ -86,7 +86,7 @@ class Tape(dispatch.Observer):
     def apply(self, op: Op, inputs: Sequence[Tensor]) -> list[Tensor]:
         places = [None if op.stops_gradient else self.place_of(tensor) for tensor in inputs]
         recorded = op.for_gradient([place is not None for place in places]) if any(places) else op
-        with overriding("interceptor", self._outer):
+        with current_interceptor.override(self._outer):
             outputs = dispatch.apply_all(recorded, inputs)
         if any(places) and any(tensor.dtype.is_floating_point for tensor in outputs):
             for tensor in outputs:
@@ -102,7 +102,7 @@ class Tape(dispatch.Observer):
         root = out.buffer.root
         primals = [primal for primal in self._primals.get(root, ()) if primal.may_overlap(out)]
         self._reject_aliases(primals, out, target.block if target else None)
-        with overriding("interceptor", self._outer):
+        with current_interceptor.override(self._outer):
             dispatch.write(op, inputs, out)
         if primals:
             self.written.append(out)
@@ -149,12 +149,14 @@ class Tape(dispatch.Observer):
             tensor if position in versions else tensor.spec for position, tensor in enumerate(tensors)
         ]
         results = [self.place_of(tensor) for tensor in outputs]
-        self.records.append(Record(op, state.options, operands, versions, places, results, overwrites))
+        self.records.append(
+            Record(op, current_options.value, operands, versions, places, results, overwrites)
+        )
 
 
 def _copy_overwritten_inputs(op: Op, inputs: Sequence[Tensor], out: Tensor) -> list[Tensor]:
     """The inputs, with a copy of each that `out` will overwrite and the gradient may need, as in `x *= w`."""
-    problem = Problem(op, tuple(tensor.spec for tensor in inputs), (out.spec,), state.options)
+    problem = Problem(op, tuple(tensor.spec for tensor in inputs), (out.spec,), current_options.value)
     saved = set(dispatch.lowered(problem).op.saves([tensor.dtype.is_floating_point for tensor in inputs]))
     return [
         tensor.clone() if position in saved and tensor.buffer.root is out.buffer.root else tensor
@@ -194,10 +196,10 @@ def _gradient(record: Record, cotangents: Sequence[Tensor | None]) -> Sequence[T
                 "overwritten. Write into a copy, or only after the pullback"
             )
     # What was asked for the forward pass holds for the backward, which may add to it.
-    before, now = record.options, state.options
+    before, now = record.options, current_options.value
     options = before._replace(
         tune=before.tune if now.tune is None else now.tune,
         deterministic=before.deterministic or now.deterministic,
     )
     wanted = [place is not None for place in record.inputs]
-    return call_with("options", options, record.op.gradient, operands, cotangents, wanted)
+    return current_options.call_with(options, record.op.gradient, operands, cotangents, wanted)

@@ -18,10 +18,11 @@ from cobia.compiler.graph import OpGraph
 from cobia.compiler.report import Steps, time_steps
 from cobia.core import dispatch, trees
 from cobia.core.adapter import NeedsGradientError
-from cobia.core.arrays import Border, in_autograd
+from cobia.core.arrays import Marshaller, in_autograd
 from cobia.core.cache import BoundedCache
 from cobia.core.errors import ArgumentTypeError, TraceError
-from cobia.core.options import state
+from cobia.core.interceptor import current_interceptor
+from cobia.core.options import current_options
 from cobia.core.tensor import Tensor
 
 _MOST_TRACES = 32  # Each has an arena of its own.
@@ -48,23 +49,25 @@ class Compiled:
         self._lock = threading.RLock()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if state.interceptor is not None:  # Inside another transform, it becomes part of that one's trace.
+        if (
+            current_interceptor.value is not None
+        ):  # Inside another transform, it becomes part of that one's trace.
             return self._function(*args, **kwargs)
         try:
-            with Border() as border:
-                return self._call(border, args, kwargs)
+            with Marshaller() as marshaller:
+                return self._call(marshaller, args, kwargs)
         except NeedsGradientError as error:
             needs = error.with_traceback(None)
         return in_autograd(needs, self._function, args, kwargs)
 
-    def _call(self, border: Border, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        key, arrays = self._cache_key(border, args, kwargs)
+    def _call(self, marshaller: Marshaller, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        key, arrays = self._cache_key(marshaller, args, kwargs)
         if trace := self._traces.get(key):
-            return self._run(border, trace, arrays)
+            return self._run(marshaller, trace, arrays)
         with defer_full_collections():  # The first run also does the passes, the schedule and the capture.
-            return self._run(border, self._trace(key, args, kwargs), arrays)
+            return self._run(marshaller, self._trace(key, args, kwargs), arrays)
 
-    def _run(self, border: Border, trace: _Trace, arrays: Sequence[Tensor]) -> Any:
+    def _run(self, marshaller: Marshaller, trace: _Trace, arrays: Sequence[Tensor]) -> Any:
         executable, structure, leaves, guards = trace
         for guard in guards:
             guard()
@@ -72,7 +75,9 @@ class Compiled:
         if variant.writes and self._freezer and self._freezer.unfreeze(variant.written(arrays)):
             for stale in list(self._traces.values()):
                 stale.executable.forget()
-        results = iter(variant(arrays)) if border.adapter is None else map(border.leave, variant(arrays))
+        results = (
+            iter(variant(arrays)) if marshaller.adapter is None else map(marshaller.unwrap, variant(arrays))
+        )
         if structure is None:
             return next(results, leaves[0])
         return trees.unflatten(
@@ -84,26 +89,26 @@ class Compiled:
 
     def explain(self, *args: Any, **kwargs: Any) -> Steps:
         """The steps of this call, with the kernel chosen and the time of each. Print it. No array changes."""
-        with Border() as border:
-            key, arrays = self._cache_key(border, args, kwargs)
+        with Marshaller() as marshaller:
+            key, arrays = self._cache_key(marshaller, args, kwargs)
             variant = self._trace(key, args, kwargs).executable.variant_for(arrays)
             return time_steps(variant.schedule, variant.backend)
 
     def _cache_key(
-        self, border: Border, args: Sequence[Any], kwargs: dict[str, Any]
+        self, marshaller: Marshaller, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> tuple[Hashable, Sequence[Tensor]]:
         """The key of this call's trace, and the arrays among its arguments."""
         if not kwargs and _ONLY_TENSORS.issuperset(map(type, args)):  # The usual call, in half the time.
-            key: Hashable = (state.options, *[tensor.spec for tensor in args])
+            key: Hashable = (current_options.value, *[tensor.spec for tensor in args])
             return key, args
         leaves, structure = trees.flatten((args, kwargs))
         arrays, signature = [], []
         for leaf in leaves:
-            tensor = border.enter(leaf)
+            tensor = marshaller.wrap(leaf)
             signature.append(_value_key(leaf) if tensor is None else tensor.spec)
             if tensor is not None:
                 arrays.append(tensor)
-        key = (structure, state.options, *signature)
+        key = (structure, current_options.value, *signature)
         return key, arrays
 
     def _trace(self, key: Hashable, args: Sequence[Any], kwargs: dict[str, Any]) -> _Trace:

@@ -15,9 +15,10 @@ from cobia.core.adapter import as_tensor
 from cobia.core.buffer import NO_STREAM, Buffer
 from cobia.core.device import CPU
 from cobia.core.errors import TraceError
+from cobia.core.interceptor import current_interceptor
 from cobia.core.layout import dense
 from cobia.core.op import Op
-from cobia.core.options import call_with, state
+from cobia.core.options import current_options
 from cobia.core.tensor import Tensor
 
 T = TypeVar("T")
@@ -54,7 +55,7 @@ class Tracer:
         return Ref(storage, tensor.spec, tensor.address - origin, self._versions.get(storage, 0))
 
     def apply(self, op: Op, inputs: Sequence[Tensor]) -> list[Tensor]:
-        node = make_node(op, [self.ref(tensor) for tensor in inputs], state.options)
+        node = make_node(op, [self.ref(tensor) for tensor in inputs], current_options.value)
         self.nodes.append(node)
         return [self.placeholder(ref.storage) for ref in node.outputs]
 
@@ -69,7 +70,7 @@ class Tracer:
         self._versions[target.storage] = target.version + 1
         out.buffer.root.version += 1
         lowered = op.lower(*(ref.spec for ref in refs))
-        node = Node(lowered.op if lowered else op, tuple(refs), (self.ref(out),), state.options)
+        node = Node(lowered.op if lowered else op, tuple(refs), (self.ref(out),), current_options.value)
         self.nodes.append(node)
 
     def read(self, tensor: Tensor, how: str) -> None:
@@ -112,7 +113,7 @@ def _record_call(
             arguments.append(Storage(Kind.ARGUMENT, tensor.spec))
             given[position] = tracer.placeholder(arguments[-1])
     args, kwargs = trees.unflatten(structure, given)
-    result = call_with("interceptor", tracer, function, *args, **kwargs)
+    result = current_interceptor.call_with(tracer, function, *args, **kwargs)
     left, left_structure = trees.flatten((args, kwargs))
     if left_structure != structure or any(a is not b for a, b in zip(left, given, strict=True)):
         raise TraceError(
@@ -152,7 +153,7 @@ def _reinitialize_local_arrays(graph: OpGraph) -> OpGraph:
             whole = contents.spec
             storage.kind, storage.spec = Kind.TEMPORARY, whole
             start = Ref(Storage(Kind.CONSTANT, buffer=contents.buffer), whole)
-            copies.append(Node(copy_op(whole), (start,), (Ref(storage, whole),), state.options))
+            copies.append(Node(copy_op(whole), (start,), (Ref(storage, whole),), current_options.value))
     return graph.with_nodes([*copies, *graph.nodes])
 
 

@@ -9,17 +9,21 @@ from typing import Any, Protocol
 import numpy as np
 
 from cobia.core import host
+from cobia.core.backend import Stream
 from cobia.core.buffer import Buffer
 from cobia.core.device import Device
 from cobia.core.errors import ArgumentTypeError, TraceError
 from cobia.core.layout import Spec
 from cobia.core.tensor import Tensor
+from cobia.core.thread_local import ThreadLocal
 
 
-class Lender(Protocol):
+class ExternalAllocator(Protocol):
     """A library's stream and its memory, which a thread's work goes to between `begin` and `end`."""
 
-    stream: Any
+    @property
+    def stream(self) -> Stream: ...
+
     capturing: bool  # Whether the library is recording the stream into a graph of its own.
 
     def begin(self) -> Any:
@@ -29,6 +33,9 @@ class Lender(Protocol):
 
     def allocate(self, nbytes: int, spec: Spec | None) -> Buffer:
         """For a result that is laid out as `spec`, or else for scratch."""
+
+
+external_allocator: ThreadLocal[ExternalAllocator | None] = ThreadLocal(None)
 
 
 class Adapter:
@@ -45,7 +52,7 @@ class Adapter:
         """All that `wrap` would make its spec from, and its address. None if a call may not skip `wrap`."""
         return None
 
-    def lender(self, device: Device) -> Lender | None:
+    def allocator(self, device: Device) -> ExternalAllocator | None:
         """For the library's current stream, if it has such a thing."""
         return None
 

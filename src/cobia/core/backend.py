@@ -6,7 +6,7 @@ import importlib
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import NamedTuple, NewType, Protocol
+from typing import NamedTuple, Protocol, TypeAlias
 
 from cobia.core.buffer import Buffer
 from cobia.core.device import Device
@@ -15,7 +15,13 @@ from cobia.core.op import Op
 from cobia.core.options import Options
 from cobia.core.plan import Call, Plan, S
 
-Stream = NewType("Stream", object)  # Of whichever backend. Code above the backends only passes it on.
+
+class _DeviceStream(Protocol):
+    @property
+    def handle(self) -> int: ...
+
+
+Stream: TypeAlias = _DeviceStream | None  # Of whichever backend. The CPU has none.
 
 
 class Problem(NamedTuple):

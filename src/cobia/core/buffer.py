@@ -18,8 +18,8 @@ class Buffer:
     parent: Buffer | None = None  # The buffer that this one is another name for.
     readers: tuple[Any, ...] = ()  # Other streams that have read it since the last write.
     # For another library's memory:
-    home: Any = None  # The stream on which the library will use it next.
-    loan: Any = None  # Keeps `owner` alive after this, until our work is done.
+    owner_stream: Any = None  # The stream on which the library will use it next.
+    keep_alive: Any = None  # Keeps `owner` alive after this, until our work is done.
     guard: Callable[[], None] | None = None  # Raises if reading it now would lose a gradient.
 
     def __init__(self, address: int, nbytes: int, device: Device, owner: Any, stream: Any = None) -> None:

@@ -5,33 +5,20 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import lru_cache
 from operator import attrgetter
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
+from cobia.core.adapter import external_allocator
 from cobia.core.backend import Backend, Problem, Stream, backend_for
 from cobia.core.buffer import NO_STREAM, Buffer
 from cobia.core.cache import BoundedCache
 from cobia.core.errors import ArgumentError, ArgumentTypeError, TraceError
+from cobia.core.interceptor import Interceptor, Observer, current_interceptor
 from cobia.core.layout import Spec
 from cobia.core.op import Lowered, Op
-from cobia.core.options import state
+from cobia.core.options import current_options
 from cobia.core.plan import Executor, Plan
 from cobia.core.tensor import Tensor
-
-
-class Interceptor(Protocol):
-    """Sees every op of its thread in place of the device: how `compile` and `vjp` follow a function."""
-
-    def apply(self, op: Op, inputs: Sequence[Tensor]) -> list[Tensor]: ...
-
-    def write(self, op: Op, inputs: Sequence[Tensor], out: Tensor) -> None:
-        """`op` copies from `inputs` into `out`."""
-
-    def read(self, tensor: Tensor, how: str) -> None:
-        """The values of `tensor` are about to go where the interceptor cannot follow."""
-
-
-class Observer:
-    """An interceptor that is shown `out=` as the device would get it, and not as an op and then a copy."""
+from cobia.core.thread_local import ThreadLocal
 
 
 class _Call(NamedTuple):
@@ -42,8 +29,10 @@ class _Call(NamedTuple):
 
 _spec_of = attrgetter("spec")
 _calls: BoundedCache[tuple[Any, ...], _Call] = BoundedCache(4096)
-shortcuts: BoundedCache[Any, Any] = BoundedCache(4096)  # They hold plans too: see shortcuts.py.
+fast_paths: BoundedCache[Any, Any] = BoundedCache(4096)  # They hold plans too: see fast_path.py.
 _captured: set[Executor] = set()  # Their kernels are in graphs of other libraries, whose end we cannot see.
+# Receives the launches on another library's arrays, with their addresses.
+launch_log: ThreadLocal[list[tuple[Executor, Sequence[int]]] | None] = ThreadLocal(None)
 
 
 def apply(op: Op, *inputs: Tensor, out: Tensor | None = None) -> Tensor:
@@ -55,19 +44,21 @@ def apply(op: Op, *inputs: Tensor, out: Tensor | None = None) -> Tensor:
 
 
 def apply_all(op: Op, inputs: Sequence[Tensor]) -> list[Tensor]:
-    if state.interceptor is not None:
-        return _intercept(state.interceptor, op, inputs)
-    key = (op, state.options, None, *map(_spec_of, inputs))
+    if (interceptor := current_interceptor.value) is not None:
+        return _intercept(interceptor, op, inputs)
+    key = (op, current_options.value, None, *map(_spec_of, inputs))
     backend, executor, outputs = _calls.get(key) or _prepare(key)
     stream = backend.current_stream()
     pointers = _addresses(inputs, backend, stream)
-    lent = state.lender is not None  # Otherwise two calls can be spared, and this is every op's path.
+    is_external = (
+        external_allocator.value is not None
+    )  # Otherwise two calls can be spared, and this is every op's path.
     results = []
     for spec, nbytes in outputs:
-        buffer = allocate(backend, stream, nbytes, spec) if lent else backend.allocate(nbytes, stream)
+        buffer = allocate(backend, stream, nbytes, spec) if is_external else backend.allocate(nbytes, stream)
         results.append(Tensor(buffer, buffer.address, spec))
         pointers.append(buffer.address)
-    if lent or executor.workspace:
+    if is_external or executor.workspace:
         launch(executor, pointers, backend, stream)
     else:
         executor.run(pointers, 0, stream)
@@ -76,11 +67,11 @@ def apply_all(op: Op, inputs: Sequence[Tensor]) -> list[Tensor]:
 
 def apply_side_by_side(*calls: tuple[Op, Sequence[Tensor]]) -> list[Tensor]:
     """Run two ops of one output each. On a GPU each fills the gaps that the other leaves."""
-    if state.interceptor is not None:
+    if current_interceptor.value is not None:
         return [apply(op, *inputs) for op, inputs in calls]
     results, launches = [], []
     for op, inputs in calls:
-        key = (op, state.options, None, *[tensor.spec for tensor in inputs])
+        key = (op, current_options.value, None, *[tensor.spec for tensor in inputs])
         backend, executor, ((spec, nbytes),) = _calls.get(key) or _prepare(key)
         stream = backend.current_stream()
         buffer, scratch = (
@@ -100,11 +91,11 @@ def write(op: Op, inputs: Sequence[Tensor], out: Tensor) -> None:
     """Run `op` straight into `out`, which must fit its result."""
     if not out.buffer.writable:
         raise ArgumentError("the array to write into is read-only")
-    if state.interceptor is not None:
+    if (interceptor := current_interceptor.value) is not None:
         _check_destination(out.spec, infer(op, [tensor.spec for tensor in inputs])[0])
-        state.interceptor.write(op, inputs, out)
+        interceptor.write(op, inputs, out)
     else:
-        key = (op, state.options, out.spec, *[tensor.spec for tensor in inputs])
+        key = (op, current_options.value, out.spec, *[tensor.spec for tensor in inputs])
         backend, executor, _ = _calls.get(key) or _prepare(key)
         inputs = [x.clone() if clobbers(op, out, x, position) else x for position, x in enumerate(inputs)]
         if any(tensor.spec is not spec for tensor, spec in zip(inputs, key[3:], strict=True)):
@@ -118,10 +109,10 @@ def write(op: Op, inputs: Sequence[Tensor], out: Tensor) -> None:
 
 def allocate(backend: Backend[Stream], stream: Stream, nbytes: int, spec: Spec | None = None) -> Buffer:
     """For a result or for scratch, from the library whose arrays the call is on."""
-    lender = state.lender
-    if lender is None or lender.stream is not stream:
+    allocator = external_allocator.value
+    if allocator is None or allocator.stream is not stream:
         return backend.allocate(nbytes, stream)
-    return lender.allocate(nbytes, spec)
+    return allocator.allocate(nbytes, spec)
 
 
 def launch(executor: Executor, pointers: Sequence[int], backend: Backend[Stream], stream: Stream) -> None:
@@ -130,19 +121,20 @@ def launch(executor: Executor, pointers: Sequence[int], backend: Backend[Stream]
         executor.run(pointers, scratch.address, stream)
     else:
         executor.run(pointers, 0, stream)
-    if state.lender is not None:
+    if external_allocator.value is not None:
         _note(executor, pointers)
 
 
 def _note(executor: Executor, pointers: Sequence[int]) -> None:
-    if state.launches is not None:
-        state.launches.append((executor, pointers))
+    if (log := launch_log.value) is not None:
+        log.append((executor, pointers))
     if is_in_foreign_capture():
         _captured.add(executor)
 
 
 def is_in_foreign_capture() -> bool:
-    return state.lender is not None and state.lender.capturing
+    allocator = external_allocator.value
+    return allocator is not None and allocator.capturing
 
 
 def acquire(buffer: Buffer, backend: Backend[Stream], stream: Stream, *, write: bool = False) -> None:
@@ -202,7 +194,7 @@ def lowered(problem: Problem) -> Problem:
 
 def clear_plans() -> None:
     _calls.clear()
-    shortcuts.clear()
+    fast_paths.clear()
 
 
 def _addresses(tensors: Sequence[Tensor], backend: Backend[Stream], stream: Stream) -> list[int]:
@@ -224,24 +216,24 @@ def _prepare(key: tuple[Any, ...]) -> _Call:
     executor = Executor(plan_for(Problem(op, tuple(inputs), outputs, options)), device)
     call = _Call(backend_for(device), executor, tuple((spec, spec.nbytes) for spec in outputs))
     if options.tune:  # What tuning found also serves the calls that do not ask for it.
-        shortcuts.clear()
+        fast_paths.clear()
         for tune in (None, False):
             _calls.put((op, options._replace(tune=tune), *key[2:]), call)
     return _calls.put(key, call)
 
 
 def _apply_into(op: Op, inputs: Sequence[Tensor], out: Tensor) -> None:
-    specs = [tensor.spec for tensor in inputs]
-    if op.updates and state.interceptor is None and _is_same_view(out, inputs[0]):
+    specs, interceptor = [tensor.spec for tensor in inputs], current_interceptor.value
+    if op.updates and interceptor is None and _is_same_view(out, inputs[0]):
         op = op.without_copy()
-    if state.interceptor is None and (op, state.options, out.spec, *specs) in _calls:
+    if interceptor is None and (op, current_options.value, out.spec, *specs) in _calls:
         return write(op, inputs, out)
     result = infer(op, specs)[0]
     if op.pointwise and result.dtype.kind <= out.dtype.kind:  # As in PyTorch, these round to fit `out`.
         _check_destination(out.spec, result._replace(dtype=out.dtype))
     else:
         _check_destination(out.spec, result)
-    if result.dtype is out.dtype and isinstance(state.interceptor, Observer | None):
+    if result.dtype is out.dtype and isinstance(interceptor, Observer | None):
         write(op, inputs, out)
     else:
         out.copy_(apply(op, *inputs))

@@ -8,8 +8,9 @@ from typing import Any
 
 from cobia.core import dispatch
 from cobia.core.backend import Problem, Verdict, backend_for
+from cobia.core.interceptor import Observer, current_interceptor
 from cobia.core.op import Op
-from cobia.core.options import call_with, state
+from cobia.core.options import current_options
 from cobia.core.tensor import Tensor
 
 
@@ -31,7 +32,7 @@ def explain(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanat
     The function is followed, not run, and the candidates work on scratch memory: no array changes.
     """
     recorder = _Recorder()
-    call_with("interceptor", recorder, function, *args, **kwargs)
+    current_interceptor.call_with(recorder, function, *args, **kwargs)
     explanation = Explanation()
     for problem in recorder.problems:
         idle = all(spec.numel == 0 for spec in problem.outputs)
@@ -40,18 +41,18 @@ def explain(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanat
     return explanation
 
 
-class _Recorder(dispatch.Observer):
+class _Recorder(Observer):
     def __init__(self) -> None:
         self.problems: dict[Problem, None] = {}
 
     def apply(self, op: Op, inputs: Sequence[Tensor]) -> list[Tensor]:
         specs = tuple(tensor.spec for tensor in inputs)
         outputs = op.infer(*specs)
-        self.problems[Problem(op, specs, outputs, state.options)] = None
+        self.problems[Problem(op, specs, outputs, current_options.value)] = None
         return [Tensor.without_data(spec) for spec in outputs]
 
     def write(self, op: Op, inputs: Sequence[Tensor], out: Tensor) -> None:
-        problem = Problem(op, tuple(tensor.spec for tensor in inputs), (out.spec,), state.options)
+        problem = Problem(op, tuple(tensor.spec for tensor in inputs), (out.spec,), current_options.value)
         self.problems[dispatch.lowered(problem)] = None
 
     def read(self, tensor: Tensor, how: str) -> None:

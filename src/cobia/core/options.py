@@ -1,20 +1,14 @@
-"""Settings that steer the choice of kernel, and the rest of what belongs to the calling thread."""
+"""Settings that steer the choice of kernel."""
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from cobia.core.arguments import as_int
 from cobia.core.errors import ArgumentError, ArgumentTypeError
-
-if TYPE_CHECKING:
-    from cobia.core.adapter import Lender
-    from cobia.core.dispatch import Interceptor
-
-R = TypeVar("R")
+from cobia.core.thread_local import ThreadLocal
 
 
 class Options(NamedTuple):
@@ -25,48 +19,7 @@ class Options(NamedTuple):
     sum_in_16_bits: bool = False
 
 
-class ThreadState(threading.local):
-    options = Options()
-    interceptor: Interceptor | None = None
-    lender: Lender | None = None
-    launches: list[Any] | None = None  # Receives those on a lender's arrays, with their addresses.
-
-
-state = ThreadState()
-
-
-def call_with(name: str, value: Any, function: Callable[..., R], /, *args: Any, **kwargs: Any) -> R:
-    """Call `function` with one attribute of this thread's state set.
-
-    Ctrl-C can arrive as the `__exit__` of a `with` block starts, and skip it. It cannot skip this `finally`.
-    """
-    previous = getattr(state, name)
-    try:
-        setattr(state, name, value)
-        return function(*args, **kwargs)
-    finally:
-        setattr(state, name, previous)
-
-
-class overriding:
-    """`call_with` as a block. Use it only to lift what an enclosing call has set, and will put back.
-
-    It is no generator, which after Ctrl-C would restore its old value whenever it was collected.
-    """
-
-    __slots__ = ("_name", "_previous", "_value")
-
-    def __init__(self, name: str, value: Any) -> None:
-        self._name, self._value = name, value
-
-    def __enter__(self) -> None:
-        self._previous = getattr(state, self._name)
-        setattr(state, self._name, self._value)
-
-    def __exit__(self, *_: object) -> None:
-        setattr(state, self._name, self._previous)
-
-
+current_options = ThreadLocal(Options())
 _UNCHANGED: Any = object()
 
 
@@ -101,9 +54,9 @@ def options(
             if workspace_limit < 0:
                 raise ArgumentError(f"options: workspace_limit must not be negative, got {workspace_limit}")
         changes["workspace_limit"] = workspace_limit
-    previous = state.options
+    previous = current_options.value
     try:
-        state.options = previous._replace(**changes)
+        current_options.value = previous._replace(**changes)
         yield
     finally:
-        state.options = previous
+        current_options.value = previous

@@ -23,7 +23,7 @@ def synchronize(device: str | int | None = None) -> None:
     """Wait for all work on a GPU, by default the first. Raises if it has met an index out of range."""
     context = context_of(device)
     context.synchronize()
-    allocator_for(context).loans.settle(wait=True)
+    allocator_for(context).deferred_frees.process_events(wait=True)
     context.bad_index.raise_if_set()
 
 

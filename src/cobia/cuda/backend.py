@@ -8,9 +8,9 @@ from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 
 from cobia.core import dispatch
+from cobia.core.adapter import external_allocator
 from cobia.core.backend import Backend, Problem, Verdict
 from cobia.core.device import Device
-from cobia.core.options import state
 from cobia.core.plan import Call, Plan
 from cobia.core.threads import in_background
 from cobia.cuda.plan.commands import Memcpy
@@ -19,14 +19,14 @@ from cobia.cuda.tuning.tuner import Tuner
 from cobia.driver import graphs, memory
 from cobia.driver.allocator import allocator_for, follow
 from cobia.driver.context import get_context
-from cobia.driver.streams import Stream, beside, current_stream, outside_capture
+from cobia.driver.streams import Stream, current_stream, fork, outside_capture
 
 _MOST_PLANNERS = 8
 _MOST_CACHED = 32 << 20  # Bytes that trials may leave in our cache, when the work is in another's memory.
 
 
 class CudaBackend:
-    fork, follow = staticmethod(beside), staticmethod(follow)
+    fork, follow = staticmethod(fork), staticmethod(follow)
 
     def __init__(self, device: Device) -> None:
         self.device = device
@@ -81,7 +81,8 @@ class CudaBackend:
         allocator = allocator_for(self.context)
         reserved = allocator.reserved
         yield
-        if state.lender and allocator.reserved - reserved > _MOST_CACHED and not state.lender.capturing:
+        external = external_allocator.value
+        if external and not external.capturing and allocator.reserved - reserved > _MOST_CACHED:
             allocator.empty_cache()
 
     def plans(self, problem: Problem) -> Iterator[Plan]:

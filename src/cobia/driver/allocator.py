@@ -24,9 +24,9 @@ from cobia.core.errors import ArgumentError, CudaError, OutOfMemoryError
 from cobia.driver import api
 from cobia.driver.api import check
 from cobia.driver.context import Context
-from cobia.driver.loans import Loans
+from cobia.driver.deferred_free import DeferredFrees
 from cobia.driver.memory import memory_info
-from cobia.driver.streams import Event, Handle, Stream, drain, mark
+from cobia.driver.streams import Event, Handle, Stream, drain, record_event
 
 ALIGNMENT = 256
 SEGMENT = 2 << 20  # The driver's own granularity.
@@ -87,7 +87,7 @@ class Allocator:
         self.allocated = 0
         self.reserved = 0
         self.peak = 0
-        self.loans = Loans(context)
+        self.deferred_frees = DeferredFrees(context)
         self.shared: deque[tuple[_Block, tuple[Stream, ...]]] = deque()  # Freed, but with no events yet.
         self._pools: dict[int, _StreamPool] = {}  # By the id of the pool.
         self._pending: list[tuple[list[Event], list[_Block]]] = []
@@ -127,7 +127,7 @@ class Allocator:
                     readers = readers[1:]
                 buffer.readers = (*readers, stream)
         if not isinstance(buffer, _PooledBuffer):
-            self.loans.note(buffer)
+            self.deferred_frees.record_streams(buffer)
 
     def stats(self) -> dict[str, int]:
         return {
@@ -141,8 +141,8 @@ class Allocator:
 
     def empty_cache(self) -> None:
         """Give the driver every segment that no buffer uses. Waits for the work that last used them."""
-        self.loans.settle(wait=True)
-        with self.context, api.beside_captures(), self._lock:
+        self.deferred_frees.process_events(wait=True)
+        with self.context, api.relaxed_capture_mode(), self._lock:
             self._flush()
 
     def _miss(self, nbytes: int, stream: Stream) -> _Block:
@@ -157,7 +157,7 @@ class Allocator:
             if stream.pool.get(larger):
                 with suppress(IndexError):  # Another thread took it.
                     return cast(_Block, stream.pool[larger].pop())
-        with self.context, api.beside_captures():
+        with self.context, api.relaxed_capture_mode():
             block = self._find(size, stream)
             if block is None:
                 gc.collect()  # With no lock held, since finalizers run.
@@ -221,7 +221,7 @@ class Allocator:
             if any(user.is_capturing() for user in users):  # An event would become part of the graph.
                 self.shared.extend((block, users) for block in blocks)
             elif blocks:
-                self._pending.append(([mark(user) for user in users], blocks))
+                self._pending.append(([record_event(user) for user in users], blocks))
 
         for entry in list(self._pending):
             events, blocks = entry
@@ -283,7 +283,7 @@ def follow(stream: Stream, other: Stream | None) -> None:
     if capturing == other.is_capturing():
         stream.wait(other)
     elif capturing:  # A graph cannot depend on work outside it, so that work has to be over.
-        with api.beside_captures():
+        with api.relaxed_capture_mode():
             drain(other)
     else:
         raise CudaError(f"this tensor was last used on {other}, which is now capturing a graph")

@@ -50,7 +50,7 @@ def refuse_fork() -> NoReturn:
 
 
 @contextmanager
-def beside_captures() -> Iterator[None]:
+def relaxed_capture_mode() -> Iterator[None]:
     """Relaxed capture mode: without it, calls such as cuMemAlloc fail and invalidate any thread's capture."""
     driver = load()
     relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED

@@ -33,7 +33,7 @@ class BadIndex:
         with self._lock:
             if not self._address:
                 driver = api.load()
-                with self._context, api.beside_captures():
+                with self._context, api.relaxed_capture_mode():
                     host = int(check(driver.cuMemHostAlloc(16, driver.CU_MEMHOSTALLOC_DEVICEMAP)))
                     address = int(check(driver.cuMemHostGetDevicePointer(host, 0)))
                 ctypes.memset(host, 0, 16)

@@ -59,7 +59,7 @@ class Kernel:
         self.name = name
         self._shared = 0
         self._lock = threading.Lock()
-        with context, api.beside_captures():
+        with context, api.relaxed_capture_mode():
             self._module = check(driver.cuModuleLoadData(image))
             result = driver.cuModuleGetFunction(self._module, name.encode())
             if result[0]:

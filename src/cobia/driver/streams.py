@@ -77,7 +77,7 @@ class Stream:
             other = Stream(other)
         if other.handle == self.handle and other.context is self.context:
             return
-        event = mark(other)
+        event = record_event(other)
         with self.context:
             check(api.load().cuStreamWaitEvent(self.raw, event.raw, 0))
 
@@ -152,7 +152,7 @@ def current_stream(context: Context) -> Stream:
 
 
 @contextmanager
-def beside(stream: Stream) -> Iterator[Stream]:
+def fork(stream: Stream) -> Iterator[Stream]:
     """A second stream, whose work in the block may overlap that of `stream` and is then waited for."""
     side_stream = stream.side_stream = stream.side_stream or Stream(device=stream.context.ordinal)
     side_stream.wait(stream)
@@ -168,12 +168,12 @@ def outside_capture(context: Context) -> Iterator[None]:
     if not current_stream(context).is_capturing():
         yield
         return
-    with api.beside_captures(), context.capturing(), Stream(device=context.ordinal) as uncaptured:
+    with api.relaxed_capture_mode(), context.capturing(), Stream(device=context.ordinal) as uncaptured:
         yield
         drain(uncaptured)
 
 
-def mark(stream: Stream) -> Event:
+def record_event(stream: Stream) -> Event:
     event = Event(stream.context)
     event.record(stream)
     return event

@@ -12,7 +12,7 @@ from cobia.autodiff.tape import Tape
 from cobia.core import trees
 from cobia.core.adapter import adapter_for, as_tensor
 from cobia.core.errors import TraceError
-from cobia.core.options import state
+from cobia.core.interceptor import current_interceptor
 from cobia.core.tensor import Tensor
 from cobia.ops.dropout import Dropout
 
@@ -54,7 +54,7 @@ class _Node:
 
     def run(self, *primals: Tensor) -> list[Tensor]:
         """The result's arrays, and then the other arguments whose gradient a write has changed."""
-        tape, given = state.interceptor, iter(primals)
+        tape, given = current_interceptor.value, iter(primals)
         assert isinstance(tape, Tape)
         tensors = [next(given) if array.requires_grad else as_tensor(array) for array in self.arrays]
         named = {

@@ -15,14 +15,14 @@ from cobia.core.layout import MAX_ALIGN, Spec
 from cobia.core.tensor import Tensor
 from cobia.driver.context import device_count
 from cobia.driver.streams import Handle, Stream
-from cobia.interop.lending import Lending
 from cobia.interop.memory import shared, spec_of
+from cobia.interop.pools import PoolAllocator
 
 _specs: BoundedCache[tuple[Any, ...], tuple[Spec, int, int]] = BoundedCache(4096)  # With their extents.
-_lenders: BoundedCache[tuple[int, int], _Pool] = BoundedCache(64)  # By device and stream.
+_pools: BoundedCache[tuple[int, int], _Pool] = BoundedCache(64)  # By device and stream.
 
 
-class _Pool(Lending):
+class _Pool(PoolAllocator):
     def __init__(self, ordinal: int, stream: cupy.cuda.Stream) -> None:
         device = as_device(f"cuda:{ordinal}")
         super().__init__(device, Stream(Handle(stream.ptr, stream), device=device))
@@ -44,7 +44,7 @@ class _Pool(Lending):
 def _pool(ordinal: int) -> _Pool:
     stream = cupy.cuda.get_current_stream(ordinal)
     key = ordinal, stream.ptr
-    return _lenders.get(key) or _lenders.put(key, _Pool(ordinal, stream))
+    return _pools.get(key) or _pools.put(key, _Pool(ordinal, stream))
 
 
 class _CuPy(Adapter):
@@ -61,7 +61,7 @@ class _CuPy(Adapter):
             if whole.ptr <= address + low and address + high <= whole.ptr + whole.size:  # Or it has no size.
                 buffer.address, buffer.nbytes = whole.ptr, whole.size
             buffer = shared(buffer, __name__)
-        buffer.home = pool.stream
+        buffer.owner_stream = pool.stream
         return Tensor(buffer, address, spec)
 
     def unwrap(self, tensor: Tensor) -> Any:
@@ -79,7 +79,7 @@ class _CuPy(Adapter):
         address = pointer.ptr
         return (array.shape, array.strides, array.dtype, pointer.device_id, address % MAX_ALIGN), address
 
-    def lender(self, device: Device) -> Lending:
+    def allocator(self, device: Device) -> PoolAllocator:
         return _pool(device.ordinal)
 
 

@@ -8,7 +8,7 @@ from cobia.core import dispatch, dtypes
 from cobia.core.backend import backend_for
 from cobia.core.device import CPU
 from cobia.core.errors import ArgumentError
-from cobia.core.options import state
+from cobia.core.interceptor import current_interceptor
 from cobia.core.tensor import Tensor
 from cobia.driver.allocator import follow
 from cobia.driver.streams import DEFAULT_HANDLES, LEGACY_HANDLE, Handle, Stream, default_stream
@@ -63,8 +63,8 @@ def cuda_array_interface(tensor: Tensor) -> dict[str, Any]:
 
 
 def _check_exportable(tensor: Tensor) -> None:
-    if state.interceptor is not None:
-        state.interceptor.read(tensor, "handing it to another library")
+    if (interceptor := current_interceptor.value) is not None:
+        interceptor.read(tensor, "handing it to another library")
     backend = backend_for(tensor.device)
     dispatch.acquire(tensor.buffer, backend, tensor.buffer.root.stream)  # A placeholder raises.
 

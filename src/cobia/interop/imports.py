@@ -15,7 +15,7 @@ from cobia.core.dtypes import as_dtype
 from cobia.core.errors import ArgumentError, ArgumentTypeError
 from cobia.core.layout import Spec
 from cobia.core.tensor import Tensor
-from cobia.driver.allocator import allocator_for, follow
+from cobia.driver.allocator import allocator_for
 from cobia.driver.memory import ordinal_of
 from cobia.driver.streams import LEGACY_HANDLE, Handle, Stream
 from cobia.interop import dlpack
@@ -41,12 +41,12 @@ def from_dlpack(array: Any, lasting: bool, *, writable: bool = True) -> Tensor:
         asked = {} if stream is None else {"stream": stream.handle or LEGACY_HANDLE}
         try:
             capsule = array.__dlpack__(**asked, max_version=dlpack.VERSION)
-        except TypeError:  # It predates version 1.
+        except TypeError:  # Its DLPack is older than version 1.
             capsule = array.__dlpack__(**asked)
     except BufferError as error:
         raise ArgumentTypeError(f"this {type(array).__name__} cannot be shared by DLPack: {error}") from error
     taken = dlpack.Consumed(capsule)
-    return _borrow(taken, taken.address, taken.spec, writable and taken.writable, lasting)
+    return _wrap(taken, taken.address, taken.spec, writable and taken.writable, lasting)
 
 
 def _from_interface(array: Any, interface: dict[str, Any], lasting: bool) -> Tensor:
@@ -60,24 +60,25 @@ def _from_interface(array: Any, interface: dict[str, Any], lasting: bool) -> Ten
     address = address or 0
     device = as_device("cuda" if 0 in shape else f"cuda:{ordinal_of(address)}")
     spec = spec_of(shape, interface.get("strides"), as_dtype(dtype), device, address)
-    home = None
+    owner_stream = None
     if (handle := interface.get("stream")) is not None:  # The array keeps it alive.
-        home = Stream(Handle(int(handle), array), device=device)
-        follow(backend_for(device).current_stream(), home)
-    tensor = _borrow(array, address, spec, not read_only, lasting)
-    tensor.buffer.home = home
+        owner_stream = Stream(Handle(int(handle), array), device=device)
+        backend = backend_for(device)
+        backend.follow(backend.current_stream(), owner_stream)
+    tensor = _wrap(array, address, spec, not read_only, lasting)
+    tensor.buffer.owner_stream = owner_stream
     return tensor
 
 
-def _borrow(owner: object, address: int, spec: Spec, writable: bool, lasting: bool) -> Tensor:
+def _wrap(owner: object, address: int, spec: Spec, writable: bool, lasting: bool) -> Tensor:
     """Of memory that is ready for the current stream."""
     low, high = spec.extent
     buffer = Buffer(address + low, high - low, spec.device, owner, backend_for(spec.device).current_stream())
     buffer = shared(buffer, __name__) if lasting else buffer
     if spec.device is not CPU:
-        loans = allocator_for(buffer.stream.context).loans
-        loans.settle()
-        loans.note(buffer)
+        frees = allocator_for(buffer.stream.context).deferred_frees
+        frees.process_events()
+        frees.record_streams(buffer)
     return Tensor(buffer if writable else buffer.alias(writable=False), address, spec)
 
 

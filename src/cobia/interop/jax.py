@@ -15,8 +15,10 @@ from cobia.core.errors import ArgumentTypeError
 from cobia.core.layout import MAX_ALIGN, Spec
 from cobia.core.tensor import Tensor
 from cobia.driver.allocator import size_class
+from cobia.driver.context import get_context
+from cobia.driver.streams import current_stream
 from cobia.interop.imports import from_dlpack
-from cobia.interop.lending import Lending
+from cobia.interop.pools import PoolAllocator
 from cobia.ops.conversion import convert
 
 _ROW = 256  # Bytes. JAX's dimensions must fit in 32 bits.
@@ -24,7 +26,7 @@ _empty = getattr(jax.lax, "empty", jax.numpy.empty)
 _results: weakref.WeakSet[Buffer] = weakref.WeakSet()  # Those that are in JAX's memory.
 
 
-class _Pool(Lending):
+class _Pool(PoolAllocator):
     """JAX lets go of an array once its last use is queued, on a stream that it tells no one of.
 
     So only its own allocator can safely take a result back.
@@ -64,8 +66,8 @@ class _Jax(Adapter):
             tensor = convert(tensor, tensor.dtype, tuple(range(tensor.ndim)))
         return jax.dlpack.from_dlpack(tensor)
 
-    def lender(self, device: Device) -> Lending | None:
-        return None if device is CPU else _Pool(device, backend_for(device).current_stream())
+    def allocator(self, device: Device) -> PoolAllocator | None:
+        return None if device is CPU else _Pool(device, current_stream(get_context(device.ordinal)))
 
 
 ADAPTER = _Jax()

@@ -15,17 +15,17 @@ from cobia.core.buffer import Buffer
 from cobia.core.cache import BoundedCache
 from cobia.core.device import CPU, Device, as_device
 from cobia.core.errors import ArgumentError, ArgumentTypeError
+from cobia.core.interceptor import current_interceptor
 from cobia.core.layout import MAX_ALIGN, Spec
-from cobia.core.options import state
 from cobia.core.tensor import Tensor
 from cobia.driver.streams import Handle, Stream
 from cobia.interop import autograd
-from cobia.interop.lending import Lending
 from cobia.interop.memory import shared, spec_of
+from cobia.interop.pools import PoolAllocator
 
 _DTYPES = {dtype: getattr(torch, dtype.name) for dtype in dtypes.ALL}
 _specs: BoundedCache[tuple[Any, ...], tuple[Spec, int, int]] = BoundedCache(4096)  # With size and ordinal.
-_lenders: BoundedCache[tuple[int, int], _Pool] = BoundedCache(256)  # By device and stream.
+_pools: BoundedCache[tuple[int, int], _Pool] = BoundedCache(256)  # By device and stream.
 
 
 def _public_stream(ordinal: int) -> int:
@@ -51,7 +51,7 @@ class _Result(_Storage):
     spec: Spec | None  # Its owner's.
 
 
-class _Pool(Lending):
+class _Pool(PoolAllocator):
     def __init__(self, device: Device, stream: Stream | None) -> None:
         super().__init__(device, stream)
         self._device = torch.device("cpu") if device is CPU else torch.device("cuda", device.ordinal)
@@ -76,9 +76,9 @@ _HOST = _Pool(CPU, None)
 
 def _pool(ordinal: int) -> _Pool:
     key = ordinal, _current_stream(ordinal)
-    if (pool := _lenders.get(key)) is None:
+    if (pool := _pools.get(key)) is None:
         stream = Stream(Handle(key[1]), device=ordinal)  # PyTorch never destroys its streams.
-        pool = _lenders.put(key, _Pool(stream.context.device, stream))
+        pool = _pools.put(key, _Pool(stream.context.device, stream))
     return pool
 
 
@@ -100,10 +100,10 @@ class _PyTorch(Adapter):
             buffer = shared(
                 _Storage(whole.data_ptr(), whole.nbytes(), spec.device, array.detach(), stream), __name__
             )
-            if state.interceptor is not None:
+            if current_interceptor.value is not None:
                 buffer = buffer.alias()
                 buffer.guard = partial(_refuse_gradient, array)
-        buffer.home = stream
+        buffer.owner_stream = stream
         return Tensor(buffer, address, spec)
 
     def unwrap(self, tensor: Tensor) -> Any:
@@ -128,7 +128,7 @@ class _PyTorch(Adapter):
             return None
         return seen if seen[1] and not array.is_neg() else None
 
-    def lender(self, device: Device) -> Lending:
+    def allocator(self, device: Device) -> PoolAllocator:
         return _HOST if device is CPU else _pool(device.ordinal)
 
 

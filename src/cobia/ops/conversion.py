@@ -16,9 +16,9 @@ from cobia.core.buffer import NO_STREAM
 from cobia.core.device import CPU, Device, as_device
 from cobia.core.dtypes import DType, as_dtype
 from cobia.core.errors import ArgumentError, ArgumentTypeError
+from cobia.core.interceptor import current_interceptor
 from cobia.core.layout import Shape, Spec
 from cobia.core.op import Lowered
-from cobia.core.options import overriding, state
 from cobia.core.tensor import Tensor
 from cobia.ops.elementwise import Elementwise, Pointwise, require_in_range
 from cobia.ops.program import Builder, Number, parse, spell
@@ -69,9 +69,9 @@ def asarray(obj: Any, dtype: Any = None, device: Any = None) -> Tensor:
     if (tensor := as_tensor(obj)) is not None:
         return to(tensor, device=device, dtype=dtype)
     tensor = host.from_numpy(_from_python(obj, None if dtype is None else as_dtype(dtype)))
-    with overriding("interceptor", None):
+    with current_interceptor.override(None):
         tensor = to(tensor, device=device)
-    if state.interceptor is None:
+    if current_interceptor.value is None:
         return tensor
     tensor.buffer.constant = True  # A compiled function gets a copy at each call, unless it only reads it.
     return tensor.clone()
@@ -116,9 +116,9 @@ def to(tensor: Tensor, *targets: Any, device: Any = None, dtype: Any = None) -> 
 
 
 def _transfer(tensor: Tensor, device: Device) -> Tensor:
-    if state.interceptor is not None:
-        state.interceptor.read(tensor, f"moving it to {device}")
-    with overriding("interceptor", None):
+    if (interceptor := current_interceptor.value) is not None:
+        interceptor.read(tensor, f"moving it to {device}")
+    with current_interceptor.override(None):
         source = tensor if tensor.spec.is_dense else tensor.clone()
     spec = source.spec.fresh(order=source.spec.order)._replace(device=device)
     sender, receiver = backend_for(source.device), backend_for(device)
@@ -151,10 +151,10 @@ def copy_(destination: Array[Any], src: Operand[Any]) -> None:
 
 
 def to_numpy(tensor: Tensor) -> host.NDArray:
-    if state.interceptor is not None:
-        state.interceptor.read(tensor, "reading its values")
+    if (interceptor := current_interceptor.value) is not None:
+        interceptor.read(tensor, "reading its values")
     if tensor.device is not CPU:
-        with overriding("interceptor", None):
+        with current_interceptor.override(None):
             tensor = _transfer(tensor, CPU)
     elif tensor.buffer.stream is not None:
         dispatch.acquire(tensor.buffer, backend_for(CPU), None)
@@ -162,4 +162,4 @@ def to_numpy(tensor: Tensor) -> host.NDArray:
 
 
 def is_readable(tensor: Tensor) -> bool:
-    return state.interceptor is None and tensor.buffer.root.stream is not NO_STREAM
+    return current_interceptor.value is None and tensor.buffer.root.stream is not NO_STREAM

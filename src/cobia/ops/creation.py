@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from cobia.core import dispatch, dtypes
 from cobia.core.arguments import as_ints
-from cobia.core.arrays import Array, Border, RawArray, T, as_number, public
+from cobia.core.arrays import Array, Marshaller, RawArray, T, as_number, public
 from cobia.core.device import CPU, as_device
 from cobia.core.dtypes import DEFAULT_OF_KIND, DType, as_dtype, kind_of
 from cobia.core.errors import ArgumentError, ArgumentTypeError
@@ -76,12 +76,12 @@ def _layout(size: Any, default: DType, dtype: Any, device: Any, out: Tensor | No
 
 
 def _make_like(make: Factory, input: object, dtype: Any, device: Any, out: Tensor | None) -> Tensor | Any:
-    # Not the border of `public`, which would bring a result back from another device.
-    with Border(lasting=False) as border:
-        model = border.require("input", input)
+    # Not the marshaller of `public`, which would bring a result back from another device.
+    with Marshaller(lasting=False) as marshaller:
+        model = marshaller.require("input", input)
         like = _layout(model.shape, model.dtype, dtype, model.device if device is None else device, out)
         result = make(like.fresh(order=model.spec.order), out)
-        return border.leave(result) if out is None and result.device is model.device else result
+        return marshaller.unwrap(result) if out is None and result.device is model.device else result
 
 
 if TYPE_CHECKING:  # Types for what the factories below make. mypy holds the two to each other.

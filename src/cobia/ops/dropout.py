@@ -10,9 +10,9 @@ from cobia.core import dispatch
 from cobia.core.arguments import as_float
 from cobia.core.arrays import Array, T, public
 from cobia.core.errors import ArgumentError
+from cobia.core.interceptor import current_interceptor
 from cobia.core.layout import Spec
 from cobia.core.op import Gradients, Op, require_floating
-from cobia.core.options import state
 from cobia.core.tensor import Tensor
 from cobia.ops.conversion import Convert
 from cobia.ops.elementwise import destination
@@ -70,7 +70,7 @@ def dropout(
         return input if out is None else dispatch.apply(Convert(input.dtype), input, out=out)
 
     def drop(words: Tensor) -> Tensor:
-        if state.interceptor is not None:
+        if current_interceptor.value is not None:
             words = words.clone()  # The gradient needs the state as it is now.
         return dispatch.apply(Dropout(p), input, words, out=target)
 

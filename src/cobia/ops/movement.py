@@ -15,8 +15,8 @@ from cobia.core.arguments import as_dim, as_dims, as_int, as_ints
 from cobia.core.arrays import Array, T, public
 from cobia.core.dtypes import promote
 from cobia.core.errors import ArgumentError
+from cobia.core.interceptor import current_interceptor
 from cobia.core.layout import Spec, image_order
-from cobia.core.options import state
 from cobia.core.tensor import Tensor
 from cobia.ops.conversion import Convert
 from cobia.ops.creation import number_of, uninitialized
@@ -33,7 +33,7 @@ def assemble(like: Spec, parts: Sequence[Part], out: Tensor | None) -> Tensor:
     # One part must not overwrite the source of the next. A trace cannot tell whether it would.
     direct = (
         out is not None
-        and state.interceptor is None
+        and current_interceptor.value is None
         and out.dtype is like.dtype
         and not any(isinstance(source, Tensor) and out.may_overlap(source) for _, source in parts)
     )

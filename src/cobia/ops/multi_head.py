@@ -8,7 +8,7 @@ from typing import Any
 
 from cobia.core import dispatch, dtypes
 from cobia.core.arguments import as_int
-from cobia.core.arrays import Border, RawArray, T, public
+from cobia.core.arrays import Marshaller, RawArray, T, public
 from cobia.core.errors import ArgumentError, ArgumentTypeError
 from cobia.core.layout import Shape, inverse
 from cobia.core.op import require_floating, require_same_dtype
@@ -40,12 +40,12 @@ def multi_head_attention(
     if not isinstance(weights, Mapping):
         raise ArgumentTypeError(f"weights must map names to arrays, got {type(weights).__name__}")
     masks = {"attn_mask": attn_mask, "key_padding_mask": key_padding_mask}
-    with Border(lasting=False) as border:
-        inputs = border.require_each({"query": query, "key": key, "value": value})
-        parameters = border.require_each(weights)
-        given = border.require_each({name: mask for name, mask in masks.items() if mask is not None})
+    with Marshaller(lasting=False) as marshaller:
+        inputs = marshaller.require_each({"query": query, "key": key, "value": value})
+        parameters = marshaller.require_each(weights)
+        given = marshaller.require_each({name: mask for name, mask in masks.items() if mask is not None})
         is_self_attention = query is key is value
-        return border.leave(
+        return marshaller.unwrap(
             _attend(inputs, parameters, given, num_heads, is_causal, batch_first, is_self_attention)
         )
 

@@ -16,14 +16,15 @@ from functools import partial
 from typing import Any
 
 from cobia.core import dispatch, dtypes
+from cobia.core.adapter import external_allocator
 from cobia.core.arguments import as_int
 from cobia.core.arrays import Array, public
 from cobia.core.backend import backend_for
 from cobia.core.device import Device, as_device
 from cobia.core.errors import ArgumentError, ArgumentTypeError, TraceError
+from cobia.core.interceptor import current_interceptor
 from cobia.core.layout import Spec
 from cobia.core.op import Op
-from cobia.core.options import overriding, state
 from cobia.core.tensor import Tensor
 from cobia.ops.binary import add
 from cobia.ops.conversion import asarray
@@ -86,8 +87,8 @@ class _Generator:
         if device not in self._states:
             # It outlives the call that it is made in.
             with (
-                overriding("interceptor", None),
-                overriding("lender", None),
+                current_interceptor.override(None),
+                external_allocator.override(None),
                 backend_for(device).outside_capture(),
             ):
                 words = empty(2, dtype=dtypes.int64, device=device)
@@ -139,5 +140,5 @@ def set_rng_state(state: Array[Any], device: Any = "cpu") -> None:
 
 
 def _require_eager(prefix: str = "") -> None:
-    if state.interceptor is not None:
+    if current_interceptor.value is not None:
         raise TraceError(f"{prefix}call it outside the function that `compile` or `vjp` follows")

@@ -8,7 +8,7 @@ from typing import Any
 from cobia.core import dispatch, dtypes
 from cobia.core.adapter import as_tensor
 from cobia.core.arguments import as_float, as_ints
-from cobia.core.arrays import Border, RawArray, T, public
+from cobia.core.arrays import Marshaller, RawArray, T, public
 from cobia.core.device import CPU
 from cobia.core.dtypes import Kind
 from cobia.core.errors import ArgumentError, ArgumentTypeError
@@ -89,10 +89,15 @@ def _network(
         raise ArgumentTypeError(f"weights must map names to arrays, got {type(weights).__name__}")
     if not 0 <= (dropout := as_float(dropout, "dropout")) <= 1:
         raise ArgumentError(f"dropout must be between 0 and 1, got {dropout}")
-    with Border(lasting=False) as border:
-        x, weights, hx = border.require("input", input), border.require_each(weights), border.require_each(hx)
+    with Marshaller(lasting=False) as marshaller:
+        x, weights, hx = (
+            marshaller.require("input", input),
+            marshaller.require_each(weights),
+            marshaller.require_each(hx),
+        )
         return [
-            border.leave(each) for each in _on_tensors(cell, x, weights, hx, lengths, batch_first, dropout)
+            marshaller.unwrap(each)
+            for each in _on_tensors(cell, x, weights, hx, lengths, batch_first, dropout)
         ]
 
 

@@ -12,9 +12,10 @@ from typing import NamedTuple
 
 from cobia.core import dispatch, dtypes
 from cobia.core.backend import backend_for
+from cobia.core.interceptor import current_interceptor
 from cobia.core.layout import Spec
 from cobia.core.op import Gradients, Op
-from cobia.core.options import Options, state
+from cobia.core.options import Options, current_options
 from cobia.core.tensor import Tensor
 from cobia.ops.recurrence import Join, Layer, Weights, or_zeros, plain, stable_weight_scale
 
@@ -93,7 +94,7 @@ def terms_for(layer: Layer, x: Spec) -> Terms | None:
     find = LIBRARIES.get(x.device.type)
     if find is None or not x.numel:
         return None
-    return find(layer, x.fresh(), state.options, state.interceptor is not None)
+    return find(layer, x.fresh(), current_options.value, current_interceptor.value is not None)
 
 
 def as_whole_layer(

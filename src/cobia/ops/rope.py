@@ -14,9 +14,9 @@ from cobia.core.arrays import Array, Operand, T, public
 from cobia.core.device import Device
 from cobia.core.dtypes import as_dtype
 from cobia.core.errors import ArgumentError, ArgumentTypeError, OutOfRangeError
+from cobia.core.interceptor import current_interceptor
 from cobia.core.layout import Spec
 from cobia.core.op import Lowered, require_floating, require_same_dtype
-from cobia.core.options import overriding
 from cobia.core.tensor import Tensor
 from cobia.ops import unary
 from cobia.ops.conversion import asarray
@@ -47,7 +47,7 @@ class Rotate(Pointwise):
 @cache
 def _signs(device: Device) -> Tensor:
     """What the first and the second of a pair get of each other."""
-    with overriding("interceptor", None):
+    with current_interceptor.override(None):
         signs = asarray(np.array([-1, 1], np.float32), device=device).clone()
     signs.buffer.constant = True
     return signs

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 
 from cobia.core import dispatch
+from cobia.core.interceptor import current_interceptor
 from cobia.core.layout import MAX_ALIGN, Spec
 from cobia.core.op import Op
-from cobia.core.options import call_with
 from cobia.core.plan import WORKSPACE, Plan, Pointer, concatenate
 from cobia.core.tensor import Tensor
 from cobia.cuda.tuning.candidates import Candidate, Task
@@ -55,7 +55,7 @@ def composite(name: str, task: Task, body: Callable[..., None]) -> Candidate:
     def build() -> Plan:
         operands = [Tensor.without_data(spec) for spec in task.problem.operands]
         recorder = _Recorder(task, operands)
-        call_with("interceptor", recorder, body, *operands)
+        current_interceptor.call_with(recorder, body, *operands)
         parts = [plan.rebased(pointers, recorder.temporaries) for plan, pointers in recorder.steps]
         return concatenate(f"{name}({', '.join(part.name for part in parts)})", parts)
 

@@ -9,17 +9,17 @@ from contextlib import ExitStack, contextmanager
 from ctypes import byref, c_double, c_float, c_size_t, c_void_p
 from enum import Enum
 from functools import lru_cache
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from cobia.core import dispatch, dtypes
 from cobia.core.arguments import as_float
-from cobia.core.arrays import Border
+from cobia.core.arrays import Marshaller
 from cobia.core.backend import backend_for
 from cobia.core.device import Device
 from cobia.core.dtypes import DType
 from cobia.core.errors import ArgumentError, ArgumentTypeError, Error, TraceError
+from cobia.core.interceptor import current_interceptor
 from cobia.core.layout import Shape, Spec, channels_last, dense, dense_strides
-from cobia.core.options import state
 from cobia.core.tensor import Tensor
 from cobia.cudnn.handle import Handle as RawHandle
 from cobia.cudnn.typed.descriptor import FilterDescriptor, TensorDescriptor, invoke
@@ -91,12 +91,12 @@ class Call:
         self._channels_last = [False, True]  # The answers that the images so far leave open.
         self._arrays: list[tuple[str, Tensor, bool]] = []  # With their names, and whether they are written.
         self._to_zero: list[Tensor] = []
-        self._border = Border(lasting=False)
+        self._marshaller = Marshaller(lasting=False)
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
             stack.push(self._name_error)
-            if state.interceptor is not None:
+            if current_interceptor.value is not None:
                 raise TraceError("compile, vjp and explain cannot follow a call to cuDNN; use cobia's ops")
             if not isinstance(self.handle, Handle):
                 raise ArgumentTypeError(f"expected a cobia.cudnn.Handle, got {type(self.handle).__name__}")
@@ -104,7 +104,7 @@ class Call:
             stack.enter_context(self.handle._context)
             if self.handle.stream is not None:
                 stack.enter_context(self.handle.stream)
-            stack.enter_context(self._border)  # CuPy's and PyTorch's arrays then bring their own stream.
+            stack.enter_context(self._marshaller)  # CuPy's and PyTorch's arrays then bring their own stream.
             self._stack = stack.pop_all()
         return self
 
@@ -129,7 +129,7 @@ class Call:
         may_be: Tensor | None = None,
     ) -> Tensor:
         """Validate an array. A `written` one shares memory with no other, unless it is `may_be` itself."""
-        tensor = self._border.require(name, array)
+        tensor = self._marshaller.require(name, array)
         if tensor.device != self.handle.device:
             raise ArgumentError(f"{name} is on {tensor.device}, but the handle is on {self.handle.device}")
         self._check_dtype(name, tensor.dtype, dtype)
@@ -181,7 +181,7 @@ class Call:
 
     def leave(self, tensor: Tensor | None) -> Tensor | Any:
         """A result, as an array of the first one's library."""
-        return self._border.leave(tensor)
+        return self._marshaller.unwrap(tensor)
 
     def _check_dtype(self, name: str, actual: DType, wanted: DType | None) -> None:
         if wanted is None and self._dtype is None and not actual.is_floating_point:
@@ -250,7 +250,7 @@ class Call:
     @contextmanager
     def launching(self) -> Iterator[Stream]:
         """Gives the stream to launch on, in order with all other work on the arrays."""
-        current: Stream = self._backend.current_stream()
+        current = cast(Stream, self._backend.current_stream())
         for _, tensor, written in self._arrays:
             dispatch.acquire(tensor.buffer, self._backend, current, write=written)
         for tensor in self._to_zero:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
-from cobia.core.arrays import Array, Border
+from cobia.core.arrays import Array, Marshaller
 from cobia.core.dtypes import as_dtype, float32
 from cobia.core.errors import ArgumentError, ArgumentTypeError, FileFormatError
 from cobia.core.layout import MAX_ALIGN, Spec, dense_strides, image_order
@@ -31,8 +31,8 @@ class Graph(graph.GraphBuilder):
 
     def input(self, like: Array[Any]) -> Node:
         """An operand with the shape, strides and dtype of an array, which may be on any device."""
-        with Border(lasting=False) as border:
-            if (tensor := border.enter(like)) is None:
+        with Marshaller(lasting=False) as marshaller:
+            if (tensor := marshaller.wrap(like)) is None:
                 raise ArgumentTypeError(f"expected an array, got {type(like).__name__}")
         spec = tensor.spec._replace(align=MAX_ALIGN)
         return self._operand(self._inputs, spec, self._order(spec.ndim, spec))

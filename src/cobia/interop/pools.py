@@ -2,27 +2,26 @@
 
 from __future__ import annotations
 
-from cobia.core.adapter import Lender
+from cobia.core.adapter import ExternalAllocator, external_allocator
 from cobia.core.buffer import Buffer
 from cobia.core.device import CPU, Device
 from cobia.core.errors import OutOfMemoryError
 from cobia.core.layout import Spec
-from cobia.core.options import state
 from cobia.driver.allocator import allocator_for
 from cobia.driver.streams import Stream, current_stream
 
-_Previous = tuple[Lender | None, Stream | None]  # The thread's, which `end` restores.
+_Previous = tuple[ExternalAllocator | None, Stream | None]  # The thread's, which `end` restores.
 
 
-class Lending:
-    """A `Lender` but for `allocate`. On the CPU there is no stream."""
+class PoolAllocator:
+    """An `ExternalAllocator` but for `allocate`. On the CPU there is no stream."""
 
     capturing = False
 
     def __init__(self, device: Device, stream: Stream | None) -> None:
         self.device, self.stream = device, stream
         if stream is not None:
-            self._loans = allocator_for(stream.context).loans
+            self._frees = allocator_for(stream.context).deferred_frees
 
     def begin(self) -> _Previous:
         stream, outer = self.stream, None
@@ -31,15 +30,15 @@ class Lending:
             if stream.handle:  # The default one cannot be captured.
                 self.capturing = stream.is_capturing()
             # Events on other streams, and what an owner does as it dies, could invalidate a capture.
-            if (self._loans.ended or self._loans.pending) and not self.capturing:
-                self._loans.settle()
+            if (self._frees.ended or self._frees.pending) and not self.capturing:
+                self._frees.process_events()
             stream.context.local.stream = stream
-        previous = state.lender, outer
-        state.lender = self
+        previous = external_allocator.value, outer
+        external_allocator.value = self
         return previous
 
     def end(self, previous: _Previous) -> None:
-        state.lender, outer = previous
+        external_allocator.value, outer = previous
         if outer is not None:
             outer.context.local.stream = outer
 

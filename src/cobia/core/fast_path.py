@@ -1,4 +1,4 @@
-"""A repeated call on CuPy's or PyTorch's arrays, with no `Tensor`, `Op` or border on the way.
+"""A repeated call on CuPy's or PyTorch's arrays, with no `Tensor`, `Op` or marshalling on the way.
 
 Most calls turn out to be one launch, from some of their arrays into a new one. What it takes to launch that
 again depends only on the arguments' layouts and plain values, so it is remembered under those.
@@ -21,7 +21,7 @@ _PLAIN = frozenset([type(None), bool, int, str, DType])
 _INTEGERS = frozenset([int])
 
 
-class Shortcut(NamedTuple):
+class FastPath(NamedTuple):
     backend: Backend[Stream]
     executor: Executor
     inputs: tuple[int, ...]  # Which of the call's arrays it reads.
@@ -47,32 +47,32 @@ def describe(adapter: Adapter, values: Sequence[Any]) -> tuple[tuple[Any, ...], 
     return tuple(key), addresses
 
 
-def take(shortcut: Shortcut, adapter: Adapter, addresses: Sequence[int]) -> Any:
-    """The call's result. None during a capture, which needs the long way."""
-    backend, executor, inputs, spec, nbytes = shortcut
+def run(path: FastPath, adapter: Adapter, addresses: Sequence[int]) -> Any:
+    """The call's result. None during a capture, which needs the slow path."""
+    backend, executor, inputs, spec, nbytes = path
     backend.current_stream()  # It readies the thread, and raises for an earlier bad index.
-    lender = adapter.lender(spec.device)
-    assert lender is not None
-    stream = lender.stream
+    allocator = adapter.allocator(spec.device)
+    assert allocator is not None
+    stream = allocator.stream
     if backend.is_capturing(stream):
         return None
-    result = lender.allocate(nbytes, spec)
+    result = allocator.allocate(nbytes, spec)
     pointers = [*map(addresses.__getitem__, inputs), result.address]
     if executor.workspace:
-        scratch = lender.allocate(executor.workspace, None)
+        scratch = allocator.allocate(executor.workspace, None)
         executor.run(pointers, scratch.address, stream)
     else:
         executor.run(pointers, 0, stream)
     return adapter.unwrap(Tensor(result, result.address, spec))
 
 
-def learn(
+def record(
     addresses: Sequence[int],
     arrays: Sequence[Tensor],
     launches: Sequence[tuple[Executor, Sequence[int]]],
     result: Any,
-) -> Shortcut | None:
-    """From a call that went the long way. Its launch is matched to its arrays by address."""
+) -> FastPath | None:
+    """From a call that took the slow path. Its launch is matched to its arrays by address."""
     if len(launches) != 1 or type(result) is not Tensor or len(arrays) != len(addresses):
         return None
     ((executor, (*inputs, output)),), spec = launches, result.spec
@@ -84,6 +84,6 @@ def learn(
     are_plain = all(each.numel() and each.device is spec.device for each in (*arrays, result))
     if is_unclear or not (is_new and is_whole and are_plain and set(inputs) <= set(addresses)):
         return None
-    return Shortcut(
+    return FastPath(
         backend_for(spec.device), executor, tuple(map(addresses.index, inputs)), spec, spec.nbytes
     )
