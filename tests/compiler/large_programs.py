@@ -1,4 +1,4 @@
-"""Programs of any size, in the shapes that tempt a compiler into quadratic time.
+"""Programs of any size, in the shapes on which a naive compiler takes quadratic time.
 
 Each takes a rough number of ops, and returns a function and its arguments.
 """
@@ -77,6 +77,27 @@ def gradient_of_slices(n):
     return cb.value_and_grad(loss), arrays(1, n // 8, 4)
 
 
+def writes_into_primals_of_one_buffer(n):
+    def loss(rows):
+        for row in rows:
+            row += 1
+        return cb.sum(cb.stack(rows))
+
+    return lambda x: cb.value_and_grad(loss)([x[row] for row in range(len(x))]), arrays(1, n // 6, 4)
+
+
+def scales_after_a_product(n):
+    w, scales = cb.zeros(4, 4), arrays(n, 4)
+
+    def function(x):
+        x = cb.linear(x, w)
+        for scale in scales:
+            x = x * scale
+        return x
+
+    return function, arrays(1, 4, 4)
+
+
 def late_readers(n):
     """Each product could move down to its reader, if no write came between."""
 
@@ -151,5 +172,5 @@ def concatenation(n):
 PROGRAMS = [
     *(training, chain, chain_after_a_product, writes_into_one_array, writes_into_slices, gradient_of_slices),
     *(late_readers, closed_over_arrays, deep_constant, fan_out, convolutions_and_norms, scatters),
-    *(arguments_and_results, concatenation),
+    *(arguments_and_results, concatenation, writes_into_primals_of_one_buffer, scales_after_a_product),
 ]

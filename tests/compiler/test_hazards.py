@@ -562,7 +562,7 @@ def test_ever_new_addresses(replays, monkeypatch, kind):
 def test_a_second_process_tunes_and_compiles_nothing(run_python, tmp_path):
     code = """
         import numpy as np, cobia as cb
-        from cobia.cuda import race
+        from cobia.cuda.tuning import race
 
         races, run = [], race.run
         race.run = lambda *args, **kwargs: (races.append(None), run(*args, **kwargs))

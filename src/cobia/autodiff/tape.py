@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from cobia.autodiff.cotangents import Cotangent, View
+from cobia.autodiff.intervals import IntervalIndex
 from cobia.core import dispatch
 from cobia.core.backend import Problem
 from cobia.core.buffer import Buffer
@@ -55,10 +56,10 @@ class Tape(Observer):
     def __init__(self, outer: Interceptor | None) -> None:
         self._outer = outer
         self._blocks: weakref.WeakKeyDictionary[Buffer, _Block] = weakref.WeakKeyDictionary()
-        self._primals: dict[Buffer, list[Tensor]] = defaultdict(list)  # By their root.
+        self._primals: dict[Buffer, IntervalIndex] = defaultdict(IntervalIndex)  # By their root.
         self._changed: dict[Buffer, set[Tensor]] = defaultdict(set)  # The primals that were written into.
         # Writes into arrays from outside, which would get a new buffer at each use if it were not kept.
-        self.written: list[Tensor] = []
+        self.written = IntervalIndex()
         self.records: list[Record] = []
 
     def watch(self, primal: Tensor) -> Tensor:
@@ -67,7 +68,7 @@ class Tape(Observer):
             primal = primal.clone()
         watched = Tensor(primal.buffer.alias(), primal.address, primal.spec)
         self._track(watched)
-        self._primals[primal.buffer.root].append(watched)
+        self._primals[primal.buffer.root].add(watched)
         return watched
 
     def place_of(self, tensor: Tensor) -> Place | None:
@@ -75,13 +76,14 @@ class Tape(Observer):
         while buffer is not None and buffer not in self._blocks:
             buffer = buffer.parent
         block = None if buffer is None else self._blocks[buffer]
-        self._reject_aliases(self._changed.get(tensor.buffer.root, ()), tensor, block)
+        if changed := self._changed.get(tensor.buffer.root):
+            self._reject_aliases(changed.intersection(self._overlapping_primals(tensor)), block)
         if block is None or not tensor.dtype.is_floating_point:
             return None
         return Place(block, View(tensor.spec, (tensor.address - block.address) // tensor.dtype.itemsize))
 
     def has_written(self, tensor: Tensor) -> bool:
-        return any(map(tensor.may_overlap, self.written))
+        return next(self.written.overlapping(tensor), None) is not None
 
     def apply(self, op: Op, inputs: Sequence[Tensor]) -> list[Tensor]:
         places = [None if op.stops_gradient else self.place_of(tensor) for tensor in inputs]
@@ -100,17 +102,17 @@ class Tape(Observer):
             return
         places, target = [self.place_of(tensor) for tensor in inputs], self.place_of(out)
         root = out.buffer.root
-        primals = [primal for primal in self._primals.get(root, ()) if primal.may_overlap(out)]
-        self._reject_aliases(primals, out, target.block if target else None)
+        primals = self._overlapping_primals(out)
+        self._reject_aliases(primals, target.block if target else None)
         with current_interceptor.override(self._outer):
             dispatch.write(op, inputs, out)
         if primals:
-            self.written.append(out)
+            self.written.add(out)
             self._changed[root].update(primals)
         if out.dtype.is_floating_point and (target or any(places)):
             if target is None:
                 self._blocks[root] = _Block(root.address, root.nbytes // out.dtype.itemsize)
-                self.written.append(out)
+                self.written.add(out)
             copy = op.lower(*(tensor.spec for tensor in inputs)).op
             self._record(copy, inputs, places, [out], overwrites=True)
 
@@ -122,9 +124,13 @@ class Tape(Observer):
         if self._outer is not None:
             self._outer.read(tensor, how)
 
-    def _reject_aliases(self, primals: Iterable[Tensor], tensor: Tensor, block: _Block | None) -> None:
+    def _overlapping_primals(self, tensor: Tensor) -> list[Tensor]:
+        primals = self._primals.get(tensor.buffer.root)
+        return [] if primals is None else list(primals.overlapping(tensor))
+
+    def _reject_aliases(self, primals: Iterable[Tensor], block: _Block | None) -> None:
         """Each alias has a cotangent of its own, so a write through one must not show through another."""
-        if any(self._blocks[primal.buffer] is not block and primal.may_overlap(tensor) for primal in primals):
+        if any(self._blocks[primal.buffer] is not block for primal in primals):
             raise TraceError(
                 "the function writes into a primal that it also uses under another name; pass a copy"
             )

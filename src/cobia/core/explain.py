@@ -56,7 +56,7 @@ class _Recorder(Observer):
         self.problems[dispatch.lowered(problem)] = None
 
     def read(self, tensor: Tensor, how: str) -> None:
-        pass  # Real arrays may be read, and stand-ins raise by themselves.
+        pass  # Real arrays may be read, and placeholders raise by themselves.
 
 
 def _table(verdicts: Sequence[Verdict]) -> str:
