@@ -39,9 +39,9 @@ void require_aligned(const void* address) {
   if (uintptr_t(address) % 16) fail("misaligned address 0x%zx", size_t(address));
 }
 
-float element(const unsigned* pairs, int i, bool brain) {
+float element(const unsigned* pairs, int i, bool is_bfloat16) {
   const unsigned short bits = pairs[i / 2] >> i % 2 * 16;
-  return brain ? __builtin_bit_cast(float, unsigned(bits) << 16) : half_to_float(bits);
+  return is_bfloat16 ? __builtin_bit_cast(float, unsigned(bits) << 16) : half_to_float(bits);
 }
 
 }  // namespace
@@ -49,7 +49,7 @@ float element(const unsigned* pairs, int i, bool brain) {
 void forget_copies(int threads) { memset(copies, 0, threads * sizeof *copies); }
 
 // The destination is poison until the copy is waited for, so that a missing wait or barrier shows.
-void start_copy(void* destination, const void* source) {
+void cp_async_16(void* destination, const void* source) {
   Copies& own = copies[rank()];
   require_aligned(destination);
   require_aligned(source);
@@ -58,9 +58,9 @@ void start_copy(void* destination, const void* source) {
   memset(destination, 0xff, 16);
 }
 
-void commit_copies() { ++copies[rank()].groups; }
+void cp_async_commit_group() { ++copies[rank()].groups; }
 
-void await_copies(int pending) {
+void cp_async_wait_group(int pending) {
   for (Copies& own = copies[rank()]; own.finished < own.started; ++own.finished) {
     const Copy& copy = rings[rank()][own.finished % MOST_COPIES];
     if (copy.group >= own.groups - pending) break;
@@ -68,7 +68,7 @@ void await_copies(int pending) {
   }
 }
 
-void load_matrices(unsigned* pairs, const void* row, bool transposed) {
+void ldmatrix_x4(unsigned* pairs, const void* row, bool transposed) {
   Operands* warp = shown + rank() / 32 * 32;
   const int g = lane() / 4, t = lane() % 4 * 2;
   require_aligned(row);
@@ -82,10 +82,10 @@ void load_matrices(unsigned* pairs, const void* row, bool transposed) {
   meet();
 }
 
-void multiply_matrices(float* c, const unsigned* a, const unsigned* b, bool brain) {
+void mma_m16n8k16(float* c, const unsigned* a, const unsigned* b, bool is_bfloat16) {
   Operands* warp = shown + rank() / 32 * 32;
-  for (int i = 0; i < 8; ++i) warp[lane()].a[i] = element(a, i, brain);
-  for (int i = 0; i < 4; ++i) warp[lane()].b[i] = element(b, i, brain);
+  for (int i = 0; i < 8; ++i) warp[lane()].a[i] = element(a, i, is_bfloat16);
+  for (int i = 0; i < 4; ++i) warp[lane()].b[i] = element(b, i, is_bfloat16);
   meet();
   for (int i = 0; i < 4; ++i) {
     const int row = lane() / 4 + i / 2 * 8, column = lane() % 4 * 2 + i % 2;

@@ -18,7 +18,7 @@ def test_every_kernel_begins_by_waiting():
         path.stem: re.search(r"^KERNEL[^{]*{\s*(.*)", path.read_text(), re.M)[1]
         for path in kernel_files().values()
     }
-    assert [name for name, line in first.items() if line != "await_turn();"] == ["gemv"]
+    assert [name for name, line in first.items() if line != "pdl_wait();"] == ["gemv"]
 
 
 @pytest.fixture

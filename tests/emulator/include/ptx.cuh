@@ -22,26 +22,26 @@ inline float min_nan(float a, float b) {
   return a != a || b != b ? __uint_as_float(0x7fffffff) : a < b || (a == b && __builtin_signbit(a)) ? a : b;
 }
 
-inline void let_next_start() {}
-inline void await_turn() {}
+inline void pdl_launch_dependents() {}
+inline void pdl_wait() {}
 
 inline void* dynamic_shared() { return emulator::dynamic_shared(); }
 
 inline float exp2_approx(float x) { return x < -126 ? 0 : exp2f(x); }
 
-inline void start_copy(void* shared, const void* global, bool real) {
-  emulator::start_copy(shared, real ? global : nullptr);
+inline void cp_async_16(void* shared, const void* global, bool valid) {
+  emulator::cp_async_16(shared, valid ? global : nullptr);
 }
-inline void commit_copies() { emulator::commit_copies(); }
+inline void cp_async_commit_group() { emulator::cp_async_commit_group(); }
 template <int PENDING>
-inline void await_copies() { emulator::await_copies(PENDING); }
+inline void cp_async_wait_group() { emulator::cp_async_wait_group(PENDING); }
 
 template <bool TRANSPOSED>
-inline void load_matrices(unsigned (&pairs)[4], const void* row) {
-  emulator::load_matrices(pairs, row, TRANSPOSED);
+inline void ldmatrix_x4(unsigned (&pairs)[4], const void* row) {
+  emulator::ldmatrix_x4(pairs, row, TRANSPOSED);
 }
 
 template <bool BFLOAT16>
-inline void multiply_matrices(float (&c)[4], const unsigned (&a)[4], const unsigned* b) {
-  emulator::multiply_matrices(c, a, b, BFLOAT16);
+inline void mma_m16n8k16(float (&c)[4], const unsigned (&a)[4], const unsigned* b) {
+  emulator::mma_m16n8k16(c, a, b, BFLOAT16);
 }

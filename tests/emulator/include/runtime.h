@@ -27,13 +27,13 @@ int lane();
 void* dynamic_shared();
 [[noreturn]] void fail(const char* format, ...) __attribute__((format(printf, 1, 2)));
 
-// See ptx.cuh. A null source stands for zeros, and `brain` for bfloat16 in place of float16.
-void start_copy(void* destination, const void* source);
-void commit_copies();
-void await_copies(int pending);
+// See ptx.cuh. A null source stands for zeros, and `is_bfloat16` for bfloat16 in place of float16.
+void cp_async_16(void* destination, const void* source);
+void cp_async_commit_group();
+void cp_async_wait_group(int pending);
 void forget_copies(int threads);
-void load_matrices(unsigned* pairs, const void* row, bool transposed);
-void multiply_matrices(float* c, const unsigned* a, const unsigned* b, bool brain);
+void ldmatrix_x4(unsigned* pairs, const void* row, bool transposed);
+void mma_m16n8k16(float* c, const unsigned* a, const unsigned* b, bool is_bfloat16);
 
 // Here, not inline, because the runtime is built once and optimised.
 float half_to_float(unsigned short bits);

@@ -1,5 +1,5 @@
 // All inline PTX lives here, behind small functions, so that the emulator can replace this one file.
-// The conversions stand in for cuda_fp16.h and cuda_bf16.h, which users then need not have.
+// The conversions replace cuda_fp16.h and cuda_bf16.h, which users then need not have.
 #pragma once
 
 __device__ inline float half_to_float(unsigned short bits) {
@@ -46,19 +46,19 @@ __device__ inline float min_nan(float a, float b) {
   return result;
 }
 
-// From Hopper on, a kernel may be launched while those before it on the stream still run, which hides the launch.
-// That happens once all of their blocks have come here.
-__device__ inline void let_next_start() {
+// Programmatic dependent launch (PDL), from Hopper on: the next kernel on the stream may start once all blocks of
+// this one have come here, which hides its launch latency.
+__device__ inline void pdl_launch_dependents() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
-// Waits until the kernels before this one are over. Every kernel calls it before it touches global memory.
-__device__ inline void await_turn() {
-  let_next_start();
+// Waits until the kernels before this one complete. Every kernel calls it before it touches global memory.
+__device__ inline void pdl_wait() {
+  pdl_launch_dependents();
 #if __CUDA_ARCH__ >= 900
-  // Compilers may move a load of read-only data above the wait, but not above a way out. This one is never taken.
+  // Compilers may move a load of read-only data above the wait, but not above an exit. This one is never taken.
   asm volatile(
       "griddepcontrol.wait;"
       "{ .reg .u32 count; .reg .pred none; mov.u32 count, %nsmid; setp.eq.u32 none, count, 0; @none exit; }"
@@ -79,25 +79,25 @@ __device__ inline float exp2_approx(float x) {
   return result;
 }
 
-// Starts to copy 16 aligned bytes, past the registers. Unless `real`, it reads nothing and writes zeros.
-__device__ inline void start_copy(void* shared, const void* global, bool real) {
+// Copies 16 aligned bytes asynchronously, bypassing registers. Unless `valid`, it reads nothing and writes zeros.
+__device__ inline void cp_async_16(void* shared, const void* global, bool valid) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
                :
-               : "r"(unsigned(__cvta_generic_to_shared(shared))), "l"(global), "r"(real ? 16 : 0)
+               : "r"(unsigned(__cvta_generic_to_shared(shared))), "l"(global), "r"(valid ? 16 : 0)
                : "memory");
 }
 
 // Makes a group of the copies that this thread has started since the last one.
-__device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+__device__ inline void cp_async_commit_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits for all of this thread's groups but the latest PENDING.
 template <int PENDING>
-__device__ inline void await_copies() { asm volatile("cp.async.wait_group %0;" : : "n"(PENDING) : "memory"); }
+__device__ inline void cp_async_wait_group() { asm volatile("cp.async.wait_group %0;" : : "n"(PENDING) : "memory"); }
 
-// A warp holds an 8 x 8 matrix of 16-bit elements in one register: lane 4 r + c has row r, columns 2 c and
-// 2 c + 1. This loads four from shared memory. Lane 8 m + r points at row r of matrix m.
+// A warp holds an 8 x 8 matrix of 16-bit elements as a fragment of one register: lane 4 r + c has row r, columns
+// 2 c and 2 c + 1. This loads four from shared memory. Lane 8 m + r points at row r of matrix m.
 template <bool TRANSPOSED>
-__device__ inline void load_matrices(unsigned (&pairs)[4], const void* row) {
+__device__ inline void ldmatrix_x4(unsigned (&pairs)[4], const void* row) {
 #define LDMATRIX(modifier)                                                                     \
   asm volatile("ldmatrix.sync.aligned.m8n8.x4" modifier ".shared.b16 {%0, %1, %2, %3}, [%4];" \
                : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])                \
@@ -108,10 +108,10 @@ __device__ inline void load_matrices(unsigned (&pairs)[4], const void* row) {
 #undef LDMATRIX
 }
 
-// c += a b.T on tensor cores, in such matrices. a is 16 x 16: top left, bottom left, top right, bottom right.
+// c += a b.T on tensor cores, in such fragments. a is 16 x 16: top left, bottom left, top right, bottom right.
 // b is 8 x 16: left, right. c is 16 x 8: a lane has two floats of the top, then two of the bottom.
 template <bool BFLOAT16>
-__device__ inline void multiply_matrices(float (&c)[4], const unsigned (&a)[4], const unsigned* b) {
+__device__ inline void mma_m16n8k16(float (&c)[4], const unsigned (&a)[4], const unsigned* b) {
 #define MMA(type)                                                             \
   asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 " \
                "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \

@@ -3,7 +3,7 @@
 #include "common.cuh"
 
 KERNEL(THREADS) distance(const T* a, const T* b, double* sums, Index count) {
-  await_turn();
+  pdl_wait();
   double apart = 0, size = 0;
   for (Index n = thread_index(); n < count; n += Index(gridDim.x) * THREADS) {
     const double x = double(widen(a[n])), y = double(widen(b[n]));

@@ -2,7 +2,7 @@
 #include "common.cuh"
 
 KERNEL(THREADS) noise(T* data, Index count, Index seed, float scale) {
-  await_turn();
+  pdl_wait();
   const Index n = thread_index();
   if (n >= count) return;
   unsigned bits = unsigned(n) * 0x9e3779b1u + unsigned(seed) * 0x632be5abu;

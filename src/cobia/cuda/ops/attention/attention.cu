@@ -7,7 +7,7 @@
 constexpr int KEYS = OTHERS;
 
 KERNEL(THREADS) attention(const Operands operands, const Params p, const Real scale) {
-  await_turn();
+  pdl_wait();
   __shared__ Panels panels;
   const Block<ROWS, PANELS * PANEL, KEYS> block(operands, p);
   const int member = threadIdx.x % TEAM, row = threadIdx.x / TEAM * OWN;

@@ -9,7 +9,7 @@ using Sums = Real[OWN][PANELS][2];
 
 KERNEL(THREADS) attention_backward(const Operands operands, const Gradients gradients, const Params p,
                                    const GradientStrides g, const Real scale) {
-  await_turn();
+  pdl_wait();
   __shared__ Panels panels;
   __shared__ Row rows[DESCRIBED];
   const Pass<ROWS> pass(operands, gradients, p, g);

@@ -22,7 +22,7 @@ INLINE void start_rows(T (&tile)[COUNT][PITCH], Rows row_at, const T* anywhere) 
     if (i + THREADS > COUNT * PIECES && row >= COUNT) break;
     const T* source = row_at(int(row));
     const bool real = source && (8 * PIECES == COLUMNS || column < COLUMNS);
-    start_copy(&tile[row][column], real ? source + column : anywhere, real);
+    cp_async_16(&tile[row][column], real ? source + column : anywhere, real);
   }
 }
 
@@ -50,7 +50,7 @@ INLINE void take_dots(float (&dots)[OTHERS / 8][4], const T (*own)[PITCH], const
 #pragma unroll
   for (int column = 0; column < COLUMNS; column += 16) {
     unsigned left[4];
-    load_matrices<false>(left, &own[first + lane % 16][column + lane / 16 * 8]);
+    ldmatrix_x4<false>(left, &own[first + lane % 16][column + lane / 16 * 8]);
     add_dots(dots, left, others, column);
   }
 }
@@ -67,7 +67,7 @@ INLINE void emit(T* row, int first, const float (&sums)[N][4], int r, float fact
 
 KERNEL(THREADS) attention_backward_mma(const Operands operands, const Gradients gradients, const Params p,
                                        const GradientStrides g, const float scale) {
-  await_turn();
+  pdl_wait();
   Shared& shared = *static_cast<Shared*>(dynamic_shared());
   const Pass<OWNED> pass(operands, gradients, p, g);
   const Span others = pass.others();
@@ -79,7 +79,7 @@ KERNEL(THREADS) attention_backward_mma(const Operands operands, const Gradients 
     shared.own.start(pass, BY_KEYS, pass.first_own);
     shared.others[0].start(pass, !BY_KEYS, others.first);
   }
-  commit_copies();
+  cp_async_commit_group();
 
   const bool describes = BY_KEYS && threadIdx.x < OTHERS;
   const auto describe_other = [&](Index first) {
@@ -99,10 +99,10 @@ KERNEL(THREADS) attention_backward_mma(const Operands operands, const Gradients 
   float deep_sums[DEEP / 8][4] = {}, wide_sums[WIDE / 8][4] = {};
   int stage = 0;
   for (Index first = others.first; first < others.end; first += OTHERS, stage ^= 1) {
-    await_copies<0>();
+    cp_async_wait_group<0>();
     __syncthreads();  // This tile is here, and no warp still reads the last.
     if (first + OTHERS < others.end) shared.others[stage ^ 1].start(pass, !BY_KEYS, first + OTHERS);
-    commit_copies();
+    cp_async_commit_group();
     Row next;  // It is stored after the products, which hide the wait for it.
     if (describes) next = describe_other(first + OTHERS);
 

@@ -11,7 +11,7 @@ struct Params {
 
 KERNEL(THREADS)
 attention_combine(const Real* __restrict__ parts, T* __restrict__ out, Real* statistics, const Params p) {
-  await_turn();
+  pdl_wait();
   const int members = 1 << p.team_bits, member = threadIdx.x & (members - 1);
   const Index team = thread_index() >> p.team_bits;
   Index row = min(team, p.teams - 1);

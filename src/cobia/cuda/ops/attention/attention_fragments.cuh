@@ -19,9 +19,9 @@ INLINE void add_dots(float (&dots)[N][4], const unsigned (&left)[4], const T (*t
 #pragma unroll
   for (int j = 0; j < N / 2; ++j) {
     unsigned right[4];
-    load_matrices<false>(right, &tile[16 * j + lane / 16 * 8 + lane % 8][column + (lane & 8)]);
-    multiply_matrices<BFLOAT16>(dots[2 * j], left, right);
-    multiply_matrices<BFLOAT16>(dots[2 * j + 1], left, right + 2);
+    ldmatrix_x4<false>(right, &tile[16 * j + lane / 16 * 8 + lane % 8][column + (lane & 8)]);
+    mma_m16n8k16<BFLOAT16>(dots[2 * j], left, right);
+    mma_m16n8k16<BFLOAT16>(dots[2 * j + 1], left, right + 2);
   }
 }
 
@@ -37,9 +37,9 @@ INLINE void add_weighted(float (&sums)[M][4], const float (&weights)[N][4], cons
 #pragma unroll
     for (int c = 0; c < M / 2; ++c) {
       unsigned right[4];
-      load_matrices<true>(right, &tile[16 * j + lane % 16][column + 16 * c + lane / 16 * 8]);
-      multiply_matrices<BFLOAT16>(sums[2 * c], left, right);
-      multiply_matrices<BFLOAT16>(sums[2 * c + 1], left, right + 2);
+      ldmatrix_x4<true>(right, &tile[16 * j + lane % 16][column + 16 * c + lane / 16 * 8]);
+      mma_m16n8k16<BFLOAT16>(sums[2 * c], left, right);
+      mma_m16n8k16<BFLOAT16>(sums[2 * c + 1], left, right + 2);
     }
   }
 }

@@ -33,7 +33,7 @@ INLINE void start_rows(T (&tile)[KEYS][PITCH], const T* source, Index stride, In
 #pragma unroll
   for (int i = 0; i < KEYS; i += STEP, source += int64(STEP) * stride) {
     if (i + STEP > KEYS && first + i >= KEYS) break;
-    start_copy(&tile[first + i][column], source, first + i < count && !is_padding);
+    cp_async_16(&tile[first + i][column], source, first + i < count && !is_padding);
   }
 }
 
@@ -124,7 +124,7 @@ struct Warp {
 };
 
 KERNEL(THREADS) attention_mma(const Operands operands, const Params p, const float scale) {
-  await_turn();
+  pdl_wait();
   const Block<ROWS, WIDTH, KEYS> block(operands, p);
   Warp warp(block);
   const Span keys = block.keys();
@@ -135,7 +135,7 @@ KERNEL(THREADS) attention_mma(const Operands operands, const Params p, const flo
       start_rows<DEPTH>(ring[stage].keys, block.k + first * p.k.row, p.k.row, keys.end - first);
       start_rows<WIDTH>(ring[stage].values, block.v + first * p.v.row, p.v.row, keys.end - first);
     }
-    commit_copies();
+    cp_async_commit_group();
   };
 #pragma unroll
   for (int stage = 0; stage < STAGES - 1; ++stage) start_tile(stage, keys.first + stage * KEYS);
@@ -143,7 +143,7 @@ KERNEL(THREADS) attention_mma(const Operands operands, const Params p, const flo
   const int at = threadIdx.x / 32 % KEY_WARPS * WARP_KEYS;
   int stage = 0, spare = STAGES - 1;
   for (Index first = keys.first; first < keys.end; first += KEYS) {
-    await_copies<STAGES - 2>();
+    cp_async_wait_group<STAGES - 2>();
     __syncthreads();  // This tile is here, and no warp still reads the last.
     start_tile(spare, first + (STAGES - 1) * KEYS);
     warp.attend(ring[stage], at, first + at, scale);

@@ -85,7 +85,7 @@ INLINE Pack<S, WIDTH> walk(const Arrays& a, const Params& p, Index sample, Index
 }
 
 KERNEL(THREADS, 4) channel_parts(const Arrays a, const Params p) {
-  await_turn();
+  pdl_wait();
   __shared__ State matrix[THREADS * WIDTH];
   const auto block = unravel(Index(gridDim.x - 1 - blockIdx.x), p.grid);
   const Index sample = block[0], part = block[1], parts = p.grid[1].value;

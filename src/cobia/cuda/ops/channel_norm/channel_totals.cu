@@ -112,7 +112,7 @@ INLINE void total_channels(const Arrays& a, const Params& p) {
 }
 
 KERNEL(THREADS) channel_totals(const Arrays a, const Params p) {
-  await_turn();
+  pdl_wait();
   if (blockIdx.x < p.group_blocks) total_groups<State>(a, p);
   else total_channels<State>(a, p);
 }

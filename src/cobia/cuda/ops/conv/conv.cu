@@ -41,7 +41,7 @@ struct Product {
 };
 
 KERNEL(THREADS) conv(const T* image, const T* filter, const Operands epilogue, const Params p) {
-  await_turn();
+  pdl_wait();
   const auto tile = unravel(Index(blockIdx.x), p.tiles);
   const Product product{image, filter, epilogue, p, tile[0], p.rows, p.columns};
   multiply_tile<Wide<T>>(product, tile[1] * TILE, tile[2] * TILE, 0, p.depth);

@@ -44,7 +44,7 @@ struct Product {
 };
 
 KERNEL(THREADS) conv_filter(const T* x, const T* y, Out* w, const Params p) {
-  await_turn();
+  pdl_wait();
   const auto tile = unravel(Index(blockIdx.x), p.tiles);
   const Index part = blockIdx.y, begin = part * p.share;
   const Product product{x, y, w + part * p.part_stride, p, tile[0], p.rows, p.columns};

@@ -14,7 +14,7 @@ struct Params {
 };
 
 KERNEL(THREADS) conv_narrow(const T* image, const T* filter, const Operands epilogue, const Params p) {
-  await_turn();
+  pdl_wait();
   const int member = threadIdx.x % TEAM;
   const Index first = (Index(blockIdx.x) * (THREADS / TEAM) + Index(threadIdx.x / TEAM)) * PIXELS;
   Patches::Part patches[PIXELS];

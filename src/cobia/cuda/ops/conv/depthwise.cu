@@ -15,7 +15,7 @@ INLINE Acc weight(const T* w, const Params& p, Index channel, int tap) {
 }
 
 KERNEL(THREADS) depthwise(const T* __restrict__ x, const T* __restrict__ w, const Operands epilogue, const Params p) {
-  await_turn();
+  pdl_wait();
   const Stencil& s = p.stencil;
   const Seat seat(s, blockIdx.x);
 

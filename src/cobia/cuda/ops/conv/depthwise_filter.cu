@@ -12,7 +12,7 @@ struct Params {
 };
 
 KERNEL(THREADS) depthwise_filter(const T* __restrict__ x, const T* __restrict__ y, Acc* __restrict__ parts, const Params p) {
-  await_turn();
+  pdl_wait();
   const Stencil& s = p.stencil;
   Index block = blockIdx.x;  // Bands vary fastest, so that those which read the same memory run together.
   const Index band_h = p.bands[H].peel(block) * SIZE[H], band_d = p.bands[D].peel(block) * SIZE[D];

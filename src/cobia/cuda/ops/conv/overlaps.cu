@@ -28,7 +28,7 @@ INLINE void gather(const T* source, const Pack<Index, SITE_RANK>& at, const Para
 }
 
 KERNEL(THREADS) overlaps(const T* __restrict__ patches, const Operands epilogue, const Params p) {
-  await_turn();
+  pdl_wait();
   if (thread_index() >= p.threads) return;
   auto at = unravel(thread_index(), p.sizes);
   at[1 + RANK] *= VEC;

@@ -13,7 +13,7 @@ struct Params {
 };
 
 KERNEL(THREADS) patches(const T* __restrict__ x, T* __restrict__ y, const Params p) {
-  await_turn();
+  pdl_wait();
   const Index run = thread_index();
   if (run >= p.runs) return;
   const auto pixel = unravel(run / (DEPTH / VEC), p.outputs);

@@ -2,7 +2,7 @@
 #include "generate.cuh"
 
 KERNEL(THREADS) arange(T* out, Exact start, Exact step, const Layout layout) {
-  await_turn();
+  pdl_wait();
   const Index first = thread_index() * VEC;
   Pack<Wide<T>, VEC> values;
 #pragma unroll

@@ -16,7 +16,7 @@ struct Params {
 };
 
 KERNEL(THREADS) dropout(const T* x, const uint64* state, T* out, const Params p) {
-  await_turn();
+  pdl_wait();
   if (thread_index() >= p.threads) return;
   const auto at = unravel(thread_index(), p.sizes);
   const Index row = dot(at, p.number_strides);

@@ -31,7 +31,7 @@ INLINE void make_pair(Bits first, Bits second, Real* pair) {
 }
 
 KERNEL(THREADS) random(const uint64* state, T* out, const Layout layout) {
-  await_turn();
+  pdl_wait();
   constexpr int WIDTH = is_same<T, double> ? 2 : 4;  // The numbers that one counter gives.
   const Index first = thread_index() * VEC;
   if (first >= layout.count) return;

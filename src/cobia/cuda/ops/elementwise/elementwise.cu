@@ -93,7 +93,7 @@ struct Runs {
 };
 
 KERNEL(THREADS) elementwise(const Operands operands, const Params p) {
-  await_turn();
+  pdl_wait();
   const Index whole = p.count / VEC * VEC;
   const Index first = (Index(blockIdx.x) * THREADS * (STACK < 0 ? RUNS : 1) + Index(threadIdx.x)) * VEC;
   if (first < whole) program(Runs<VEC, RUNS>{operands, p, first, whole - VEC});

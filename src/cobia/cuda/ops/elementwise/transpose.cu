@@ -71,7 +71,7 @@ struct Tile {
 };
 
 KERNEL(THREADS) transpose(const Operands operands, const Params p) {
-  await_turn();
+  pdl_wait();
   auto corner = unravel(Index(blockIdx.x), p.tiles);
   corner[ROW] *= TILE;
   corner[COLUMN] *= TILE;

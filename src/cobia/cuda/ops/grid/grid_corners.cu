@@ -4,7 +4,7 @@
 #include "grid.cuh"
 
 KERNEL(THREADS) grid_corners(const Coordinate* grid, long long* pixels, Real* weights, const Params p) {
-  await_turn();
+  pdl_wait();
   if (thread_index() >= p.threads) return;
   const Corners corners(grid, unravel(thread_index(), p.points), p);
 #pragma unroll

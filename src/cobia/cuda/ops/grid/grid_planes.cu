@@ -6,7 +6,7 @@ constexpr int AHEAD = TAPS == 4 ? 1 : 4;  // Points whose coordinates a thread l
 
 KERNEL(THREADS, 1024 / THREADS)
 grid_planes(const T* __restrict__ x, const Coordinate* __restrict__ grid, T* __restrict__ y, const Params p) {
-  await_turn();
+  pdl_wait();
   Index pixels = 1, points = 1;
 #pragma unroll
   for (int d = 0; d < RANK; ++d) pixels *= p.image[d], points *= p.points[1 + d].value;

@@ -5,7 +5,7 @@
 
 KERNEL(THREADS, 1)
 grid_sample(const T* __restrict__ x, const Coordinate* __restrict__ grid, T* __restrict__ y, const Params p) {
-  await_turn();
+  pdl_wait();
   constexpr int STEP = TEAM * VEC;
   if (thread_index() >= p.threads) return;
   const Point point = unravel(thread_index() / TEAM, p.points);

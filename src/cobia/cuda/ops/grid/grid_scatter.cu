@@ -5,7 +5,7 @@
 
 KERNEL(THREADS)
 grid_scatter(const T* __restrict__ dy, const Coordinate* __restrict__ grid, Real* dx, const Params p) {
-  await_turn();
+  pdl_wait();
   if (thread_index() >= p.threads) return;
   // Even a lone thread gains from atomics, since it need not wait for the old value.
   const auto scatter = [&](const Corners& corners, Index c, Real cotangent) {

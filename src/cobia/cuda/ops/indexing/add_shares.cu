@@ -25,7 +25,7 @@ INLINE void add_atomically(Sum* target, Wide<T> value) {
 KERNEL(THREADS)
 add_shares(const IndexArrays arrays, const T* values, const Share* sorted, Out* out, const Shares shares,
            const Rows rows) {
-  await_turn();
+  pdl_wait();
   Index n = thread_index();
   const auto column = unravel(rows.runs.peel(n) * VEC, rows.sizes);
   if (n >= shares.count) return;

@@ -34,7 +34,7 @@ struct Picked {
 
 KERNEL(THREADS)
 indexed(const IndexArrays arrays, const Operands operands, const Lookup lookup, const Index count) {
-  await_turn();
+  pdl_wait();
   const Index first = (Index(blockIdx.x) * THREADS * RUNS + Index(threadIdx.x)) * VEC;
   if (first >= count) return;
   Picked site{operands};

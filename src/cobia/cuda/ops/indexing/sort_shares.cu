@@ -43,7 +43,7 @@ INLINE void merge(const Share* in, Share* out, Index count, Index length) {
 
 KERNEL(THREADS)
 sort_shares(const IndexArrays arrays, const Share* in, Share* out, const Shares shares, const Index length) {
-  await_turn();
+  pdl_wait();
   if constexpr (WAYS == 0) sort_block(arrays, out, shares);
   else merge<WAYS ? WAYS : 1>(in, out, shares.count, length);
 }

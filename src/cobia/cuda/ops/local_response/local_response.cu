@@ -96,7 +96,7 @@ INLINE Pack<Acc, RUN> compute(const Params& p, const Pack<Index, RANK>& at) {
 }
 
 KERNEL(THREADS) local_response(const Params p) {
-  await_turn();
+  pdl_wait();
   if (thread_index() >= p.count) return;
   const auto at = unravel(thread_index(), p.sizes);
   const auto results = compute<GRADIENT>(p, at);

@@ -108,7 +108,7 @@ INLINE long long start_of_target(const Length* lengths, const Params& p) {
 KERNEL(THREADS)
 ctc(const T* x, const Label* targets, const Frames* all_frames, const Length* all_lengths, Real* losses,
     Scaled* likelihoods, Scaled* alpha, Scaled* beta, Entry* index, const Params p) {
-  await_turn();
+  pdl_wait();
   const Index n = blockIdx.x;
   const long long frames = all_frames[n * p.frames_stride], length = all_lengths[n * p.length_stride];
   const long long start = PADDED ? 0 : start_of_target(all_lengths, p);

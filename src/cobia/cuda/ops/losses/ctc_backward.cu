@@ -39,7 +39,7 @@ INLINE void sweep(const T* x, T* out, const Params& p, Function function) {
 KERNEL(THREADS)
 ctc_backward(const T* x, const Real* cotangent, const Scaled* likelihoods, const Scaled* alpha,
              const Scaled* beta, const Entry* index, T* out, const Params p) {
-  await_turn();
+  pdl_wait();
   const int lane = threadIdx.x % 32;
   Index t = Index(blockIdx.x) * (THREADS / 32) + threadIdx.x / 32;
   if (t >= p.rows) return;

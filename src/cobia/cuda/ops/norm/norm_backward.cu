@@ -39,7 +39,7 @@ INLINE void write_part(const Params& p, const Pack<Acc, VEC> (&sums)[SLOTS]) {
 }
 
 KERNEL(THREADS, BLOCKS) norm_backward(const Params p) {
-  await_turn();
+  pdl_wait();
   const Index stride = Index(gridDim.x) * TEAMS;
   const Share<WEIGHT, Parameter> weight(Row(p, 0), 1);
   const Acc per_element = 1 / Row(p, 0).length();

@@ -3,7 +3,7 @@
 #include "rows.cuh"
 
 KERNEL(THREADS) norm_parameters(const Params p) {
-  await_turn();
+  pdl_wait();
   const Index column = thread_index();
   if (column >= p.runs) return;
   double d_weight = 0, d_bias = 0;  // The sums are long, and the kernel is bound by latency.

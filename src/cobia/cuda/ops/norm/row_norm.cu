@@ -9,7 +9,7 @@
 constexpr bool EARLY = HELD == 1 || HELD == 2;
 
 KERNEL(THREADS) row_norm(const Params p) {
-  await_turn();
+  pdl_wait();
   const Row row(p, first_row());
   const Share<X> input(row, Shelf{0});
   const Share<ADDEND> addend(row, Shelf{1});

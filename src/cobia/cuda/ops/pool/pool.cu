@@ -13,7 +13,7 @@ struct Results {
 };
 
 KERNEL(THREADS) pool(const T* __restrict__ x, const Results results, const Params p) {
-  await_turn();
+  pdl_wait();
   using Acc = Wide<T>;
   if (thread_index() >= p.threads) return;
   const auto at = locate(thread_index(), p.sizes);

@@ -49,7 +49,7 @@ INLINE void gather(const Params& p, const At& input, At output, Span* spans, Pac
 }
 
 KERNEL(THREADS) pool_backward(const Params p) {
-  await_turn();
+  pdl_wait();
   if (thread_index() >= p.threads) return;
   const At at = locate(thread_index(), p.sizes);
   Span spans[RANK];

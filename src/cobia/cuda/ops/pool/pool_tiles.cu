@@ -28,7 +28,7 @@ INLINE int first_tap_inside(const Stencil& s, const Tile& tile, const int (&resu
 }
 
 KERNEL(THREADS) pool_tiles(const Params p) {
-  await_turn();
+  pdl_wait();
   const Stencil& s = p.stencil;
   const Seat seat(s, blockIdx.x);
   if (seat.tile >= s.tiles || seat.channel >= s.channels) return;

@@ -28,8 +28,8 @@ KERNEL(THREADS, 512 / THREADS) gemv(const T* __restrict__ a, const T* __restrict
     return b + min(first + n, p.columns - 1) * p.b_stride + min(run, p.runs - 1) * VEC;
   };
 
-  let_next_start();
-  if (!p.b_is_read_only || member >= p.runs) await_turn();
+  pdl_launch_dependents();
+  if (!p.b_is_read_only || member >= p.runs) pdl_wait();
 
   Acc sums[ROWS][COLUMNS] = {};
   for (Index start = member; start < p.runs; start += AHEAD * TEAM) {
@@ -39,7 +39,7 @@ KERNEL(THREADS, 512 / THREADS) gemv(const T* __restrict__ a, const T* __restrict
 #pragma unroll
       for (int n = 0; n < COLUMNS; ++n) weights[step][n] = fetch<VEC>(weight(n, start + step * TEAM));
     }
-    if (start == member) await_turn();
+    if (start == member) pdl_wait();
     Vector<T, VEC> rows[AHEAD][ROWS];
 #pragma unroll
     for (int step = 0; step < AHEAD; ++step) {

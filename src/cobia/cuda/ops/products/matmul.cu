@@ -35,7 +35,7 @@ struct Matrices {
 };
 
 KERNEL(THREADS) matmul(const T* a, const T* b, const Operands epilogue, const Params p) {
-  await_turn();
+  pdl_wait();
   auto batch = unravel(Index(blockIdx.x), p.tiles);
   const Index m0 = batch[M] * TILE, n0 = batch[N] * TILE;
   batch[M] = batch[N] = 0;

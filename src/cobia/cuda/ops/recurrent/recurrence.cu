@@ -7,7 +7,7 @@ KERNEL(THREADS)
 recurrence(const T* gates, const T* weight_hh, const T* bias_hh, const T* weight_hr, const T* h0, const T* c0,
            const int64* lengths, T* y, T* hn, Acc* cn, T* unprojected, T* before, Acc* kept, int64 only,
            const Params p) {
-  await_turn();
+  pdl_wait();
   const Team team(lengths, p);
   const Sequence& own = team.own;
 

@@ -6,7 +6,7 @@ KERNEL(THREADS)
 recurrence_backward(const T* d_y, const T* d_hn, const Acc* d_cn, const T* weight_hh, const T* weight_hr,
                     const Acc* kept, const T* before, const int64* lengths, T* d_gates, T* d_recurrent,
                     T* d_h, Acc* d_h0, Acc* d_c0, int64 only, const Params p) {
-  await_turn();
+  pdl_wait();
   const Team team(lengths, p);
   const Sequence& own = team.own;
 

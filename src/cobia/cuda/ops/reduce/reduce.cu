@@ -41,7 +41,7 @@ INLINE void absorb(Pack<State, RESULTS>& states, const Run& run, Index number) {
 
 KERNEL(THREADS, 1024 / THREADS)
 reduce(const void* __restrict__ x, void* __restrict__ y, const double divisor, const Params p) {
-  await_turn();
+  pdl_wait();
   // Whichever of the two walks through memory is the one that varies within a warp.
   const int members = 1 << p.team_bits, teams = THREADS >> p.team_bits;
   const int member = INNER ? threadIdx.x % members : threadIdx.x / teams;

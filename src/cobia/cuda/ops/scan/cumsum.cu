@@ -60,7 +60,7 @@ INLINE Scanned<N> scan(Pack<Acc, N> values) {
 }
 
 KERNEL(THREADS) cumsum(const T* __restrict__ x, Out* __restrict__ y, Acc* totals, const Params p) {
-  await_turn();
+  pdl_wait();
   const int member = threadIdx.x % TEAM, part = blockIdx.y;
   const Index row = Index(blockIdx.x) * (THREADS / TEAM) + Index(threadIdx.x / TEAM);
   if (row >= p.rows) return;

@@ -11,7 +11,7 @@ struct Params {
 
 KERNEL(THREADS)
 draw(const T* weights, const double* sums, const double* uniform, int64* out, const Params p) {
-  await_turn();
+  pdl_wait();
   Index row = thread_index();
   if (row >= p.count) return;
   const Index sample = p.samples.peel(row), last = p.length - 1;

@@ -11,7 +11,7 @@ struct Params {
 };
 
 KERNEL(THREADS) topk_merge(const Rows rows, const Params p) {
-  await_turn();
+  pdl_wait();
   Index row = thread_index();
   const Index slot = p.from.room.peel(row), list = p.from.count.peel(row), group = p.group.divide(list);
   if (row >= rows.count || slot >= p.from.size(rows, list)) return;

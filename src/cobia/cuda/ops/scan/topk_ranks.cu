@@ -2,7 +2,7 @@
 #include "topk.cuh"
 
 KERNEL(THREADS) topk_ranks(const Rows rows, const Divisor length) {
-  await_turn();
+  pdl_wait();
   Index number = thread_index();
   const Index index = length.peel(number);
   if (number >= rows.count) return;

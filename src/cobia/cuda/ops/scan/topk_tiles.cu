@@ -25,7 +25,7 @@ INLINE void sort(Entry* entries, int count) {
 }
 
 KERNEL(THREADS) topk_tiles(const Rows rows, const Lists to) {
-  await_turn();
+  pdl_wait();
   __shared__ Entry entries[TILE];
   __shared__ int survivors;
   Index number = blockIdx.x;

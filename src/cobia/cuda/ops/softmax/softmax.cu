@@ -35,7 +35,7 @@ INLINE Spread spread_of(const Row& row, const Share<0>& x) {
 }
 
 KERNEL(THREADS) softmax(const Params p) {
-  await_turn();
+  pdl_wait();
   const Row row(p, first_row());
   if constexpr (ARRAYS == 2) {
     const Share<0> x(row, Shelf{0});
