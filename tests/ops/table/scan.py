@@ -21,7 +21,7 @@ def rising(rng, shape, dtype):
 
 
 def every_256th(rng, shape, dtype):
-    """The best all fall to a few threads, which is the worst case for sifting."""
+    """The best all fall to a few threads, which is the worst case for the prefilter."""
     return rng.random(shape) - np.arange(shape[-1]) % 256
 
 
@@ -60,7 +60,7 @@ RECORDS = [
             call(array(70, 3, 2, fill=tied), 70, 0, False),
             call(array(2, 300, fill=SPECIAL), 300).only_in(cb.float32, cb.float64),
             call(array(2, 300, fill=SPECIAL), 300, largest=False).only_in(cb.float32),
-            # Sifted.
+            # Prefiltered.
             call(array(2, 8195), 50).also_in(cb.bfloat16, cb.int64),
             call(array(4100, fill=rising), 128),
             call(array(4100, fill=every_256th), 128),

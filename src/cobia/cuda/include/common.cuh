@@ -126,7 +126,7 @@ INLINE void store(T* destination, const Pack<Wide<T>, N>& pack) { store<N>(desti
 // those of two threads never mix.
 using BadIndex = Vector<long long, 2>;
 
-// How a run of elements lies in an array.
+// How a run lies in an array. A run is the consecutive elements that a thread takes in one vectorized access.
 enum Access {
   FLAT,        // Dense and aligned, in the order of the coordinates.
   VECTOR,      // Side by side and aligned.
@@ -136,7 +136,8 @@ enum Access {
   TRANSPOSED,  // Far apart, but side by side along the coordinate before the last.
 };
 
-// A size known only at run time. Dividing by it costs a multiplication and a shift, not 20 instructions.
+// Granlund-Montgomery division by a size known only at run time, like CUTLASS's FastDivmod: a multiplication and a
+// shift, not 20 instructions.
 struct Divisor {
   Index value, multiplier, shift;
 
@@ -145,7 +146,7 @@ struct Divisor {
     else return (__umulhi(unsigned(n), unsigned(multiplier)) + unsigned(n)) >> shift;
   }
   // Returns the remainder, and leaves the quotient in `n`.
-  INLINE Index peel(Index& n) const {
+  INLINE Index divmod(Index& n) const {
     const Index quotient = divide(n), remainder = n - quotient * value;
     n = quotient;
     return remainder;
@@ -157,7 +158,7 @@ template <int RANK>
 INLINE Pack<Index, RANK> unravel(Index n, const Divisor (&sizes)[RANK]) {
   Pack<Index, RANK> at;
 #pragma unroll
-  for (int d = RANK - 1; d > 0; --d) at[d] = sizes[d].peel(n);
+  for (int d = RANK - 1; d > 0; --d) at[d] = sizes[d].divmod(n);
   at[0] = n;
   return at;
 }

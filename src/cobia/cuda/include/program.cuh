@@ -1,12 +1,12 @@
 // What a generated program runs on. The prelude defines
 //
-//   template <class Site> void program(const Site& site);
+//   template <class Accessor> void program(const Accessor& accessor);
 //
-// which asks its site for Site::WIDTH elements of each input, computes, and hands the results back.
-// Each kernel brings the site that knows where those elements are.
+// which asks its accessor for Accessor::WIDTH elements of each input, computes, and hands the results back.
+// Each kernel supplies the accessor that knows where those elements are.
 //
 // OPERANDS, NUMBERS: how many arrays and run-time numbers the program has, the latter at least 1.
-// SITE_RANK: how many coordinates an element has.
+// COORD_RANK: how many coordinates an element has.
 // ACCESS[OPERANDS]: how a run of elements along the last coordinate lies in each array.
 #pragma once
 #include "scalar.cuh"
@@ -23,44 +23,44 @@ union Number {
 struct Operands {
   void* data[OPERANDS];
   Number numbers[NUMBERS];
-  Index strides[OPERANDS][SITE_RANK];
+  Index strides[OPERANDS][COORD_RANK];
 
   // A run of N elements of operand I, starting at the given coordinates.
   template <int I, class T, int N>
-  INLINE void read(const Pack<Index, SITE_RANK>& at, Wide<T>* values) const {
+  INLINE void read(const Pack<Index, COORD_RANK>& at, Wide<T>* values) const {
     const T* source = static_cast<const T*>(data[I]) + dot(at, strides[I]);
     if constexpr (ACCESS[I] == FLAT || ACCESS[I] == VECTOR) {
       const auto vector = fetch<N>(source);
 #pragma unroll
       for (int i = 0; i < N; ++i) values[i] = vector.get(i);
     } else {
-      const Index step = ACCESS[I] == SPLAT ? 0 : strides[I][SITE_RANK - 1];
+      const Index step = ACCESS[I] == SPLAT ? 0 : strides[I][COORD_RANK - 1];
 #pragma unroll
       for (int i = 0; i < N; ++i) values[i] = widen(source[i * step]);
     }
   }
 
   template <int I, class T, int N>
-  INLINE void write(const Pack<Index, SITE_RANK>& at, const Wide<T>* values) const {
+  INLINE void write(const Pack<Index, COORD_RANK>& at, const Wide<T>* values) const {
     T* destination = static_cast<T*>(data[I]) + dot(at, strides[I]);
     if constexpr (ACCESS[I] == FLAT || ACCESS[I] == VECTOR) {
       store<N>(destination, values);
     } else {
 #pragma unroll
-      for (int i = 0; i < N; ++i) destination[i * strides[I][SITE_RANK - 1]] = narrow<T>(values[i]);
+      for (int i = 0; i < N; ++i) destination[i * strides[I][COORD_RANK - 1]] = narrow<T>(values[i]);
     }
   }
 };
 
-template <class Site>
-INLINE void program(const Site& site);
+template <class Accessor>
+INLINE void program(const Accessor& accessor);
 
-// The site of an epilogue: a run of results that a kernel has just computed.
+// The accessor of a fused epilogue: a run of results that a kernel has just computed.
 template <class Acc, int N>
-struct Finished {
+struct EpilogueAccessor {
   static constexpr int WIDTH = N;
   const Operands& operands;
-  Pack<Index, SITE_RANK> at;
+  Pack<Index, COORD_RANK> at;
   Pack<Acc, N> result;
 
   template <int I, class T>
@@ -75,6 +75,6 @@ struct Finished {
 
 // Apply the epilogue to a run of results, and store them.
 template <class Acc, int N>
-INLINE void finish(const Operands& operands, const Pack<Index, SITE_RANK>& at, const Pack<Acc, N>& result) {
-  program(Finished<Acc, N>{operands, at, result});
+INLINE void apply_epilogue(const Operands& operands, const Pack<Index, COORD_RANK>& at, const Pack<Acc, N>& result) {
+  program(EpilogueAccessor<Acc, N>{operands, at, result});
 }

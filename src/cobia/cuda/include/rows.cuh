@@ -1,9 +1,9 @@
-// Work on whole rows, each shared by a team of threads.
+// Row-wise reductions: a team of threads takes each row, and all-reduces by warp shuffles and shared memory.
 //
 // T: the dtype. ARRAYS: how many operands there are. OUTER: dimensions besides the row's.
 // TEAM: threads a row. VEC: elements in a run, which is one load.
-// HELD: runs a thread, which stay in registers; 0 if rows are too wide for that, and are read at each pass.
-// SHELVED: so many runs of a wider row stay in shared memory after the first pass.
+// REG_RUNS: runs a thread, which stay in registers; 0 if rows are too wide, and are reread at each pass.
+// SMEM_RUNS: so many runs of a wider row are cached in shared memory after the first pass.
 // FULL: whether a row is exactly that many runs for each thread.
 // ALONG: whether a warp lies along a row; if not, it lies across neighbouring rows.
 #pragma once
@@ -28,8 +28,8 @@ struct At {
   bool first;  // Whether this is the first pass over the row.
 };
 
-// A place in shared memory for SHELVED runs.
-struct Shelf {
+// Which of the shared-memory caches, of SMEM_RUNS runs each, an operand uses.
+struct SmemCache {
   int number;
 };
 
@@ -47,7 +47,7 @@ INLINE Pack<Acc, VEC> run_of(At at, Term term) {
 
 class Row {
  public:
-  // A team beyond the last row works on that row again, since it must meet the barriers, and writes nothing.
+  // A team beyond the last row works on that row again, since it must reach the barriers, and writes nothing.
   const Params* p;
   bool exists;
 
@@ -64,15 +64,15 @@ class Row {
   // A pass: calls visit(at) at the start of each of the thread's runs.
   template <class Visit>
   INLINE void for_each_run(Visit visit) const {
-    if constexpr (HELD > 0) {
+    if constexpr (REG_RUNS > 0) {
 #pragma unroll
-      for (int slot = 0; slot < HELD; ++slot) {
+      for (int slot = 0; slot < REG_RUNS; ++slot) {
         if (FULL || member() + slot * TEAM < p->runs) visit(At{slot, member() + slot * TEAM});
       }
     } else {
 #pragma unroll 4
-      for (Index run = member(); run < p->runs; run += TEAM) visit(At{0, run, 0, unread});
-      unread = false;
+      for (Index run = member(); run < p->runs; run += TEAM) visit(At{0, run, 0, first_pass});
+      first_pass = false;
     }
   }
 
@@ -94,17 +94,17 @@ class Row {
 
   // Folds one value from each member.
   template <class Fold>
-  INLINE static Acc combine(Acc value, Fold fold) { return share(splat<1>(value), fold)[0]; }
+  INLINE static Acc combine(Acc value, Fold fold) { return all_reduce(splat<1>(value), fold)[0]; }
 
   template <class Term>
   INLINE Acc sum(Term term) const { return reduce(Acc(0), [](Acc a, Acc b) { return a + b; }, term); }
 
-  // Sums that share their barrier.
+  // Two sums for one barrier.
   template <class First, class Second>
   INLINE Pack<Acc, 2> sums(First first, Second second) const {
     Pack<Acc, 2> totals = {};
     for_each([&](At at) { totals[0] += first(at), totals[1] += second(at); });
-    return share(totals, [](Acc a, Acc b) { return a + b; });
+    return all_reduce(totals, [](Acc a, Acc b) { return a + b; });
   }
 
   // Writes term(at) to operand A.
@@ -116,7 +116,7 @@ class Row {
 
   // Writes the row's one value to operand A, unless A is -1.
   template <int A>
-  INLINE void note(Acc value) const {
+  INLINE void write_scalar(Acc value) const {
     if constexpr (A >= 0) {
       if (exists && !member()) *start<A, Acc>() = value;
     }
@@ -124,11 +124,11 @@ class Row {
 
  private:
   Pack<Index, OUTER> at;
-  mutable bool unread = true;
+  mutable bool first_pass = true;
 
   // Combines the members' values: by shuffles within a warp, and through shared memory between warps.
   template <int N, class Fold>
-  INLINE static Pack<Acc, N> share(Pack<Acc, N> values, Fold fold) {
+  INLINE static Pack<Acc, N> all_reduce(Pack<Acc, N> values, Fold fold) {
     constexpr int LANES = !ALONG ? 1 : TEAM < 32 ? TEAM : 32, PARTS = TEAM / LANES;
 #pragma unroll
     for (int i = 0; i < N; ++i) {
@@ -147,43 +147,43 @@ class Row {
   }
 };
 
-// A thread's share of a row of operand A. With KEEP it is loaded at once, and else where it is used.
-template <int A, class E = T, bool KEEP = (HELD > 0)>
-class Share {
+// A thread's fragment of a row of operand A. With PRELOAD it is loaded at once, and else where it is used.
+template <int A, class E = T, bool PRELOAD = (REG_RUNS > 0)>
+class Fragment {
   const E* data;
-  Vector<E, VEC>* shelf = nullptr;
-  bool shelves = false;
+  Vector<E, VEC>* cache = nullptr;
+  bool has_cache = false;
   Index step;
-  mutable Vector<E, VEC> held[KEEP ? HELD : 1];
+  mutable Vector<E, VEC> registers[PRELOAD ? REG_RUNS : 1];
 
  public:
-  INLINE explicit Share(const Row& row, Acc = 0) : data(row.start<A, const E>()), step(row.step<A>()) {
-    if constexpr (KEEP) row.for_each_run([&](At at) { held[at.slot] = fetch<VEC>(data + at.run * step); });
+  INLINE explicit Fragment(const Row& row, Acc = 0) : data(row.start<A, const E>()), step(row.step<A>()) {
+    if constexpr (PRELOAD) row.for_each_run([&](At at) { registers[at.slot] = fetch<VEC>(data + at.run * step); });
   }
   // For an operand that the first pass reads, and later ones again. No thread reads another's runs.
-  INLINE Share(const Row& row, Shelf place) : Share(row) {
-    shelves = SHELVED > 0;
-    if constexpr (SHELVED > 0) shelf = static_cast<Vector<E, VEC>*>(dynamic_shared()) + place.number * SHELVED;
+  INLINE Fragment(const Row& row, SmemCache which) : Fragment(row) {
+    has_cache = SMEM_RUNS > 0;
+    if constexpr (SMEM_RUNS > 0) cache = static_cast<Vector<E, VEC>*>(dynamic_shared()) + which.number * SMEM_RUNS;
   }
   // A run's elements must be asked for in order.
   INLINE Acc operator[](At at) const {
-    if (!KEEP && at.i == 0) {
-      const bool on_shelf = shelves && at.run < SHELVED;
+    if (!PRELOAD && at.i == 0) {
+      const bool cached = has_cache && at.run < SMEM_RUNS;
       const auto* source = reinterpret_cast<const Vector<E, VEC>*>(data + at.run * step);
-      held[0] = *(on_shelf && !at.first ? shelf + at.run : source);
-      if (on_shelf && at.first) shelf[at.run] = held[0];
+      registers[0] = *(cached && !at.first ? cache + at.run : source);
+      if (cached && at.first) cache[at.run] = registers[0];
     }
-    return held[KEEP ? at.slot : 0].get(at.i);
+    return registers[PRELOAD ? at.slot : 0].get(at.i);
   }
 };
 
 // An operand that is absent has one value throughout.
-template <class E, bool KEEP>
-class Share<-1, E, KEEP> {
+template <class E, bool PRELOAD>
+class Fragment<-1, E, PRELOAD> {
   Acc value;
 
  public:
-  INLINE Share(const Row&, Acc value) : value(value) {}
-  INLINE Share(const Row&, Shelf) : value(0) {}
+  INLINE Fragment(const Row&, Acc value) : value(value) {}
+  INLINE Fragment(const Row&, SmemCache) : value(0) {}
   INLINE Acc operator[](At) const { return value; }
 };

@@ -73,7 +73,7 @@ template <class T> INLINE T tanh(T x) { return ::tanh(x); }
 template <class T> INLINE T erfc(T x) { return ::erfc(x); }
 
 // Right to five digits, for a program on 16-bit arrays alone. The full one takes longer than their loads and stores.
-INLINE float rough_expm1(float x) {
+INLINE float expm1_approx(float x) {
   const float series = x * (1 + x * (0.5f + x * (1 / 6.0f + x * (1 / 24.0f))));
   return ::fabs(x) < 0.125f ? series : exp2_approx(x * 1.44269504f) - 1;
 }

@@ -1,7 +1,7 @@
-// Sliding windows within each channel: what depthwise convolution and pooling share.
+// Register-tiled stencils within each channel, for depthwise convolution and pooling.
 //
 // A thread computes a tile of results in registers. It reads each row of the input that the tile needs once,
-// in the widest loads that the layout allows, and uses it for every result and tap that it bears on. All
+// in the widest loads that the layout allows, and uses it for every result and tap that depends on it. All
 // images have three spatial dimensions here, the first of which may have size 1.
 //
 // T: the dtype. SIZE, STRIDE, PADDING, DILATION, TILE: one entry a dimension.
@@ -34,7 +34,7 @@ __device__ constexpr int tap_between(int d, int j, int input) {
 }
 
 // The first (sign -1) or last (+1) input that a tile reads.
-__device__ constexpr int extreme(int d, int sign) {
+__device__ constexpr int input_bound(int d, int sign) {
   int best = NONE;
   for (int j = 0; j < TILE[d]; ++j) {
     for (int t = 0; t < SIZE[d]; ++t) {
@@ -47,7 +47,7 @@ __device__ constexpr int extreme(int d, int sign) {
 struct Stencil {
   Index tiles, channels;
   Divisor channel_blocks;
-  Divisor counts[5];  // Of tiles: along the batch, the channels unless blocks share those out, and each dimension.
+  Divisor counts[5];  // Of tiles: along the batch, the channels unless blocks split those, and each dimension.
   Index inputs[3], results[3];
 };
 
@@ -76,11 +76,11 @@ struct Tile {
 };
 
 // Which channels, and which tile, a thread starts on.
-struct Seat {
+struct ThreadCoord {
   Index block_channel, channel, group, tile;
 
-  INLINE Seat(const Stencil& s, Index block) : group(block) {
-    block_channel = s.channel_blocks.peel(group) * (LANES * VEC);
+  INLINE ThreadCoord(const Stencil& s, Index block) : group(block) {
+    block_channel = s.channel_blocks.divmod(group) * (LANES * VEC);
     channel = block_channel + Index(threadIdx.x % LANES) * VEC;
     tile = group * PIXELS + Index(threadIdx.x / LANES);
   }
@@ -135,12 +135,12 @@ struct Row {
   // What the tile needs of this row of an array, if there is such an array.
   template <bool PRESENT = true, class E>
   INLINE auto read(const E* data, const Strides& strides, const Stencil& s, const Tile& tile, Wide<E> outside) const {
-    using Needed = Line<E, extreme(W, -1), extreme(W, 1), RUN>;
+    using Needed = Line<E, input_bound(W, -1), input_bound(W, 1), RUN>;
     const Index depth = PRESENT ? tile.origin[D] + d : -1;
     return Needed(data, strides, s.inputs, tile, depth, tile.origin[H] + h, tile.origin[W], outside);
   }
 
-  // Calls visit(d, h, first tap) for each row of the tile that this row bears on, through a row of taps.
+  // Calls visit(d, h, first tap) for each row of the tile that this row contributes to, through a row of taps.
   template <class Visit>
   INLINE void for_each_use(Visit visit) const {
 #pragma unroll
@@ -166,7 +166,7 @@ INLINE void for_each_pair(int t, Visit visit) {
 // Calls visit(row) for each row that the tile reads, in order.
 template <class Visit>
 INLINE void for_each_row(Visit visit) {
-  constexpr int D0 = extreme(D, -1), D1 = extreme(D, 1), H0 = extreme(H, -1), H1 = extreme(H, 1);
+  constexpr int D0 = input_bound(D, -1), D1 = input_bound(D, 1), H0 = input_bound(H, -1), H1 = input_bound(H, 1);
   constexpr int UNROLL_D = UNROLLED ? D1 - D0 + 1 : 1, UNROLL_H = UNROLLED ? H1 - H0 + 1 : 1;
 #pragma unroll UNROLL_D
   for (int d = D0; d <= D1; ++d) {

@@ -43,7 +43,7 @@ def bind(
     constants: dict[str, Constant] = {
         "OPERANDS": len(access),
         "NUMBERS": len(numbers),
-        "SITE_RANK": len(strides[0]),
+        "COORD_RANK": len(strides[0]),
         "ACCESS": access,
     }
     first_output = len(access) - len(program.results)
@@ -95,30 +95,31 @@ def _source(program: Program, given: int, first_output: int) -> str:
     before, body, after = [], [], []
     numbers = 0
     arrays = [node.dtype for node in program.nodes if node.function == "input"] + list(program.dtypes)
-    rough = all(dtype.is_low_precision for dtype in arrays)
+    approximate = all(dtype.is_low_precision for dtype in arrays)
     for index, node in enumerate(program.nodes):
         if node.function == "input":
             operand = int(node.text) - given
-            source = "site.result" if operand < 0 else f"site.template load<{operand}, {node.dtype}>()"
-            before.append(f"const auto in{index} = {source};")
+            source = "result" if operand < 0 else f"template load<{operand}, {node.dtype}>()"
+            before.append(f"const auto in{index} = accessor.{source};")
             value = f"in{index}[i]"
         elif node.function == "number":
-            value = f"site.operands.numbers[{numbers}].as_{node.dtype}"
+            value = f"accessor.operands.numbers[{numbers}].as_{node.dtype}"
             numbers += 1
         elif node.function == "literal":
             value = f"{node.dtype}({node.text.lower().replace('inf', 'infinity<double>()')})"
         else:
             name = f"cast<{node.dtype}>" if node.function == "cast" else node.function
-            if name == "expm1" and rough and node.dtype is float32:
-                name = "rough_expm1"
+            if name == "expm1" and approximate and node.dtype is float32:
+                name = "expm1_approx"
             value = f"fn::{name}({', '.join(f'v{arg}' for arg in node.args)})"
         body.append(f"  const auto v{index} = {value};")
     for operand, result in enumerate(program.results, first_output):
         node = program.nodes[result]
         if node.function == "cast" and program.nodes[node.args[0]].dtype is node.dtype.accumulator:
             result = node.args[0]  # The store rounds it, two at a time.
-        before.append(f"Pack<Wide<{node.dtype}>, Site::WIDTH> out{operand};")
+        before.append(f"Pack<Wide<{node.dtype}>, Accessor::WIDTH> out{operand};")
         body.append(f"  out{operand}[i] = v{result};")
-        after.append(f"site.template store<{operand}, {node.dtype}>(out{operand});")
-    lines = [*before, "#pragma unroll", "for (int i = 0; i < Site::WIDTH; ++i) {", *body, "}", *after]
-    return "\n  ".join(["template <class Site>\nINLINE void program(const Site& site) {", *lines]) + "\n}\n"
+        after.append(f"accessor.template store<{operand}, {node.dtype}>(out{operand});")
+    lines = [*before, "#pragma unroll", "for (int i = 0; i < Accessor::WIDTH; ++i) {", *body, "}", *after]
+    signature = "template <class Accessor>\nINLINE void program(const Accessor& accessor) {"
+    return "\n  ".join([signature, *lines]) + "\n}\n"

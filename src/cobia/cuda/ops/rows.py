@@ -1,4 +1,4 @@
-"""Launches of the kernels that stand on `rows.cuh`."""
+"""Launches of the kernels built on `rows.cuh`."""
 
 from __future__ import annotations
 
@@ -18,12 +18,13 @@ _RESERVED = 2048  # Bytes of shared memory, for the sums.
 
 class Teams(NamedTuple):
     size: int
-    held: int  # Runs a thread, or 0 if they do not fit in registers.
-    shelved: int = 0  # Then so many runs of each array that is read again stay in shared memory,
+    reg_runs: int  # Runs per thread, or 0 if they do not fit in registers.
+    smem_runs: int = 0  # Then so many runs of each array that is read again are cached in shared memory,
     shared: int = 0  # which takes so many bytes.
 
     def __str__(self) -> str:
-        return f"by {self.size} threads a row" + f", {self.shared >> 10} KiB shelved" * bool(self.shelved)
+        cache = f", {self.shared >> 10} KiB shelved" if self.smem_runs else ""
+        return f"by {self.size} threads a row{cache}"
 
 
 class Rows:
@@ -47,25 +48,25 @@ class Rows:
         ]
 
     def teams(
-        self, shares: Sequence[int], most_held: int, *, largest: int = _MOST_THREADS, exact: bool = False
+        self, targets: Sequence[int], max_reg_runs: int, *, largest: int = _MOST_THREADS, exact: bool = False
     ) -> Iterator[Teams]:
-        """Teams whose threads have about so many runs each. `exact` is for widths that a model fixes."""
+        """Teams whose threads have about `targets` runs each. `exact` is for widths that a model fixes."""
         found = {}
-        for share in shares:
-            size = min(power_of_two(ceil_div(self.runs, share)), largest if self._along else largest // 32)
-            held = max(ceil_div(self.runs, size), 1) if exact else power_of_two(ceil_div(self.runs, size))
-            found[size] = Teams(size, held if held <= most_held else 0)
+        for runs in targets:
+            size = min(power_of_two(ceil_div(self.runs, runs)), largest if self._along else largest // 32)
+            reg_runs = max(ceil_div(self.runs, size), 1) if exact else power_of_two(ceil_div(self.runs, size))
+            found[size] = Teams(size, reg_runs if reg_runs <= max_reg_runs else 0)
         return iter(found.values())
 
-    def with_shelves(self, choices: Iterable[Teams], arrays: int) -> Iterator[Teams]:
-        """Each choice; and before it, if it has no room for a row of so many arrays, those that have more."""
+    def with_smem_cache(self, choices: Iterable[Teams], arrays: int) -> Iterator[Teams]:
+        """Each choice; and before one whose rows overflow registers, variants that cache so many arrays."""
         for teams in choices:
-            if not teams.held and self.threads(teams) == teams.size:
+            if not teams.reg_runs and self.threads(teams) == teams.size:
                 # All of an SM's shared memory, or half, which leaves room for a second block.
                 nbytes = self.length * self._operands[0].dtype.itemsize * arrays
                 most = (self._context.max_shared - _RESERVED) // nbytes // (2 * teams.size) * teams.size
                 for runs in (most,) if self.runs <= most else (2 * most, most):
-                    yield teams._replace(shelved=runs, shared=nbytes * runs)
+                    yield teams._replace(smem_runs=runs, shared=nbytes * runs)
             yield teams
 
     def threads(self, teams: Teams) -> int:
@@ -94,9 +95,9 @@ class Rows:
                 "OUTER": len(self._outer),
                 "TEAM": teams.size,
                 "VEC": self.length,
-                "HELD": teams.held,
-                "SHELVED": teams.shelved,
-                "FULL": teams.held * teams.size == self.runs,
+                "REG_RUNS": teams.reg_runs,
+                "SMEM_RUNS": teams.smem_runs,
+                "FULL": teams.reg_runs * teams.size == self.runs,
                 "ALONG": self._along,
             },
             params={

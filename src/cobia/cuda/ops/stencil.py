@@ -1,4 +1,4 @@
-"""Tilings for the kernels that stand on `stencil.cuh`."""
+"""Tilings for the kernels built on `stencil.cuh`."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from cobia.cuda.plan.params import Constant, Params
 _THREADS = 128  # Small blocks waste less of an SM on kernels that take many registers.
 _MOST_VALUES = 128  # In registers: of results, and again of one row of the input.
 _LONGEST_LINE = 1200  # The compiler unrolls all of it before it drops what dilation skips.
-_MOST_ROWS = 1 << 13  # The compiler walks over them, and so does each thread, dilation's gaps included.
+_MOST_ROWS = 1 << 13  # The compiler loops over them, and so does each thread, dilation's gaps included.
 _FARTHEST = 1 << 16  # Strides, padding and dilation are `int` constants, which the kernels multiply.
 _SHARED_BYTES = 40 << 10
 
@@ -47,7 +47,7 @@ def as_volume(spec: Spec) -> Spec:
 
 @dataclass(frozen=True)
 class Tiling:
-    """How threads share a stencil. `inputs` are arrays of the shape that it reads, `results` of the other."""
+    """How threads split a stencil. `inputs` are arrays of the shape that it reads, `results` of the other."""
 
     window: Window
     backward: bool

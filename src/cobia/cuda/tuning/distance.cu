@@ -4,22 +4,22 @@
 
 KERNEL(THREADS) distance(const T* a, const T* b, double* sums, Index count) {
   pdl_wait();
-  double apart = 0, size = 0;
+  double error = 0, norm = 0;
   for (Index n = thread_index(); n < count; n += Index(gridDim.x) * THREADS) {
     const double x = double(widen(a[n])), y = double(widen(b[n]));
     if (x - x == 0 && y - y == 0) {
-      apart += (x - y) * (x - y);
-      size += y * y;
+      error += (x - y) * (x - y);
+      norm += y * y;
     } else if (x != y && (x == x || y == y)) {
-      apart = infinity<double>();
+      error = infinity<double>();
     }
   }
   for (int mask = 16; mask; mask /= 2) {
-    apart += __shfl_xor_sync(~0u, apart, mask);
-    size += __shfl_xor_sync(~0u, size, mask);
+    error += __shfl_xor_sync(~0u, error, mask);
+    norm += __shfl_xor_sync(~0u, norm, mask);
   }
   if (threadIdx.x % 32 == 0) {
-    atomicAdd(sums, apart);
-    atomicAdd(sums + 1, size);
+    atomicAdd(sums, error);
+    atomicAdd(sums + 1, norm);
   }
 }

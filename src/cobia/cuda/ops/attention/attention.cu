@@ -1,22 +1,22 @@
-// Attention for any dtype, head sizes and strides.
+// FlashAttention-2's forward pass without tensor cores, for any dtype, head sizes and strides.
 //
-// OWN: the rows of each team of threads. A block has PANELS x 32 columns of the values.
+// TEAM_ROWS: the rows of each team of threads. A block has PANELS x 32 columns of the values.
 #include "attention.cuh"
 #include "attention_panels.cuh"
 
-constexpr int KEYS = OTHERS;
+constexpr int KEYS = INNER_TILE;
 
 KERNEL(THREADS) attention(const Operands operands, const Params p, const Real scale) {
   pdl_wait();
   __shared__ Panels panels;
   const Block<ROWS, PANELS * PANEL, KEYS> block(operands, p);
-  const int member = threadIdx.x % TEAM, row = threadIdx.x / TEAM * OWN;
+  const int member = threadIdx.x % TEAM, row = threadIdx.x / TEAM * TEAM_ROWS;
   const Span keys = block.keys();
 
-  Norm norms[OWN];  // Each member keeps the total of its own keys.
-  Real sums[OWN][PANELS][2] = {};
+  SoftmaxState states[TEAM_ROWS];  // Each member keeps the sum over its own keys.
+  Real sums[TEAM_ROWS][PANELS][2] = {};
 #pragma unroll
-  for (int r = 0; r < OWN; ++r) norms[r] = Norm::empty();
+  for (int r = 0; r < TEAM_ROWS; ++r) states[r] = SoftmaxState::empty();
 
   for (Index first = keys.first; first < keys.end; first += KEYS) {
     const Index count = keys.end - first;
@@ -24,55 +24,55 @@ KERNEL(THREADS) attention(const Operands operands, const Params p, const Real sc
     const auto key_at = [&](int i) { return i < count ? block.k + (first + i) * p.k.row : nullptr; };
     const auto value_at = [&](int i) { return i < count ? block.v + (first + i) * p.v.row : nullptr; };
 
-    Real scores[OWN][KEYS / TEAM] = {};
-    for (Index depth = 0; depth < p.depth; depth += PANEL) {
+    Real scores[TEAM_ROWS][KEYS / TEAM] = {};
+    for (Index column = 0; column < p.qk_dim; column += PANEL) {
       __syncthreads();
-      stage(panels.left, query_at, depth, p.depth, p.q.column);
-      stage(panels.right, key_at, depth, p.depth, p.k.column);
+      stage(panels.left, query_at, column, p.qk_dim, p.q.column);
+      stage(panels.right, key_at, column, p.qk_dim, p.k.column);
       __syncthreads();
-      add_dots(scores, panels);
+      gemm_nt(scores, panels);
     }
 
 #pragma unroll
-    for (int r = 0; r < OWN; ++r) {
-      const Span seen = block.seen_by(row + r);
+    for (int r = 0; r < TEAM_ROWS; ++r) {
+      const Span visible = block.visible_keys(row + r);
       const Index mask_row = block.offset(row + r, p.mask);
-      Real peak = -infinity<Real>();
+      Real tile_max = -infinity<Real>();
 #pragma unroll
       for (int j = 0; j < KEYS / TEAM; ++j) {
-        scores[r][j] = block.masked(scores[r][j] * scale, first + member + j * TEAM, seen, mask_row);
-        peak = max(peak, scores[r][j]);
+        scores[r][j] = block.masked(scores[r][j] * scale, first + member + j * TEAM, visible, mask_row);
+        tile_max = max(tile_max, scores[r][j]);
       }
-      const Real factor = norms[r].raise(across_team(peak, [](Real a, Real b) { return max(a, b); }));
+      const Real factor = states[r].update_max(team_all_reduce(tile_max, [](Real a, Real b) { return max(a, b); }));
 #pragma unroll
       for (int c = 0; c < 2 * PANELS; ++c) sums[r][c / 2][c % 2] *= factor;
 #pragma unroll
       for (int j = 0; j < KEYS / TEAM; ++j) {
-        const Real weight = weight_of(scores[r][j], shift_for(norms[r].peak));
+        const Real weight = exp_shifted(scores[r][j], safe_max(states[r].row_max));
         panels.weights[row + r][member + j * TEAM] = weight;
-        norms[r].total += weight;
+        states[r].row_sum += weight;
       }
     }
 
 #pragma unroll
     for (int c = 0; c < PANELS; ++c) {
       __syncthreads();
-      stage(panels.right, value_at, c * PANEL, p.width - block.first_column, p.v.column);
+      stage(panels.right, value_at, c * PANEL, p.v_dim - block.first_column, p.v.column);
       __syncthreads();
-      add_weighted(sums, c, panels);
+      gemm_nn(sums, c, panels);
     }
   }
 
 #pragma unroll
-  for (int r = 0; r < OWN; ++r) {
-    norms[r].total = across_team(norms[r].total, [](Real a, Real b) { return a + b; });
+  for (int r = 0; r < TEAM_ROWS; ++r) {
+    states[r].row_sum = team_all_reduce(states[r].row_sum, [](Real a, Real b) { return a + b; });
     if (!block.is_live(row + r)) continue;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      Part<PANELS> part = {norms[r]};
+      Partial<PANELS> partial = {states[r]};
 #pragma unroll
-      for (int c = 0; c < PANELS; ++c) part.sums[c] = sums[r][c][i];
-      block.emit<1, PANEL>(row + r, 2 * member + i, part);
+      for (int c = 0; c < PANELS; ++c) partial.sums[c] = sums[r][c][i];
+      block.store_output<1, PANEL>(row + r, 2 * member + i, partial);
     }
   }
 }

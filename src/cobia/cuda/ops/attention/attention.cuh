@@ -1,22 +1,22 @@
 // What the attention kernels share: a block's queries and keys, the masks, and where results go.
 //
-// The query heads that share a key head make one matrix, whose rows are (query, head) with the heads
-// innermost. A block takes some of its rows and some columns of the values. Along the grid's y, blocks
-// split the keys and leave parts for attention_combine.cu.
+// The query heads that share a key head (grouped-query attention) are packed into one matrix, whose rows are
+// (query, head) with the heads innermost. A block takes some of its rows and some columns of the values. Along the
+// grid's y, blocks split the keys (split-KV, as in Flash-Decoding) and leave partials for attention_combine.cu.
 //
-// T, Mask, Length: dtypes. MASKED, LIMITED: whether there are a mask and key lengths. RANK: of the batch.
+// T, Mask, Length: dtypes. MASKED, HAS_LENGTHS: whether there are a mask and key lengths. RANK: of the batch.
 // STATISTICS: how many numbers hold a row's log-sum-exp, if a gradient wants it.
 #pragma once
-#include "softmax_parts.cuh"
+#include "online_softmax.cuh"
 
 struct Strides {
   Index batch[RANK], head, row, column;
 };
 
 struct alignas(8) Params {
-  Index queries, keys, rows, depth, width;
+  Index queries, keys, rows, qk_dim, v_dim;
   Index causal, bottom_right, window;
-  Index part_size;
+  Index partial_size;
   Divisor group, row_tiles, column_tiles, batch[RANK];
   Strides q, k, v, mask, lengths, out, statistics;
 };
@@ -26,7 +26,7 @@ struct Operands {
   const Mask* mask;
   const Length* lengths;
   T* out;
-  Real *statistics, *parts;
+  Real *statistics, *partials;
 };
 
 struct Span {
@@ -35,9 +35,9 @@ struct Span {
   INLINE bool has(Index key) const { return first <= key && key < end; }
 };
 
-INLINE Real under(bool allowed, Real score) { return allowed ? score : -infinity<Real>(); }
+INLINE Real apply_mask(bool allowed, Real score) { return allowed ? score : -infinity<Real>(); }
 template <class Bias>
-INLINE Real under(Bias bias, Real score) { return score + widen(bias); }
+INLINE Real apply_mask(Bias bias, Real score) { return score + widen(bias); }
 
 // A block's matrix, at which its operands start, and which of its tiles the block has.
 struct Matrix : Operands {
@@ -46,10 +46,10 @@ struct Matrix : Operands {
   Pack<Index, RANK> at;
 
   INLINE Matrix(const Operands& operands, const Params& p) : Operands(operands), p(p), matrix(blockIdx.x) {
-    row_tile = p.row_tiles.peel(matrix);
-    column_tile = p.column_tiles.peel(matrix);
+    row_tile = p.row_tiles.divmod(matrix);
+    column_tile = p.column_tiles.divmod(matrix);
     at = unravel(matrix, p.batch);
-    const int64 given = LIMITED ? int64(lengths[dot(at, p.lengths.batch)]) : int64(p.keys);
+    const int64 given = HAS_LENGTHS ? int64(lengths[dot(at, p.lengths.batch)]) : int64(p.keys);
     length = given < 0 ? 0 : given < p.keys ? Index(given) : p.keys;
     q += dot(at, p.q.batch);
     k += dot(at, p.k.batch);
@@ -65,21 +65,21 @@ struct Matrix : Operands {
 
   INLINE Index offset(Index row, const Strides& strides) const {
     Index query = clamped(row);
-    const Index head = p.group.peel(query);
+    const Index head = p.group.divmod(query);
     return head * strides.head + query * strides.row;
   }
 
-  INLINE Span seen_by(Index row) const {
+  INLINE Span visible_keys(Index row) const {
     if (!p.causal) return {0, length};
     const Index next = p.group.divide(clamped(row)) + 1 + (p.bottom_right ? length - p.queries : 0);
     const Index end = min(max(next, Index(0)), length);
     return {min(max(next, p.window) - p.window, end), end};
   }
 
-  // A score under the masks. `seen` and `mask_row` are its row's.
-  INLINE Real masked(Real score, Index key, Span seen, Index mask_row) const {
-    if (!seen.has(key)) return -infinity<Real>();
-    return MASKED ? under(mask[mask_row + key * p.mask.column], score) : score;
+  // A score under the masks. `visible` and `mask_row` are its row's.
+  INLINE Real masked(Real score, Index key, Span visible, Index mask_row) const {
+    if (!visible.has(key)) return -infinity<Real>();
+    return MASKED ? apply_mask(mask[mask_row + key * p.mask.column], score) : score;
   }
 };
 
@@ -89,14 +89,14 @@ struct Block : Matrix {
   Index first_column;
 
   INLINE Block(const Operands& operands, const Params& p) : Matrix(operands, p) {
-    first_row = (p.row_tiles.value - 1 - row_tile) * ROWS;  // The longest jobs start first.
+    first_row = (p.row_tiles.value - 1 - row_tile) * ROWS;  // Under a causal mask the longest blocks start first.
     first_column = column_tile * COLUMNS;
     v += first_column * p.v.column;
   }
 
-  // The block's share of the keys that its rows see. Shares are whole tiles, so few keys leave some empty.
+  // The block's split of the keys that its rows see. Splits are whole tiles, so few keys leave some empty.
   INLINE Span keys() const {
-    const Span all = {seen_by(0).first, seen_by(ROWS - 1).end};
+    const Span all = {visible_keys(0).first, visible_keys(ROWS - 1).end};
     const unsigned tiles = (all.end - all.first + KEYS - 1) / KEYS;
     const Index each = (tiles + gridDim.y - 1) / gridDim.y;
     const Index skipped = min(each * Index(blockIdx.y), Index(tiles));
@@ -106,23 +106,23 @@ struct Block : Matrix {
   // Writes some of a live row: runs of RUN neighbours, which start at `column` and every STEP after it.
   // A run must be side by side and aligned in `out`.
   template <int RUN, int STEP = 0, int N>
-  INLINE void emit(int row, int column, const Part<N>& part) const {
-    const Index first = first_column + column, left = p.width - first;
+  INLINE void store_output(int row, int column, const Partial<N>& partial) const {
+    const Index first = first_column + column, left = p.v_dim - first;
     if (gridDim.y == 1) {
       T* place = out + offset(row, p.out) + first * p.out.column;
-      if (first == 0) part.norm.template save<STATISTICS>(statistics + offset(row, p.statistics));
-      const auto result = part.result();
+      if (first == 0) partial.state.template save<STATISTICS>(statistics + offset(row, p.statistics));
+      const auto result = partial.result();
 #pragma unroll
       for (int i = 0; i < N / RUN; ++i) {
         if (i * STEP < left) store<RUN>(place + i * STEP * (RUN > 1 ? 1 : p.out.column), &result[i * RUN]);
       }
     } else {
       const Index index = (matrix * p.rows + first_row + row) * Index(gridDim.y) + Index(blockIdx.y);
-      Real* place = parts + index * p.part_size;
-      if (first == 0) *reinterpret_cast<Norm*>(place) = part.norm;
+      Real* place = partials + index * p.partial_size;
+      if (first == 0) *reinterpret_cast<SoftmaxState*>(place) = partial.state;
 #pragma unroll
       for (int i = 0; i < N / RUN; ++i) {
-        if (i * STEP < left) store<RUN>(place + SUMS_AT + first + i * STEP, &part.sums[i * RUN]);
+        if (i * STEP < left) store<RUN>(place + SUMS_AT + first + i * STEP, &partial.sums[i * RUN]);
       }
     }
   }

@@ -1,4 +1,4 @@
-// Products on tensor cores, of a warp's 16 rows with a tile in shared memory.
+// Warp-level GEMMs on tensor cores (ldmatrix and mma.m16n8k16), of a warp's 16 rows with a tile in shared memory.
 //
 // A lane has two rows of a result, 8 apart, and two neighbours of every 8 columns.
 #pragma once
@@ -14,7 +14,7 @@ INLINE unsigned pair_of(const float* values) {
 
 // dots += left tile.T, along the 16 columns of the tile from `column` on.
 template <int N, int PITCH>
-INLINE void add_dots(float (&dots)[N][4], const unsigned (&left)[4], const T (*tile)[PITCH], int column) {
+INLINE void gemm_nt(float (&dots)[N][4], const unsigned (&left)[4], const T (*tile)[PITCH], int column) {
   const int lane = threadIdx.x % 32;
 #pragma unroll
   for (int j = 0; j < N / 2; ++j) {
@@ -25,9 +25,9 @@ INLINE void add_dots(float (&dots)[N][4], const unsigned (&left)[4], const T (*t
   }
 }
 
-// sums += weights tile, of the tile's columns from `column` on. The weights are rounded to T.
+// sums += weights tile, of the tile's columns from `column` on. The weights (P or dS) are rounded to T.
 template <int M, int N, int PITCH>
-INLINE void add_weighted(float (&sums)[M][4], const float (&weights)[N][4], const T (*tile)[PITCH],
+INLINE void gemm_nn(float (&sums)[M][4], const float (&weights)[N][4], const T (*tile)[PITCH],
                          int column = 0) {
   const int lane = threadIdx.x % 32;
 #pragma unroll

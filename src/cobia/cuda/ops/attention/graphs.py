@@ -91,11 +91,11 @@ def _forward(graph: GraphBuilder, op: Attention, *tensors: Node) -> None:
     scores = graph.pointwise("mul", graph.matmul(q, k_transposed), graph.scalar(op.scale, dtypes.float32, 4))
     if op.causal:
         scores = _causal(graph, scores, op)
-    peak = graph.reduction("max", scores, statistics.shape)
-    weights = graph.pointwise("exp", graph.pointwise("sub", scores, peak))
-    total = graph.reduction("add", weights, statistics.shape)
-    graph.pointwise("add", peak, graph.pointwise("log", total), out=statistics)
-    graph.matmul(graph.pointwise("div", weights, total, dtype=q.dtype), v, out=out)
+    row_max = graph.reduction("max", scores, statistics.shape)
+    probs = graph.pointwise("exp", graph.pointwise("sub", scores, row_max))
+    row_sum = graph.reduction("add", probs, statistics.shape)
+    graph.pointwise("add", row_max, graph.pointwise("log", row_sum), out=statistics)
+    graph.matmul(graph.pointwise("div", probs, row_sum, dtype=q.dtype), v, out=out)
 
 
 def _backward(graph: GraphBuilder, op: Attention, *tensors: Node) -> None:
@@ -113,12 +113,12 @@ def _backward(graph: GraphBuilder, op: Attention, *tensors: Node) -> None:
     dots = graph.reduction("add", graph.pointwise("mul", dout, out), deltas.shape)
     graph.pointwise("mul", dots, graph.scalar(1, dtypes.float32, 4), out=deltas)  # Where dropout would scale.
     scores = graph.pointwise("sub", graph.pointwise("mul", graph.matmul(q, k_transposed), scale), statistics)
-    weights = graph.pointwise("exp", _causal(graph, scores, op) if op.causal else scores)
-    by_keys(weights, dout, dv)
-    slopes = graph.pointwise("mul", graph.pointwise("sub", graph.matmul(dout, v_transposed), deltas), weights)
-    slopes = graph.pointwise("mul", slopes, scale)
-    by_keys(slopes, q, dk)
-    graph.matmul(slopes, graph.transpose(k_transposed), out=dq_sums)
+    probs = graph.pointwise("exp", _causal(graph, scores, op) if op.causal else scores)
+    by_keys(probs, dout, dv)
+    ds = graph.pointwise("mul", graph.pointwise("sub", graph.matmul(dout, v_transposed), deltas), probs)
+    ds = graph.pointwise("mul", ds, scale)
+    by_keys(ds, q, dk)
+    graph.matmul(ds, graph.transpose(k_transposed), out=dq_sums)
     graph.pointwise("identity", dq_sums, out=dq)
 
 

@@ -15,7 +15,7 @@ from cobia.cuda.plan.params import Constant, Params, temporary, views
 from cobia.cuda.tuning.candidates import Task
 from cobia.ops.attention import Attention, AttentionBackward
 
-_SUMS_AT = 4  # As in softmax_parts.cuh.
+_SUMS_AT = 4  # As in online_softmax.cuh.
 _MOST_SPLITS = 256
 _OPERANDS = ("q", "k", "v", "mask", "lengths", "out", "statistics")
 GRADIENTS = ("dout", "dq", "dk", "dv", "dmask")
@@ -53,10 +53,10 @@ class Matrices:
         self.gradients = dict(zip(GRADIENTS, others[1:], strict=False))
         self.q, self.k, self.v, self.mask, self.lengths = op.unpack([view.spec for view in arranged])
         self.out, self.statistics = out.spec, statistics.spec if statistics else None
-        *batch, self.group, self.queries, self.depth = self.q.shape
-        self.keys, self.width = self.v.shape[-2:]
+        *batch, self.group, self.queries, self.qk_dim = self.q.shape
+        self.keys, self.v_dim = self.v.shape[-2:]
         self.count, self.rows = prod(batch), self.queries * self.group
-        self.reach = min(self.keys, (op.window or self.keys) + self.queries)  # Bounds a block's keys.
+        self.max_keys = min(self.keys, (op.window or self.keys) + self.queries)  # Of a block.
 
         specs = {name: view.spec for name, view in {**self.operands, **self.gradients}.items() if view}
         sizes, steps = collapse(batch, [spec.strides[:-3] for spec in specs.values()])
@@ -85,26 +85,26 @@ class Matrices:
             "Mask": self.mask.dtype if self.mask else self.q.dtype,
             "Length": self.lengths.dtype if self.lengths else dtypes.int32,
             "MASKED": self.op.has_mask,
-            "LIMITED": self.op.has_lengths,
+            "HAS_LENGTHS": self.op.has_lengths,
             "STATISTICS": self.statistics.shape[-1] if self.statistics else 0,
             "RANK": len(self.batch),
         }
 
-    def params(self, tiles: tuple[int, int], parts: Spec, part_size: int = 0) -> Params:
+    def params(self, tiles: tuple[int, int], partials: Spec, partial_size: int = 0) -> Params:
         """What all the kernels take. `tiles` counts a matrix's blocks along its rows and its columns."""
         op, longest = self.op, max(self.queries, self.keys)
         return {
-            "operands": {**self.operands, "parts": temporary(parts)},
+            "operands": {**self.operands, "partials": temporary(partials)},
             "p": {
                 "queries": self.queries,
                 "keys": self.keys,
                 "rows": self.rows,
-                "depth": self.depth,
-                "width": self.width,
+                "qk_dim": self.qk_dim,
+                "v_dim": self.v_dim,
                 "causal": op.causal,
                 "bottom_right": op.bottom_right,
                 "window": min(op.window or longest, longest),
-                "part_size": part_size,
+                "partial_size": partial_size,
                 "group": self.group,
                 "row_tiles": tiles[0],
                 "column_tiles": tiles[1],
@@ -115,51 +115,51 @@ class Matrices:
         }
 
     def blocks(self, tiling: Tiling) -> int:
-        return self.count * ceil_div(self.rows, tiling.rows) * ceil_div(self.width, tiling.columns)
+        return self.count * ceil_div(self.rows, tiling.rows) * ceil_div(self.v_dim, tiling.columns)
 
     def splits(self, tiling: Tiling, per_sm: int) -> int:
         """Among how many blocks to split the keys, so that each multiprocessor gets up to `per_sm`."""
-        tiles = max(ceil_div(self.reach, tiling.keys), 1)
+        tiles = max(ceil_div(self.max_keys, tiling.keys), 1)
         most = min(max(self.context.sm_count * per_sm // self.blocks(tiling), 1), _MOST_SPLITS)
         return ceil_div(tiles, ceil_div(tiles, most))
 
 
 def attention_plan(name: str, m: Matrices, tiling: Tiling, splits: int) -> Plan:
-    """One launch; or, if blocks split the keys (Flash-Decoding), a second that combines their parts."""
-    part_size = _SUMS_AT + ceil_div(m.width, 4) * 4
-    parts = m.q.fresh((m.count * m.rows, splits if splits > 1 else 0, part_size), m.q.dtype.accumulator)
-    tiles = ceil_div(m.rows, tiling.rows), ceil_div(m.width, tiling.columns)
+    """One launch; or, if blocks split the keys (Flash-Decoding), a second that combines their partials."""
+    partial_size = _SUMS_AT + ceil_div(m.v_dim, 4) * 4
+    partials = m.q.fresh((m.count * m.rows, splits if splits > 1 else 0, partial_size), m.q.dtype.accumulator)
+    tiles = ceil_div(m.rows, tiling.rows), ceil_div(m.v_dim, tiling.columns)
     attend = kernel_plan(
         m.context,
         tiling.file,
         constants={**m.constants, **tiling.constants},
-        params=m.params(tiles, parts, part_size),
+        params=m.params(tiles, partials, partial_size),
         grid=(m.blocks(tiling), splits),
         threads=tiling.threads,
         shared=tiling.shared,
     )
-    return concatenate(name, [attend, _combining(m, parts)] if splits > 1 else [attend], parts.nbytes)
+    return concatenate(name, [attend, _combining(m, partials)] if splits > 1 else [attend], partials.nbytes)
 
 
-def _combining(m: Matrices, parts: Spec) -> Plan:
-    rows, splits, part_size = parts.shape
+def _combining(m: Matrices, partials: Spec) -> Plan:
+    rows, splits, partial_size = partials.shape
     out, statistics = ([*steps, row, head] for *steps, head, row, _ in map(m.strides, ("out", "statistics")))
-    quads = ceil_div(m.width, 4)
+    quads = ceil_div(m.v_dim, 4)
     members = min(power_of_two(ceil_div(splits, 2)), 32)
     return kernel_plan(
         m.context,
         "attention_combine",
         constants={"T": m.out.dtype, "RANK": len(out), "STATISTICS": m.constants["STATISTICS"]},
         params={
-            "parts": temporary(parts),
+            "partials": temporary(partials),
             "out": m.operands["out"],
             "statistics": m.operands["statistics"],
             "p": {
                 "teams": rows * quads,
                 "team_bits": members.bit_length() - 1,
                 "splits": splits,
-                "width": m.width,
-                "part_size": part_size,
+                "v_dim": m.v_dim,
+                "partial_size": partial_size,
                 "quads": quads,
                 "sizes": [*m.batch, m.queries, m.group],
                 "strides": out,

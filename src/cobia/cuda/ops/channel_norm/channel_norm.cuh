@@ -24,13 +24,13 @@ struct Arrays {
   INLINE Index offset(Index position) const { return dot(unravel(position, sizes), steps[I]); }
 };
 
-// Squares are measured from the mean, and merged as Chan does, so a large mean costs no digits.
+// Welford's state, merged by Chan's parallel formula, so a large mean costs no digits.
 struct Moments {
-  Acc count, mean, squares;
+  Acc count, mean, m2;
 
   INLINE void merge(const Moments& other) {
-    const Acc gap = other.mean - mean, shift = gap * (other.count / max(count + other.count, Acc(1)));
-    squares += other.squares + gap * count * shift;
+    const Acc delta = other.mean - mean, shift = delta * (other.count / max(count + other.count, Acc(1)));
+    m2 += other.m2 + delta * count * shift;
     mean += shift;
     count += other.count;
   }
@@ -38,11 +38,11 @@ struct Moments {
 
 // Of dy, and of dy times the normalised x.
 struct alignas(8) Sums {
-  Acc plain, normalized;
+  Acc dy, dy_xhat;
 
   INLINE void merge(const Sums& other) {
-    plain += other.plain;
-    normalized += other.normalized;
+    dy += other.dy;
+    dy_xhat += other.dy_xhat;
   }
 };
 

@@ -1,4 +1,5 @@
-// The pass over the data: a state for each sample, channel and part of the positions.
+// The pass over the data: a partial state for each sample, channel and part of the positions. A thread sums its
+// moments by the shifted-data method, and the block merges them by Chan's formula.
 //
 // A block is `rows` threads deep in positions, and `lanes` wide in channels. The parts interleave, and go
 // from the last position to the first. The next pass then starts on what is still in L2.
@@ -30,7 +31,7 @@ INLINE auto fetch_dy(const T* source, Index step) {
 
 // The states of a thread's channels, over the positions `last`, `last - stride` and so on.
 template <class S>
-INLINE Pack<S, WIDTH> walk(const Arrays& a, const Params& p, Index sample, Index channel, Index last,
+INLINE Pack<S, WIDTH> accumulate(const Arrays& a, const Params& p, Index sample, Index channel, Index last,
                            Index stride) {
   const T* x = a.at<X, T>(sample, channel);
   Pack<Acc, VEC> centre, first = {}, second = {};
@@ -91,14 +92,14 @@ KERNEL(THREADS, 4) channel_parts(const Arrays a, const Params p) {
   const Index sample = block[0], part = block[1], parts = p.grid[1].value;
   const int rows = p.rows.value, columns = p.lanes.value * WIDTH;
   Index outer = threadIdx.x;
-  const Index inner = (ACROSS ? p.lanes : p.rows).peel(outer);
+  const Index inner = (ACROSS ? p.lanes : p.rows).divmod(outer);
   const Index row = ACROSS ? outer : inner, column = (ACROSS ? inner : outer) * WIDTH;
   const Index start = block[2] * columns, last = a.positions - 1 - (part * rows + row);
 
   if (row < rows && column < columns) {
     Pack<State, WIDTH> states = {};
     if (start + column < a.channels && last >= 0) {
-      states = walk<State>(a, p, sample, start + column, last, parts * rows);
+      states = accumulate<State>(a, p, sample, start + column, last, parts * rows);
     }
 #pragma unroll
     for (int i = 0; i < WIDTH; ++i) matrix[row * columns + column + i] = states[i];

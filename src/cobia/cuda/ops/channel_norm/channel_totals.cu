@@ -1,4 +1,5 @@
-// From the states of parts to the tables, a team to a group. With no PARTS, each element is a part.
+// Merges partial states (moments by Chan's formula) into the tables, a team to a group. With no PARTS, each element
+// is a part.
 //
 // In the backward pass, further blocks have a team for each channel, and sum the parameters' gradients.
 //
@@ -40,7 +41,7 @@ struct Team {
   Index index, member, size;
 
   INLINE Team(Index block, const Divisor& of_size) : index(threadIdx.x), size(of_size.value) {
-    member = of_size.peel(index);
+    member = of_size.divmod(index);
     index += block * (THREADS / size);
   }
 
@@ -55,7 +56,7 @@ struct Team {
 #pragma unroll
       for (int i = 0; i < BATCH; ++i) {
         Index line = min(first + i * size, count - 1);
-        const Index part = p.parts.peel(line);
+        const Index part = p.parts.divmod(line);
         batch[i] = state(line, part);
       }
 #pragma unroll
@@ -73,26 +74,26 @@ template <class S>
 INLINE void total_groups(const Arrays& a, const Params& p) {
   const Team team(blockIdx.x, p.group_team);
   Index sample = team.index;
-  const Index first = p.groups.peel(sample) * p.width, width = sample < a.samples ? p.width : 0;
+  const Index first = p.groups.divmod(sample) * p.width, width = sample < a.samples ? p.width : 0;
   const S total = team.total(a, p, width, [&](Index line, Index part) {
     S state = state_of<S>(a, sample, first + line, part);
     if constexpr (is_same<S, Sums>) {
       const Acc weight = weight_of(a, first + line);
-      state = {state.plain * weight, state.normalized * weight};
+      state = {state.dy * weight, state.dy_xhat * weight};
     }
     return state;
   });
   for (Index channel = first + team.member; channel < first + width; channel += team.size) {
     if constexpr (is_same<S, Moments>) {
-      const Acc variance = total.squares / Acc(p.count);
+      const Acc variance = total.m2 / Acc(p.count);
       *a.at<MEAN>(sample, channel) = total.mean;
       *a.at<VARIANCE>(sample, channel) = variance;
       *a.at<RSTD>(sample, channel) = 1 / sqrt(variance + Acc(p.eps));
     } else {
       const Acc rstd = *a.at<RSTD>(sample, channel);
       *a.at<SCALE>(sample, channel) = rstd * weight_of(a, channel);
-      *a.at<SLOPE>(sample, channel) = -total.normalized / Acc(p.count) * rstd * rstd;
-      *a.at<OFFSET>(sample, channel) = -total.plain / Acc(p.count) * rstd;
+      *a.at<SLOPE>(sample, channel) = -total.dy_xhat / Acc(p.count) * rstd * rstd;
+      *a.at<OFFSET>(sample, channel) = -total.dy / Acc(p.count) * rstd;
     }
   }
 }
@@ -106,8 +107,8 @@ INLINE void total_channels(const Arrays& a, const Params& p) {
       return state_of<S>(a, sample, channel, part);
     });
     if (channel >= a.channels || team.member) return;
-    if constexpr (D_WEIGHT >= 0) *a.at<D_WEIGHT, DWeight>(0, channel) = narrow<DWeight>(total.normalized);
-    if constexpr (D_BIAS >= 0) *a.at<D_BIAS, DBias>(0, channel) = narrow<DBias>(total.plain);
+    if constexpr (D_WEIGHT >= 0) *a.at<D_WEIGHT, DWeight>(0, channel) = narrow<DWeight>(total.dy_xhat);
+    if constexpr (D_BIAS >= 0) *a.at<D_BIAS, DBias>(0, channel) = narrow<DBias>(total.dy);
   }
 }
 

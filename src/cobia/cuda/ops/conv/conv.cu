@@ -1,5 +1,5 @@
-// The general convolution or, with BACKWARD, its transpose: pixels by channels of the result, summed over
-// taps and the channels of the input. A result's coordinates are (n, channel, spatial...).
+// Implicit GEMM convolution (fprop) or, with BACKWARD, its transpose (dgrad): pixels by channels of the result,
+// summed over taps and the channels of the input. A result's coordinates are (n, channel, spatial...).
 #include "conv.cuh"
 #include "gemm.cuh"
 #include "program.cuh"
@@ -36,7 +36,7 @@ struct Product {
   INLINE Wide<T> b(const Step& step, Index column) const { return widen(filter[column + step.weight]); }
 
   INLINE void store(Index m, Index n, Wide<T> sum) const {
-    finish(epilogue, p.patches.coordinates(m, group * columns + n), splat<1>(sum));
+    apply_epilogue(epilogue, p.patches.coordinates(m, group * columns + n), splat<1>(sum));
   }
 };
 

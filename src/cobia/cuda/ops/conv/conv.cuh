@@ -1,5 +1,5 @@
-// What the general convolution kernels share. Each is an implicit matrix product for each group, and takes
-// any geometry and any strides.
+// The im2col addressing of the general convolution kernels. Each is an implicit GEMM for each group, and takes any
+// geometry and any strides.
 //
 // T: the operands' dtype. RANK: spatial dimensions.
 #pragma once
@@ -44,7 +44,7 @@ struct Patches {
 #pragma unroll
     for (int d = 0; d < RANK; ++d) {
       Index at = BACKWARD ? patch.at[d] - tap.at[d] : patch.at[d] + tap.at[d];
-      if (BACKWARD && (at < 0 || stride[d].peel(at))) return false;  // Between two windows.
+      if (BACKWARD && (at < 0 || stride[d].divmod(at))) return false;  // Between two windows.
       if (!within(at, size[d])) return false;
       offset += at * strides[2 + d];
     }

@@ -1,5 +1,5 @@
-// The general filter gradient: filters by taps and channels, summed over pixels. With gridDim.y > 1 each
-// block sums a share of the pixels, and writes a partial result.
+// The filter gradient (wgrad) as an implicit GEMM: filters by taps and channels, summed over pixels. With
+// gridDim.y > 1 it is split-K: each block sums a slice of the pixels, and writes a partial result.
 //
 // Out: the result's dtype.
 #include "conv.cuh"
@@ -7,7 +7,7 @@
 
 struct Params {
   Index rows, columns, depth;  // Of one group's product.
-  Index share, part_stride;
+  Index split_size, part_stride;
   Divisor tiles[3];  // Groups, tiles of rows, tiles of columns.
   Patches patches;
   Index y_channel_stride, y_pixel_strides[1 + RANK];
@@ -46,7 +46,7 @@ struct Product {
 KERNEL(THREADS) conv_filter(const T* x, const T* y, Out* w, const Params p) {
   pdl_wait();
   const auto tile = unravel(Index(blockIdx.x), p.tiles);
-  const Index part = blockIdx.y, begin = part * p.share;
+  const Index part = blockIdx.y, begin = part * p.split_size;
   const Product product{x, y, w + part * p.part_stride, p, tile[0], p.rows, p.columns};
-  multiply_tile<Wide<T>>(product, tile[1] * TILE, tile[2] * TILE, begin, begin + min(p.share, p.depth - begin));
+  multiply_tile<Wide<T>>(product, tile[1] * TILE, tile[2] * TILE, begin, begin + min(p.split_size, p.depth - begin));
 }

@@ -1,5 +1,5 @@
-// A convolution to a few channels, such as a decoder's last. Tensor cores would spend a whole tile on them, though
-// it is bound by reading the image. A result's coordinates are (n, channel, spatial...).
+// Direct convolution to a few channels, such as a decoder's last. Tensor cores would spend a whole tile on them,
+// though it is bound by reading the image. A result's coordinates are (n, channel, spatial...).
 //
 // OUTPUTS: the result's channels. VEC: channels of the image in a load. TEAM: threads that share PIXELS sums.
 #include "conv.cuh"
@@ -40,7 +40,7 @@ KERNEL(THREADS) conv_narrow(const T* image, const T* filter, const Operands epil
     }
   }
 
-  // Every member gets every sum, and keeps its share of them.
+  // Every member gets every sum, and keeps those that it will store.
   constexpr int SUMS = PIXELS * OUTPUTS;
   Acc kept[(SUMS + TEAM - 1) / TEAM] = {};
 #pragma unroll
@@ -51,9 +51,9 @@ KERNEL(THREADS) conv_narrow(const T* image, const T* filter, const Operands epil
     if (i % TEAM == member) kept[i / TEAM] = sum;
   }
 #pragma unroll
-  for (int turn = 0; turn * TEAM < SUMS; ++turn) {
-    const int i = turn * TEAM + member;
+  for (int slot = 0; slot * TEAM < SUMS; ++slot) {
+    const int i = slot * TEAM + member;
     if (i >= SUMS || first + i / OUTPUTS >= p.pixels) return;
-    finish(epilogue, p.patches.coordinates(first + i / OUTPUTS, i % OUTPUTS), splat<1>(kept[turn]));
+    apply_epilogue(epilogue, p.patches.coordinates(first + i / OUTPUTS, i % OUTPUTS), splat<1>(kept[slot]));
   }
 }

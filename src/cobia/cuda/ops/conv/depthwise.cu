@@ -1,5 +1,5 @@
-// Depthwise convolution or, with BACKWARD, its transpose. A result's coordinates are (n, c, d, h, w), with
-// c moved to the end if CHANNELS_LAST.
+// Direct depthwise convolution or, with BACKWARD, its transpose (dgrad). A result's coordinates are
+// (n, c, d, h, w), with c moved to the end if CHANNELS_LAST.
 #include "program.cuh"
 #include "stencil.cuh"
 
@@ -17,19 +17,19 @@ INLINE Acc weight(const T* w, const Params& p, Index channel, int tap) {
 KERNEL(THREADS) depthwise(const T* __restrict__ x, const T* __restrict__ w, const Operands epilogue, const Params p) {
   pdl_wait();
   const Stencil& s = p.stencil;
-  const Seat seat(s, blockIdx.x);
+  const ThreadCoord coord(s, blockIdx.x);
 
-  // Neighbouring threads want neighbouring channels' weights, which lie far apart: the block turns them once.
-  __shared__ Vector<Acc, VEC> turned[CHANNELS_LAST ? TAPS : 1][LANES];
+  // Neighbouring threads want neighbouring channels' weights, which lie far apart: the block transposes them once.
+  __shared__ Vector<Acc, VEC> transposed[CHANNELS_LAST ? TAPS : 1][LANES];
   if constexpr (CHANNELS_LAST) {
     for (int i = threadIdx.x; i < TAPS * LANES * VEC; i += THREADS) {
       const int c = i / TAPS, tap = i % TAPS;
-      turned[tap][c / VEC].values[c % VEC] = weight(w, p, min(seat.block_channel + c, s.channels - 1), tap);
+      transposed[tap][c / VEC].values[c % VEC] = weight(w, p, min(coord.block_channel + c, s.channels - 1), tap);
     }
     __syncthreads();
   }
-  if (seat.tile >= s.tiles || seat.channel >= s.channels) return;
-  const Tile tile(s, seat.tile, seat.channel);
+  if (coord.tile >= s.tiles || coord.channel >= s.channels) return;
+  const Tile tile(s, coord.tile, coord.channel);
 
   PerResult<Acc> sums = {};
   for_each_row([&](Row row) {
@@ -38,7 +38,7 @@ KERNEL(THREADS) depthwise(const T* __restrict__ x, const T* __restrict__ w, cons
 #pragma unroll
       for (int t = 0; t < SIZE[W]; ++t) {
         Vector<Acc, VEC> weights;
-        if constexpr (CHANNELS_LAST) weights = turned[first_tap + t][threadIdx.x % LANES];
+        if constexpr (CHANNELS_LAST) weights = transposed[first_tap + t][threadIdx.x % LANES];
         else weights.values[0] = weight(w, p, tile.c, first_tap + t);
         for_each_pair(t, [&](int j, int input) {
 #pragma unroll
@@ -50,6 +50,6 @@ KERNEL(THREADS) depthwise(const T* __restrict__ x, const T* __restrict__ w, cons
 
   emit(s, tile, sums, [&](Index d, Index h, Index j, const auto& run) {
     using At = Pack<Index, 5>;
-    finish(epilogue, CHANNELS_LAST ? At{{tile.n, d, h, j, tile.c}} : At{{tile.n, tile.c, d, h, j}}, run);
+    apply_epilogue(epilogue, CHANNELS_LAST ? At{{tile.n, d, h, j, tile.c}} : At{{tile.n, tile.c, d, h, j}}, run);
   });
 }

@@ -1,5 +1,5 @@
-// The filter gradient of a depthwise convolution. A thread keeps a sum for each tap while it walks over many
-// tiles of y. The block then adds up its threads' sums and writes them as one part, for a reduction to finish.
+// The filter gradient (wgrad) of a depthwise convolution. A thread keeps a sum for each tap while it loops over
+// tiles of y. The block then adds up its threads' sums and writes one partial sum, for a reduction to finish.
 //
 // SIZE is a band of the kernel, as much of it as fits in registers; other blocks take the other bands.
 #include "stencil.cuh"
@@ -11,16 +11,17 @@ struct Params {
   Strides x_strides, y_strides, part_strides;
 };
 
-KERNEL(THREADS) depthwise_filter(const T* __restrict__ x, const T* __restrict__ y, Acc* __restrict__ parts, const Params p) {
+KERNEL(THREADS)
+depthwise_filter(const T* __restrict__ x, const T* __restrict__ y, Acc* __restrict__ parts, const Params p) {
   pdl_wait();
   const Stencil& s = p.stencil;
   Index block = blockIdx.x;  // Bands vary fastest, so that those which read the same memory run together.
-  const Index band_h = p.bands[H].peel(block) * SIZE[H], band_d = p.bands[D].peel(block) * SIZE[D];
-  const Seat seat(s, block);
+  const Index band_h = p.bands[H].divmod(block) * SIZE[H], band_d = p.bands[D].divmod(block) * SIZE[D];
+  const ThreadCoord coord(s, block);
 
   Pack<Acc, VEC> sums[TAPS] = {};
-  for (Index index = seat.tile; index < s.tiles && seat.channel < s.channels; index += p.groups * PIXELS) {
-    Tile tile(s, index, seat.channel);
+  for (Index index = coord.tile; index < s.tiles && coord.channel < s.channels; index += p.groups * PIXELS) {
+    Tile tile(s, index, coord.channel);
     tile.origin[D] += band_d * DILATION[D];
     tile.origin[H] += band_h * DILATION[H];
     PerResult<Acc> cotangents;
@@ -46,9 +47,9 @@ KERNEL(THREADS) depthwise_filter(const T* __restrict__ x, const T* __restrict__ 
   }
 
   // A few taps at a time go through shared memory. If a whole warp has one channel, it adds up first.
-  constexpr int WARP = LANES == 1 ? 32 : 1, SHARES = PIXELS / WARP, WIDTH = LANES * VEC;
-  constexpr int ROOM = 32768 / (SHARES * WIDTH * sizeof(Acc)), BATCH = ROOM < TAPS ? ROOM : TAPS;
-  __shared__ Acc shares[SHARES][BATCH * WIDTH];
+  constexpr int WARP = LANES == 1 ? 32 : 1, PARTIALS = PIXELS / WARP, WIDTH = LANES * VEC;
+  constexpr int CAPACITY = 32768 / (PARTIALS * WIDTH * sizeof(Acc)), BATCH = CAPACITY < TAPS ? CAPACITY : TAPS;
+  __shared__ Acc partials[PARTIALS][BATCH * WIDTH];
 #pragma unroll
   for (int first = 0; first < TAPS; first += BATCH) {
     if (first) __syncthreads();
@@ -59,18 +60,18 @@ KERNEL(THREADS) depthwise_filter(const T* __restrict__ x, const T* __restrict__ 
 #pragma unroll
       for (int mask = WARP / 2; mask; mask /= 2) sum += __shfl_xor_sync(~0u, sum, mask);
       if (threadIdx.x % WARP == 0) {
-        shares[threadIdx.x / LANES / WARP][i / VEC * WIDTH + threadIdx.x % LANES * VEC + i % VEC] = sum;
+        partials[threadIdx.x / LANES / WARP][i / VEC * WIDTH + threadIdx.x % LANES * VEC + i % VEC] = sum;
       }
     }
     __syncthreads();
     for (int i = threadIdx.x; i < BATCH * WIDTH; i += THREADS) {
       const int tap = first + i / WIDTH;
-      const Index channel = seat.block_channel + i % WIDTH;
+      const Index channel = coord.block_channel + i % WIDTH;
       if (tap >= TAPS || channel >= s.channels) continue;
       Acc sum = 0;
-      for (int share = 0; share < SHARES; ++share) sum += shares[share][i];
+      for (int j = 0; j < PARTIALS; ++j) sum += partials[j][i];
       const Index td = band_d + tap / (SIZE[H] * SIZE[W]), th = band_h + tap / SIZE[W] % SIZE[H];
-      parts[dot(Pack<Index, 5>{{seat.group, channel, td, th, tap % SIZE[W]}}, p.part_strides)] = sum;
+      parts[dot(Pack<Index, 5>{{coord.group, channel, td, th, tap % SIZE[W]}}, p.part_strides)] = sum;
     }
   }
 }

@@ -22,7 +22,7 @@ from cobia.cuda.plan.params import (
 from cobia.cuda.tuning.candidates import Candidate, Refused, Task
 from cobia.ops.conv import Conv, ConvBackwardData, ConvBackwardFilter, Geometry
 
-_SHORTEST_SHARE = 256  # Pixels.
+_SHORTEST_SPLIT = 256  # Pixels.
 _MOST_PARTS_BYTES = 64 << 20
 _NARROW = 4  # Channels of a result, and pixels of a team.
 
@@ -33,9 +33,9 @@ def implicit_gemm(task: Task) -> Iterator[Candidate]:
     if not isinstance(op, ConvBackwardFilter):
         yield Candidate("conv", partial(_plan, task), last_resort=slow)
         return
-    # A filter has few elements and each is a long sum, so blocks share the pixels out.
+    # A filter has few elements and each is a long sum, so blocks split the pixels (split-K).
     pixels = y.numel // y.shape[1]
-    parts = min(pixels // _SHORTEST_SHARE, _MOST_PARTS_BYTES // (w.numel * 8), task.context.sm_count * 4)
+    parts = min(pixels // _SHORTEST_SPLIT, _MOST_PARTS_BYTES // (w.numel * 8), task.context.sm_count * 4)
     if parts > 1:
         yield Candidate("conv_filter in parts", partial(_filter_plan, task, parts), last_resort=slow)
     yield Candidate("conv_filter", partial(_filter_plan, task, 1), last_resort=slow)
@@ -115,11 +115,18 @@ def _narrow_plan(task: Task, length: int) -> Plan:
     op, x, w, y = operands_of(problem)
     pixels, team = y.numel // y.shape[1], min(power_of_two(x.shape[1] // length), 32)
     epilogue = bind_epilogue(problem, epilogue_operands(problem))
-    shape = {"RANK": op.geometry.rank, "OUTPUTS": y.shape[1], "VEC": length, "TEAM": team, "PIXELS": _NARROW}
     return kernel_plan(
         task.context,
         "conv_narrow",
-        constants={**epilogue.constants, "T": x.dtype, **shape},
+        constants={
+            **epilogue.constants,
+            "T": x.dtype,
+            "RANK": op.geometry.rank,
+            "OUTPUTS": y.shape[1],
+            "VEC": length,
+            "TEAM": team,
+            "PIXELS": _NARROW,
+        },
         params={
             **named(problem.operands, "image filter"),
             "epilogue": epilogue.operands,
@@ -158,7 +165,7 @@ def _filter_plan(task: Task, parts: int) -> Plan:
                 "rows": rows,
                 "columns": columns,
                 "depth": pixels,
-                "share": ceil_div(pixels, parts),
+                "split_size": ceil_div(pixels, parts),
                 "part_stride": w.numel,
                 "tiles": tiles,
                 "patches": _patches(op.geometry, x, y, w),

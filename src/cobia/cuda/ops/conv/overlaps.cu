@@ -1,5 +1,5 @@
-// The inverse of `patches`: each element of the image gathers its share from every patch that covers it.
-// The patches are dense and channels-last. A result's coordinates are (n, spatial..., channel).
+// col2im, as a gather, which needs no atomics: each element of the image sums its terms from every patch that covers
+// it. The patches are dense and channels-last. A result's coordinates are (n, spatial..., channel).
 //
 // T, RANK, CHANNELS, SIZE[RANK], STRIDE[RANK], DILATION[RANK]: the patches' dtype and shape.
 // VEC: channels a thread.
@@ -7,13 +7,14 @@
 
 struct Params {
   Index threads;
-  Divisor sizes[SITE_RANK];
+  Divisor sizes[COORD_RANK];
   Index patches[RANK], before[RANK];
   Index strides[1 + RANK];  // From patch to patch.
 };
 
 template <int D = 0>
-INLINE void gather(const T* source, const Pack<Index, SITE_RANK>& at, const Params& p, Pack<T, VEC>& sums, int tap = 0) {
+INLINE void gather(const T* source, const Pack<Index, COORD_RANK>& at, const Params& p, Pack<T, VEC>& sums,
+                   int tap = 0) {
   if constexpr (D == RANK) {
     const auto values = load<VEC>(source + tap * CHANNELS);
 #pragma unroll
@@ -34,5 +35,5 @@ KERNEL(THREADS) overlaps(const T* __restrict__ patches, const Operands epilogue,
   at[1 + RANK] *= VEC;
   auto sums = splat<VEC>(T(0));
   gather(patches + at[0] * p.strides[0] + at[1 + RANK], at, p, sums);
-  finish(epilogue, at, sums);
+  apply_epilogue(epilogue, at, sums);
 }

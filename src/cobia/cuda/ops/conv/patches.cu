@@ -1,4 +1,4 @@
-// Lays each patch of an image out as the channels of one pixel: tap by tap, then zeros up to DEPTH.
+// im2col: lays each patch of an image out as the channels of one pixel: tap by tap, then zeros up to DEPTH.
 // The result is dense and channels-last, and a thread writes one run of VEC.
 //
 // T, RANK, CHANNELS, TAPS, SIZE[RANK], STRIDE[RANK], DILATION[RANK]: the dtype and the patch.

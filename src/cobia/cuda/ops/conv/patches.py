@@ -1,4 +1,4 @@
-"""Ops of this backend's own, which turn the patches of an image into channels, and back."""
+"""im2col and col2im as ops of this backend's own: the patches of an image become channels, and back."""
 
 from __future__ import annotations
 
@@ -15,7 +15,6 @@ from cobia.core.plan import Plan
 from cobia.cuda.ops.program import bind_epilogue, epilogue_operands
 from cobia.cuda.plan.kernel import THREADS, ceil_div, kernel_plan, run_length
 from cobia.cuda.plan.params import (
-    Constant,
     named,
 )
 from cobia.cuda.tuning.candidates import Candidate, Provider, Task, providers
@@ -117,16 +116,19 @@ def _overlaps_plan(task: Task) -> Plan:
     length = gcd(channels, MAX_ALIGN // x.dtype.itemsize)
     sizes = [*pixels, channels // length]
     epilogue = bind_epilogue(problem, operands, length)
-    shape: dict[str, Constant] = {
-        "CHANNELS": channels,
-        "SIZE": op.size,
-        "STRIDE": op.stride,
-        "DILATION": op.dilation,
-    }
     return kernel_plan(
         task.context,
         "overlaps",
-        constants={**epilogue.constants, "T": x.dtype, "RANK": len(op.size), "VEC": length, **shape},
+        constants={
+            **epilogue.constants,
+            "T": x.dtype,
+            "RANK": len(op.size),
+            "CHANNELS": channels,
+            "SIZE": op.size,
+            "STRIDE": op.stride,
+            "DILATION": op.dilation,
+            "VEC": length,
+        },
         params={
             **named([x], "patches"),
             "epilogue": epilogue.operands,

@@ -120,7 +120,7 @@ def as_forward(task: Task) -> Iterator[Candidate]:
     """A transposed convolution is a plain one by the flipped filter, and those have the better engines.
 
     With a stride along the last dimension, each phase of it has taps of its own. The phases become channels,
-    which in channels-last memory lie just where the pixels that they stand for belong.
+    which in channels-last memory lie just where their pixels belong: a sub-pixel convolution.
     """
     problem = task.problem
     op, x, w, y = operands_of(problem)

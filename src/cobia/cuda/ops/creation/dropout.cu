@@ -1,4 +1,4 @@
-// Dropout in one pass. Each thread takes a run of elements that share their Philox counters.
+// Dropout in one pass, with a mask from Philox4x32-10. Each thread takes a run of elements that share counters.
 //
 // Counters follow row-major order, but threads follow the order of memory, so any layout is read in full lines.
 // T: the type. VEC: elements in a run. RANK: dimensions. IS_VECTOR: runs are side by side and aligned.

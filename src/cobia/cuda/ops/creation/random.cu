@@ -1,4 +1,5 @@
-// Uniform or NORMAL numbers. The state is the seed and the number of draws so far.
+// Uniform or NORMAL numbers from Philox4x32-10, the latter by the Box-Muller transform.
+// The state is the seed and the number of draws so far.
 #include "generate.cuh"
 #include "philox.cuh"
 
@@ -19,7 +20,7 @@ INLINE float truncated(float x) {
 
 template <class Bits, class Real>
 INLINE void make_pair(Bits first, Bits second, Real* pair) {
-  if constexpr (NORMAL) {  // Box and Muller's transform.
+  if constexpr (NORMAL) {
     const Real radius = sqrt(-2 * log(positive(first)));
     Real sine, cosine;
     if constexpr (is_same<Real, float>) sincospif(2 * uniform(second), &sine, &cosine);

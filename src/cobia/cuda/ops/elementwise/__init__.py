@@ -1,4 +1,4 @@
-"""Elementwise programs: choosing how each operand is reached."""
+"""Elementwise programs: choosing how each operand is accessed."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from cobia.ops.elementwise import Elementwise
 from cobia.ops.program import Program
 
 _THREADS = 128
-_SHORTEST_TURNED = 16  # Below this most of a tile would be empty, and the cache serves strided reads well.
+_SHORTEST_TRANSPOSED = 16  # Below this a tile is mostly empty, and the cache serves strided reads well.
 _SHARED_BYTES = 40 << 10
 _LINE_BYTES = 128
 _STACKED = 4  # Runs that share their tables.
@@ -38,9 +38,9 @@ def _plan(problem: Problem, context: Context) -> Plan:
     out = problem.outputs[0]
     specs = [spec.broadcast(out.shape).permute(out.order) for spec in problem.operands]
     sizes, strides = collapse(specs[0].shape, [spec.strides for spec in specs])
-    if sizes[-1] >= _SHORTEST_TURNED:
+    if sizes[-1] >= _SHORTEST_TRANSPOSED:
         for steps in strides[: len(problem.inputs)]:
-            if abs(steps[-1]) > 1 and 1 in steps and sizes[steps.index(1)] >= _SHORTEST_TURNED:
+            if abs(steps[-1]) > 1 and 1 in steps and sizes[steps.index(1)] >= _SHORTEST_TRANSPOSED:
                 return _tiled(problem.op.program, context, specs, sizes, strides, across=steps.index(1))
     return _linear(problem.op.program, context, specs, sizes, strides)
 
@@ -53,15 +53,17 @@ def _linear(
     streamed = [spec for spec, steps in zip(specs, strides, strict=True) if all(steps)]
     length = min(MAX_ALIGN // max(spec.dtype.itemsize for spec in streamed), 8)
     while True:
-        reach = [_reach(spec, sizes, steps, length) for spec, steps in zip(specs, strides, strict=True)]
+        patterns = [
+            _access_pattern(spec, sizes, steps, length) for spec, steps in zip(specs, strides, strict=True)
+        ]
         # Scattered stores are slow, so the outputs decide how long a run is.
-        stores_whole = all(each.access in ("FLAT", "VECTOR") for each in reach[inputs:])
+        stores_whole = all(each.access in ("FLAT", "VECTOR") for each in patterns[inputs:])
         # Half a run that stays within its row is cheaper than a whole one whose elements are each looked up.
-        half_is_better = length == 8 and sizes[-1] % 8 == 4 and _Reach("SCATTERED") in reach
+        half_is_better = length == 8 and sizes[-1] % 8 == 4 and _AccessPattern("SCATTERED") in patterns
         if length == 1 or (stores_whole and not half_is_better):
             break
         length //= 2
-    access, steps, row_steps, spans = map(list, zip(*reach, strict=True))
+    access, steps, row_steps, spans = map(list, zip(*patterns, strict=True))
     # With few elements, more threads beat more loads in flight for each.
     runs = 1 if prod(sizes) < context.sm_count * 2048 * length else 2 if length > 2 else 4
     stack = _stacking_dim(specs, sizes, strides, length) if runs > 1 else -1
@@ -70,12 +72,20 @@ def _linear(
         runs, access = _STACKED, ["VECTOR" if each == "FLAT" else each for each in access]
         sizes = [*sizes[:stack], ceil_div(height, runs), *sizes[stack + 1 :]]
     binding = bind(program, views(specs), access, strides)
-    constants = {"VEC": length, "RUNS": runs, "STACK": stack, "ROW": _row(sizes, length)}
-    tables = {"SHARED": shared, "SPAN": spans, "STEP": steps, "ROW_STEP": row_steps}
     return kernel_plan(
         context,
         "elementwise",
-        constants={**binding.constants, **constants, **tables},
+        constants={
+            **binding.constants,
+            "VEC": length,
+            "RUNS": runs,
+            "STACK": stack,
+            "ROW": _row(sizes, length),
+            "SHARED": shared,
+            "SPAN": spans,
+            "STEP": steps,
+            "ROW_STEP": row_steps,
+        },
         params={"operands": binding.operands, "p": {"count": prod(sizes), "height": height, "sizes": sizes}},
         grid=ceil_div(prod(sizes), _THREADS * length * (runs if stack < 0 else 1)),
         threads=_THREADS,
@@ -83,7 +93,7 @@ def _linear(
     )
 
 
-class _Reach(NamedTuple):
+class _AccessPattern(NamedTuple):
     """How a run lies in one operand. `elementwise.cu` explains the fields."""
 
     access: str
@@ -98,26 +108,26 @@ def _row(sizes: list[int], length: int) -> int:
     return sizes[-1] if is_short else length
 
 
-def _reach(spec: Spec, sizes: list[int], steps: list[int], length: int) -> _Reach:
+def _access_pattern(spec: Spec, sizes: list[int], steps: list[int], length: int) -> _AccessPattern:
     alignment = min(length * spec.dtype.itemsize, MAX_ALIGN)
     if tuple(steps) == dense_strides(sizes) and spec.align >= alignment:
-        return _Reach("FLAT")
+        return _AccessPattern("FLAT")
     row = _row(sizes, length)
     if row == length:
         if len(sizes) > 1 and sizes[-1] % length:
-            return _Reach("SCATTERED")
+            return _AccessPattern("SCATTERED")
         if steps[-1] == -1 and length > 1:
-            return _Reach("STRIDED", -1, 0, length)
+            return _AccessPattern("STRIDED", -1, 0, length)
         if len(sizes) == 1:
-            return _Reach("STRIDED" if steps[0] else "SPLAT")
-        return _Reach(access_of(spec, sizes, steps, length))
+            return _AccessPattern("STRIDED" if steps[0] else "SPLAT")
+        return _AccessPattern(access_of(spec, sizes, steps, length))
     row_step, step = steps[-2:]
     if row_step == row * step:
-        return _Reach(access_of(spec, [*sizes[:-2], prod(sizes[-2:])], [*steps[:-2], step], length))
+        return _AccessPattern(access_of(spec, [*sizes[:-2], prod(sizes[-2:])], [*steps[:-2], step], length))
     offsets = {i % row * step + i // row * row_step for i in range(length)}
     span = max(offsets) - min(offsets) + 1
     is_window = span == len(offsets) == power_of_two(span)
-    return _Reach("SCATTERED", step, row_step, span) if is_window else _Reach("SCATTERED")
+    return _AccessPattern("SCATTERED", step, row_step, span) if is_window else _AccessPattern("SCATTERED")
 
 
 def _stacking_dim(specs: list[Spec], sizes: list[int], strides: list[list[int]], length: int) -> int:
@@ -146,14 +156,14 @@ def _tiled(
     order = [*(dim for dim in range(len(sizes) - 1) if dim != across), across, len(sizes) - 1]
     sizes, *strides = ([values[dim] for dim in order] for values in (sizes, *strides))
     inputs = len(specs) - len(program.results)
-    turned = [i for i in range(inputs) if strides[i][-2] == 1 and abs(strides[i][-1]) > 1]
-    widest = max(specs[i].dtype.accumulator.itemsize for i in turned)
-    tile = 64 if len(turned) * widest * 64 * 65 <= _SHARED_BYTES and min(sizes[-2:]) > 32 else 32
-    turned = turned[: _SHARED_BYTES // (widest * tile * (tile + 1))]
+    transposed = [i for i in range(inputs) if strides[i][-2] == 1 and abs(strides[i][-1]) > 1]
+    widest = max(specs[i].dtype.accumulator.itemsize for i in transposed)
+    tile = 64 if len(transposed) * widest * 64 * 65 <= _SHARED_BYTES and min(sizes[-2:]) > 32 else 32
+    transposed = transposed[: _SHARED_BYTES // (widest * tile * (tile + 1))]
     longest = min(tile * tile // 256, 8)
     length = min(longest, *(run_length(specs[i], sizes, strides[i]) for i in range(inputs, len(specs))))
     access = [
-        "TRANSPOSED" if i in turned else access_of(spec, sizes, strides[i], length)
+        "TRANSPOSED" if i in transposed else access_of(spec, sizes, strides[i], length)
         for i, spec in enumerate(specs)
     ]
     lengths = [min(longest, run_length(spec, sizes, strides[i], -2)) for i, spec in enumerate(specs)]

@@ -9,12 +9,12 @@
 
 struct Params {
   Index count, height;  // With STACK, `count` and `sizes` are of stacks, and `height` is the true size.
-  Divisor sizes[SITE_RANK];
+  Divisor sizes[COORD_RANK];
 };
 
 // A run that is reversed, repeated or swapped in pairs: one access, and the compiler renames the registers.
 template <int I, class T, int N>
-INLINE void read_shuffled(const Operands& operands, const Pack<Index, SITE_RANK>& at, Wide<T>* values) {
+INLINE void read_shuffled(const Operands& operands, const Pack<Index, COORD_RANK>& at, Wide<T>* values) {
   constexpr int LOW =
       (STEP[I] < 0 ? STEP[I] * (ROW - 1) : 0) + (ROW_STEP[I] < 0 ? ROW_STEP[I] * (N / ROW - 1) : 0);
   using Window = Vector<T, SPAN[I], false>;
@@ -47,9 +47,9 @@ struct Runs {
     else return unravel(first, p.sizes)[STACK] * COUNT + run < p.height;
   }
 
-  // The coordinates of an element. A run that does not exist gets another's: a spare load is cheaper than a
-  // branch round it.
-  INLINE Pack<Index, SITE_RANK> place(int run, int i = 0) const {
+  // The coordinates of an element. A run that does not exist gets another's: a redundant load is cheaper
+  // than a branch.
+  INLINE Pack<Index, COORD_RANK> place(int run, int i = 0) const {
     auto at = unravel(min(start(run), last) + i, p.sizes);
     if constexpr (STACK >= 0) at[STACK] = min(at[STACK] * COUNT + run, p.height - 1);
     return at;

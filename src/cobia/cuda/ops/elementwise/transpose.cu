@@ -1,21 +1,21 @@
-// Runs a program when some inputs lie across the output. A block takes a square tile of the last two
-// coordinates and turns those inputs in shared memory, so that both reads and writes are coalesced.
+// Runs a program when some inputs are transposed relative to the output. A block takes a square tile of the last two
+// coordinates and transposes those inputs through padded shared memory, so that reads and writes are coalesced.
 //
-// TILE: its side. VEC: elements in a run of the output. ACROSS[OPERANDS]: those in a run of a turned input.
+// TILE: its side. VEC: elements in a run of the output. ACROSS[OPERANDS]: those in a run of a transposed input.
 #include "program.cuh"
 
-constexpr int ROW = SITE_RANK - 2, COLUMN = SITE_RANK - 1;
+constexpr int ROW = COORD_RANK - 2, COLUMN = COORD_RANK - 1;
 
 struct Params {
   Index rows, columns;
-  Divisor tiles[SITE_RANK];
+  Divisor tiles[COORD_RANK];
 };
 
 struct Tile {
   static constexpr int WIDTH = TILE * TILE / THREADS;
   const Operands& operands;
   const Params& p;
-  Pack<Index, SITE_RANK> corner;
+  Pack<Index, COORD_RANK> corner;
 
   // Calls visit(slot, line, place) for each of the thread's runs of N, which start at `place` in a line.
   template <int N, class Visit>
@@ -28,7 +28,7 @@ struct Tile {
   }
 
   // Beyond the edge it gives the last run inside, so that loads need no branch.
-  INLINE Pack<Index, SITE_RANK> locate(int row, int column, int height, int width) const {
+  INLINE Pack<Index, COORD_RANK> locate(int row, int column, int height, int width) const {
     auto at = corner;
     at[ROW] = min(at[ROW] + row, p.rows - height);
     at[COLUMN] = min(at[COLUMN] + column, p.columns - width);
@@ -40,17 +40,17 @@ struct Tile {
     Pack<Wide<T>, WIDTH> pack;
     if constexpr (ACCESS[I] == TRANSPOSED) {
       constexpr int N = ACROSS[I];
-      __shared__ Wide<T> turned[TILE][TILE + 1];  // The odd pitch spreads a column over the banks.
+      __shared__ Wide<T> transposed[TILE][TILE + 1];  // The odd pitch avoids bank conflicts.
       for_each_run<N>([&](int, int column, int row) {
         const Index offset = dot(locate(row, column, N, 1), operands.strides[I]);
         const auto vector = fetch<N>(static_cast<const T*>(operands.data[I]) + offset);
 #pragma unroll
-        for (int i = 0; i < N; ++i) turned[column][row + i] = vector.get(i);
+        for (int i = 0; i < N; ++i) transposed[column][row + i] = vector.get(i);
       });
       __syncthreads();
       for_each_run<VEC>([&](int slot, int row, int column) {
 #pragma unroll
-        for (int i = 0; i < VEC; ++i) pack[slot + i] = turned[column + i][row];
+        for (int i = 0; i < VEC; ++i) pack[slot + i] = transposed[column + i][row];
       });
     } else {
       for_each_run<VEC>([&](int slot, int row, int column) {

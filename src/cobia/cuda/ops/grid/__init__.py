@@ -55,7 +55,7 @@ def _(
         return [zeros]
     if isinstance(op, GridSample):
         return [planes, sample]
-    return [slopes] if isinstance(op, GridSampleBackwardGrid) else [scatter]
+    return [grid_gradient] if isinstance(op, GridSampleBackwardGrid) else [scatter]
 
 
 @providers.register
@@ -63,7 +63,7 @@ def _(op: _Corners, problem: Problem) -> Sequence[Provider]:
     return [corners]
 
 
-class _Walk(NamedTuple):
+class _Sampling(NamedTuple):
     """What all the kernels share: `grid.cuh` explains it. `x` and `y` may be cotangents."""
 
     sampler: Sampler
@@ -73,7 +73,7 @@ class _Walk(NamedTuple):
     team: int = 1
     vector: int = 1
 
-    def in_teams(self, *, vectors: bool = True) -> _Walk:
+    def in_teams(self, *, vectors: bool = True) -> _Sampling:
         """Channels-last, a team covers a cache line of channels. Otherwise neighbouring points do."""
         if image_order(self.x, self.y)[-1] != 1:
             return self
@@ -87,9 +87,9 @@ class _Walk(NamedTuple):
         return prod(self.grid.shape[:-1]) * self.team
 
     def splits(self, task: Task, batch: int = 1) -> int:
-        """Among how many teams to share a point's channels, so that few points still fill the GPU."""
-        turns = ceil_div(self.x.shape[1], self.team * self.vector * batch)
-        return min(turns, ceil_div(task.context.sm_count * _SM_THREADS, self.threads), 1 << 15)
+        """Among how many teams to split a point's channels, so that few points still fill the GPU."""
+        iterations = ceil_div(self.x.shape[1], self.team * self.vector * batch)
+        return min(iterations, ceil_div(task.context.sm_count * _SM_THREADS, self.threads), 1 << 15)
 
     def plan(
         self,
@@ -132,7 +132,7 @@ class _Walk(NamedTuple):
                     "x_strides": x.strides,
                     "y_strides": y.strides,
                     "grid_strides": grid.strides,
-                    "slope_strides": (dgrid or grid).strides,
+                    "dgrid_strides": (dgrid or grid).strides,
                 },
             },
             grid=(ceil_div(threads, block), splits),
@@ -152,7 +152,7 @@ def zeros(task: Task) -> Iterator[Candidate]:
 
 
 def planes(task: Task) -> Iterator[Candidate]:
-    """Shared memory serves a rough grid nearly as fast as a smooth one, which the caches cannot."""
+    """Shared memory serves an irregular grid nearly as fast as a smooth one, which the caches cannot."""
     op, (x, grid), (y,), _ = task.problem
     assert isinstance(op, GridSample)
     if not (x.is_contiguous and grid.is_contiguous and y.is_contiguous):
@@ -168,8 +168,8 @@ def planes(task: Task) -> Iterator[Candidate]:
     def build() -> Plan:
         block = _WIDE_BLOCK if 2 * shared > _PLANES_BYTES else _WIDE_BLOCK // 2
         constants = {"PLANES": count, "RUN": run_length(x, [blocks, count * pixels], [count * pixels, 1])}
-        walk = _Walk(op.sampler, x, grid, y)
-        return walk.plan(
+        sampling = _Sampling(op.sampler, x, grid, y)
+        return sampling.plan(
             task, "grid_planes", "x grid y", constants, threads=blocks * block, block=block, shared=shared
         )
 
@@ -180,21 +180,26 @@ def planes(task: Task) -> Iterator[Candidate]:
 def sample(task: Task) -> Iterator[Candidate]:
     op, (x, grid), (y,), _ = task.problem
     assert isinstance(op, GridSample)
-    walk = _Walk(op.sampler, x, grid, y).in_teams()
-    run_bytes = TAPS[op.sampler.mode] ** (x.ndim - 2) * max(walk.vector * x.dtype.itemsize, 4)
+    sampling = _Sampling(op.sampler, x, grid, y).in_teams()
+    run_bytes = TAPS[op.sampler.mode] ** (x.ndim - 2) * max(sampling.vector * x.dtype.itemsize, 4)
     most = min(_BYTES_IN_FLIGHT // run_bytes, 4)
-    batch = max((n for n in range(2, most + 1) if x.shape[1] % (n * walk.team * walk.vector) == 0), default=1)
-    splits = walk.splits(task, batch)
+    batch = max(
+        (n for n in range(2, most + 1) if x.shape[1] % (n * sampling.team * sampling.vector) == 0), default=1
+    )
+    splits = sampling.splits(task, batch)
     yield Candidate(
-        "grid_sample", partial(walk.plan, task, "grid_sample", "x grid y", {"BATCH": batch}, splits=splits)
+        "grid_sample",
+        partial(sampling.plan, task, "grid_sample", "x grid y", {"BATCH": batch}, splits=splits),
     )
 
 
-def slopes(task: Task) -> Iterator[Candidate]:
+def grid_gradient(task: Task) -> Iterator[Candidate]:
     op, (x, grid, dy), (dgrid,), _ = task.problem
     assert isinstance(op, GridSampleBackwardGrid)
-    walk = _Walk(op.sampler, x, grid, dy).in_teams()
-    yield Candidate("grid_slopes", partial(walk.plan, task, "grid_slopes", "x grid dy dgrid", dgrid=dgrid))
+    sampling = _Sampling(op.sampler, x, grid, dy).in_teams()
+    yield Candidate(
+        "grid_slopes", partial(sampling.plan, task, "grid_slopes", "x grid dy dgrid", dgrid=dgrid)
+    )
 
 
 def scatter(task: Task) -> Iterator[Candidate]:
@@ -209,25 +214,26 @@ def scatter(task: Task) -> Iterator[Candidate]:
 def _scatter(task: Task, *, serial: bool) -> Plan:
     op, (dy, grid), (dx,), _ = task.problem
     assert isinstance(op, GridSampleBackwardInput)
-    walk, kernel = _Walk(op.sampler, dx, grid, dy), (task, "grid_scatter", "dy grid dx", {"SERIAL": serial})
+    sampling = _Sampling(op.sampler, dx, grid, dy)
+    kernel = task, "grid_scatter", "dy grid dx", {"SERIAL": serial}
     if serial:
-        add = walk.plan(*kernel, threads=prod(dx.shape[:2]), block=32)
+        add = sampling.plan(*kernel, threads=prod(dx.shape[:2]), block=32)
     else:
-        walk = walk.in_teams(vectors=False)
-        add = replace(walk.plan(*kernel, splits=walk.splits(task)), deterministic=False)
+        sampling = sampling.in_teams(vectors=False)
+        add = replace(sampling.plan(*kernel, splits=sampling.splits(task)), deterministic=False)
     return concatenate("serial" if serial else "atomic", [_zeros(task), add])
 
 
 def _scatter_by_corners(op: Op, dy: Tensor, grid: Tensor, dx: Tensor) -> None:
-    """Sampling is a weighted gather of rows of channels, and a gather's gradient can sort its shares."""
+    """Sampling is a weighted gather of rows of channels, and a gather's gradient can sort its updates."""
     assert isinstance(op, GridSampleBackwardInput)
     order, (batch, channels, *image) = channels_last(dx.ndim), dx.shape
     pixels, weights = dispatch.apply_all(_Corners(op.sampler, op.image), [grid])
-    shares = weights[..., None] * dy.permute(order)[..., None, :]
+    updates = weights[..., None] * dy.permute(order)[..., None, :]
     outside = batch * prod(image)
     table = dx.spec.fresh((outside + 1, *[1] * pixels.ndim, channels))
     sums = dispatch.apply(
-        GatherBackward(Lookup((0,)), table, outside), shares, pixels[..., None].expand(shares.shape)
+        GatherBackward(Lookup((0,)), table, outside), updates, pixels[..., None].expand(updates.shape)
     )
     dx.copy_(sums[:outside].reshape(batch, *image, channels).permute(inverse(order)))
 
@@ -238,5 +244,5 @@ def corners(task: Task) -> Iterator[Candidate]:
     x = grid.fresh((grid.shape[0], 1, *op.image))
     yield Candidate(
         "grid_corners",
-        partial(_Walk(op.sampler, x, grid, x).plan, task, "grid_corners", "grid pixels weights"),
+        partial(_Sampling(op.sampler, x, grid, x).plan, task, "grid_corners", "grid pixels weights"),
     )

@@ -14,7 +14,7 @@ struct Params {
   Divisor points[1 + RANK];  // The batch comes first.
   Index image[RANK];
   Index x_strides[2 + RANK], y_strides[2 + RANK], grid_strides[2 + RANK];
-  Index slope_strides[2 + RANK];  // Those of the grid's gradient.
+  Index dgrid_strides[2 + RANK];  // Those of the grid's gradient.
 };
 
 using Point = Pack<Index, 1 + RANK>;
@@ -34,31 +34,31 @@ INLINE Pack<Real, RANK> coordinates(const Coordinate* first, Index stride) {
   return at;
 }
 
-// Folds a position between the two mirrors, and negates `rate` if it then runs backwards.
-INLINE Real reflect(Real at, Index size, Real& rate) {
+// Reflects a position into the image, and negates `d_at` if it then runs backwards.
+INLINE Real reflect(Real at, Index size, Real& d_at) {
   const Real low = ALIGNED ? 0 : -0.5, span = ALIGNED ? max(size - 1, Index(1)) : size;
   Real phase = fabs(at - low);
   if (phase >= 2 * span) phase = fmod(phase, 2 * span);  // Slow, and seldom needed.
-  if ((phase >= span) != (at < low)) rate = -rate;
+  if ((phase >= span) != (at < low)) d_at = -d_at;
   return low + (phase >= span ? 2 * span - phase : phase);
 }
 
 // The taps along one dimension. Whatever the coordinate, NaN included, all of these are finite.
 struct Axis {
   Index index[TAPS];
-  Real weight[TAPS], slope[TAPS];  // The slope is the weight's, by the coordinate.
+  Real weight[TAPS], d_weight[TAPS];  // The latter is the derivative by the coordinate.
 
   INLINE void locate(Real coordinate, Index size) {
-    Real rate = Real(size - ALIGNED) / 2;
-    Real at = (coordinate + 1) * rate - Real(ALIGNED ? 0 : 0.5);
+    Real d_at = Real(size - ALIGNED) / 2;
+    Real at = (coordinate + 1) * d_at - Real(ALIGNED ? 0 : 0.5);
     if constexpr (REFLECTS) {
-      at = reflect(at, size, rate);
-      if (at != at) at = rate = 0;
+      at = reflect(at, size, d_at);
+      if (at != at) at = d_at = 0;
     }
     // Cubic taps are padded one by one. Three pixels out, none of them is left in the image.
     constexpr int MARGIN = ZEROS || TAPS == 4 ? 3 : 0;
     const Real low = -MARGIN, high = size - 1 + MARGIN;
-    if (!(at > low && at < high)) rate = 0;
+    if (!(at > low && at < high)) d_at = 0;
     at = fmin(fmax(at, low), high);
 
     const Real first = TAPS == 1 ? rint(at) : floor(at), t = at - first;
@@ -72,26 +72,26 @@ struct Axis {
         cubic(k, step > 0 ? step - t : t - step);
       } else {
         weight[k] = TAPS == 1 ? 1 : k ? t : 1 - t;
-        slope[k] = -1;
+        d_weight[k] = -1;
       }
-      slope[k] *= step > 0 ? -rate : rate;
+      d_weight[k] *= step > 0 ? -d_at : d_at;
     }
   }
 
-  // Keys's kernel and its derivative, for tap k at distance d.
+  // Keys's cubic convolution kernel and its derivative, for tap k at distance d.
   INLINE void cubic(int k, Real d) {
     constexpr Real A = -0.75;
     const bool is_near = k == 1 || k == 2;
     weight[k] = is_near ? ((A + 2) * d - (A + 3)) * d * d + 1 : A * (d - 1) * (d - 2) * (d - 2);
-    slope[k] = is_near ? (3 * (A + 2) * d - 2 * (A + 3)) * d : A * (d - 2) * (3 * d - 4);
+    d_weight[k] = is_near ? (3 * (A + 2) * d - 2 * (A + 3)) * d : A * (d - 2) * (3 * d - 4);
   }
 };
 
 // A corner is a choice of one tap a dimension. The compiler drops whatever a kernel does not use.
 struct Corners {
   Axis axes[RANK];
-  // Where its first channel is in the input. One outside points at the first pixel, since a spare load beats
-  // a predicated one. What it loads must be skipped: a weight of 0 would not keep out an infinity.
+  // Where its first channel is in the input. One outside points at the first pixel, since a redundant load
+  // beats a predicated one. What it loads must be skipped: a weight of 0 would not keep out an infinity.
   Index offset[CORNERS];
   bool inside[CORNERS];
   Real weight[CORNERS];
@@ -122,7 +122,7 @@ struct Corners {
     }
   }
 
-  INLINE Pack<Real, VEC> blend(const Vector<T, VEC> (&pixels)[CORNERS]) const {
+  INLINE Pack<Real, VEC> interpolate(const Vector<T, VEC> (&pixels)[CORNERS]) const {
     auto sum = splat<VEC>(Real(0));
 #pragma unroll
     for (int k = 0; k < CORNERS; ++k) {

@@ -2,7 +2,7 @@
 // its points. RUN: pixels in one access of the copy.
 #include "grid.cuh"
 
-constexpr int AHEAD = TAPS == 4 ? 1 : 4;  // Points whose coordinates a thread loads before it uses any.
+constexpr int PREFETCH = TAPS == 4 ? 1 : 4;  // Points whose coordinates a thread loads before it uses any.
 
 KERNEL(THREADS, 1024 / THREADS)
 grid_planes(const T* __restrict__ x, const Coordinate* __restrict__ grid, T* __restrict__ y, const Params p) {
@@ -21,14 +21,14 @@ grid_planes(const T* __restrict__ x, const Coordinate* __restrict__ grid, T* __r
   __syncthreads();
 
 #pragma unroll 1
-  for (Index start = threadIdx.x; start < points; start += AHEAD * THREADS) {
-    Pack<Real, RANK> at[AHEAD];
+  for (Index start = threadIdx.x; start < points; start += PREFETCH * THREADS) {
+    Pack<Real, RANK> at[PREFETCH];
 #pragma unroll
-    for (int a = 0; a < AHEAD; ++a) {
+    for (int a = 0; a < PREFETCH; ++a) {
       at[a] = coordinates(grid + min(start + a * THREADS, points - 1) * RANK, 1);
     }
 #pragma unroll
-    for (int a = 0; a < AHEAD; ++a) {
+    for (int a = 0; a < PREFETCH; ++a) {
       const Corners corners(at[a], 0, p);
       const Index point = start + a * THREADS;
 #pragma unroll
@@ -36,7 +36,7 @@ grid_planes(const T* __restrict__ x, const Coordinate* __restrict__ grid, T* __r
         Vector<T, VEC> values[CORNERS];
 #pragma unroll
         for (int k = 0; k < CORNERS; ++k) values[k] = fetch<VEC>(planes + c * pixels + corners.offset[k]);
-        const auto sum = corners.blend(values);
+        const auto sum = corners.interpolate(values);
         if (point < points) store(y + (c * points + point), sum);
       }
     }

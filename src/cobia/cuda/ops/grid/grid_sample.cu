@@ -1,4 +1,4 @@
-// Samples the input. A thread finds one point's corners once, and then walks through its channels.
+// Samples the input. A thread finds one point's corners once, and then loops over its channels.
 //
 // BATCH: runs of channels that are all loaded before any is used. Above 1, no batch is partly filled.
 #include "grid.cuh"
@@ -24,6 +24,6 @@ grid_sample(const T* __restrict__ x, const Coordinate* __restrict__ grid, T* __r
       }
     }
 #pragma unroll
-    for (int b = 0; b < BATCH; ++b) store(y + (c + b * STEP) * p.y_strides[1], corners.blend(pixels[b]));
+    for (int b = 0; b < BATCH; ++b) store(y + (c + b * STEP) * p.y_strides[1], corners.interpolate(pixels[b]));
   }
 }

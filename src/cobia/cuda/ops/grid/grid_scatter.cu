@@ -1,4 +1,4 @@
-// The gradient of sampling by the input: adds each point's shares to a result that holds zeros.
+// The gradient of sampling by the input: scatter-adds each point's terms to a result that holds zeros.
 //
 // SERIAL: a thread owns one channel of one image, and takes its points in order. Else a team has a point.
 #include "grid.cuh"

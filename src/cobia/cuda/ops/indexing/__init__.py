@@ -25,8 +25,8 @@ from cobia.ops.program import Program
 
 _THREADS = 128
 _WAYS = 8  # Sorted runs that one pass merges.
-_SHARE_BYTES = 16  # With 64-bit offsets.
-_FEW_SHARES = 64  # Searching among so few takes less time than a launch to sort them.
+_UPDATE_BYTES = 16  # With 64-bit offsets.
+_FEW_UPDATES = 64  # Searching among so few takes less time than a launch to sort them.
 
 
 @providers.register
@@ -36,7 +36,7 @@ def _(op: Gather | Scatter, problem: Problem) -> Sequence[Provider]:
 
 @providers.register
 def _(op: GatherBackward, problem: Problem) -> Sequence[Provider]:
-    return [shares]
+    return [scatter_add]
 
 
 def indexed(task: Task) -> Iterator[Candidate]:
@@ -76,7 +76,7 @@ def _kernel(
     place: int,
     order: Sequence[int],
 ) -> Plan:
-    """Runs `program` on `data`, of which the one at `place` is the table, walking the box in `order`."""
+    """Runs `program` on `data`, of which the one at `place` is the table, traversing the box in `order`."""
     indices, operands = [view.spec for view in index_views], [view.spec for view in data]
     box, table = indices[0].shape, operands[place]
     boxed = [
@@ -114,7 +114,7 @@ def _kernel(
     )
 
 
-def shares(task: Task) -> Iterator[Candidate]:
+def scatter_add(task: Task) -> Iterator[Candidate]:
     """Which is fastest depends on how often indices repeat. Scratch ones cannot tell, so there is no race."""
     op, (values, *_), (out,), options = task.problem
     assert isinstance(op, GatherBackward)
@@ -124,13 +124,13 @@ def shares(task: Task) -> Iterator[Candidate]:
         *inputs, result = tensors
         result.copy_(dispatch.apply(replace(op, like=op.like._replace(dtype=wide)), *inputs))
 
-    candidates = {method: Candidate(method, partial(_sum_shares, task, method)) for method in _METHODS}
+    candidates = {method: Candidate(method, partial(_sum_updates, task, method)) for method in _METHODS}
     if out.dtype is not wide:
         candidates["atomic"] = composite("widened", task, widened)
     # Widening a table that is much larger than the cotangent costs more than sorting.
     sparse = out.dtype is not wide and out.numel > values.numel
     count = prod(values.shape[dim] for dim in _split(task.problem)[0])
-    best = "search" if count <= _FEW_SHARES else "sorted" if sparse or options.deterministic else "atomic"
+    best = "search" if count <= _FEW_UPDATES else "sorted" if sparse or options.deterministic else "atomic"
     yield candidates.pop(best)
     for candidate in candidates.values():
         yield candidate._replace(last_resort=True)
@@ -139,7 +139,7 @@ def shares(task: Task) -> Iterator[Candidate]:
 _METHODS = ("sorted", "atomic", "search")
 
 
-def _sum_shares(task: Task, method: str) -> Plan:
+def _sum_updates(task: Task, method: str) -> Plan:
     """Zeros, the passes of a merge sort if the method has one, and then the sums."""
     op, (values, *indices), (out,), _ = task.problem
     assert isinstance(op, GatherBackward)
@@ -148,15 +148,15 @@ def _sum_shares(task: Task, method: str) -> Plan:
     if not values.numel:
         return concatenate(method, [clear])
 
-    targets, (share_dims, row_dims) = op.lookup.origins(out, values.shape), _split(task.problem)
-    sizes, strides = _collapse([*indices, values, targets], share_dims)
+    targets, (update_dims, row_dims) = op.lookup.origins(out, values.shape), _split(task.problem)
+    sizes, strides = _collapse([*indices, values, targets], update_dims)
     widths, row_strides = _collapse([values, targets], row_dims)
     count, steps = prod(sizes), [out.strides[dim] for dim in op.lookup.dims]
     constants, lookup = _bind_lookup(op.lookup, out, indices, sizes, strides[:-2])
     constants["PADDED"] = op.padding is not None
     common: Params = {
         "arrays": {"data": index_views},
-        "shares": {
+        "updates": {
             "lookup": lookup,
             "count": count,
             "padding": op.padding or 0,
@@ -166,8 +166,8 @@ def _sum_shares(task: Task, method: str) -> Plan:
         },
     }
 
-    # The passes take turns with two halves of the workspace.
-    half = count * _SHARE_BYTES
+    # The passes ping-pong between two halves of the workspace.
+    half = count * _UPDATE_BYTES
     passes: list[Plan] = []
     latest, length = None, 1
     while method == "sorted" and (length < count or not passes):
@@ -175,7 +175,7 @@ def _sum_shares(task: Task, method: str) -> Plan:
         passes.append(
             kernel_plan(
                 task.context,
-                "sort_shares",
+                "sort_updates",
                 constants={**constants, "WAYS": _WAYS if passes else 0},
                 params={**common, "in": earlier, "out": latest, "length": length},
                 grid=ceil_div(count, THREADS),
@@ -200,7 +200,7 @@ def _sum_shares(task: Task, method: str) -> Plan:
     }
     add = kernel_plan(
         task.context,
-        "add_shares",
+        "add_updates",
         constants={**constants, "ATOMIC": method == "atomic", "SORTED": method == "sorted"},
         params={**common, "values": source, "sorted": latest, "out": target, "rows": rows},
         grid=ceil_div(count * runs, THREADS),
@@ -210,7 +210,7 @@ def _sum_shares(task: Task, method: str) -> Plan:
 
 
 def _split(problem: Problem) -> tuple[list[int], list[int]]:
-    """The dimensions that tell shares apart, and those of a row, along which only the target moves."""
+    """The dimensions that tell updates apart, and those of a row, along which only the target moves."""
     op, (values, *indices), (out,), _ = problem
     assert isinstance(op, GatherBackward)
     targets = op.lookup.origins(out, values.shape)

@@ -1,15 +1,15 @@
 // Runs a program over a box of positions, with one operand reached through index arrays.
 //
-// The indices are simply the first coordinates of the program's site, along which only that operand moves.
+// The indices are simply the first coordinates of the program's elements, along which only that operand moves.
 // TABLE: which operand it is: an input for a gather, the output for a scatter.
 // VEC: elements in a run, which share their indices. RUNS: runs a thread, all loaded before any is used.
 #include "lookup.cuh"
 #include "program.cuh"
 
-struct Picked {
+struct IndexedAccessor {
   static constexpr int WIDTH = VEC * RUNS;
   const Operands& operands;
-  Pack<Index, SITE_RANK> at[RUNS];
+  Pack<Index, COORD_RANK> at[RUNS];
   bool inside[RUNS], valid[RUNS];
 
   template <int I, class T>
@@ -37,18 +37,18 @@ indexed(const IndexArrays arrays, const Operands operands, const Lookup lookup, 
   pdl_wait();
   const Index first = (Index(blockIdx.x) * THREADS * RUNS + Index(threadIdx.x)) * VEC;
   if (first >= count) return;
-  Picked site{operands};
+  IndexedAccessor accessor{operands};
   Pack<Int, INDICES> given[RUNS];
 #pragma unroll
   for (int run = 0; run < RUNS; ++run) {
     const Index start = first + run * THREADS * VEC;
-    const auto position = unravel(min(start, count - VEC), lookup.sizes);  // A spare load beats a branch.
-    site.inside[run] = start < count;
+    const auto position = unravel(min(start, count - VEC), lookup.sizes);  // A redundant load beats a branch.
+    accessor.inside[run] = start < count;
     given[run] = lookup.read(arrays, position);
 #pragma unroll
-    for (int d = 0; d < RANK; ++d) site.at[run][INDICES + d] = position[d];
+    for (int d = 0; d < RANK; ++d) accessor.at[run][INDICES + d] = position[d];
   }
 #pragma unroll
-  for (int run = 0; run < RUNS; ++run) site.valid[run] = lookup.check(given[run], site.at[run].values);
-  program(site);
+  for (int run = 0; run < RUNS; ++run) accessor.valid[run] = lookup.check(given[run], accessor.at[run].values);
+  program(accessor);
 }

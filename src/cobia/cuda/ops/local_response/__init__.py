@@ -14,7 +14,7 @@ from cobia.cuda.plan.params import views
 from cobia.cuda.tuning.candidates import Candidate, Provider, Task, providers
 from cobia.ops.local_response import LocalResponse, LocalResponseBackward
 
-_LONGEST_HELD = 16  # Channels in a window.
+_LONGEST_IN_REGISTERS = 16  # Channels in a window.
 _RUNS = (16, 8, 32)  # Channels a thread. More share more of their windows, and fewer fill the GPU sooner.
 
 
@@ -27,8 +27,8 @@ def local_response(task: Task) -> Iterator[Candidate]:
     op = task.problem.op
     norm = op.norm if isinstance(op, LocalResponseBackward) else op
     assert isinstance(norm, LocalResponse)
-    held = sum(norm.reach(task.problem.inputs[0].shape[1])) < _LONGEST_HELD
-    for run in _RUNS[: None if task.thorough else 1] if held else (1,):
+    in_registers = sum(norm.reach(task.problem.inputs[0].shape[1])) < _LONGEST_IN_REGISTERS
+    for run in _RUNS[: None if task.thorough else 1] if in_registers else (1,):
         yield Candidate(name := f"local_response of {run} channels", partial(_plan, task, name, norm, run))
 
 
@@ -55,12 +55,12 @@ def _plan(task: Task, name: str, norm: LocalResponse, run: int) -> Plan:
             "GRADIENT": op is not norm,
             "BEFORE": before,
             "AFTER": after,
-            "HELD": run > 1,
+            "IN_REGISTERS": run > 1,
             "RUN": run,
             "VEC": length,
             "RANK": len(sizes),
             "AXIS": len(outer),
-            "QUICK": out.dtype.is_low_precision and norm.k > 0 and norm.alpha >= 0,
+            "FAST_POW": out.dtype.is_low_precision and norm.k > 0 and norm.alpha >= 0,
         },
         params={
             "p": {

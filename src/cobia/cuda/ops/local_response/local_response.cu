@@ -1,8 +1,9 @@
-// Local response normalisation, or with GRADIENT its gradient. A thread takes RUN channels at one position.
+// Local response normalisation across channels, as in AlexNet, or with GRADIENT its gradient. A thread takes RUN
+// channels at one position.
 //
 // T: the element type. BEFORE, AFTER: a window's reach. RANK, AXIS: the coordinates, and which counts runs.
-// HELD: the windows are short, and all that a thread needs of them stays in registers.
-// VEC: channels in one access. QUICK: the hardware's logarithm is exact enough, and levels are positive.
+// IN_REGISTERS: the windows are short, and all that a thread needs of them stays in registers.
+// VEC: channels in one access. FAST_POW: the hardware's logarithm is exact enough, and the base is positive.
 #include "common.cuh"
 
 using Acc = Wide<T>;
@@ -16,10 +17,10 @@ struct Params {
   Index strides[2 + GRADIENT][RANK], steps[2 + GRADIENT];  // The latter are from one channel to the next.
 };
 
-// Values at -LOW to RUN + HIGH, from a thread's first channel: worked out once if HELD, else at each use.
+// Values at -LOW to RUN + HIGH, from a thread's first channel: worked out once if IN_REGISTERS, else at each use.
 template <int LOW, int HIGH, class Function>
 INLINE auto tabulate(Function value) {
-  if constexpr (HELD) {
+  if constexpr (IN_REGISTERS) {
     Pack<Acc, LOW + RUN + HIGH> values;
 #pragma unroll
     for (int i = -LOW; i < RUN + HIGH; ++i) values[LOW + i] = value(i);
@@ -32,7 +33,7 @@ INLINE auto tabulate(Function value) {
 template <int LOW, int HIGH, class Function>
 INLINE Acc window_sum(int centre, Function term) {
   Acc sum = term(centre - LOW);
-  if constexpr (HELD) {
+  if constexpr (IN_REGISTERS) {
 #pragma unroll
     for (int i = 1 - LOW; i <= HIGH; ++i) sum += term(centre + i);
   } else {
@@ -42,7 +43,7 @@ INLINE Acc window_sum(int centre, Function term) {
   return sum;
 }
 
-// The like for an array, which is zero beyond its channels.
+// The same for an array, which is zero beyond its channels.
 template <int I, int LOW, int HIGH>
 INLINE auto channels_of(const Params& p, const Pack<Index, RANK>& at) {
   const T* source = p.data[I] + dot(at, p.strides[I]);
@@ -62,35 +63,35 @@ INLINE auto channels_of(const Params& p, const Pack<Index, RANK>& at) {
 }
 
 INLINE Acc power(Acc base, Acc exponent) {
-  if constexpr (QUICK) return exp2_approx(exponent * __log2f(base));
+  if constexpr (FAST_POW) return exp2_approx(exponent * __log2f(base));
   else return pow(base, exponent);
 }
 
 template <bool BACKWARD>
 INLINE Pack<Acc, RUN> compute(const Params& p, const Pack<Index, RANK>& at) {
-  // The gradient needs the level of each channel whose window holds one of the thread's.
+  // The gradient needs the power's base for each channel whose window holds one of the thread's.
   constexpr int LOW = BACKWARD ? AFTER : 0, HIGH = BACKWARD ? BEFORE : 0;
   const Acc k = p.k, alpha = p.alpha, beta = p.beta;
   const auto x = channels_of<X, LOW + BEFORE, HIGH + AFTER>(p, at);
-  const auto level = tabulate<LOW, HIGH>([&](int i) {
+  const auto base = tabulate<LOW, HIGH>([&](int i) {
     return k + alpha * window_sum<BEFORE, AFTER>(i, [&](int j) { return x(j) * x(j); });
   });
   Pack<Acc, RUN> results;
   if constexpr (BACKWARD) {
     const auto dy = channels_of<DY, LOW, HIGH>(p, at);
-    const auto direct = tabulate<LOW, HIGH>([&](int i) { return dy(i) * power(level(i), -beta); });
-    const auto share = tabulate<LOW, HIGH>([&](int i) {
+    const auto direct = tabulate<LOW, HIGH>([&](int i) { return dy(i) * power(base(i), -beta); });
+    const auto cross_term = tabulate<LOW, HIGH>([&](int i) {
       const Acc product = direct(i) * x(i);
-      const Acc quotient = QUICK ? __fdividef(product, level(i)) : product / level(i);
-      return within(at[AXIS] * RUN + i, p.channels) ? quotient : 0;  // A level out there may be zero.
+      const Acc quotient = FAST_POW ? __fdividef(product, base(i)) : product / base(i);
+      return within(at[AXIS] * RUN + i, p.channels) ? quotient : 0;  // A base out there may be zero.
     });
 #pragma unroll
     for (int i = 0; i < RUN; ++i) {
-      results[i] = direct(i) - 2 * alpha * beta * x(i) * window_sum<LOW, HIGH>(i, share);
+      results[i] = direct(i) - 2 * alpha * beta * x(i) * window_sum<LOW, HIGH>(i, cross_term);
     }
   } else {
 #pragma unroll
-    for (int i = 0; i < RUN; ++i) results[i] = x(i) * power(level(i), -beta);
+    for (int i = 0; i < RUN; ++i) results[i] = x(i) * power(base(i), -beta);
   }
   return results;
 }

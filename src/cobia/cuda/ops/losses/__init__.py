@@ -17,7 +17,7 @@ from cobia.cuda.plan.params import (
 from cobia.cuda.tuning.candidates import Candidate, Provider, Task, providers
 from cobia.ops.ctc import Ctc, CtcBackward
 
-_STRIP = 256  # Labels that a block walks at once. The warps that a shorter target leaves idle end early.
+_STRIP = 256  # Labels that a block takes at once. The warps that a shorter target leaves idle end early.
 
 
 @providers.register
@@ -57,7 +57,7 @@ def _forward(task: Task, op: Ctc) -> Plan:
                 "report": BadIndexReport(),
                 "frames": steps,
                 "classes": classes,
-                "room": targets.shape[-1],
+                "capacity": targets.shape[-1],
                 "width": alpha.shape[2],
                 **_settings(op),
                 "time_stride": x.strides[0],

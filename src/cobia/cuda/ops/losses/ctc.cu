@@ -1,17 +1,18 @@
-// The recursion of connectionist temporal classification. The Op `Ctc` describes the outputs.
+// Graves's forward-backward recursion for connectionist temporal classification (CTC), on probabilities with a
+// separate exponent and not in log space. The Op `Ctc` describes the outputs.
 //
-// A block walks one sequence through time, and a thread holds one label and the blank before it in registers.
-// A step needs only the label to the left, so a target longer than the block is done strip after strip.
-// With BOTH_WAYS, a second block walks backwards meanwhile, and a third sorts the labels.
+// A block takes one sequence through time, and a thread holds one label and the blank before it in registers.
+// A step needs only the label to the left, so a target longer than the block is strip-mined.
+// With BOTH_WAYS, a second block computes beta meanwhile, and a third sorts the labels.
 //
 // Label, Frames, Length: the types of the targets and of the two lengths. PADDED: each target has a row.
 #include "ctc.cuh"
 
-constexpr int AHEAD = 32 / sizeof(Real);  // Steps whose operands are loaded at once, well before their turn.
+constexpr int PREFETCH = 32 / sizeof(Real);  // Steps whose operands are loaded at once, well before their use.
 
 struct Params {
   BadIndex* report;
-  Index frames, classes, room, width;  // Room: the size of the targets' last dimension.
+  Index frames, classes, capacity, width;  // `capacity` is the size of the targets' last dimension.
   Index blank, zero_infinity, per_label;
   Index time_stride, batch_stride, class_stride;
   Index row_stride, label_stride, frames_stride, length_stride;
@@ -38,15 +39,15 @@ struct Sequence {
 };
 
 struct Operands {
-  T label[AHEAD], blank[AHEAD];
-  Scaled edge[AHEAD];  // The last label of the strip before, after each step. Only thread 0 has it.
+  T label[PREFETCH], blank[PREFETCH];
+  Scaled halo[PREFETCH];  // The last label of the strip before, after each step. Only thread 0 has it.
 };
 
 // Fills `table` for the labels from `first` on. Gives the paths that have passed all before this thread's.
-INLINE Scaled walk_strip(const Sequence& s, Index first, Scaled* table, const Params& p) {
-  __shared__ Scaled posts[2][THREADS + 1];  // Two in turn, so that a step needs only one barrier.
+INLINE Scaled recurse_strip(const Sequence& s, Index first, Scaled* table, const Params& p) {
+  __shared__ Scaled exchange[2][THREADS + 1];  // Double-buffered, so that a step needs only one barrier.
   const Index i = first + threadIdx.x;
-  const bool has_label = i < s.length, has_edge = first > 0 && threadIdx.x == 0;
+  const bool has_label = i < s.length, has_halo = first > 0 && threadIdx.x == 0;
   const bool may_skip = has_label && i > 0 && s.label(i) != s.label(i - 1);
   const T* const blanks = s.x + p.blank * p.class_stride;
   const T* const own = has_label ? s.x + s.label(i) * p.class_stride : blanks;
@@ -54,10 +55,10 @@ INLINE Scaled walk_strip(const Sequence& s, Index first, Scaled* table, const Pa
   const auto operands_from = [&](Index start) {
     Operands operands;
 #pragma unroll
-    for (int k = 0; k < AHEAD; ++k) {
+    for (int k = 0; k < PREFETCH; ++k) {
       const Index t = min(start + k, s.frames - 1);
       operands.label[k] = own[t * s.time_stride], operands.blank[k] = blanks[t * s.time_stride];
-      operands.edge[k] = has_edge ? table[t * p.width + i - 1] : Scaled::zero();
+      operands.halo[k] = has_halo ? table[t * p.width + i - 1] : Scaled::zero();
     }
     return operands;
   };
@@ -65,28 +66,28 @@ INLINE Scaled walk_strip(const Sequence& s, Index first, Scaled* table, const Pa
   Scaled label = Scaled::zero(), left = label, blank = i == 0 ? Scaled{1, 0} : label;
   if (s.frames == 0) return blank;
   Operands next = operands_from(0);
-  for (Index start = 0; start < s.frames; start += AHEAD) {
+  for (Index start = 0; start < s.frames; start += PREFETCH) {
     const Operands now = next;
-    next = operands_from(start + AHEAD);
-    label = label.balanced(), blank = blank.balanced();
+    next = operands_from(start + PREFETCH);
+    label = label.normalized(), blank = blank.normalized();
 #pragma unroll
-    for (int k = 0; k < AHEAD; ++k) {
+    for (int k = 0; k < PREFETCH; ++k) {
       if (start + k >= s.frames) break;
       const Scaled skipping = {left.m, may_skip ? left.e : -infinity<Real>()};
       label = (label + blank + skipping) * Scaled::from_log(widen(now.label[k]));
-      posts[k % 2][threadIdx.x + 1] = label;
-      if (threadIdx.x == 0) posts[k % 2][0] = now.edge[k];
+      exchange[k % 2][threadIdx.x + 1] = label;
+      if (threadIdx.x == 0) exchange[k % 2][0] = now.halo[k];
       if (has_label) table[(start + k) * p.width + i] = label;
       blank = (blank + left) * Scaled::from_log(widen(now.blank[k]));
       __syncthreads();
-      left = posts[k % 2][threadIdx.x];
+      left = exchange[k % 2][threadIdx.x];
     }
   }
   __syncthreads();
   return blank + left;
 }
 
-// Each label finds its rank by counting, which costs less than the walk: a target is no longer than its input.
+// Each label finds its rank by counting, which costs less than the recursion: length <= frames.
 INLINE void sort_labels(const Sequence& s, Entry* sorted) {
   for (Index i = threadIdx.x; i < s.length; i += THREADS) {
     const Index label = s.label(i);
@@ -112,8 +113,8 @@ ctc(const T* x, const Label* targets, const Frames* all_frames, const Length* al
   const Index n = blockIdx.x;
   const long long frames = all_frames[n * p.frames_stride], length = all_lengths[n * p.length_stride];
   const long long start = PADDED ? 0 : start_of_target(all_lengths, p);
-  bool is_valid = p.check(frames, p.frames + 1) && p.check(length, p.room + 1) &&
-                  p.check(start, p.room + 1) && p.check(start + length, p.room + 1);
+  bool is_valid = p.check(frames, p.frames + 1) && p.check(length, p.capacity + 1) &&
+                  p.check(start, p.capacity + 1) && p.check(start + length, p.capacity + 1);
 
   Sequence s = {x + n * p.batch_stride, targets + n * p.row_stride, 0, 0, p.time_stride, p.label_stride};
   if (is_valid) s.labels += start * p.label_stride, s.frames = frames, s.length = length;
@@ -137,10 +138,10 @@ ctc(const T* x, const Label* targets, const Frames* all_frames, const Length* al
   if (is_backwards) s.reverse();
   Scaled* const table = (is_backwards ? beta : alpha) + n * p.frames * p.width;
   Scaled paths = Scaled::zero();
-  for (Index first = 0; fits && first <= s.length; first += THREADS) paths = walk_strip(s, first, table, p);
+  for (Index first = 0; fits && first <= s.length; first += THREADS) paths = recurse_strip(s, first, table, p);
 
   if (is_backwards || Index(threadIdx.x) != s.length % THREADS) return;
-  likelihoods[n] = paths = paths.balanced();
+  likelihoods[n] = paths = paths.normalized();
   Real loss = 0 - fma(paths.e, Real(0.6931471805599453), log(paths.m));
   if (p.zero_infinity && paths.is_zero()) loss = 0;
   if (p.per_label) loss /= max(s.length, Index(1));

@@ -31,12 +31,12 @@ struct alignas(2 * sizeof(Real)) Scaled {
 
   INLINE Scaled operator+(Scaled other) const {
     const Real ratio = power(fmax(-fabs(e - other.e), Real(-2000)));  // `fmax` drops the NaN of two zeros.
-    const bool leads = e >= other.e;
-    return {fma(leads ? other.m : m, ratio, leads ? m : other.m), fmax(e, other.e)};
+    const bool is_larger = e >= other.e;
+    return {fma(is_larger ? other.m : m, ratio, is_larger ? m : other.m), fmax(e, other.e)};
   }
 
   // The same number, with m near 1.
-  INLINE Scaled balanced() const {
+  INLINE Scaled normalized() const {
     const Real shift = rint(__log2f(float(m)));
     return {m * power(-shift), e + shift};
   }

@@ -1,11 +1,11 @@
-// The gradient of connectionist temporal classification. A warp takes one frame of one sequence.
+// The CTC gradient, from the alpha and beta of Graves's forward-backward. A warp takes one frame of one sequence.
 //
 // It writes each class's probability, and then writes the target's classes again, less their posteriors.
-// Equal labels are neighbours in the index, so a scan adds them up in a fixed order.
+// Equal labels are neighbours in the index, so a segmented warp scan adds them up in a fixed order.
 // VEC: classes that one access can take.
 #include "ctc.cuh"
 
-constexpr int HELD = 4;  // Loads in flight for each lane.
+constexpr int IN_FLIGHT = 4;  // Loads in flight for each lane.
 
 struct Params {
   Index rows, frames, classes, width;
@@ -16,19 +16,19 @@ struct Params {
 
 // Writes `function` of each class's log-probability.
 template <bool READS, class Function>
-INLINE void sweep(const T* x, T* out, const Params& p, Function function) {
+INLINE void map_classes(const T* x, T* out, const Params& p, Function function) {
   const Index x_step = VEC > 1 ? 1 : p.x_strides[2], out_step = VEC > 1 ? 1 : p.out_strides[2];
-  for (Index first = threadIdx.x % 32 * VEC; first < p.classes; first += HELD * 32 * VEC) {
-    Vector<T, VEC> held[HELD] = {};
+  for (Index first = threadIdx.x % 32 * VEC; first < p.classes; first += IN_FLIGHT * 32 * VEC) {
+    Vector<T, VEC> loaded[IN_FLIGHT] = {};
 #pragma unroll
-    for (int k = 0; k < HELD; ++k) {
+    for (int k = 0; k < IN_FLIGHT; ++k) {
       const Index c = first + k * 32 * VEC;
-      if (READS && c < p.classes) held[k] = fetch<VEC>(x + c * x_step);
+      if (READS && c < p.classes) loaded[k] = fetch<VEC>(x + c * x_step);
     }
 #pragma unroll
-    for (int k = 0; k < HELD; ++k) {
+    for (int k = 0; k < IN_FLIGHT; ++k) {
       const Index c = first + k * 32 * VEC;
-      auto values = unpack(held[k]);
+      auto values = unpack(loaded[k]);
 #pragma unroll
       for (int i = 0; i < VEC; ++i) values[i] = function(values[i]);
       if (c < p.classes) store(out + c * out_step, values);
@@ -43,18 +43,18 @@ ctc_backward(const T* x, const Real* cotangent, const Scaled* likelihoods, const
   const int lane = threadIdx.x % 32;
   Index t = Index(blockIdx.x) * (THREADS / 32) + threadIdx.x / 32;
   if (t >= p.rows) return;
-  const Index n = p.batch.peel(t);
+  const Index n = p.batch.divmod(t);
   x += t * p.x_strides[0] + n * p.x_strides[1], out += t * p.out_strides[0] + n * p.out_strides[1];
   index += n * (1 + p.width);
   const Index frames = index[0].first, length = index[0].second;
   const Scaled likelihood = likelihoods[n];
   if (t >= frames || likelihood.is_zero()) {
     const Real value = t >= frames || p.zero_infinity ? 0 : __uint_as_float(0x7fc00000u);
-    return sweep<false>(x, out, p, [=](Real) { return value; });
+    return map_classes<false>(x, out, p, [=](Real) { return value; });
   }
 
   const Real scale = cotangent[n * p.cotangent_stride] / (p.per_label ? max(length, Index(1)) : 1);
-  sweep<true>(x, out, p, [=](Real log_prob) { return exp(log_prob) * scale; });
+  map_classes<true>(x, out, p, [=](Real log_prob) { return exp(log_prob) * scale; });
   __syncwarp();
   const auto log_prob = [&](Index c) { return widen(x[c * p.x_strides[2]]); };
   const auto write = [&](Index c, Real log_prob, Real posterior) {

@@ -22,7 +22,7 @@ from cobia.ops.layer_norm import RowNorm, RowNormBackward
 from cobia.ops.reduce import Reduce
 
 _ROLES = "X ADDEND WEIGHT BIAS Y MEAN RSTD SUM DY DX D_WEIGHT D_BIAS".split()  # noqa: SIM905
-_MOST_HELD = 8
+_MAX_REG_RUNS = 8
 
 
 @providers.register
@@ -58,10 +58,10 @@ def norm(task: Task) -> Iterator[Candidate]:
     assert isinstance(op, RowNorm)
     rows = Rows(task.context, list(operands.values()), operands["x"].spec.ndim - 1)
     # A few rows cannot fill the GPU, and then more threads for each are what shortens the wait.
-    shares = (1, 2, 4) if rows.count < task.context.sm_count else (4, 2, 8)
+    targets = (1, 2, 4) if rows.count < task.context.sm_count else (4, 2, 8)  # Runs per thread.
     arrays = 1 + op.addend
-    choices = rows.teams(shares if task.thorough else shares[:1], _MOST_HELD // arrays, exact=True)
-    for teams in rows.with_shelves(choices, arrays):
+    choices = rows.teams(targets if task.thorough else targets[:1], _MAX_REG_RUNS // arrays, exact=True)
+    for teams in rows.with_smem_cache(choices, arrays):
         yield Candidate(
             f"row_norm {teams}",
             partial(rows.plan, "row_norm", teams, _constants(op, operands), epsilon=op.eps),
@@ -104,7 +104,7 @@ def one_pass(task: Task) -> Iterator[Candidate]:
         counts = (384, 512, 768) if task.thorough and rows.blocks(teams) > task.context.sm_count else (384,)
         for blocks in dict.fromkeys(max(threads // rows.threads(teams), 1) for threads in counts):
             name = f"norm_backward {teams}, {blocks} blocks an SM"
-            if teams.held:
+            if teams.reg_runs:
                 yield Candidate(name, partial(build, name, teams, blocks))
 
 

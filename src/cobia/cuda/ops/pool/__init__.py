@@ -34,7 +34,7 @@ class _Operands(NamedTuple):
     backward: bool
     x: Spec  # Or their cotangents.
     y: Spec
-    marks: tuple[Spec, ...]  # One or none.
+    argmax: tuple[Spec, ...]  # One or none.
 
 
 def _operands_of(problem: Problem) -> _Operands:
@@ -46,18 +46,18 @@ def _operands_of(problem: Problem) -> _Operands:
 
 
 def tiles(task: Task) -> Iterator[Candidate]:
-    pool, backward, x, y, marks = _operands_of(task.problem)
+    pool, backward, x, y, argmax = _operands_of(task.problem)
     windows = [window for window in pool.windows if isinstance(window, Sliding)]
     if len(windows) < len(pool.windows) or prod(window.kernel for window in windows) > _MOST_TAPS:
         raise Refused("the windows are adaptive or large")
-    if marks and marks[0].dtype is not dtypes.uint8:
+    if argmax and argmax[0].dtype is not dtypes.uint8:
         raise Refused("it gives no indices")
     window = Window.of(*list(zip(*windows, strict=True))[:4])
     divisor = _common_divisor(pool, windows, x, y) if isinstance(pool, AvgPool) else 1
     if backward:
-        options = tilings(window, [y, *marks], [x], _BACKWARD, backward=True)
+        options = tilings(window, [y, *argmax], [x], _BACKWARD, backward=True)
     else:
-        options = tilings(window, [x], [y, *marks], _FORWARD)
+        options = tilings(window, [x], [y, *argmax], _FORWARD)
     fitting = [tiling for tiling in options if tiling.fits]
     if not fitting:
         raise Refused("the window does not fit in registers")
@@ -75,13 +75,16 @@ def _common_divisor(pool: AvgPool, windows: Sequence[Sliding], x: Spec, y: Spec)
 
 
 def _tiles_plan(task: Task, tiling: Tiling, divisor: int, name: str) -> Plan:
-    pool, _, _, y, marks = _operands_of(task.problem)
+    pool, _, _, y, argmax = _operands_of(task.problem)
     stencil, across, along = tiling.launch()
-    kind = {"MAX": isinstance(pool, MaxPool), "MARKS": bool(marks)}
     return kernel_plan(
         task.context,
         "pool_tiles",
-        constants={**tiling.constants(unrolled=tiling.rows <= 12), **kind},
+        constants={
+            **tiling.constants(unrolled=tiling.rows <= 12),
+            "MAX": isinstance(pool, MaxPool),
+            "HAS_ARGMAX": bool(argmax),
+        },
         params={
             "p": {
                 "data": views(task.problem.operands),
@@ -89,7 +92,7 @@ def _tiles_plan(task: Task, tiling: Tiling, divisor: int, name: str) -> Plan:
                 "divisor": divisor,
                 "input_strides": tiling.inputs[0].strides,
                 "result_strides": tiling.results[0].strides,
-                "mark_strides": as_volume((*marks, y)[0]).strides,
+                "argmax_strides": as_volume((*argmax, y)[0]).strides,
             }
         },
         grid=across * along,
@@ -100,10 +103,10 @@ def _tiles_plan(task: Task, tiling: Tiling, divisor: int, name: str) -> Plan:
 
 def as_reduction(task: Task) -> Iterator[Candidate]:
     """A maximum over the whole image, which many threads can share."""
-    pool, backward, x, _, marks = _operands_of(task.problem)
+    pool, backward, x, _, argmax = _operands_of(task.problem)
     pairs = zip(pool.windows, x.shape[2:], strict=True)
     whole = all(window == Adaptive(1) or (window[0], *window[2:4]) == (size, 0, 1) for window, size in pairs)
-    if whole and isinstance(pool, MaxPool) and not backward and not marks:
+    if whole and isinstance(pool, MaxPool) and not backward and not argmax:
         op = Reduce("amax", tuple(range(2, x.ndim)), x.dtype)
         yield composite("as reduction", task, lambda x, y: dispatch.write(op, [x], y))
 
@@ -114,12 +117,12 @@ def general(task: Task) -> Iterator[Candidate]:
 
 
 def _general_plan(task: Task, file: str) -> Plan:
-    pool, backward, x, y, marks = _operands_of(task.problem)
+    pool, backward, x, y, argmax = _operands_of(task.problem)
     result = task.problem.outputs[0]
     order = image_order(result, x, y)
-    # Marks of 8 bytes take several accesses to a run.
+    # An argmax of 8 bytes takes several accesses to a run.
     lengths = [
-        run_length(spec._replace(dtype=x.dtype), spec.shape, spec.strides, 1) for spec in (x, y, *marks)
+        run_length(spec._replace(dtype=x.dtype), spec.shape, spec.strides, 1) for spec in (x, y, *argmax)
     ]
     length = min(lengths) if order[-1] == 1 else 1
     sizes = [result.shape[dim] // (length if dim == 1 else 1) for dim in order]
@@ -137,7 +140,7 @@ def _general_plan(task: Task, file: str) -> Plan:
     }
     data = views(task.problem.operands)
     if backward:
-        params: Params = {"p": {**shared, "data": data, "mark_strides": (*marks, y)[0].strides}}
+        params: Params = {"p": {**shared, "data": data, "argmax_strides": (*argmax, y)[0].strides}}
     else:
         params = {"x": data[0], "results": {"data": data[1:]}, "p": shared}
     return kernel_plan(
@@ -145,7 +148,7 @@ def _general_plan(task: Task, file: str) -> Plan:
         file,
         constants={
             "T": x.dtype,
-            "Mark": marks[0].dtype if marks else dtypes.int64,
+            "Argmax": argmax[0].dtype if argmax else dtypes.int64,
             "RANK": len(windows),
             "SIZE": size,
             "STRIDE": stride,
@@ -154,7 +157,7 @@ def _general_plan(task: Task, file: str) -> Plan:
             "CHANNELS_LAST": order[-1] == 1,
             "VEC": length,
             "MAX": isinstance(pool, MaxPool),
-            "MARKS": bool(marks),
+            "HAS_ARGMAX": bool(argmax),
             "COUNT_PADDING": isinstance(pool, AvgPool) and pool.count_padding,
         },
         params=params,

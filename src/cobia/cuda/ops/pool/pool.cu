@@ -9,7 +9,7 @@ struct Params {
 };
 
 struct Results {
-  void* data[1 + MARKS];  // The values and their marks, which share their strides.
+  void* data[1 + HAS_ARGMAX];  // The values and their argmax, which share their strides.
 };
 
 KERNEL(THREADS) pool(const T* __restrict__ x, const Results results, const Params p) {
@@ -23,14 +23,14 @@ KERNEL(THREADS) pool(const T* __restrict__ x, const Results results, const Param
   for (int d = 0; d < RANK; ++d) spans[d] = window(d, at[2 + d], p.image[d], p.outputs[d]);
 
   auto pooled = splat<VEC>(MAX ? -infinity<Acc>() : Acc(0));
-  auto winners = splat<VEC>(Index(NO_MARK));
-  for_each_tap(spans, p.image, p.x_strides + 2, [&](bool inside, Index offset, Index mark) {
+  auto best = splat<VEC>(Index(NO_ARGMAX));
+  for_each_tap(spans, p.image, p.x_strides + 2, [&](bool inside, Index offset, Index index) {
     const auto values = load<VEC>(x + offset);
 #pragma unroll
     for (int i = 0; i < VEC; ++i) {
-      if constexpr (MARKS) {
-        const bool wins = inside && (values[i] > pooled[i] || values[i] != values[i] || winners[i] == NO_MARK);
-        winners[i] = wins ? mark : winners[i];
+      if constexpr (HAS_ARGMAX) {
+        const bool wins = inside && (values[i] > pooled[i] || values[i] != values[i] || best[i] == NO_ARGMAX);
+        best[i] = wins ? index : best[i];
         pooled[i] = wins ? values[i] : pooled[i];
       } else {
         const Acc next = MAX ? fn::maximum(pooled[i], values[i]) : pooled[i] + values[i];
@@ -46,10 +46,10 @@ KERNEL(THREADS) pool(const T* __restrict__ x, const Results results, const Param
   }
   const Index offset = dot(at, p.y_strides);
   store(static_cast<T*>(results.data[0]) + offset, pooled);
-  if constexpr (MARKS) {
-    Pack<Mark, VEC> marks;
+  if constexpr (HAS_ARGMAX) {
+    Pack<Argmax, VEC> argmax;
 #pragma unroll
-    for (int i = 0; i < VEC; ++i) marks[i] = winners[i];
-    store(static_cast<Mark*>(results.data[MARKS]) + offset, marks);
+    for (int i = 0; i < VEC; ++i) argmax[i] = best[i];
+    store(static_cast<Argmax*>(results.data[HAS_ARGMAX]) + offset, argmax);
   }
 }

@@ -1,7 +1,7 @@
 // The geometry of pooling.
 //
 // RANK: spatial dimensions. For each: SIZE, STRIDE, PADDING and DILATION; a SIZE of 0 means adaptive.
-// T, Mark: the dtypes. MAX, MARKS, COUNT_PADDING: the kind of pooling.
+// T, Argmax: the dtypes. MAX, HAS_ARGMAX, COUNT_PADDING: the kind of pooling.
 // CHANNELS_LAST: the order in which threads take elements. VEC: how many channels each takes.
 #pragma once
 #include "scalar.cuh"
@@ -27,26 +27,26 @@ INLINE Pack<Index, 2 + RANK> locate(Index thread, const Divisor (&sizes)[2 + RAN
   return at;
 }
 
-// A max pool marks its winner: as uint8 by its tap in the window, as int64 by its place in the image.
-constexpr int NO_MARK = is_same<Mark, uint8> ? 255 : -1;
-INLINE Index next_mark(Index outer, int d, Index tap, Index at, const Index* image) {
-  return is_same<Mark, uint8> ? outer * SIZE[d] + tap : outer * image[d] + at;
+// A max pool's argmax: as uint8 the tap in the window, as int64 the position in the image.
+constexpr int NO_ARGMAX = is_same<Argmax, uint8> ? 255 : -1;
+INLINE Index next_index(Index outer, int d, Index tap, Index at, const Index* image) {
+  return is_same<Argmax, uint8> ? outer * SIZE[d] + tap : outer * image[d] + at;
 }
 
-// Calls visit(inside, offset, mark) for each tap, in row-major order. A tap outside the image is moved
-// to its edge, so that a caller can load first and ask afterwards, and keep all its loads in flight.
+// Calls visit(inside, offset, index) for each tap, in row-major order. A tap outside the image is moved
+// to its edge, so that a caller can load unconditionally, and keep all its loads in flight.
 template <int D = 0, class Visit>
 INLINE void for_each_tap(const Span* spans, const Index* image, const Index* strides, Visit visit,
-                         bool inside = true, Index offset = 0, Index mark = 0) {
+                         bool inside = true, Index offset = 0, Index index = 0) {
   if constexpr (D == RANK) {
-    visit(inside, offset, mark);
+    visit(inside, offset, index);
   } else {
     constexpr int UNROLL = SIZE[D] && SIZE[D] <= 4 ? SIZE[D] : D == RANK - 1 ? 4 : 1;
 #pragma unroll UNROLL
     for (Index tap = 0; tap < spans[D].taps; ++tap) {
       const Index wanted = spans[D].start + tap * DILATION[D], at = max(Index(0), min(wanted, image[D] - 1));
       for_each_tap<D + 1>(spans, image, strides, visit, inside && at == wanted, offset + at * strides[D],
-                          next_mark(mark, D, tap, at, image));
+                          next_index(index, D, tap, at, image));
     }
   }
 }

@@ -3,11 +3,11 @@
 #include "pool.cuh"
 
 struct Params {
-  void* data[2 + MARKS];   // The result's cotangent, the marks, the input's cotangent.
+  void* data[2 + HAS_ARGMAX];  // The result's cotangent, the argmax, the input's cotangent.
   Index threads, divisor;  // The divisor is 0 unless the caller overrides it.
   Divisor sizes[2 + RANK];
   Index image[RANK], outputs[RANK];
-  Index x_strides[2 + RANK], y_strides[2 + RANK], mark_strides[2 + RANK];
+  Index x_strides[2 + RANK], y_strides[2 + RANK], argmax_strides[2 + RANK];
 };
 
 using Acc = Wide<T>;
@@ -24,13 +24,13 @@ INLINE Pack<Index, 2> covering(int d, Index input, Index inputs, Index outputs) 
 }
 
 template <int D = 0>
-INLINE void gather(const Params& p, const At& input, At output, Span* spans, Pack<Acc, VEC>& sums, Index mark = 0) {
+INLINE void gather(const Params& p, const At& input, At output, Span* spans, Pack<Acc, VEC>& sums, Index index = 0) {
   if constexpr (D == RANK) {
     const auto values = load<VEC>(static_cast<const T*>(p.data[0]) + dot(output, p.y_strides));
     if constexpr (MAX) {
-      const auto marks = load<VEC>(static_cast<const Mark*>(p.data[1]) + dot(output, p.mark_strides));
+      const auto argmax = load<VEC>(static_cast<const Argmax*>(p.data[1]) + dot(output, p.argmax_strides));
 #pragma unroll
-      for (int i = 0; i < VEC; ++i) sums[i] += marks[i] == mark ? values[i] : 0;
+      for (int i = 0; i < VEC; ++i) sums[i] += argmax[i] == index ? values[i] : 0;
     } else {
       const Acc scale = 1 / Acc(p.divisor ? p.divisor : window_size(spans, p.image));
 #pragma unroll
@@ -43,7 +43,7 @@ INLINE void gather(const Params& p, const At& input, At output, Span* spans, Pac
       spans[D] = window(D, output[2 + D], p.image[D], p.outputs[D]);
       const Index reach = at - spans[D].start, tap = reach / DILATION[D];
       if (reach % DILATION[D] || !within(tap, spans[D].taps)) continue;
-      gather<D + 1>(p, input, output, spans, sums, next_mark(mark, D, tap, at, p.image));
+      gather<D + 1>(p, input, output, spans, sums, next_index(index, D, tap, at, p.image));
     }
   }
 }
@@ -55,5 +55,5 @@ KERNEL(THREADS) pool_backward(const Params p) {
   Span spans[RANK];
   auto sums = splat<VEC>(Acc(0));
   gather(p, at, at, spans, sums);
-  store(static_cast<T*>(p.data[1 + MARKS]) + dot(at, p.x_strides), sums);
+  store(static_cast<T*>(p.data[1 + HAS_ARGMAX]) + dot(at, p.x_strides), sums);
 }

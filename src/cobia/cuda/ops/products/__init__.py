@@ -38,7 +38,7 @@ def _(op: Matmul, problem: Problem) -> Sequence[Provider]:
     rows = _matrices(problem)[0].shape[-2]
     if rows > gemv.MOST_ROWS:
         return [cublaslt, unfused, repacked, tiled]
-    # From three rows on, tensor cores begin to tell.
+    # From three rows on, tensor cores begin to pay.
     return [*([few_rows, cublaslt] if rows < 3 else [cublaslt, few_rows]), unfused, repacked, tiled]
 
 

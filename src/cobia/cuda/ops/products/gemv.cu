@@ -1,9 +1,9 @@
-// A few rows times a matrix whose columns are contiguous, as a layer's weights are. It is bound by reading
+// GEMV for a few rows, times a matrix whose columns are contiguous, as a layer's weights are. It is bound by reading
 // that matrix once, so each thread has many loads of it in flight. An element's coordinates are (m, n).
 //
 // T: the dtype. ROWS: of the result. TEAM: threads that share the sums of COLUMNS columns.
-// VEC: elements a load. AHEAD: loads of each column that a thread issues before it uses one.
-// TILED: there are more rows, or a batch. The grid's y and z then walk those, and the batch is a coordinate too.
+// VEC: elements a load. IN_FLIGHT: loads of each column that a thread issues before it uses one.
+// TILED: there are more rows, or a batch. The grid's y and z then cover those, and the batch is a coordinate too.
 #include "program.cuh"
 
 using Acc = Wide<T>;
@@ -17,13 +17,14 @@ struct Params {
 };
 
 // Left to itself the compiler saves registers by issuing the loads one by one.
-KERNEL(THREADS, 512 / THREADS) gemv(const T* __restrict__ a, const T* __restrict__ b, const Operands epilogue, const Params p) {
+KERNEL(THREADS, 512 / THREADS)
+gemv(const T* __restrict__ a, const T* __restrict__ b, const Operands epilogue, const Params p) {
   const int member = threadIdx.x % TEAM, team = threadIdx.x / TEAM;
   const Index first = (Index(blockIdx.x) * TEAMS + team) * COLUMNS;
-  const Index top = TILED ? Index(blockIdx.y) * ROWS : 0;
-  const auto row = [&](int m) { return TILED ? min(top + m, p.rows - 1) : Index(m); };
+  const Index first_row = TILED ? Index(blockIdx.y) * ROWS : 0;
+  const auto row = [&](int m) { return TILED ? min(first_row + m, p.rows - 1) : Index(m); };
   if (TILED) a += Index(blockIdx.z) * p.batch_stride;
-  // A spare load is cheaper than a branch.
+  // A redundant load is cheaper than a branch.
   const auto weight = [&](int n, Index run) {
     return b + min(first + n, p.columns - 1) * p.b_stride + min(run, p.runs - 1) * VEC;
   };
@@ -32,23 +33,23 @@ KERNEL(THREADS, 512 / THREADS) gemv(const T* __restrict__ a, const T* __restrict
   if (!p.b_is_read_only || member >= p.runs) pdl_wait();
 
   Acc sums[ROWS][COLUMNS] = {};
-  for (Index start = member; start < p.runs; start += AHEAD * TEAM) {
-    Vector<T, VEC> weights[AHEAD][COLUMNS];
+  for (Index start = member; start < p.runs; start += IN_FLIGHT * TEAM) {
+    Vector<T, VEC> weights[IN_FLIGHT][COLUMNS];
 #pragma unroll
-    for (int step = 0; step < AHEAD; ++step) {
+    for (int step = 0; step < IN_FLIGHT; ++step) {
 #pragma unroll
       for (int n = 0; n < COLUMNS; ++n) weights[step][n] = fetch<VEC>(weight(n, start + step * TEAM));
     }
     if (start == member) pdl_wait();
-    Vector<T, VEC> rows[AHEAD][ROWS];
+    Vector<T, VEC> rows[IN_FLIGHT][ROWS];
 #pragma unroll
-    for (int step = 0; step < AHEAD; ++step) {
+    for (int step = 0; step < IN_FLIGHT; ++step) {
       const Index run = min(start + step * TEAM, p.runs - 1);
 #pragma unroll
       for (int m = 0; m < ROWS; ++m) rows[step][m] = fetch<VEC>(a + row(m) * p.a_stride + run * VEC);
     }
 #pragma unroll
-    for (int step = 0; step < AHEAD; ++step) {
+    for (int step = 0; step < IN_FLIGHT; ++step) {
 #pragma unroll
       for (int i = 0; i < ROWS * COLUMNS; ++i) {
         Acc sum = 0;
@@ -59,21 +60,21 @@ KERNEL(THREADS, 512 / THREADS) gemv(const T* __restrict__ a, const T* __restrict
     }
   }
 
-  __shared__ Acc shares[TEAMS][ROWS * COLUMNS][WARPS];
+  __shared__ Acc partials[TEAMS][ROWS * COLUMNS][WARPS];
 #pragma unroll
   for (int i = 0; i < ROWS * COLUMNS; ++i) {
     Acc sum = sums[i / COLUMNS][i % COLUMNS];
 #pragma unroll
     for (int mask = 16; mask; mask /= 2) sum += __shfl_xor_sync(~0u, sum, mask);
-    if (member % 32 == 0) shares[team][i][member / 32] = sum;
+    if (member % 32 == 0) partials[team][i][member / 32] = sum;
   }
   __syncthreads();
-  const Index m = top + member / COLUMNS, n = first + member % COLUMNS;
+  const Index m = first_row + member / COLUMNS, n = first + member % COLUMNS;
   if (member >= ROWS * COLUMNS || n >= p.columns || (TILED && m >= p.rows)) return;
   Acc sum = 0;
 #pragma unroll
-  for (int warp = 0; warp < WARPS; ++warp) sum += shares[team][member][warp];
-  Pack<Index, SITE_RANK> at = {{Index(blockIdx.z)}};
-  at[SITE_RANK - 2] = m, at[SITE_RANK - 1] = n;
-  finish(epilogue, at, splat<1>(sum));
+  for (int warp = 0; warp < WARPS; ++warp) sum += partials[team][member][warp];
+  Pack<Index, COORD_RANK> at = {{Index(blockIdx.z)}};
+  at[COORD_RANK - 2] = m, at[COORD_RANK - 1] = n;
+  apply_epilogue(epilogue, at, splat<1>(sum));
 }

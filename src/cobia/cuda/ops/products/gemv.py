@@ -36,27 +36,35 @@ def candidates(task: Task, matrices: Sequence[Spec]) -> Iterator[Candidate]:
     if rows == 1 and b.nbytes >= _STREAMED:
         shapes = _SHAPES[-1:]  # Then the most loads in flight win. A race, on a warm cache, cannot see that.
     found = {}
-    for columns, ahead in shapes:
-        ahead = min(ahead, max(8 // rows, 1))  # The rows' loads take registers too.
-        team = min(max(power_of_two(ceil_div(runs, ahead)), 32), 256)
-        shape = columns, min(ahead, power_of_two(ceil_div(runs, team))), team
+    for columns, in_flight in shapes:
+        in_flight = min(in_flight, max(8 // rows, 1))  # The rows' loads take registers too.
+        team = min(max(power_of_two(ceil_div(runs, in_flight)), 32), 256)
+        shape = columns, min(in_flight, power_of_two(ceil_div(runs, team))), team
         found["gemv of {} columns, {} loads ahead, by {} threads".format(*shape)] = shape
     for name, shape in found.items():
         yield Candidate(name, partial(_plan, task, name, [a, b, *rest], length, *shape))
 
 
 def _plan(
-    task: Task, name: str, specs: Sequence[Spec], length: int, columns: int, ahead: int, team: int
+    task: Task, name: str, specs: Sequence[Spec], length: int, columns: int, in_flight: int, team: int
 ) -> Plan:
     a, b, *rest = specs
     threads = max(team, 128)
     epilogue, factors = bind_epilogue(task.problem, rest), named(task.problem.operands, "a b")
     batch, rows, depth = a.shape
-    shape = {"ROWS": min(rows, MOST_ROWS), "COLUMNS": columns, "TEAM": team, "VEC": length}
     return kernel_plan(
         task.context,
         "gemv",
-        constants={**epilogue.constants, **shape, "AHEAD": ahead, "T": a.dtype, "TILED": rest[-1].ndim == 3},
+        constants={
+            **epilogue.constants,
+            "T": a.dtype,
+            "ROWS": min(rows, MOST_ROWS),
+            "COLUMNS": columns,
+            "TEAM": team,
+            "VEC": length,
+            "IN_FLIGHT": in_flight,
+            "TILED": rest[-1].ndim == 3,
+        },
         params={
             **factors,
             "epilogue": epilogue.operands,

@@ -1,15 +1,15 @@
-// The general matrix product: any strides, any broadcast batch, any epilogue.
+// The general batched GEMM, on the SIMT tiles of gemm.cuh: any strides, any broadcast batch, any epilogue.
 //
 // T: the operands' dtype. An element's coordinates are (batch..., m, n).
 #include "gemm.cuh"
 #include "program.cuh"
 
-constexpr int M = SITE_RANK - 2, N = SITE_RANK - 1;
+constexpr int M = COORD_RANK - 2, N = COORD_RANK - 1;
 
 struct Params {
   Index rows, columns, depth;
-  Divisor tiles[SITE_RANK];
-  Index a_strides[SITE_RANK], b_strides[SITE_RANK];
+  Divisor tiles[COORD_RANK];
+  Index a_strides[COORD_RANK], b_strides[COORD_RANK];
 };
 
 struct Matrices {
@@ -17,7 +17,7 @@ struct Matrices {
   const T* __restrict__ b_data;
   const Operands& epilogue;
   const Params& p;
-  Pack<Index, SITE_RANK> batch;
+  Pack<Index, COORD_RANK> batch;
   Index rows, columns;
 
   INLINE Index row(Index m) const { return m * p.a_strides[M]; }
@@ -30,7 +30,7 @@ struct Matrices {
     auto at = batch;
     at[M] = m;
     at[N] = n;
-    finish(epilogue, at, splat<1>(sum));
+    apply_epilogue(epilogue, at, splat<1>(sum));
   }
 };
 

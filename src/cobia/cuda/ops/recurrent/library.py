@@ -91,7 +91,7 @@ def cudnn(task: Task) -> Iterator[Candidate]:
 
 @lru_cache(maxsize=1024)
 def find_terms(layer: Layer, x: Spec, options: Options, training: bool) -> Terms | None:
-    """No other candidate can stand in for a pass that needs the reserve, so both are tried here."""
+    """No other candidate can replace a pass that needs the reserve, so both are tried here."""
     context = get_context(x.device.ordinal)
     widest = max(layer.inputs, layer.directions * GATES[layer.cell] * layer.hidden)
     # A layer in parts needs no workspace, and has 64-bit offsets.

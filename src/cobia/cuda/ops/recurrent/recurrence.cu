@@ -1,4 +1,4 @@
-// The steps of a recurrent layer. A step reads h from the output of the one before, and c lives in `cn`.
+// The time steps of an Elman RNN, LSTM or GRU layer. A step reads h from the previous output, and c lives in `cn`.
 //
 // KEEPS: whether to store what the gradient needs.
 #include "recurrence.cuh"
@@ -15,18 +15,18 @@ recurrence(const T* gates, const T* weight_hh, const T* bias_hh, const T* weight
     const Index step = stage / PHASES, at = own.at(step);
     const bool live = step < own.length;
 
-    const auto h_before = [&](const Sequence& sequence) -> const T* {
+    const auto h_prev = [&](const Sequence& sequence) -> const T* {
       return step ? y + sequence.at(step - 1) * WIDTH : h0 + sequence.state() * WIDTH;
     };
 
-    const auto put_out = [&](int unit, Acc h) {
+    const auto store_h = [&](int unit, Acc h) {
       y[at * WIDTH + unit] = narrow<T>(live ? h : 0);
-      if (KEEPS) before[at * WIDTH + unit] = live ? h_before(own)[unit] : T{};
+      if (KEEPS) before[at * WIDTH + unit] = live ? h_prev(own)[unit] : T{};
       if (step == own.length - 1) hn[own.state() * WIDTH + unit] = narrow<T>(h);
-      if (!step && !live) hn[own.state() * WIDTH + unit] = h_before(own)[unit];
+      if (!step && !live) hn[own.state() * WIDTH + unit] = h_prev(own)[unit];
     };
 
-    const auto update = [&](int unit, Pack<Acc, GATES> recurrent) {
+    const auto cell_forward = [&](int unit, Pack<Acc, GATES> recurrent) {
       Acc x[GATES], k[KEPT], h;
 #pragma unroll
       for (int g = 0; g < GATES; ++g) {
@@ -48,22 +48,22 @@ recurrence(const T* gates, const T* weight_hh, const T* bias_hh, const T* weight
         k[1] = fn::sigmoid(x[1] + recurrent[1]);
         k[2] = fn::tanh(x[2] + k[0] * recurrent[2]);
         k[3] = recurrent[2];
-        h = k[2] + k[1] * (widen(h_before(own)[unit]) - k[2]);
+        h = k[2] + k[1] * (widen(h_prev(own)[unit]) - k[2]);
       } else {
         h = k[0] = CELL == TANH ? fn::tanh(x[0] + recurrent[0]) : fn::relu(x[0] + recurrent[0]);
       }
 #pragma unroll
       for (int i = 0; i < KEPT * KEEPS; ++i) kept[(at * KEPT + i) * HIDDEN + unit] = live ? k[i] : 0;
       if constexpr (PROJECTS) unprojected[at * HIDDEN + unit] = narrow<T>(live ? h : 0);
-      else put_out(unit, h);
+      else store_h(unit, h);
     };
 
     if (stage % PHASES == 0) {
-      team.multiply<GATES, HIDDEN, WIDTH>(weight_hh, h_before, update);
+      team.multiply<GATES, HIDDEN, WIDTH>(weight_hh, h_prev, cell_forward);
     } else {
       team.multiply<1, WIDTH, HIDDEN>(
           weight_hr, [&](const Sequence& sequence) { return unprojected + sequence.at(step) * HIDDEN; },
-          [&](int unit, Pack<Acc, 1> h) { put_out(unit, h[0]); });
+          [&](int unit, Pack<Acc, 1> h) { store_h(unit, h[0]); });
     }
   });
 }

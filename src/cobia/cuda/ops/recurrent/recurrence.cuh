@@ -1,8 +1,8 @@
 // What the two directions through a recurrent layer share. All operands are contiguous.
 //
 // A step is one stage, or two with a projection. In a stage each team of TEAM lanes multiplies the weights of
-// one unit by the vectors of ROWS sequences, and then lane r finishes the unit for sequence r. Stages meet
-// only in global memory. So one launch can run them all if each block has every unit of its sequences, and
+// one unit by the vectors of ROWS sequences, and then lane r finishes the unit for sequence r. Stages communicate
+// only through global memory. So one launch can run them all if each block has every unit of its sequences, and
 // else each stage is a launch. No block ever waits for another.
 //
 // T: the dtype. CELL: its kind. HIDDEN: units. WIDTH: the size of h. DIRECTIONS. VEC: elements a load.
@@ -19,16 +19,16 @@ struct Params {
   Index steps, batch;
 };
 
-// The sequence that a lane works for. Spare lanes shadow the last one, and store nothing.
+// The sequence that a lane works for. Surplus lanes repeat the last one, and store nothing.
 struct Sequence {
   Index row, length, batch;
   int direction;
-  bool real;
+  bool valid;
 
   INLINE Sequence(int member, const int64* lengths, const Params& p) {
     const Index wanted = Index(blockIdx.x) * ROWS + member;
     row = min(wanted, p.batch - 1), batch = p.batch, direction = blockIdx.z;
-    real = member < ROWS && wanted < p.batch;
+    valid = member < ROWS && wanted < p.batch;
     length = LENGTHS ? Index(max(min(lengths[row], int64(p.steps)), int64(0))) : p.steps;
   }
   // Its row in a state, and its row in a sequence at a step. Padding is visited last in either direction.
@@ -49,7 +49,7 @@ struct Team {
   INLINE Team(const int64* lengths, const Params& p)
       : member(threadIdx.x % TEAM), own(member, lengths, p), lengths(lengths), p(p) {}
 
-  // Calls finish(unit, sums) for this block's share of a direction's matrix, which has COUNT groups of UNITS
+  // Calls finish(unit, sums) for this block's slice of a direction's matrix, which has COUNT groups of UNITS
   // rows of SIZE. Sum g is the product of the unit's row in group g with vector_of(the lane's sequence).
   template <int COUNT, int UNITS, int SIZE, class VectorOf, class Finish>
   INLINE void multiply(const T* matrices, VectorOf vector_of, Finish finish) const {
@@ -80,10 +80,10 @@ struct Team {
       for (int i = 0; i < ROWS * COUNT; ++i) {
         Acc sum = sums[i / COUNT][i % COUNT];
 #pragma unroll
-        for (int gap = TEAM / 2; gap; gap /= 2) sum += __shfl_xor_sync(0xffffffffu, sum, gap);
+        for (int lane_mask = TEAM / 2; lane_mask; lane_mask /= 2) sum += __shfl_xor_sync(0xffffffffu, sum, lane_mask);
         if (member == i / COUNT) mine[i % COUNT] = sum;
       }
-      if (own.real && unit < UNITS) finish(unit, mine);
+      if (own.valid && unit < UNITS) finish(unit, mine);
     }
   }
 };

@@ -1,5 +1,5 @@
-// The steps of a recurrent layer in reverse, and then a stage for h0. The weights are transposed.
-// The cotangent of c lives in `d_c0`, and the share of h's that bypasses a GRU's gates in `d_h0`.
+// Backpropagation through time: the steps in reverse, and then a stage for h0. The weights are transposed.
+// The cotangent of c lives in `d_c0`, and the part of h's that bypasses a GRU's gates in `d_h0`.
 #include "recurrence.cuh"
 
 KERNEL(THREADS)
@@ -15,20 +15,20 @@ recurrence_backward(const T* d_y, const T* d_hn, const Acc* d_cn, const T* weigh
     const bool live = step < own.length;
 
     // From the cotangent of the cell's output to those of its gates.
-    const auto undo_update = [&](int unit, Acc d) {
+    const auto cell_backward = [&](int unit, Acc d) {
       const Index place = own.state() * HIDDEN + unit;
       Acc k[KEPT], d_x[GATES];
 #pragma unroll
       for (int i = 0; i < KEPT; ++i) k[i] = kept[(at * KEPT + i) * HIDDEN + unit];
       if constexpr (CELL == LSTM) {
-        const Acc i = k[0], f = k[1], g = k[2], o = k[3], c = k[4], squashed = fn::tanh(f * c + i * g);
+        const Acc i = k[0], f = k[1], g = k[2], o = k[3], c = k[4], tanh_c = fn::tanh(f * c + i * g);
         const Acc carried = step == p.steps - 1 ? d_cn[place] : d_c0[place];
-        const Acc d_c = carried + d * o * (1 - squashed * squashed);
+        const Acc d_c = carried + d * o * (1 - tanh_c * tanh_c);
         d_c0[place] = live ? d_c * f : carried;
         d_x[0] = d_c * g * i * (1 - i);
         d_x[1] = d_c * c * f * (1 - f);
         d_x[2] = d_c * i * (1 - g * g);
-        d_x[3] = d * squashed * o * (1 - o);
+        d_x[3] = d * tanh_c * o * (1 - o);
       } else if constexpr (CELL == GRU) {
         const Acc r = k[0], z = k[1], n = k[2], term = k[3];
         d_h0[place] = d * z;
@@ -47,12 +47,12 @@ recurrence_backward(const T* d_y, const T* d_hn, const Acc* d_cn, const T* weigh
     };
 
     // The last step has none after it, and ignores its product. It takes the weights, which are safe to read.
-    const auto d_after = [&](const Sequence& sequence) -> const T* {
+    const auto d_gates_next = [&](const Sequence& sequence) -> const T* {
       if (step == p.steps - 1) return weight_hh;
       return (CELL == GRU ? d_recurrent : d_gates) + sequence.at(step + 1) * GATES * HIDDEN;
     };
 
-    const auto take_in = [&](int unit, Pack<Acc, 1> product) {
+    const auto accumulate_dh = [&](int unit, Pack<Acc, 1> product) {
       const Index place = own.state() * WIDTH + unit;
       Acc d = step + 1 >= own.length ? widen(d_hn[place]) : product[0] + (CELL == GRU ? d_h0[place] : 0);
       if (step < 0) {
@@ -61,15 +61,15 @@ recurrence_backward(const T* d_y, const T* d_hn, const Acc* d_cn, const T* weigh
       }
       d += widen(d_y[at * WIDTH + unit]);
       if constexpr (PROJECTS) d_h[at * WIDTH + unit] = narrow<T>(live ? d : 0);
-      else undo_update(unit, d);
+      else cell_backward(unit, d);
     };
 
     if (stage % PHASES == 0) {
-      team.multiply<1, WIDTH, GATES * HIDDEN>(weight_hh, d_after, take_in);
+      team.multiply<1, WIDTH, GATES * HIDDEN>(weight_hh, d_gates_next, accumulate_dh);
     } else {
       team.multiply<1, HIDDEN, WIDTH>(
           weight_hr, [&](const Sequence& sequence) { return d_h + sequence.at(step) * WIDTH; },
-          [&](int unit, Pack<Acc, 1> d) { undo_update(unit, d[0]); });
+          [&](int unit, Pack<Acc, 1> d) { cell_backward(unit, d[0]); });
     }
   });
 }

@@ -57,7 +57,7 @@ class _Reduction:
 class _Layout:
     """How blocks of `threads` share the reduction of `x` over `dims`, which goes to `y`.
 
-    Where neighbours in memory go to different results, at least `abreast` teams read side by side.
+    Where neighbours in memory go to different results, at least `coalesced_teams` read side by side.
     """
 
     def __init__(
@@ -69,7 +69,7 @@ class _Layout:
         context: Context,
         *,
         threads: int = THREADS,
-        abreast: int = 8,
+        coalesced_teams: int = 8,
         from_states: bool = False,
     ) -> None:
         self.reduction, self.x, self.y, self.context = reduction, x, y, context
@@ -96,7 +96,7 @@ class _Layout:
         if self.inner:  # A warp along the row at least, so that it reads whole lines.
             self.members = min(max(wanted, 32), power_of_two(ceil_div(self.runs, 2)), threads)
         else:
-            most = threads // min(power_of_two(self.teams), abreast)
+            most = threads // min(power_of_two(self.teams), coalesced_teams)
             self.members = min(wanted, power_of_two(ceil_div(self.runs, 4)), most)
         self.blocks = ceil_div(self.teams, threads // self.members)
         self.loads = self.runs // self.members
@@ -193,14 +193,14 @@ def teams(task: Task) -> Iterator[Candidate]:
     if whole.parts() > 1:
         # Wider blocks read longer stretches of memory, but leave more parts to merge.
         part = y.fresh(dtype=y.dtype.accumulator, order=x.order)
-        firsts = [layout(part, abreast=abreast) for abreast in ((16, 32, 8) if task.thorough else (16,))]
+        firsts = [layout(part, coalesced_teams=n) for n in ((16, 32, 8) if task.thorough else (16,))]
         for parts, first in {first.parts(): first for first in firsts}.items():
             if parts > 1:
                 name = f"reduce in {parts} parts"
                 yield Candidate(name, partial(_in_parts, name, first, y))
     if task.thorough and whole.loads > _FEWEST_LOADS:
         # The largest blocks may get by with no second launch, if they read narrowly enough to reach every SM.
-        larges = [layout(y, threads=_SM_THREADS, abreast=abreast) for abreast in (4, 8)]
+        larges = [layout(y, threads=_SM_THREADS, coalesced_teams=n) for n in (4, 8)]
         for members, large in {large.members: large for large in larges}.items():
             if members > whole.members and large.loads <= _MOST_LOADS and large.shared <= _MOST_SHARED:
                 name = f"reduce by {members} threads a result"

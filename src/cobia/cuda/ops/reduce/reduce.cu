@@ -1,5 +1,5 @@
-// Reductions over any dimensions. A team of threads shares each result. With gridDim.y > 1 so do several
-// blocks: each writes its state, and a second launch merges those.
+// Reductions over any dimensions. A team of threads shares each result, and merges by a tree in shared memory. With
+// gridDim.y > 1 several blocks share it too: each writes its partial state, and a second launch merges those.
 //
 // T, Out: the dtypes. FROM_STATES, TO_STATES: whether x and y hold states instead, of STATE_BYTES each.
 // KEPT, REDUCED: how many dimensions of each kind.
@@ -24,7 +24,7 @@ INLINE auto read(const void* x, Index offset) {
 }
 
 template <class Run>
-INLINE void absorb(Pack<State, RESULTS>& states, const Run& run, Index number) {
+INLINE void accumulate(Pack<State, RESULTS>& states, const Run& run, Index number) {
   if constexpr (FROM_STATES) {
     states[0].merge(run[0]);
   } else {
@@ -34,7 +34,7 @@ INLINE void absorb(Pack<State, RESULTS>& states, const Run& run, Index number) {
       Pack<Acc, EACH> values;
 #pragma unroll
       for (int i = 0; i < EACH; ++i) values[i] = Acc(run.get(r + i));
-      states[r].absorb(values, Position(number) * EACH);
+      states[r].accumulate(values, Position(number) * EACH);
     }
   }
 }
@@ -42,7 +42,7 @@ INLINE void absorb(Pack<State, RESULTS>& states, const Run& run, Index number) {
 KERNEL(THREADS, 1024 / THREADS)
 reduce(const void* __restrict__ x, void* __restrict__ y, const double divisor, const Params p) {
   pdl_wait();
-  // Whichever of the two walks through memory is the one that varies within a warp.
+  // Whichever of the two is contiguous in memory is the one that varies within a warp.
   const int members = 1 << p.team_bits, teams = THREADS >> p.team_bits;
   const int member = INNER ? threadIdx.x % members : threadIdx.x / teams;
   const Index team = Index(blockIdx.x) * teams + Index(INNER ? threadIdx.x / members : threadIdx.x % teams);
@@ -67,7 +67,7 @@ reduce(const void* __restrict__ x, void* __restrict__ y, const double divisor, c
     }
 #pragma unroll
     for (int j = 0; j < IN_FLIGHT; ++j) {
-      if (run + j * step < p.runs) absorb(states, batch[j], run + j * step);
+      if (run + j * step < p.runs) accumulate(states, batch[j], run + j * step);
     }
   }
 

@@ -1,16 +1,16 @@
-// What a reduction remembers of the elements that it has seen.
+// The accumulator of each kind of reduction.
 //
-// A state starts from the first element of its result (only a variance looks at it), absorbs runs of elements
-// in rising order of position, merges with the state of any other elements, and finishes as the result.
+// A state starts from the first element of its result (only a variance looks at it), accumulates runs of
+// elements in rising order of position, merges with the state of any other elements, and finishes as the result.
 //
 // KIND: one of `Kind`. Acc: the type that elements are converted to. Position: one that can count them.
 #pragma once
 #include "scalar.cuh"
 
-// In the order of `_STATES` in reduce.py.
+// In the order of `_STATES` in __init__.py.
 enum Kind { SUM, PROD, AMAX, AMIN, L1_NORM, L2_NORM, MAX_NORM, ARGMAX, ARGMIN, VAR, LOGSUMEXP };
 
-// A pack folded in pairs, which rounds less and waits less than a chain.
+// A pairwise reduction, which has less rounding error and latency than a chain.
 template <int N, class Combine>
 INLINE Acc fold(Pack<Acc, N> values, Combine combine) {
 #pragma unroll
@@ -51,7 +51,7 @@ struct Total {
     return {KIND == AMAX || KIND == AMIN ? worst<V, KIND == AMAX>() : V(KIND == PROD)};
   }
   template <int N>
-  INLINE void absorb(Pack<V, N> values, Position) {
+  INLINE void accumulate(Pack<V, N> values, Position) {
 #pragma unroll
     for (int i = 0; i < N; ++i) {
       if constexpr (KIND == L1_NORM || KIND == MAX_NORM) values[i] = fn::abs(values[i]);
@@ -69,14 +69,14 @@ struct Total {
 
 // The first of the greatest or least elements. If none beats the worst value, that is the one at 0.
 template <class V>
-struct alignas(8) Winner {
+struct alignas(8) ArgExtreme {
   V value;
   Position position;
 
   static INLINE bool beats(V a, V b) { return !(KIND == ARGMAX ? a <= b : a >= b) && b == b; }
-  static INLINE Winner start(V) { return {worst<V, KIND == ARGMAX>(), 0}; }
+  static INLINE ArgExtreme start(V) { return {worst<V, KIND == ARGMAX>(), 0}; }
   template <int N>
-  INLINE void absorb(Pack<V, N> values, Position first) {
+  INLINE void accumulate(Pack<V, N> values, Position first) {
     const auto better = [](V a, V b) { return KIND == ARGMAX ? fn::maximum(a, b) : fn::minimum(a, b); };
     const V best = fold(values, better);
     if (!beats(best, value)) return;
@@ -85,68 +85,69 @@ struct alignas(8) Winner {
     for (int i = N - 2; i >= 0; --i) offset = values[i] == best || values[i] != values[i] ? i : offset;
     *this = {best, first + offset};
   }
-  INLINE void merge(const Winner& other) {
+  INLINE void merge(const ArgExtreme& other) {
     if (beats(other.value, value) || (other.position < position && !beats(value, other.value))) *this = other;
   }
   INLINE Position finish(double) const { return position; }
 };
 
-// Welford's method, as Chan merges it. Elements are measured from the first, so a large mean costs no digits.
+// Welford's state, merged by Chan's formula. Elements are shifted by the first, so a large mean costs no digits.
 template <class V>
 struct alignas(16) Moments {
-  V origin, count, mean, squares;
+  V origin, count, mean, m2;
 
   static INLINE Moments start(V first) { return {first, 0, 0, 0}; }
   template <int N>
-  INLINE void absorb(Pack<V, N> values, Position) {
-    const V middle = sum_of(values, [&](V x) { return x - origin; }) / N;
-    add(N, middle, sum_of(values, [&](V x) { return (x - origin - middle) * (x - origin - middle); }));
+  INLINE void accumulate(Pack<V, N> values, Position) {
+    const V run_mean = sum_of(values, [&](V x) { return x - origin; }) / N;
+    add(N, run_mean, sum_of(values, [&](V x) { return (x - origin - run_mean) * (x - origin - run_mean); }));
   }
   INLINE void merge(const Moments& other) {
-    if (other.count > 0) add(other.count, other.mean, other.squares);
+    if (other.count > 0) add(other.count, other.mean, other.m2);
   }
-  INLINE V finish(double divisor) const { return squares / V(divisor); }
+  INLINE V finish(double divisor) const { return m2 / V(divisor); }
 
-  INLINE void add(V more, V their_mean, V their_squares) {
-    const V gap = their_mean - mean, shift = gap * (more / (count + more));
-    squares += their_squares + gap * count * shift;
+  INLINE void add(V more, V other_mean, V other_m2) {
+    const V delta = other_mean - mean, shift = delta * (more / (count + more));
+    m2 += other_m2 + delta * count * shift;
     mean += shift;
     count += more;
   }
 };
 
-// The sum of exp(x - peak). The peak is kept finite, so infinite elements need no cases of their own.
+// Online softmax's normaliser: the sum of exp(x - running_max). The max is kept finite, so infinite elements need
+// no cases of their own.
 template <class V>
-struct alignas(8) Exponentials {
-  V peak, sum;
+struct alignas(8) LogSumExp {
+  V running_max, sum;
 
   static constexpr V LIMIT = V(sizeof(V) == 8 ? 0x1.fffffffffffffp1023 : 0x1.fffffep127);
-  // The quick form errs in proportion to its argument, which is to say only in terms too small to count.
+  // The fast form errs in proportion to its argument, which is to say only in terms too small to count.
   static INLINE V power(V x) { return sizeof(V) == 8 ? exp(x) : __expf(x); }
-  static INLINE Exponentials start(V) { return {-LIMIT, 0}; }
+  static INLINE LogSumExp start(V) { return {-LIMIT, 0}; }
   template <int N>
-  INLINE void absorb(Pack<V, N> values, Position) {
-    raise(min(fold(values, [](V a, V b) { return max(a, b); }), V(LIMIT)));
-    sum += sum_of(values, [&](V x) { return power(x - peak); });
+  INLINE void accumulate(Pack<V, N> values, Position) {
+    update_max(min(fold(values, [](V a, V b) { return max(a, b); }), V(LIMIT)));
+    sum += sum_of(values, [&](V x) { return power(x - running_max); });
   }
-  INLINE void merge(const Exponentials& other) {
-    raise(other.peak);
-    sum += other.sum * power(other.peak - peak);
+  INLINE void merge(const LogSumExp& other) {
+    update_max(other.running_max);
+    sum += other.sum * power(other.running_max - running_max);
   }
-  INLINE V finish(double) const { return peak + log(sum); }
+  INLINE V finish(double) const { return running_max + log(sum); }
 
-  INLINE void raise(V to) {
-    to = max(to, peak);
-    sum *= power(peak - to);
-    peak = to;
+  INLINE void update_max(V to) {
+    to = max(to, running_max);
+    sum *= power(running_max - to);
+    running_max = to;
   }
 };
 
 template <class V>
 INLINE auto state_of_kind() {
-  if constexpr (KIND == ARGMAX || KIND == ARGMIN) return Winner<V>{};
+  if constexpr (KIND == ARGMAX || KIND == ARGMIN) return ArgExtreme<V>{};
   else if constexpr (KIND == VAR) return Moments<V>{};
-  else if constexpr (KIND == LOGSUMEXP) return Exponentials<V>{};
+  else if constexpr (KIND == LOGSUMEXP) return LogSumExp<V>{};
   else return Total<V>{};
 }
 using State = decltype(state_of_kind<Acc>());

@@ -23,7 +23,7 @@ from cobia.ops.scan import Cumsum, Draw, TopK
 
 _MOST_PARTS = 256  # Each part adds up the totals of all before it.
 _SHORT_ROW = 64  # Up to here, comparing all pairs beats sorting.
-_SMALL_K = THREADS // 2  # Up to here, sifting leaves little to sort.
+_SMALL_K = THREADS // 2  # Up to here, a prefilter leaves little to sort.
 
 
 @providers.register
@@ -49,25 +49,33 @@ def cumsum(task: Task) -> Iterator[Candidate]:
         team = 1  # A warp lies across the rows.
     else:
         team = 32 if runs <= 256 or rows * 32 >= resident else THREADS
-    held = 16 if team == length == 1 else 4
-    tiles = ceil_div(runs, team * held)
+    items = 16 if team == length == 1 else 4
+    tiles = ceil_div(runs, team * items)
 
     def build(name: str, part_tiles: int) -> Plan:
         parts = ceil_div(tiles, part_tiles)
         totals = y.fresh((parts - 1, rows), y.dtype.accumulator)
-        shape = {"OUTER": len(outer), "TEAM": team, "VEC": length, "HELD": held, "REVERSE": op.reverse}
         kernels = [
             kernel_plan(
                 task.context,
                 "cumsum",
-                constants={"T": x.dtype, "Out": y.dtype, **shape, "TOTALS": first},
+                constants={
+                    "T": x.dtype,
+                    "Out": y.dtype,
+                    "OUTER": len(outer),
+                    "TEAM": team,
+                    "VEC": length,
+                    "ITEMS": items,
+                    "REVERSE": op.reverse,
+                    "TOTALS": first,
+                },
                 params={
                     **named([x, y], "x y"),
                     "totals": temporary(totals),
                     "p": {
                         "rows": rows,
                         "runs": runs,
-                        "part_runs": part_tiles * team * held,
+                        "part_runs": part_tiles * team * items,
                         "outer": outer,
                         "x_strides": strides[0],
                         "y_strides": strides[1],
@@ -93,7 +101,7 @@ def topk(task: Task) -> Iterator[Candidate]:
     rows, length = prod(outer), x.shape[op.dim]
     wide = x.dtype.itemsize == 8 or length >= 2**32
 
-    def room_for(entries: int) -> Spec:
+    def entries_spec(entries: int) -> Spec:
         return x.fresh((entries, 1 + wide), dtypes.int64)
 
     def kernel(
@@ -121,24 +129,32 @@ def topk(task: Task) -> Iterator[Candidate]:
         )
 
     def by_sorting() -> Plan:
-        sift = op.k <= _SMALL_K and length > 512
-        threads, held = (THREADS, 8 if wide else 16) if sift else (1024, 2) if length > 512 else (128, 4)
-        group = 32 if sift else 8  # Each launch merges so many lists into one.
-        spans = [threads * held]
+        prefilter = op.k <= _SMALL_K and length > 512
+        threads, items = (
+            (THREADS, 8 if wide else 16) if prefilter else (1024, 2) if length > 512 else (128, 4)
+        )
+        group = 32 if prefilter else 8  # Each launch merges so many lists into one.
+        spans = [threads * items]
         while spans[-1] < length:
             spans.append(spans[-1] * group)
         shapes = [(ceil_div(length, span), min(op.k, span)) for span in spans]
-        sizes = [rows * lists * room for lists, room in shapes[:-1]]
-        # The levels take turns with two parts of the workspace. The last goes straight to the outputs.
+        sizes = [rows * lists * capacity for lists, capacity in shapes[:-1]]
+        # The levels ping-pong between two parts of the workspace. The last goes straight to the outputs.
         even, odd = max(sizes[::2], default=0), max(sizes[1::2], default=0)
-        workspace = room_for(even + odd)
+        workspace = entries_spec(even + odd)
         levels = [
-            {"start": even * (level % 2), "span": min(span, length), "count": lists, "room": room}
-            for level, (span, (lists, room)) in enumerate(zip(spans, shapes, strict=True))
+            {"start": even * (level % 2), "span": min(span, length), "count": lists, "capacity": capacity}
+            for level, (span, (lists, capacity)) in enumerate(zip(spans, shapes, strict=True))
         ]
         kernels = [
             kernel(
-                "topk_tiles", workspace, {"to": levels[0]}, rows * shapes[0][0], threads, HELD=held, SIFT=sift
+                "topk_tiles",
+                workspace,
+                {"to": levels[0]},
+                rows * shapes[0][0],
+                threads,
+                ITEMS=items,
+                PREFILTER=prefilter,
             )
         ]
         for source, target, size in zip(levels, levels[1:], sizes, strict=False):
@@ -146,13 +162,13 @@ def topk(task: Task) -> Iterator[Candidate]:
                 "from": source,
                 "to": target,
                 "group": group,
-                "first_step": 1 << source["room"].bit_length() - 1,
+                "first_step": 1 << source["capacity"].bit_length() - 1,
             }
             kernels.append(kernel("topk_merge", workspace, {"p": merge}, ceil_div(size, THREADS)))
         return concatenate("topk by sorting", kernels, workspace.nbytes)
 
     def by_counting() -> Plan:
-        ranks = kernel("topk_ranks", room_for(0), {"length": length}, ceil_div(x.numel, THREADS))
+        ranks = kernel("topk_ranks", entries_spec(0), {"length": length}, ceil_div(x.numel, THREADS))
         return concatenate("topk by counting", [ranks])
 
     if length > _SHORT_ROW:

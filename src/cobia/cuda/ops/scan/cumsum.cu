@@ -1,9 +1,9 @@
-// Running sums along rows. A team of threads walks along each row a tile at a time, and carries its total.
-// With gridDim.y > 1 the row is cut into parts: a first launch totals each, and in the second each part
-// starts from the totals before it. So the order of the additions is fixed.
+// Inclusive prefix sums along rows. A team scans each row a tile at a time, by Kogge-Stone warp scans, and carries
+// its total. With gridDim.y > 1 it is reduce-then-scan: a first launch totals each part of the row, and in the second
+// each part starts from the totals before it. So the order of the additions is fixed.
 //
 // T, Out: the dtypes. OUTER: dimensions besides the row's. TEAM: threads a row, 1, 32 or all of the block.
-// VEC: elements a load. HELD: loads a thread in each tile. REVERSE: from the end. TOTALS: the first launch.
+// VEC: elements a load. ITEMS: loads a thread in each tile. REVERSE: from the end. TOTALS: the first launch.
 #include "common.cuh"
 
 using Acc = Wide<Out>;
@@ -78,22 +78,22 @@ KERNEL(THREADS) cumsum(const T* __restrict__ x, Out* __restrict__ y, Acc* totals
   }
 
   const Index begin = part * p.part_runs, end = min(p.runs - begin, p.part_runs) + begin;
-  for (Index tile = begin; tile < end; tile += HELD * TEAM) {
-    Vector<T, VEC> runs[HELD] = {};
-    auto sums = splat<HELD>(Acc(0));
+  for (Index tile = begin; tile < end; tile += ITEMS * TEAM) {
+    Vector<T, VEC> runs[ITEMS] = {};
+    auto sums = splat<ITEMS>(Acc(0));
 #pragma unroll
-    for (int slot = 0; slot < HELD; ++slot) {
+    for (int slot = 0; slot < ITEMS; ++slot) {
       const Index run = tile + slot * TEAM + member;
       if (run < end) runs[slot] = fetch<VEC>(x + place(run) * p.x_strides[OUTER]);
     }
 #pragma unroll
-    for (int slot = 0; slot < HELD; ++slot) {
+    for (int slot = 0; slot < ITEMS; ++slot) {
 #pragma unroll
       for (int i = 0; i < VEC; ++i) sums[slot] += Acc(runs[slot].get(element(i)));
     }
     const auto scanned = scan(sums);
 #pragma unroll
-    for (int slot = 0; slot < (TOTALS ? 0 : HELD); ++slot) {
+    for (int slot = 0; slot < (TOTALS ? 0 : ITEMS); ++slot) {
       const Index run = tile + slot * TEAM + member;
       const Acc before = carry + scanned.before[slot];
       Pack<Acc, VEC> results;

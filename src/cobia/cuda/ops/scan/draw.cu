@@ -1,4 +1,4 @@
-// Sampling: each thread finds where its uniform number falls among the running sums of a row's weights.
+// Inverse-CDF sampling: each thread binary-searches the prefix sums of a row's weights for its uniform number.
 //
 // T: the dtype of the weights.
 #include "common.cuh"
@@ -14,9 +14,9 @@ draw(const T* weights, const double* sums, const double* uniform, int64* out, co
   pdl_wait();
   Index row = thread_index();
   if (row >= p.count) return;
-  const Index sample = p.samples.peel(row), last = p.length - 1;
+  const Index sample = p.samples.divmod(row), last = p.length - 1;
   const auto sum = [&](Index i) { return sums[row * p.sums[0] + i * p.sums[1]]; };
-  const auto can_win = [&](Index i) { return widen(weights[row * p.weights[0] + i * p.weights[1]]) > 0; };
+  const auto is_positive = [&](Index i) { return widen(weights[row * p.weights[0] + i * p.weights[1]]) > 0; };
 
   const double target = uniform[row * p.uniform[0] + sample * p.uniform[1]] * sum(last);
   Index found = 0;
@@ -25,8 +25,8 @@ draw(const T* weights, const double* sums, const double* uniform, int64* out, co
     if (sum(middle) > target) high = middle;
     else found = middle + 1;
   }
-  // Neighbouring sums are rounded along different paths, so once in 2^50 draws a zero weight gets a sliver.
-  while (found < last && !can_win(found)) ++found;
-  while (found > 0 && !can_win(found)) --found;
+  // Neighbouring sums are rounded along different paths, so once in 2^50 draws a zero weight gets an interval.
+  while (found < last && !is_positive(found)) ++found;
+  while (found > 0 && !is_positive(found)) --found;
   out[row * p.out[0] + sample * p.out[1]] = found;
 }

@@ -19,7 +19,7 @@ struct alignas(2 * sizeof(Word)) Entry {
   }
 };
 
-INLINE Entry after_all() { return {~Word(0), ~Word(0)}; }
+INLINE Entry sentinel() { return {~Word(0), ~Word(0)}; }
 
 // An unsigned integer that orders as `x` does, with the two zeros equal and every NaN the greatest.
 template <class V>
@@ -69,13 +69,13 @@ class Row {
 // Sorted lists in the workspace, row by row. Each has the first k entries of `span` elements, or all of them.
 struct Lists {
   Index start, span;
-  Divisor count, room;  // A row's lists, and the entries that each has room for.
+  Divisor count, capacity;  // A row's lists, and the entries that each has room for.
 
   INLINE Index size(const Rows& rows, Index list) const {
-    return list < count.value ? min(rows.length - list * span, room.value) : 0;
+    return list < count.value ? min(rows.length - list * span, capacity.value) : 0;
   }
   INLINE Entry* entries(const Rows& rows, Index row, Index list) const {
-    return rows.workspace + start + (row * count.value + list) * room.value;
+    return rows.workspace + start + (row * count.value + list) * capacity.value;
   }
   // A row's only list is the result.
   INLINE void put(const Rows& rows, Index row, Index list, Index rank, const Entry& entry) const {

@@ -1,9 +1,9 @@
-// The first step of top-k: each block sorts a tile of a row in shared memory, and keeps its first k entries.
+// The first step of top-k: each block bitonic-sorts a tile of a row in shared memory, and keeps its first k entries.
 //
-// HELD: elements a thread. SIFT: k is well below THREADS, so most entries can be dropped unsorted.
+// ITEMS: elements a thread. PREFILTER: k is well below THREADS, so most entries can be dropped unsorted.
 #include "topk.cuh"
 
-constexpr int TILE = THREADS * HELD;
+constexpr int TILE = THREADS * ITEMS;
 
 // A bitonic network in which every comparison points the same way, so that `count` need be no power of two:
 // the missing entries would be the greatest, and never move.
@@ -29,36 +29,36 @@ KERNEL(THREADS) topk_tiles(const Rows rows, const Lists to) {
   __shared__ Entry entries[TILE];
   __shared__ int survivors;
   Index number = blockIdx.x;
-  const Index tile = to.count.peel(number), first = tile * TILE + Index(threadIdx.x);
+  const Index tile = to.count.divmod(number), first = tile * TILE + Index(threadIdx.x);
   const Row row(rows, number);
   int count = min(rows.length - tile * TILE, Index(TILE));
 
-  T elements[HELD];
+  T elements[ITEMS];
 #pragma unroll
-  for (int i = 0; i < HELD; ++i) elements[i] = row.element(min(first + i * THREADS, rows.length - 1));
-  Entry held[HELD], best = after_all();
+  for (int i = 0; i < ITEMS; ++i) elements[i] = row.element(min(first + i * THREADS, rows.length - 1));
+  Entry items[ITEMS], best = sentinel();
 #pragma unroll
-  for (int i = 0; i < HELD; ++i) {
-    held[i] = first + i * THREADS < rows.length ? row.entry(elements[i], first + i * THREADS) : after_all();
-    if (held[i] < best) best = held[i];
+  for (int i = 0; i < ITEMS; ++i) {
+    items[i] = first + i * THREADS < rows.length ? row.entry(elements[i], first + i * THREADS) : sentinel();
+    if (items[i] < best) best = items[i];
   }
 
-  if constexpr (SIFT) {
-    // The kth of the threads' best entries is a bar that at least k clear, and as a rule few more.
+  if constexpr (PREFILTER) {
+    // The kth of the threads' best entries is a threshold that at least k pass, and as a rule few more.
     entries[threadIdx.x] = best;
     if (threadIdx.x == 0) survivors = 0;
     sort(entries, THREADS);
-    const Entry bar = entries[min(rows.k, Index(min(count, THREADS))) - 1];
+    const Entry threshold = entries[min(rows.k, Index(min(count, THREADS))) - 1];
     __syncthreads();
 #pragma unroll
-    for (int i = 0; i < HELD; ++i) {
-      if (!(bar < held[i])) entries[atomicAdd(&survivors, 1)] = held[i];
+    for (int i = 0; i < ITEMS; ++i) {
+      if (!(threshold < items[i])) entries[atomicAdd(&survivors, 1)] = items[i];
     }
     __syncthreads();
     count = survivors;
   } else {
 #pragma unroll
-    for (int i = 0; i < HELD; ++i) entries[i * THREADS + threadIdx.x] = held[i];
+    for (int i = 0; i < ITEMS; ++i) entries[i * THREADS + threadIdx.x] = items[i];
   }
 
   sort(entries, count);

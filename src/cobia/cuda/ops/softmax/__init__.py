@@ -11,7 +11,7 @@ from cobia.cuda.plan.params import views
 from cobia.cuda.tuning.candidates import Candidate, Provider, Task, providers
 from cobia.ops.softmax import Softmax, SoftmaxBackward
 
-_MOST_HELD = 8  # Loads of up to 16 bytes: half the registers that a thread of the largest block may have.
+_MAX_REG_RUNS = 8  # Loads of up to 16 bytes: half the registers that a thread of the largest block may have.
 
 
 @providers.register
@@ -23,6 +23,6 @@ def softmax(task: Task) -> Iterator[Candidate]:
     op, inputs, _, _ = problem = task.problem
     assert isinstance(op, Softmax | SoftmaxBackward)
     rows = Rows(task.context, views(problem.operands), op.dim)
-    choices = rows.teams((4, 2, 8) if task.thorough else (4,), _MOST_HELD // len(inputs))
-    for teams in rows.with_shelves(choices, 1 if op.log else len(inputs)):
+    choices = rows.teams((4, 2, 8) if task.thorough else (4,), _MAX_REG_RUNS // len(inputs))
+    for teams in rows.with_smem_cache(choices, 1 if op.log else len(inputs)):
         yield Candidate(f"softmax {teams}", partial(rows.plan, "softmax", teams, {"LOG": op.log}))

@@ -1,36 +1,37 @@
 // Softmax or, with LOG, its logarithm. With two inputs, the result and its cotangent, it gives the gradient.
+// A row in registers takes the max and then the sum. A wider one takes both in one pass, by online softmax.
 #include "rows.cuh"
 
-// The quick form errs by 1e-6, which 16-bit results cannot show.
+// The approximation errs by 1e-6, which 16-bit results cannot show.
 INLINE Acc exponential(Acc x) {
   if constexpr (is_16_bit<T>) return exp2_approx(float(x) * 1.44269504f);
   else return exp(x);
 }
 
-// The greatest element, and the total of exp(x - top).
-struct Spread {
-  Acc top, total;
+// The row's max, and the sum of exp(x - row_max).
+struct RowStats {
+  Acc row_max, row_sum;
 };
 
-INLINE Spread spread_of(const Row& row, const Share<0>& x) {
+INLINE RowStats row_stats(const Row& row, const Fragment<0>& x) {
   const auto greater = [](Acc a, Acc b) { return fmax(a, b); };
-  if constexpr (HELD > 0) {
-    const Acc top = row.reduce(-infinity<Acc>(), greater, [&](At at) { return x[at]; });
-    return {top, row.sum([&](At at) { return exponential(x[at] - top); })};
+  if constexpr (REG_RUNS > 0) {
+    const Acc row_max = row.reduce(-infinity<Acc>(), greater, [&](At at) { return x[at]; });
+    return {row_max, row.sum([&](At at) { return exponential(x[at] - row_max); })};
   } else {
-    // One pass, whose arithmetic hides behind its loads. The peak starts finite, so that -inf - peak is no NaN.
-    Acc peak = Acc(sizeof(Acc) == 8 ? -0x1.fffffffffffffp1023 : -0x1.fffffep127), sum = 0;
+    // One pass, whose arithmetic hides behind its loads. The max starts finite, so that -inf - max is no NaN.
+    Acc thread_max = Acc(sizeof(Acc) == 8 ? -0x1.fffffffffffffp1023 : -0x1.fffffep127), sum = 0;
     row.for_each_run([&](At start) {
       const auto values = run_of(start, [&](At at) { return x[at]; });
-      const Acc old = peak;
+      const Acc old_max = thread_max;
 #pragma unroll
-      for (int i = 0; i < VEC; ++i) peak = fmax(peak, values[i]);
-      sum *= exponential(old - peak);
+      for (int i = 0; i < VEC; ++i) thread_max = fmax(thread_max, values[i]);
+      sum *= exponential(old_max - thread_max);
 #pragma unroll
-      for (int i = 0; i < VEC; ++i) sum += exponential(values[i] - peak);
+      for (int i = 0; i < VEC; ++i) sum += exponential(values[i] - thread_max);
     });
-    const Acc top = row.combine(peak, greater);
-    return {top, row.combine(sum * exponential(peak - top), [](Acc a, Acc b) { return a + b; })};
+    const Acc row_max = row.combine(thread_max, greater);
+    return {row_max, row.combine(sum * exponential(thread_max - row_max), [](Acc a, Acc b) { return a + b; })};
   }
 }
 
@@ -38,14 +39,14 @@ KERNEL(THREADS) softmax(const Params p) {
   pdl_wait();
   const Row row(p, first_row());
   if constexpr (ARRAYS == 2) {
-    const Share<0> x(row, Shelf{0});
-    const Spread spread = spread_of(row, x);
-    const Acc top = spread.top, scale = LOG ? log(spread.total) : 1 / spread.total;
-    row.write<1>([&](At at) { return LOG ? x[at] - top - scale : exponential(x[at] - top) * scale; });
+    const Fragment<0> x(row, SmemCache{0});
+    const RowStats stats = row_stats(row, x);
+    const Acc row_max = stats.row_max, scale = LOG ? log(stats.row_sum) : 1 / stats.row_sum;
+    row.write<1>([&](At at) { return LOG ? x[at] - row_max - scale : exponential(x[at] - row_max) * scale; });
   } else {
-    const Share<1> dy(row, Shelf{0});
-    const Share<0> y = LOG ? Share<0>(row) : Share<0>(row, Shelf{1});
-    const Acc total = row.sum([&](At at) { return LOG ? dy[at] : y[at] * dy[at]; });
-    row.write<ARRAYS - 1>([&](At at) { return LOG ? dy[at] - exponential(y[at]) * total : y[at] * (dy[at] - total); });
+    const Fragment<1> dy(row, SmemCache{0});
+    const Fragment<0> y = LOG ? Fragment<0>(row) : Fragment<0>(row, SmemCache{1});
+    const Acc sum = row.sum([&](At at) { return LOG ? dy[at] : y[at] * dy[at]; });
+    row.write<ARRAYS - 1>([&](At at) { return LOG ? dy[at] - exponential(y[at]) * sum : y[at] * (dy[at] - sum); });
   }
 }

@@ -1,9 +1,10 @@
-// Adds each share's row to its target, in a result that holds zeros. A thread has one run of one row.
+// Scatter-add, by atomics or as a segmented reduction, into a result that holds zeros. A thread has one run of one
+// update's row.
 //
 // T, Out: the types of the cotangent and the result. COLUMN_RANK: a row's coordinates. VEC: values in a run.
-// ATOMIC: each thread adds its own run. Otherwise the first share of each target adds them all up, in order.
-// SORTED: those shares are neighbours in `sorted`. Otherwise they must be searched for.
-#include "shares.cuh"
+// ATOMIC: each thread adds its own run. Otherwise the first update of each target adds them all up, in order.
+// SORTED: those updates are neighbours in `sorted`. Otherwise they must be searched for.
+#include "updates.cuh"
 
 constexpr int BATCH = 8;  // Loads in flight, which decide how long a frequent index takes.
 
@@ -23,32 +24,32 @@ INLINE void add_atomically(Sum* target, Wide<T> value) {
 }
 
 KERNEL(THREADS)
-add_shares(const IndexArrays arrays, const T* values, const Share* sorted, Out* out, const Shares shares,
+add_updates(const IndexArrays arrays, const T* values, const Update* sorted, Out* out, const Updates updates,
            const Rows rows) {
   pdl_wait();
   Index n = thread_index();
-  const auto column = unravel(rows.runs.peel(n) * VEC, rows.sizes);
-  if (n >= shares.count) return;
+  const auto column = unravel(rows.runs.divmod(n) * VEC, rows.sizes);
+  if (n >= updates.count) return;
   values += dot(column, rows.source_strides);
   out += dot(column, rows.target_strides);
 
-  const auto share = [&](Index i) { return SORTED ? sorted[i] : shares.find(arrays, i); };
-  const Share own = share(n);
-  if (own.target == NOWHERE) return;
+  const auto update = [&](Index i) { return SORTED ? sorted[i] : updates.find(arrays, i); };
+  const Update own = update(n);
+  if (own.target == NO_TARGET) return;
   if (ATOMIC) return add_atomically(out + own.target, widen(values[own.source]));
   for (Index i = SORTED && n ? n - 1 : 0; i < n; ++i) {
-    if (share(i).target == own.target) return;
+    if (update(i).target == own.target) return;
   }
 
   auto sum = load<VEC>(values + own.source);
-  for (Index next = n + 1; next < shares.count; next += BATCH) {
+  for (Index next = n + 1; next < updates.count; next += BATCH) {
     if (SORTED && sorted[next].target != own.target) break;
     Vector<T, VEC> runs[BATCH];
     bool belongs[BATCH];
 #pragma unroll
     for (int i = 0; i < BATCH; ++i) {
-      const Share other = share(min(next + i, shares.count - 1));
-      belongs[i] = other.target == own.target && next + i < shares.count;
+      const Update other = update(min(next + i, updates.count - 1));
+      belongs[i] = other.target == own.target && next + i < updates.count;
       runs[i] = fetch<VEC>(values + (belongs[i] ? other.source : own.source));
     }
 #pragma unroll

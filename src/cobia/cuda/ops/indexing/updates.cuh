@@ -1,0 +1,27 @@
+// A gather's gradient is a scatter-add of updates: one for each choice of indices, each a row with one target.
+//
+// The lookup's box is that of the updates, without the rows.
+// PADDED: the index `padding` has no update.
+#pragma once
+#include "lookup.cuh"
+
+// Offsets in the cotangent and in the result, of the row's first value.
+struct alignas(2 * sizeof(Index)) Update {
+  Index source, target;
+};
+
+constexpr Index NO_TARGET = Index(~0ull >> (65 - 8 * sizeof(Index)));  // The greatest, so it sorts last.
+
+struct Updates {
+  Lookup lookup;
+  Index count, padding;
+  Index source_strides[RANK], target_strides[RANK], index_strides[INDICES];
+
+  INLINE Update find(const IndexArrays& arrays, Index n) const {
+    const auto at = unravel(n, lookup.sizes);
+    Pack<Index, INDICES> picked;
+    const bool valid = lookup.check(lookup.read(arrays, at), picked.values);
+    if (!valid || (PADDED && picked[0] == padding)) return {0, NO_TARGET};
+    return {dot(at, source_strides), dot(at, target_strides) + dot(picked, index_strides)};
+  }
+};
