@@ -30,7 +30,7 @@ def _ctc(op: Ctc, x: NDArray, targets: NDArray, frames: NDArray, lengths: NDArra
     ends[(ends == -np.inf) & op.zero_infinity] = 0
     store(losses, (0 - ends) / (np.maximum(lengths, 1) if op.per_label else 1))
 
-    if op.both_ways:
+    if op.with_beta:
         beta, index = for_gradient
         backwards = np.take_along_axis(labels, fitting[:, None] - 1 - places, 1)
         at_labels, _ = _forward_variables(x, frames - 1 - times, backwards, op.blank)

@@ -90,16 +90,18 @@ def _blocks(
 
 
 @run.register
-def _max_pool(op: MaxPool, x: NDArray, out: NDArray, marks: NDArray | None = None) -> None:
+def _max_pool(op: MaxPool, x: NDArray, out: NDArray, indices: NDArray | None = None) -> None:
     for inputs, outputs, axes in _blocks(op, x, out):
         values = widened(x[inputs])
-        places = np.broadcast_to(_flat(np.ogrid[inputs[2:]], x.shape[2:]) if op.marks else 0, values.shape)
+        places = np.broadcast_to(
+            _flat(np.ogrid[inputs[2:]], x.shape[2:]) if op.argmax_dtype else 0, values.shape
+        )
         # Innermost first, so that ties fall as they would in one row-major scan.
         for dim, axis in reversed(list(enumerate(axes, 2))):
             best = _resized(values, dim, axis.outputs, -np.inf)
-            argmax = _resized(values, dim, axis.outputs, -1, np.int64) if op.marks else places
+            argmax = _resized(values, dim, axis.outputs, -1, np.int64) if op.argmax_dtype else places
             for targets, sources in axis.taps(dim):
-                if op.marks:
+                if op.argmax_dtype:
                     candidate, best_index = values[sources], argmax[targets]
                     is_better = (candidate > best[targets]) | np.isnan(candidate) | (best_index < 0)
                     argmax[targets] = np.where(is_better, places[sources], best_index)
@@ -109,8 +111,8 @@ def _max_pool(op: MaxPool, x: NDArray, out: NDArray, marks: NDArray | None = Non
                     best[targets] = np.maximum(best[targets], values[sources])
             values, places = best, argmax
         store(out[outputs], values)
-        if marks is not None:
-            marks[outputs] = places if op.marks is dtypes.int64 else _as_taps(axes, places)
+        if indices is not None:
+            indices[outputs] = places if op.argmax_dtype is dtypes.int64 else _as_taps(axes, places)
 
 
 @run.register
@@ -127,7 +129,7 @@ def _avg_pool(op: AvgPool, x: NDArray, out: NDArray) -> None:
 
 @run.register
 def _pool_backward(op: PoolBackward, dy: NDArray, *rest: NDArray) -> None:
-    *marks, out = rest
+    *indices, out = rest
     for inputs, outputs, axes in _blocks(op.pool, out, dy, backward=True):
         values = widened(dy[outputs])
         if not values.size:
@@ -135,7 +137,7 @@ def _pool_backward(op: PoolBackward, dy: NDArray, *rest: NDArray) -> None:
         elif isinstance(op.pool, AvgPool):
             store(out[inputs], _avg_backward(op.pool, values, axes))
         else:
-            store(out[inputs], _max_backward(values, marks[0][outputs], axes))
+            store(out[inputs], _max_backward(values, indices[0][outputs], axes))
 
 
 def _avg_backward(op: AvgPool, values: NDArray, axes: Sequence[_Axis]) -> NDArray:
@@ -151,9 +153,9 @@ def _avg_backward(op: AvgPool, values: NDArray, axes: Sequence[_Axis]) -> NDArra
     return values
 
 
-def _max_backward(values: NDArray, marks: NDArray, axes: Sequence[_Axis]) -> NDArray:
+def _max_backward(values: NDArray, indices: NDArray, axes: Sequence[_Axis]) -> NDArray:
     """Add each value to the input that was its window's maximum, if the block holds that input."""
-    has_argmax, argmax = _argmax_coordinates(axes, marks)
+    has_argmax, argmax = _argmax_coordinates(axes, indices)
     shape = (*values.shape[:2], *(_length(axis.inputs) for axis in axes))
     at = list(np.indices(values.shape, sparse=True)[:2])
     for axis, coordinate in zip(axes, argmax, strict=True):
@@ -185,13 +187,13 @@ def _as_taps(axes: Sequence[_Axis], places: NDArray) -> NDArray:
     return np.where(places < 0, NO_TAP, _flat(taps, [window.kernel for window in windows]))
 
 
-def _argmax_coordinates(axes: Sequence[_Axis], marks: NDArray) -> tuple[NDArray, Sequence[NDArray]]:
+def _argmax_coordinates(axes: Sequence[_Axis], indices: NDArray) -> tuple[NDArray, Sequence[NDArray]]:
     """Which windows have a maximum, and its coordinates."""
-    if marks.dtype == np.int64:
-        return marks >= 0, np.unravel_index(marks.clip(0), [axis.size for axis in axes])
+    if indices.dtype == np.int64:
+        return indices >= 0, np.unravel_index(indices.clip(0), [axis.size for axis in axes])
     windows, starts = _sliding(axes)
-    has_argmax = marks != NO_TAP
-    taps = np.unravel_index(marks * has_argmax, [window.kernel for window in windows])
+    has_argmax = indices != NO_TAP
+    taps = np.unravel_index(indices * has_argmax, [window.kernel for window in windows])
     return has_argmax, [
         start + tap * window.dilation for window, start, tap in zip(windows, starts, taps, strict=True)
     ]

@@ -45,7 +45,7 @@ class Ctc(Op):
     zero_infinity: bool
     per_label: bool  # Each loss is divided by its target's length.
     longest: int | None = None  # Of the targets, if the host knows it.
-    both_ways: bool = False
+    with_beta: bool = False
 
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
         x, targets, *lengths = inputs
@@ -66,10 +66,10 @@ class Ctc(Op):
         wide = x.dtype.accumulator
         alpha = x.fresh((batch, frames, width, 2), wide)
         outputs = (x.fresh((batch,), wide), x.fresh((batch, 2), wide), alpha)
-        return (*outputs, alpha, x.fresh((batch, 1 + width, 2), dtypes.int32)) if self.both_ways else outputs
+        return (*outputs, alpha, x.fresh((batch, 1 + width, 2), dtypes.int32)) if self.with_beta else outputs
 
     def for_gradient(self, wanted: Sequence[bool]) -> Op:
-        return replace(self, both_ways=True)
+        return replace(self, with_beta=True)
 
     def saves(self, wanted: Sequence[bool]) -> Iterable[int]:
         return (0, 5, 6, 7, 8)

@@ -99,10 +99,10 @@ class Pool(Op):
     def gradient(
         self, operands: Sequence[Tensor], cotangents: Gradients, wanted: Sequence[bool]
     ) -> Gradients:
-        x, _, *marks = operands
+        x, _, *argmax = operands
         assert cotangents[0] is not None
         op = PoolBackward(self, x.shape[2:], image_order(x.spec, cotangents[0].spec))
-        return [dispatch.apply(op, cotangents[0], *marks)]
+        return [dispatch.apply(op, cotangents[0], *argmax)]
 
 
 @dataclass(frozen=True)
@@ -156,19 +156,23 @@ NO_TAP = 255
 class MaxPool(Pool):
     """NaN beats every number. Of equal values the first wins, and of NaNs the last, as in PyTorch.
 
-    With `marks` it also gives the argmax: as int64, by its position in the flattened image, and as uint8,
+    It may also give the argmax: as int64, by its position in the flattened image, and as uint8,
     by its tap in the flattened window. A window that holds only padding gets -1 or `NO_TAP`.
     """
 
-    marks: DType | None = None
+    argmax_dtype: DType | None = None
 
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
         (y,) = super().infer(*inputs)
-        return (y, y._replace(dtype=self.marks)) if self.marks else (y,)
+        return (y, y._replace(dtype=self.argmax_dtype)) if self.argmax_dtype else (y,)
 
     def for_gradient(self, wanted: Sequence[bool]) -> Op:
         taps = prod(window.kernel if isinstance(window, Sliding) else NO_TAP for window in self.windows)
-        return self if self.marks else replace(self, marks=dtypes.uint8 if taps < NO_TAP else dtypes.int64)
+        return (
+            self
+            if self.argmax_dtype
+            else replace(self, argmax_dtype=dtypes.uint8 if taps < NO_TAP else dtypes.int64)
+        )
 
     def saves(self, wanted: Sequence[bool]) -> Iterable[int]:
         return (2,)

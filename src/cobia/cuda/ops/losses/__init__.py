@@ -48,7 +48,7 @@ def _forward(task: Task, op: Ctc) -> Plan:
     return kernel_plan(
         task.context,
         "ctc",
-        constants={"T": x.dtype, **types, "PADDED": targets.ndim == 2, "BOTH_WAYS": op.both_ways},
+        constants={"T": x.dtype, **types, "PADDED": targets.ndim == 2, "WITH_BETA": op.with_beta},
         params={
             **arrays,
             "beta": beta,
@@ -69,7 +69,7 @@ def _forward(task: Task, op: Ctc) -> Plan:
                 "length_stride": lengths.strides[0],
             },
         },
-        grid=(batch, 3 if op.both_ways else 1),
+        grid=(batch, 3 if op.with_beta else 1),
         threads=_STRIP,
     )
 

@@ -3,7 +3,7 @@
 //
 // A block takes one sequence through time, and a thread holds one label and the blank before it in registers.
 // A step needs only the label to the left, so a target longer than the block is strip-mined.
-// With BOTH_WAYS, a second block computes beta meanwhile, and a third sorts the labels.
+// With WITH_BETA, a second block computes beta meanwhile, and a third sorts the labels.
 //
 // Label, Frames, Length: the types of the targets and of the two lengths. PADDED: each target has a row.
 #include "ctc.cuh"
@@ -124,7 +124,7 @@ ctc(const T* x, const Label* targets, const Frames* all_frames, const Length* al
   if (!__syncthreads_and(is_valid)) s.frames = s.length = 0;  // It has been reported, and is skipped.
   const bool fits = s.length <= min(s.frames, p.width);
 
-  if constexpr (BOTH_WAYS) {
+  if constexpr (WITH_BETA) {
     if (blockIdx.y == 2) {
       index += n * (1 + p.width);
       if (threadIdx.x == 0) index[0] = {int(s.frames), int(s.length)};
@@ -134,7 +134,7 @@ ctc(const T* x, const Label* targets, const Frames* all_frames, const Length* al
   }
   if (Index(threadIdx.x / 32 * 32) > s.length) return;  // Barriers do not wait for warps that have left.
 
-  const bool is_backwards = BOTH_WAYS && blockIdx.y == 1;
+  const bool is_backwards = WITH_BETA && blockIdx.y == 1;
   if (is_backwards) s.reverse();
   Scaled* const table = (is_backwards ? beta : alpha) + n * p.frames * p.width;
   Scaled paths = Scaled::zero();
