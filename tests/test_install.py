@@ -60,7 +60,9 @@ def wheel(repository, tmp_path_factory):
 
 
 def test_the_wheel_has_every_source_file_and_no_other(wheel):
-    files = (path for path in (ROOT / "src").rglob("*") if path.suffix in (".py", ".cu", ".cuh", ".typed"))
+    files = (
+        path for path in (ROOT / "src").rglob("*") if path.suffix in (".py", ".cu", ".cuh", ".def", ".typed")
+    )
     with zipfile.ZipFile(wheel) as archive:
         packed = {name for name in archive.namelist() if ".dist-info/" not in name}
     assert packed == {path.relative_to(ROOT / "src").as_posix() for path in files}

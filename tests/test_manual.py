@@ -168,7 +168,7 @@ def test_a_warm_cache_can_be_moved(run_python, tmp_path):
     code = """
         import sys, warnings
         import cobia as cb
-        from cobia.cuda import race
+        from cobia.cuda.tuning import race
 
         warnings.simplefilter("ignore")
         if sys.argv[1] == "shipped":

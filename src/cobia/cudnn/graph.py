@@ -172,9 +172,6 @@ class GraphBuilder:
         """Restore a plan that was serialised for an equal graph, GPU model and cuDNN version."""
         return load_plan(text, self._operations, self._signature(), handle)
 
-    def describe(self) -> GraphDescription:
-        return GraphDescription(*describe(self._operations), self._signature())
-
     def _signature(self) -> Signature:
         # cuDNN refuses an address for a tensor that no operation touches.
         return Signature(
@@ -238,3 +235,8 @@ class GraphBuilder:
         attributes |= {name: node.descriptor for name, node in nodes.items()}
         self._operations.append(Descriptor.of(f"operation_{kind}", **attributes))
         self._used.update(nodes.values())
+
+
+def description_of(graph: GraphBuilder) -> GraphDescription:
+    """No method, since the public `cobia.cudnn.Graph` would inherit it."""
+    return GraphDescription(*describe(graph._operations), graph._signature())

@@ -46,7 +46,7 @@ class Stream:
         self.raw = api.load().CUstream(self.handle)  # Given an int, the bindings build this on each call.
         self.pool: dict[int, list[Any]] = {}  # The allocator's free blocks, by size.
         self.private = False  # Whether it exists only to record a graph.
-        self.side_stream: Stream | None = None  # See `beside`.
+        self.side_stream: Stream | None = None  # See `fork`.
         # A buffer that dies in one reference cycle with this stream still needs the handle. Holding the owner
         # from outside the cycle keeps the collector from finalising it too.
         weakref.finalize(self, id, self.owner)

@@ -21,6 +21,7 @@ from cobia.cuda.tuning.candidates import Refused, Task
 from cobia.cudnn import handle
 from cobia.cudnn.backend import rebuild
 from cobia.cudnn.engines import OperationGraph
+from cobia.cudnn.graph import description_of
 from cobia.driver.context import get_context
 from cobia.ops.conv import ConvBackwardData, ConvBackwardFilter, Geometry
 from cobia.ops.products import Matmul
@@ -126,7 +127,7 @@ def test_cudnn_accepts_our_graphs(offered, name):
 @pytest.mark.parametrize("name", sorted(PROBLEMS.keys() - COMPILED_ONLY))
 def test_a_graph_that_is_rebuilt_from_plain_data_gets_the_same_engines(described, name):  # noqa: F811
     graph = graphs.graph_of(PROBLEMS[name])
-    read = from_data(json.loads(json.dumps(to_data(graph.describe()))))
+    read = from_data(json.loads(json.dumps(to_data(description_of(graph)))))
     rebuilt = OperationGraph(rebuild(read.descriptors, read.operations), read.signature, described)
     original = graph.finalize(described)
     assert rebuilt.signature == original.signature

@@ -62,9 +62,10 @@ def candidates(
     float32_result: a filter gradient's bytes in float32, if nothing else would make a workspace so large.
     """
     from cobia.cudnn.engines import knob_type
+    from cobia.cudnn.graph import description_of
     from cobia.cudnn.handle import handle_for
 
-    handle, describe = handle_for(task.context.ordinal), cache(graph.describe)
+    handle, describe = handle_for(task.context.ordinal), cache(partial(description_of, graph))
 
     def candidate(name: str, build: Callable[[], ExecutionPlan], deterministic: bool) -> Candidate:
         def plan() -> Plan:

@@ -23,7 +23,7 @@ class Teams(NamedTuple):
     shared: int = 0  # which takes so many bytes.
 
     def __str__(self) -> str:
-        cache = f", {self.shared >> 10} KiB shelved" if self.smem_runs else ""
+        cache = f", {self.shared >> 10} KiB in smem" if self.smem_runs else ""
         return f"by {self.size} threads a row{cache}"
 
 

@@ -198,7 +198,7 @@ def grid_gradient(task: Task) -> Iterator[Candidate]:
     assert isinstance(op, GridSampleBackwardGrid)
     sampling = _Sampling(op.sampler, x, grid, dy).in_teams()
     yield Candidate(
-        "grid_slopes", partial(sampling.plan, task, "grid_slopes", "x grid dy dgrid", dgrid=dgrid)
+        "grid_backward", partial(sampling.plan, task, "grid_backward", "x grid dy dgrid", dgrid=dgrid)
     )
 
 

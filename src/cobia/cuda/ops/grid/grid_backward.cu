@@ -2,8 +2,8 @@
 #include "grid.cuh"
 
 KERNEL(THREADS)
-grid_slopes(const T* __restrict__ x, const Coordinate* __restrict__ grid, const T* __restrict__ dy,
-            Coordinate* __restrict__ dgrid, const Params p) {
+grid_backward(const T* __restrict__ x, const Coordinate* __restrict__ grid, const T* __restrict__ dy,
+              Coordinate* __restrict__ dgrid, const Params p) {
   pdl_wait();
   const Point point = unravel(min(thread_index(), p.threads - 1) / TEAM, p.points);  // All lanes shuffle.
   const Corners corners(grid, point, p);
