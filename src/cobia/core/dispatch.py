@@ -50,9 +50,7 @@ def apply_all(op: Op, inputs: Sequence[Tensor]) -> list[Tensor]:
     backend, executor, outputs = _calls.get(key) or _prepare(key)
     stream = backend.current_stream()
     pointers = _addresses(inputs, backend, stream)
-    is_external = (
-        external_allocator.value is not None
-    )  # Otherwise two calls can be spared, and this is every op's path.
+    is_external = external_allocator.value is not None  # If not, every op's path is spared two calls.
     results = []
     for spec, nbytes in outputs:
         buffer = allocate(backend, stream, nbytes, spec) if is_external else backend.allocate(nbytes, stream)

@@ -50,9 +50,8 @@ class OpTensor(Descriptor):
             a = call.input("a", a)
             require_ndim("a", a, 0, 5)
             call.computes_in(self._compute)
-            b = (
-                a if b is None else _broadcast("b", call.input("b", b), a)
-            )  # cuDNN checks even one it ignores.
+            # cuDNN checks even one that it ignores.
+            b = a if b is None else _broadcast("b", call.input("b", b), a)
             c = call.output(out, a.shape, beta, may_be=a)
             return call.blend(raw.cudnnOpTensor, [self], alpha1, [a, call.factor(alpha2), b], beta, c)
 
