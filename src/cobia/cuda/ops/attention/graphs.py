@@ -17,9 +17,7 @@ from cobia.cuda.libraries import engines
 from cobia.cuda.ops.attention.kernels import LARGEST_HEAD, has_packed_rows
 from cobia.cuda.ops.attention.tiling import forward_of
 from cobia.cuda.plan.kernel import NARROW_LIMIT
-from cobia.cuda.plan.params import (
-    workspace_layout,
-)
+from cobia.cuda.plan.params import workspace_layout
 from cobia.cuda.tuning.candidates import Candidate, Refused, Task
 from cobia.driver.kernel import MAX_GRID
 from cobia.ops.attention import Attention, AttentionBackward

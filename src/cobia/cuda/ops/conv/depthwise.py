@@ -15,10 +15,7 @@ from cobia.cuda.ops.program import bind_epilogue, epilogue_operands
 from cobia.cuda.ops.reduce import stacked, summed_parts
 from cobia.cuda.ops.stencil import Shapes, Tiling, Window, as_volume, tilings
 from cobia.cuda.plan.kernel import kernel_plan
-from cobia.cuda.plan.params import (
-    named,
-    temporary,
-)
+from cobia.cuda.plan.params import named, temporary
 from cobia.cuda.tuning.candidates import Candidate, Refused, Task
 from cobia.ops.conv import ConvBackwardData, ConvBackwardFilter
 

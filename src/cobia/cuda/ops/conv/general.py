@@ -13,12 +13,7 @@ from cobia.cuda.ops.products import SMALL_PRODUCT, TILE
 from cobia.cuda.ops.program import bind_epilogue, epilogue_operands
 from cobia.cuda.ops.reduce import stacked, summed_parts
 from cobia.cuda.plan.kernel import THREADS, ceil_div, kernel_plan, power_of_two, run_length
-from cobia.cuda.plan.params import (
-    Params,
-    named,
-    temporary,
-    views,
-)
+from cobia.cuda.plan.params import Params, named, temporary, views
 from cobia.cuda.tuning.candidates import Candidate, Refused, Task
 from cobia.ops.conv import Conv, ConvBackwardData, ConvBackwardFilter, Geometry
 

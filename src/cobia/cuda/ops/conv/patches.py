@@ -14,9 +14,7 @@ from cobia.core.op import Op
 from cobia.core.plan import Plan
 from cobia.cuda.ops.program import bind_epilogue, epilogue_operands
 from cobia.cuda.plan.kernel import THREADS, ceil_div, kernel_plan, run_length
-from cobia.cuda.plan.params import (
-    named,
-)
+from cobia.cuda.plan.params import named
 from cobia.cuda.tuning.candidates import Candidate, Provider, Task, providers
 from cobia.ops import fused
 

@@ -10,12 +10,7 @@ from cobia.core.backend import Problem
 from cobia.core.layout import MAX_ALIGN, collapse, dense_strides
 from cobia.core.plan import Plan
 from cobia.cuda.plan.kernel import THREADS, ceil_div, kernel_plan
-from cobia.cuda.plan.params import (
-    Constant,
-    Params,
-    named,
-    views,
-)
+from cobia.cuda.plan.params import Constant, Params, named, views
 from cobia.cuda.tuning.candidates import Candidate, Provider, Task, providers
 from cobia.ops.creation import Arange, Empty
 from cobia.ops.dropout import Dropout

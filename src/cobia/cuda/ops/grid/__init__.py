@@ -16,11 +16,7 @@ from cobia.core.plan import Plan, concatenate
 from cobia.core.tensor import Tensor
 from cobia.cuda.plan.composite import composite
 from cobia.cuda.plan.kernel import THREADS, ceil_div, kernel_plan, power_of_two, run_length
-from cobia.cuda.plan.params import (
-    Constant,
-    named,
-    views,
-)
+from cobia.cuda.plan.params import Constant, named, views
 from cobia.cuda.tuning.candidates import Candidate, Provider, Refused, Task, providers
 from cobia.ops.conversion import Fill
 from cobia.ops.grid import TAPS, GridSample, GridSampleBackwardGrid, GridSampleBackwardInput, Sampler

@@ -7,13 +7,7 @@ from collections.abc import Iterator, Sequence
 from cobia.core.backend import Problem
 from cobia.core.plan import Plan
 from cobia.cuda.plan.kernel import THREADS, ceil_div, kernel_plan, run_length
-from cobia.cuda.plan.params import (
-    BadIndexReport,
-    Constant,
-    Params,
-    named,
-    views,
-)
+from cobia.cuda.plan.params import BadIndexReport, Constant, Params, named, views
 from cobia.cuda.tuning.candidates import Candidate, Provider, Task, providers
 from cobia.ops.ctc import Ctc, CtcBackward
 

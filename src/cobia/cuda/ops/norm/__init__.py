@@ -10,13 +10,7 @@ from cobia.core.plan import Plan, concatenate
 from cobia.cuda.ops.reduce import stacked
 from cobia.cuda.ops.rows import Rows, Teams
 from cobia.cuda.plan.kernel import ceil_div
-from cobia.cuda.plan.params import (
-    Constant,
-    View,
-    temporary,
-    views,
-    workspace_layout,
-)
+from cobia.cuda.plan.params import Constant, View, temporary, views, workspace_layout
 from cobia.cuda.tuning.candidates import Candidate, Provider, Task, providers
 from cobia.ops.layer_norm import RowNorm, RowNormBackward
 from cobia.ops.reduce import Reduce

@@ -17,9 +17,7 @@ from cobia.cuda.ops.products import gemv
 from cobia.cuda.ops.program import bind_epilogue, epilogue_operands
 from cobia.cuda.plan.composite import composite, is_packed, packed, unfused, write_by_way_of
 from cobia.cuda.plan.kernel import ceil_div, kernel_plan
-from cobia.cuda.plan.params import (
-    named,
-)
+from cobia.cuda.plan.params import named
 from cobia.cuda.tuning.candidates import Candidate, Provider, Refused, Task, providers
 from cobia.ops.products import Matmul
 

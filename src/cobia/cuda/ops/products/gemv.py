@@ -9,10 +9,7 @@ from cobia.core.layout import Spec
 from cobia.core.plan import Plan
 from cobia.cuda.ops.program import bind_epilogue
 from cobia.cuda.plan.kernel import ceil_div, kernel_plan, power_of_two, run_length
-from cobia.cuda.plan.params import (
-    IsReadOnly,
-    named,
-)
+from cobia.cuda.plan.params import IsReadOnly, named
 from cobia.cuda.tuning.candidates import Candidate, Refused, Task
 from cobia.driver.kernel import MAX_GRID
 

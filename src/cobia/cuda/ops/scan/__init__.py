@@ -12,12 +12,7 @@ from cobia.core.layout import Spec, collapse
 from cobia.core.plan import Plan, concatenate
 from cobia.cuda.ops.reduce import widest_run
 from cobia.cuda.plan.kernel import THREADS, ceil_div, kernel_plan, run_length
-from cobia.cuda.plan.params import (
-    Constant,
-    Params,
-    named,
-    temporary,
-)
+from cobia.cuda.plan.params import Constant, Params, named, temporary
 from cobia.cuda.tuning.candidates import Candidate, Provider, Task, providers
 from cobia.ops.scan import Cumsum, Draw, TopK
 
