@@ -49,9 +49,7 @@ class Compiled:
         self._lock = threading.RLock()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if (
-            current_interceptor.value is not None
-        ):  # Inside another transform, it becomes part of that one's trace.
+        if current_interceptor.value is not None:  # It becomes part of the enclosing transform's trace.
             return self._function(*args, **kwargs)
         try:
             with Marshaller() as marshaller:

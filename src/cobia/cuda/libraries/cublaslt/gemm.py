@@ -68,9 +68,7 @@ class Product(NamedTuple):
     scale_type: int
     epilogue: int
     beta: int
-    exact_partial_sums: (
-        bool  # The search must leave out split-K schemes that round them to the output's type.
-    )
+    exact_partial_sums: bool  # The search leaves out split-K schemes that round them to the output's type.
 
     @staticmethod
     def of(
