@@ -45,7 +45,21 @@ RELEASED = {
     "cobia.models": "load load_weights",
     "cobia.streaming": "Conv1d ConvTranspose1d RingCache",
 }
-ADDED = {"cobia.cuda": "reset_peak_memory_stats"}  # Since the release. A release moves them up.
+# Since the release. A release moves them up.
+ADDED = {
+    "cobia": """
+        acos acosh addmm argsort asin asinh atan atan2 atanh baddbmm binary_cross_entropy_with_logits
+        bitwise_left_shift bitwise_right_shift bitwise_xor bmm ceil cosh cumprod einsum embedding_bag erf
+        erfinv expm1 floor floor_divide fmod fold fractional_max_pool2d fractional_max_pool3d glu hardsigmoid
+        hardswish index_add index_put int16 int8 interpolate isfinite isinf isnan l1_loss lerp log10 log1p
+        log2 logical_and logical_not logical_or logical_xor lp_pool1d lp_pool2d lp_pool3d max max_unpool1d
+        max_unpool2d max_unpool3d min mish mse_loss nan_to_num nll_loss nonzero normalize one_hot
+        pixel_shuffle pixel_unshuffle prelu reciprocal relu6 remainder repeat_interleave roll round
+        scatter_add scatter_reduce selu sign sinh softplus sort std tan tile trunc unfold
+    """,
+    "cobia.cuda": "reset_peak_memory_stats",
+    "cobia.models": "save_weights",
+}
 
 
 def exports(module):

@@ -72,11 +72,9 @@ class Tape(Observer):
         return watched
 
     def place_of(self, tensor: Tensor) -> Place | None:
-        buffer: Buffer | None = tensor.buffer
-        while buffer is not None and buffer not in self._blocks:
-            buffer = buffer.parent
-        block = None if buffer is None else self._blocks[buffer]
-        if changed := self._changed.get(tensor.buffer.root):
+        owner = self._owner(tensor.buffer)
+        block = self._blocks.get(owner)
+        if not owner.detached and (changed := self._changed.get(tensor.buffer.root)):
             self._reject_aliases(changed.intersection(self._overlapping_primals(tensor)), block)
         if block is None or not tensor.dtype.is_floating_point:
             return None
@@ -111,7 +109,9 @@ class Tape(Observer):
             self._changed[root].update(primals)
         if out.dtype.is_floating_point and (target or any(places)):
             if target is None:
-                self._blocks[root] = _Block(root.address, root.nbytes // out.dtype.itemsize)
+                self._blocks[self._owner(out.buffer)] = _Block(
+                    root.address, root.nbytes // out.dtype.itemsize
+                )
                 self.written.add(out)
             copy = op.lower(*(tensor.spec for tensor in inputs)).op
             self._record(copy, inputs, places, [out], overwrites=True)
@@ -123,6 +123,12 @@ class Tape(Observer):
             )
         if self._outer is not None:
             self._outer.read(tensor, how)
+
+    def _owner(self, buffer: Buffer) -> Buffer:
+        """The name under which this memory has a block, or would get one."""
+        while buffer not in self._blocks and buffer.parent is not None and not buffer.detached:
+            buffer = buffer.parent
+        return buffer
 
     def _overlapping_primals(self, tensor: Tensor) -> list[Tensor]:
         primals = self._primals.get(tensor.buffer.root)

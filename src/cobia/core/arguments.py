@@ -27,6 +27,11 @@ def as_ints(value: Any, name: str) -> Shape:
     return (as_int(value, name),)
 
 
+def varargs(values: tuple[Any, ...], name: str) -> Shape:
+    """Accept both `f(2, 3)` and `f((2, 3))`."""
+    return as_ints(values[0] if len(values) == 1 else values, name)
+
+
 def as_float(value: Any, name: str) -> float:
     if getattr(value, "requires_grad", False):
         raise ArgumentTypeError(f"{name} requires a gradient, which a plain number cannot have; detach it")
@@ -44,6 +49,15 @@ def per_dim(value: Any, rank: int, name: str) -> Shape:
     if len(values) not in (1, rank):
         raise ArgumentError(f"{name} must be one integer or {rank}, got {value!r}")
     return values * (rank // len(values))
+
+
+def per_dim_scales(value: Any, rank: int, name: str) -> tuple[float, ...]:
+    """One positive number for each of `rank` spatial dimensions; a single one serves for all."""
+    given = value if isinstance(value, tuple | list) else [value] * rank
+    scales = tuple(as_float(item, name) for item in given)
+    if len(scales) != rank or not all(0 < scale < 2**31 for scale in scales):
+        raise ArgumentError(f"{name} must be one number or {rank}, above 0 and below 2^31; got {value!r}")
+    return scales
 
 
 def as_dim(value: Any, ndim: int) -> int:

@@ -16,6 +16,7 @@ class Buffer:
     writable = True
     constant = False  # No one can write into it, so the compiler may fold it.
     parent: Buffer | None = None  # The buffer that this one is another name for.
+    detached = False  # It is such a name, through which no gradient reaches the parent.
     readers: tuple[Any, ...] = ()  # Other streams that have read it since the last write.
     # For another library's memory:
     owner_stream: Any = None  # The stream on which the library will use it next.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import math
 from contextlib import suppress
 from enum import IntEnum
 from functools import cache, cached_property
@@ -59,6 +60,11 @@ class DType:
         """The type that arithmetic on this one is done in."""
         return float32 if self.is_low_precision else self
 
+    @property
+    def largest(self) -> float:
+        """The greatest finite value of a floating-point dtype."""
+        return math.ldexp(2 - 2 ** (1 - self.digits), 2 ** (self.exponent - 1) - 1)
+
     def holds(self, other: DType) -> builtins.bool:
         """Whether it has every value of `other` exactly."""
         return self.digits >= other.digits and self.exponent >= other.exponent and self.signed >= other.signed
@@ -74,12 +80,14 @@ float16 = DType("float16", Kind.FLOAT, 2, digits=11, exponent=5)
 bfloat16 = DType("bfloat16", Kind.FLOAT, 2, digits=8, exponent=8)
 float32 = DType("float32", Kind.FLOAT, 4, digits=24, exponent=8)
 float64 = DType("float64", Kind.FLOAT, 8, digits=53, exponent=11)
+int8 = DType("int8", Kind.INTEGER, 1, digits=7)
+int16 = DType("int16", Kind.INTEGER, 2, digits=15)
 int32 = DType("int32", Kind.INTEGER, 4, digits=31)
 int64 = DType("int64", Kind.INTEGER, 8, digits=63)
 uint8 = DType("uint8", Kind.INTEGER, 1, digits=8, signed=False)
 bool = DType("bool", Kind.BOOL, 1, digits=1, signed=False)
 
-ALL = (float16, bfloat16, float32, float64, int32, int64, uint8, bool)
+ALL = (float16, bfloat16, float32, float64, int8, int16, int32, int64, uint8, bool)
 _BY_NAME = {dtype.name: dtype for dtype in ALL}
 NAMES = ", ".join(_BY_NAME)
 DEFAULT_OF_KIND = {Kind.BOOL: bool, Kind.INTEGER: int64, Kind.FLOAT: float32}

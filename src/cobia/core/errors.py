@@ -53,3 +53,7 @@ class FileFormatError(Error, ValueError):
 
 class MissingFileError(Error, FileNotFoundError):
     """A file, a folder or a repository could not be found."""
+
+
+class FileWriteError(Error, OSError):
+    """A file could not be written."""

@@ -4,17 +4,22 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 
 from cobia.core import forks, indexing
-from cobia.core.arguments import as_dim, as_dims, as_ints
+from cobia.core.arguments import as_dim, as_dims, as_int, as_ints, varargs
 from cobia.core.buffer import NO_STREAM, Buffer
 from cobia.core.device import CPU, Device
 from cobia.core.dtypes import DType, Kind
-from cobia.core.errors import ArgumentError, ArgumentTypeError
+from cobia.core.errors import ArgumentError, ArgumentTypeError, OutOfRangeError
 from cobia.core.layout import Shape, Spec, alignment
+
+if TYPE_CHECKING:
+    from cobia.ops.methods import Methods
+else:
+    Methods = object
 
 
 class _LazyModule:
@@ -32,35 +37,59 @@ class _LazyModule:
 _ops, _exports = _LazyModule("cobia.ops"), _LazyModule("cobia.interop.exports")
 
 
-def _operator(name: str) -> Callable[[Tensor, Any], Tensor]:
-    return lambda self, other: getattr(_ops, name)(self, other)
+# NumPy's functions that would call the method of their name, with arguments that are not PyTorch's.
+_DEFERRING = frozenset(
+    [
+        "all",
+        "any",
+        "amax",
+        "amin",
+        "max",
+        "min",
+        "sum",
+        "prod",
+        "mean",
+        "std",
+        "var",
+        "size",
+        "nonzero",
+        "round",
+        "around",
+        "argmax",
+        "argmin",
+        "argsort",
+        "cumsum",
+        "cumprod",
+        "repeat",
+    ]
+)
+
+Operator = Callable[["Tensor", Any], "Tensor"]
 
 
-def _reflected(name: str) -> Callable[[Tensor, Any], Tensor]:
-    return lambda self, other: getattr(_ops, name)(
-        _ops.asarray(other) if isinstance(other, np.ndarray) else other, self
-    )
+def _operator(name: str) -> Operator:
+    return lambda self, other: getattr(Tensor, name)(self, other)
 
 
-def _in_place(name: str) -> Callable[[Tensor, Any], Tensor]:
-    return lambda self, other: getattr(_ops, name)(self, other, out=self)
+def _operators(name: str) -> tuple[Operator, Operator, Operator]:
+    """For the method `name`: the operator, the reflected one, and the one that works in place."""
+
+    def reflected(self: Tensor, other: Any) -> Any:
+        return getattr(Tensor, name)(_ops.asarray(other) if isinstance(other, np.ndarray) else other, self)
+
+    return _operator(name), reflected, lambda self, other: getattr(Tensor, name)(self, other, out=self)
 
 
 def _equality(name: str) -> Callable[[Tensor, Any], Any]:
     # Python compares containers and sentinels with `==`, which must not raise.
     return lambda self, other: (
-        getattr(_ops, name)(self, other)
+        getattr(Tensor, name)(self, other)
         if isinstance(other, int | float) or hasattr(other, "dtype")
         else NotImplemented
     )
 
 
-def _varargs(values: Sequence[Any], name: str) -> Shape:
-    """Accept both `f(2, 3)` and `f((2, 3))`."""
-    return as_ints(values[0] if len(values) == 1 else values, name)
-
-
-class Tensor:
+class Tensor(Methods):
     """A strided view of memory on one device. Make one with `cobia.asarray`."""
 
     __slots__ = ("__weakref__", "address", "buffer", "spec")
@@ -102,6 +131,24 @@ class Tensor:
     def numel(self) -> int:
         return self.spec.numel
 
+    def dim(self) -> int:
+        return self.ndim
+
+    @overload
+    def size(self) -> Shape: ...
+    @overload
+    def size(self, dim: int) -> int: ...
+    def size(self, dim: int | None = None) -> Shape | int:
+        return self.shape if dim is None else self.shape[self._dim(dim)]
+
+    def is_contiguous(self) -> bool:
+        return self.spec.is_contiguous
+
+    def _dim(self, dim: int) -> int:
+        if not self.ndim:
+            raise OutOfRangeError(f"a tensor with no dimensions has no dim {dim}")
+        return as_dim(dim, self.ndim)
+
     def may_overlap(self, other: Tensor) -> bool:
         """Whether the spans of memory that the two cover meet."""
         a, b = self.buffer, other.buffer
@@ -115,8 +162,13 @@ class Tensor:
 
     # Views
 
-    def view_as(self, spec: Spec, offset: int = 0) -> Tensor:
-        """The same buffer seen through `spec`, starting `offset` elements further on. Nothing is checked."""
+    def view_as(self, spec: Spec | Tensor, offset: int = 0) -> Tensor:
+        """`view` with the shape of another array.
+
+        Ops pass a `Spec`, to see the buffer through that from `offset` elements on. Nothing is then checked.
+        """
+        if not isinstance(spec, Spec):
+            return self.view(spec.shape)
         offset *= spec.dtype.itemsize
         if offset:  # Not from the address: a placeholder's says nothing of those it stands for.
             spec = spec._replace(align=alignment(self.spec.align | offset))
@@ -124,12 +176,32 @@ class Tensor:
 
     def reshape(self, *shape: Any) -> Tensor:
         """The same elements in a new shape: a view if strides can express it, else a copy."""
-        target = indexing.resolve_shape(self.spec, _varargs(shape, "shape"))
+        target = indexing.resolve_shape(self.spec, varargs(shape, "shape"))
         spec = self.spec.reshape(target)
         return self.contiguous().reshape(target) if spec is None else self.view_as(spec)
 
+    def view(self, *shape: Any) -> Tensor:
+        """`reshape`, where that needs no copy."""
+        target = indexing.resolve_shape(self.spec, varargs(shape, "view: the shape"))
+        if (spec := self.spec.reshape(target)) is None:
+            raise ArgumentError(f"view: no strides show {self.spec} as {target}; use reshape, which copies")
+        return self.view_as(spec)
+
+    def flatten(self, start_dim: int = 0, end_dim: int = -1) -> Tensor:
+        """`reshape`, with the dimensions from `start_dim` to `end_dim` as one."""
+        start, stop = as_dim(start_dim, self.ndim), as_dim(end_dim, self.ndim) + 1
+        if start >= stop:
+            raise ArgumentError(f"flatten: start_dim {start_dim} comes after end_dim {end_dim}")
+        return self.reshape(*self.shape[:start], math.prod(self.shape[start:stop]), *self.shape[stop:])
+
+    def unflatten(self, dim: int, sizes: Sequence[int]) -> Tensor:
+        """A view with dimensions of these `sizes` in place of `dim`."""
+        dim = self._dim(dim)
+        sizes = indexing.resolve_shape(self.spec.permute([dim]), as_ints(sizes, "sizes"))
+        return self.view((*self.shape[:dim], *sizes, *self.shape[dim + 1 :]))
+
     def permute(self, *dims: Any) -> Tensor:
-        order = as_dims(_varargs(dims, "dims"), self.ndim)
+        order = as_dims(varargs(dims, "dims"), self.ndim)
         if len(order) != self.ndim:
             raise ArgumentError(f"permute: {order} does not name each of the {self.ndim} dimensions")
         return self.view_as(self.spec.permute(order))
@@ -142,6 +214,28 @@ class Tensor:
     def T(self) -> Tensor:
         return self.view_as(self.spec.permute(range(self.ndim)[::-1]))
 
+    @property
+    def mT(self) -> Tensor:
+        """The transpose of each matrix."""
+        if self.ndim < 2:
+            raise ArgumentError(f"mT: a tensor of shape {self.shape} holds no matrices")
+        return self.transpose(-2, -1)
+
+    def t(self) -> Tensor:
+        if self.ndim > 2:
+            raise ArgumentError(f"t: a tensor of shape {self.shape} is no matrix; use mT or transpose")
+        return self.T
+
+    def movedim(self, source: int | Sequence[int], destination: int | Sequence[int]) -> Tensor:
+        sources, places = as_dims(source, self.ndim), as_dims(destination, self.ndim)
+        if len(sources) != len(places):
+            raise ArgumentError(f"movedim: {source} and {destination} must name as many dimensions")
+        moved, others = (
+            dict(zip(places, sources, strict=True)),
+            (d for d in range(self.ndim) if d not in sources),
+        )
+        return self.permute([moved[dim] if dim in moved else next(others) for dim in range(self.ndim)])
+
     def squeeze(self, dim: int | Sequence[int] | None = None) -> Tensor:
         dims = range(self.ndim) if dim is None else as_dims(dim, self.ndim)
         kept = [d for d, size in enumerate(self.shape) if size != 1 or d not in dims]
@@ -151,7 +245,30 @@ class Tensor:
         return self.view_as(self.spec.unsqueeze(as_dim(dim, self.ndim + 1)))
 
     def expand(self, *sizes: Any) -> Tensor:
-        return self.view_as(indexing.expand(self.spec, _varargs(sizes, "sizes")))
+        return self.view_as(indexing.expand(self.spec, varargs(sizes, "sizes")))
+
+    def expand_as(self, other: Any) -> Tensor:
+        return self.expand(other.shape)
+
+    def narrow(self, dim: int, start: int, length: int) -> Tensor:
+        """A view of `length` slices along `dim`, from `start` on."""
+        dim, start, length = self._dim(dim), as_int(start, "start"), as_int(length, "length")
+        first = start + self.shape[dim] * (start < 0)
+        if not 0 <= first <= first + length <= self.shape[dim]:
+            raise OutOfRangeError(
+                f"narrow: {length} from {start} on are not within a size of {self.shape[dim]}"
+            )
+        return self[(*[slice(None)] * dim, slice(first, first + length))]
+
+    def unbind(self, dim: int = 0) -> tuple[Tensor, ...]:
+        """A view of each slice along `dim`."""
+        return tuple(self.movedim(self._dim(dim), 0))
+
+    def detach(self) -> Tensor:
+        """A view that `vjp` takes for a constant."""
+        buffer = self.buffer.alias()
+        buffer.detached = True
+        return Tensor(buffer, self.address, self.spec)
 
     def __getitem__(self, index: Any) -> Tensor:
         if indexing.holds_arrays(index):
@@ -180,6 +297,9 @@ class Tensor:
             raise ArgumentError(f"fill_: the value must have no dimensions, but has shape {value.shape}")
         return self.copy_(value)
 
+    def zero_(self) -> Tensor:
+        return self.copy_(0)
+
     def copy_(self, src: Any) -> Tensor:
         """Overwrite this tensor with `src`, an array or a number, broadcast and cast to fit."""
         _ops.copy_(self, src)
@@ -199,6 +319,15 @@ class Tensor:
         result: Tensor = _ops.to(self, *targets, device=device, dtype=dtype)
         return result
 
+    def type_as(self, other: Tensor) -> Tensor:
+        return self.to(other.device, other.dtype)
+
+    def cpu(self) -> Tensor:
+        return self.to(CPU)
+
+    def cuda(self) -> Tensor:
+        return self.to("cuda") if self.device is CPU else self
+
     # Reading
 
     def numpy(self) -> np.ndarray[Any, Any]:
@@ -210,6 +339,13 @@ class Tensor:
         if self.device is not CPU:
             raise ArgumentTypeError(f"NumPy cannot read a tensor on {self.device}; copy it with .numpy()")
         return np.array(self.numpy(), dtype=dtype, copy=copy)
+
+    def __array_function__(
+        self, function: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        if function.__name__ in _DEFERRING:
+            args = tuple(np.asarray(arg) if arg is self else arg for arg in args)
+        return function.__wrapped__(*args, **kwargs)
 
     def __dlpack__(
         self,
@@ -288,34 +424,35 @@ class Tensor:
 
     # Operators
 
-    __add__, __radd__, __iadd__ = _operator("add"), _reflected("add"), _in_place("add")
-    __sub__, __rsub__, __isub__ = _operator("sub"), _reflected("sub"), _in_place("sub")
-    __mul__, __rmul__, __imul__ = _operator("mul"), _reflected("mul"), _in_place("mul")
-    __truediv__, __rtruediv__, __itruediv__ = _operator("div"), _reflected("div"), _in_place("div")
-    __pow__, __rpow__, __ipow__ = _operator("pow"), _reflected("pow"), _in_place("pow")
-    __and__, __rand__, __iand__ = (
-        _operator("bitwise_and"),
-        _reflected("bitwise_and"),
-        _in_place("bitwise_and"),
-    )
-    __or__, __ror__, __ior__ = _operator("bitwise_or"), _reflected("bitwise_or"), _in_place("bitwise_or")
-    __matmul__, __rmatmul__ = _operator("matmul"), _reflected("matmul")
+    __add__, __radd__, __iadd__ = _operators("add")
+    __sub__, __rsub__, __isub__ = _operators("sub")
+    __mul__, __rmul__, __imul__ = _operators("mul")
+    __truediv__, __rtruediv__, __itruediv__ = _operators("div")
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _operators("floor_divide")
+    __mod__, __rmod__, __imod__ = _operators("remainder")
+    __pow__, __rpow__, __ipow__ = _operators("pow")
+    __and__, __rand__, __iand__ = _operators("bitwise_and")
+    __or__, __ror__, __ior__ = _operators("bitwise_or")
+    __xor__, __rxor__, __ixor__ = _operators("bitwise_xor")
+    __lshift__, __rlshift__, __ilshift__ = _operators("bitwise_left_shift")
+    __rshift__, __rrshift__, __irshift__ = _operators("bitwise_right_shift")
+    __matmul__, __rmatmul__ = _operators("matmul")[:2]
     __lt__, __le__, __gt__, __ge__ = _operator("lt"), _operator("le"), _operator("gt"), _operator("ge")
     __eq__, __ne__ = _equality("eq"), _equality("ne")
     __hash__ = object.__hash__
 
     def __contains__(self, value: Any) -> bool:
         equal = self == value
-        return equal is not False and bool(_ops.any(equal))
+        return equal is not False and bool(equal.any())
 
     def __pos__(self) -> Tensor:
         return self
 
     def __neg__(self) -> Tensor:
-        return _ops.neg(self)  # type: ignore[no-any-return]
+        return self.neg()
 
     def __abs__(self) -> Tensor:
-        return _ops.abs(self)  # type: ignore[no-any-return]
+        return self.abs()
 
     def __invert__(self) -> Tensor:
-        return _ops.bitwise_not(self)  # type: ignore[no-any-return]
+        return self.bitwise_not()

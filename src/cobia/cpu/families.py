@@ -15,6 +15,7 @@ from cobia.cpu import (  # noqa: F401
     products,
     recurrent,
     reduce,
+    resample,
     scan,
     softmax,
 )

@@ -8,14 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from cobia.core.dtypes import as_dtype
+from cobia.core.dtypes import as_dtype, float64
 from cobia.core.errors import OutOfRangeError
 from cobia.core.host import NDArray
 from cobia.cpu.elementwise import bind_program
 from cobia.cpu.registry import run, store, unbroadcast
-from cobia.ops.indexed import Gather, GatherBackward, Lookup, Scatter
+from cobia.ops.indexed import Gather, GatherBackward, Lookup, Scatter, ScatterReduce
 
 _MOST_TERMS = 4096  # Of one sum in float32.
+_UFUNCS = {"sum": np.add, "prod": np.multiply, "amax": np.maximum, "amin": np.minimum}
 
 
 @run.register
@@ -28,15 +29,38 @@ def _gather(op: Gather, table: NDArray, *arrays: NDArray) -> None:
 @run.register
 def _gather_backward(op: GatherBackward, values: NDArray, *arrays: NDArray) -> None:
     *indices, out = arrays
-    # One term after another, float32 would drift if an index could repeat very often.
-    count = prod(size for dim, size in enumerate(values.shape) if any(i.strides[dim] for i in indices))
-    sums = np.zeros_like(out, np.float64 if count > _MOST_TERMS else as_dtype(out.dtype).accumulator.numpy)
+    sums = np.zeros_like(out, _accumulator(out, indices))
     if values.size:
-        offsets = _offsets(op.lookup, sums, indices)
-        np.add.at(sums.ravel("K"), offsets.ravel(), values.astype(sums.dtype, copy=False).ravel())
+        _combine(np.add, op.lookup, sums, indices, values)
         if op.padding is not None:
             sums[op.padding] = 0
     store(out, sums)
+
+
+@run.register
+def _scatter_reduce(op: ScatterReduce, table: NDArray, *arrays: NDArray) -> None:
+    *indices, values, out = arrays
+    wide = _accumulator(out, indices)
+    direct = op.in_place and out.dtype == wide and out.flags.c_contiguous
+    totals = out if direct else table.astype(wide, order="C")
+    if values.size:
+        _combine(_UFUNCS[op.kind], op.lookup, totals, indices, values)
+    if not direct:
+        store(out, totals)
+
+
+def _accumulator(out: NDArray, indices: Sequence[NDArray]) -> np.dtype[Any]:
+    """One term after another, float32 would drift if an index could repeat very often."""
+    count = prod(size for dim, size in enumerate(indices[0].shape) if any(i.strides[dim] for i in indices))
+    dtype = as_dtype(out.dtype)
+    return (float64 if dtype.is_floating_point and count > _MOST_TERMS else dtype.accumulator).numpy
+
+
+def _combine(
+    ufunc: Any, lookup: Lookup, totals: NDArray, indices: Sequence[NDArray], values: NDArray
+) -> None:
+    offsets = _offsets(lookup, totals, indices)
+    ufunc.at(totals.ravel("K"), offsets.ravel(), values.astype(totals.dtype, copy=False).ravel())
 
 
 def _offsets(lookup: Lookup, table: NDArray, indices: Sequence[NDArray]) -> NDArray:

@@ -10,30 +10,8 @@ from typing import Any
 import numpy as np
 
 from cobia.core.host import NDArray
+from cobia.cpu.error_function import erf, erfc, erfinv
 from cobia.cpu.registry import CACHED
-
-_ERFC_END = 26.5  # Beyond this it leaves the normal range of float64.
-
-
-@cache
-def _erfc_series(itemsize: int) -> NDArray:
-    """NumPy has no erfc. Over t exp(-x^2) it is smooth in t = 2 / (2 + x), so a Chebyshev series fits it."""
-    domain = [2 / (2 + _ERFC_END), 1]
-    points = np.polynomial.polyutils.mapdomain(np.polynomial.chebyshev.chebpts1(128), [-1, 1], domain)
-    xs = (2 / points - 2).astype(np.float32).tolist()  # So short that x * x is exact.
-    ts = [2 / (2 + x) for x in xs]
-    smooth = [math.erfc(x) * math.exp(x * x) / t for x, t in zip(xs, ts, strict=True)]
-    series = np.polynomial.Chebyshev.fit(ts, smooth, 11 if itemsize == 4 else 26, domain)
-    return np.asarray(series.coef, f"f{itemsize}")
-
-
-def _erfc(x: NDArray) -> NDArray:
-    t, start = 2 / (2 + np.minimum(np.abs(x), _ERFC_END)), 2 / (2 + _ERFC_END)
-    series = np.polynomial.chebyshev.chebval(
-        (2 * t - (1 + start)) / (1 - start), _erfc_series(x.dtype.itemsize), tensor=False
-    )
-    tail = t * np.exp(-x * x) * series
-    return np.asarray(np.where(x < 0, 2 - tail, tail))
 
 
 @cache
@@ -60,40 +38,40 @@ def _pow(base: NDArray, exponent: NDArray) -> NDArray:
     return np.where((exponent < 0) & (np.abs(base) != 1), 0, magnitude)
 
 
+def _trunc_divide(a: NDArray, b: NDArray) -> NDArray:
+    return np.asarray((a - np.fmod(a, b)) // b if a.dtype.kind in "iu" else np.trunc(a / b))
+
+
+_SAME_NAME = """
+    abs sqrt floor ceil trunc rint exp expm1 log log1p log2 log10 sin cos tan asin acos atan atan2 sinh cosh
+    tanh asinh acosh atanh add fmod remainder floor_divide maximum minimum bitwise_and bitwise_or bitwise_xor
+    left_shift right_shift where
+"""
 FUNCTIONS: dict[str, Callable[..., NDArray]] = {
+    **{name: getattr(np, name) for name in _SAME_NAME.split()},
     "neg": np.negative,
-    "abs": np.abs,
-    "sqrt": np.sqrt,
     "rsqrt": lambda x: 1 / np.sqrt(x),
-    "exp": np.exp,
-    "expm1": np.expm1,
-    "log": np.log,
-    "sin": np.sin,
-    "cos": np.cos,
-    "tanh": np.tanh,
-    "erfc": _erfc,
+    "erf": erf,
+    "erfc": erfc,
+    "erfinv": erfinv,
+    "softplus": lambda x: np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x))),
     "sigmoid": sigmoid,
     "relu": _relu,
     "silu": lambda x: x / (1 + np.exp(-x)),
-    "gelu": lambda x: 0.5 * x * _erfc(x * -(0.5**0.5)),
+    "gelu": lambda x: 0.5 * x * erfc(x * -(0.5**0.5)),
     "gelu_tanh": lambda x: x * sigmoid((8 / math.pi) ** 0.5 * x * (1 + 0.044715 * x * x)),
     "bitwise_not": np.invert,
-    "add": np.add,
     "sub": np.subtract,
     "mul": np.multiply,
     "div": np.divide,
     "pow": _pow,
-    "maximum": np.maximum,
-    "minimum": np.minimum,
+    "trunc_divide": _trunc_divide,
     "clamp_min": np.maximum,
     "clamp_max": np.minimum,
     "lt": np.less,
     "le": np.less_equal,
     "eq": np.equal,
     "ne": np.not_equal,
-    "bitwise_and": np.bitwise_and,
-    "bitwise_or": np.bitwise_or,
-    "where": np.where,
 }
 ACCEPTS_OUT = frozenset(name for name, function in FUNCTIONS.items() if isinstance(function, np.ufunc)) | {
     "relu"

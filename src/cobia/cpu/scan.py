@@ -1,4 +1,4 @@
-"""Cumulative sums, top-k and multinomial sampling."""
+"""Running sums and products, sorting, and multinomial sampling."""
 
 from __future__ import annotations
 
@@ -6,7 +6,8 @@ import numpy as np
 
 from cobia.core.host import NDArray
 from cobia.cpu.registry import run, store, widened
-from cobia.ops.scan import Cumsum, Draw, TopK
+from cobia.ops.order import TopK
+from cobia.ops.scan import Cumprod, Cumsum, Draw
 
 
 @run.register
@@ -14,7 +15,8 @@ def _cumsum(op: Cumsum, x: NDArray, out: NDArray) -> None:
     if op.reverse:
         x, out = np.flip(x, op.dim), np.flip(out, op.dim)
     # One term after another, float32 would drift.
-    store(out, np.cumsum(x, op.dim, np.float64 if op.dtype.is_floating_point else op.dtype.numpy))
+    scan = np.cumprod if isinstance(op, Cumprod) else np.cumsum
+    store(out, scan(x, op.dim, np.float64 if op.dtype.is_floating_point else op.dtype.numpy))
 
 
 @run.register

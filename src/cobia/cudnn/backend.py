@@ -13,7 +13,7 @@ from functools import cache
 from typing import Any, Self, TypeVar
 
 from cobia.core.dtypes import DType
-from cobia.core.errors import ArgumentError
+from cobia.core.errors import ArgumentError, ArgumentTypeError
 from cobia.cudnn import raw
 from cobia.cudnn.description import Record, Setting
 from cobia.cudnn.handle import Handle
@@ -31,6 +31,12 @@ DATA_TYPES = {
     "uint8": raw.CUDNN_DATA_UINT8,
     "bool": raw.CUDNN_DATA_BOOLEAN,
 }
+
+
+def data_type(name: str) -> int:
+    if name not in DATA_TYPES:
+        raise ArgumentTypeError(f"dtype {name} is not supported here; the dtypes are {', '.join(DATA_TYPES)}")
+    return DATA_TYPES[name]
 
 
 class Knob(int):
@@ -181,7 +187,7 @@ def _encode(values: Sequence[Any]) -> tuple[int, Any]:
         case Handle():
             code, element, values = raw.CUDNN_TYPE_HANDLE, c_void_p, [values[0].pointer]
         case DType(name=name):
-            return raw.CUDNN_TYPE_DATA_TYPE, (c_int * 1)(DATA_TYPES[name])
+            return raw.CUDNN_TYPE_DATA_TYPE, (c_int * 1)(data_type(name))
         case str(text):
             data = text.encode("latin-1") + b"\0"
             return raw.CUDNN_TYPE_CHAR, (c_char * len(data)).from_buffer_copy(data)

@@ -17,8 +17,8 @@ VERSION = (1, 0)
 _CPU, _CUDA, _CUDA_HOST, _CUDA_MANAGED = 1, 2, 3, 13
 _READ_ONLY, _IS_COPIED = 1, 2
 _CODES = {
-    dtypes.int32: 0, dtypes.int64: 0, dtypes.uint8: 1, dtypes.float16: 2, dtypes.float32: 2,
-    dtypes.float64: 2, dtypes.bfloat16: 4, dtypes.bool: 6,
+    dtypes.int8: 0, dtypes.int16: 0, dtypes.int32: 0, dtypes.int64: 0, dtypes.uint8: 1,
+    dtypes.float16: 2, dtypes.float32: 2, dtypes.float64: 2, dtypes.bfloat16: 4, dtypes.bool: 6,
 }  # fmt: skip
 _DTYPES = {(code, 8 * dtype.itemsize, 1): dtype for dtype, code in _CODES.items()}
 _KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}

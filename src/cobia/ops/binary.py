@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Protocol
@@ -10,30 +11,37 @@ from cobia.core import dtypes
 from cobia.core.arrays import Array, Operand, T, as_number, public
 from cobia.core.dtypes import Kind
 from cobia.core.errors import ArgumentError, ArgumentTypeError
+from cobia.core.op import require_floating
 from cobia.core.tensor import Tensor
 from cobia.ops import program
-from cobia.ops.elementwise import Formula, require_in_range, result_type
+from cobia.ops.elementwise import BITS, FLOATS, NUMERIC, Formula, common_type, require_in_range
 from cobia.ops.program import Number, Value, call, integer_range
-
-_NUMERIC = (Kind.INTEGER, Kind.FLOAT)
-_BITS = (Kind.BOOL, Kind.INTEGER)
 
 _ADD = Formula(lambda a, b: a + b)
 _ADD_SCALED = Formula(lambda a, b, alpha: a + b * alpha)
-_SUB = Formula(lambda a, b: a - b, kinds=_NUMERIC)
-_SUB_SCALED = Formula(lambda a, b, alpha: a - b * alpha, kinds=_NUMERIC)
+_SUB = Formula(lambda a, b: a - b, kinds=NUMERIC)
+_SUB_SCALED = Formula(lambda a, b, alpha: a - b * alpha, kinds=NUMERIC)
 _MUL = Formula(lambda a, b: a * b)
 _DIV = Formula(lambda a, b: a / b, to_float=True)
-_POW = Formula(partial(call, "pow"), kinds=_NUMERIC)
+_TRUNC_DIVIDE, _FLOOR_DIVIDE, _FMOD, _REMAINDER = (
+    Formula(partial(call, name), kinds=NUMERIC)
+    for name in ("trunc_divide", "floor_divide", "fmod", "remainder")
+)
+_POW = Formula(partial(call, "pow"), kinds=NUMERIC)
 _MAXIMUM = Formula(partial(call, "maximum"), selects=True)
 _MINIMUM = Formula(partial(call, "minimum"), selects=True)
-_CLAMP_MIN = Formula(partial(call, "clamp_min"), kinds=_NUMERIC, selects=True)
-_CLAMP_MAX = Formula(partial(call, "clamp_max"), kinds=_NUMERIC, selects=True)
+_CLAMP_MIN = Formula(partial(call, "clamp_min"), kinds=NUMERIC, selects=True)
+_CLAMP_MAX = Formula(partial(call, "clamp_max"), kinds=NUMERIC, selects=True)
 _CLAMP = Formula(
-    lambda x, low, high: call("clamp_max", call("clamp_min", x, low), high), kinds=_NUMERIC, selects=True
+    lambda x, low, high: call("clamp_max", call("clamp_min", x, low), high), kinds=NUMERIC, selects=True
 )
-_AND = Formula(lambda a, b: a & b, kinds=_BITS)
-_OR = Formula(lambda a, b: a | b, kinds=_BITS)
+# It starts from the nearer end, so that weights of 0 and 1 give the ends exactly.
+_LERP = Formula(
+    lambda a, b, weight: program.where(
+        call("abs", weight) < 0.5, a + weight * (b - a), b - (b - a) * (1 - weight)
+    ),
+    kinds=FLOATS,
+)
 _WHERE = Formula(program.where, selects=True, conditions=1)
 
 # A general power costs about 30 instructions. The exponent stays an operand, since it affects the dtype.
@@ -50,7 +58,7 @@ def add(input: Operand[T], other: Operand[T], *, alpha: float = 1, out: Array[T]
     """`input + alpha * other`."""
     if isinstance(alpha, int | float) and alpha == 1:
         return _ADD(input, other, out=out)
-    return _ADD_SCALED(input, other, _alpha(alpha, input, other), out=out)
+    return _ADD_SCALED(input, other, scale_of(alpha, "alpha", input, other), out=out)
 
 
 @public
@@ -58,7 +66,7 @@ def sub(input: Operand[T], other: Operand[T], *, alpha: float = 1, out: Array[T]
     """`input - alpha * other`."""
     if isinstance(alpha, int | float) and alpha == 1:
         return _SUB(input, other, out=out)
-    return _SUB_SCALED(input, other, _alpha(alpha, input, other), out=out)
+    return _SUB_SCALED(input, other, scale_of(alpha, "alpha", input, other), out=out)
 
 
 @public
@@ -69,12 +77,47 @@ def mul(input: Operand[T], other: Operand[T], *, out: Array[T] | None = None) ->
 
 @public
 def div(
-    input: Operand[T], other: Operand[T], *, rounding_mode: None = None, out: Array[T] | None = None
+    input: Operand[T], other: Operand[T], *, rounding_mode: str | None = None, out: Array[T] | None = None
 ) -> T:
-    """`input / other`. Integers give float32."""
-    if rounding_mode is not None:
-        raise ArgumentError(f"only true division is supported, not rounding_mode={rounding_mode!r}")
-    return _DIV(input, other, out=out)
+    """`input / other`, perhaps rounded by "trunc" or "floor". Without that, integers give float32."""
+    if rounding_mode is None:
+        return _DIV(input, other, out=out)
+    if rounding_mode not in ("trunc", "floor"):
+        raise ArgumentError(f'rounding_mode must be None, "trunc" or "floor", got {rounding_mode!r}')
+    return _divide(_TRUNC_DIVIDE if rounding_mode == "trunc" else _FLOOR_DIVIDE, input, other, out)
+
+
+@public
+def floor_divide(input: Operand[T], other: Operand[T], *, out: Array[T] | None = None) -> T:
+    """`input // other`."""
+    return _divide(_FLOOR_DIVIDE, input, other, out)
+
+
+@public
+def remainder(input: Operand[T], other: Operand[T], *, out: Array[T] | None = None) -> T:
+    """`input % other`, which has the sign of `other`."""
+    return _divide(_REMAINDER, input, other, out)
+
+
+@public
+def fmod(input: Operand[T], other: Operand[T], *, out: Array[T] | None = None) -> T:
+    """What a division that rounds towards zero leaves over, which has the sign of `input`."""
+    return _divide(_FMOD, input, other, out)
+
+
+def _divide(formula: Formula, input: Tensor | Number, other: Tensor | Number, out: Tensor | None) -> Tensor:
+    if not isinstance(other, Tensor) and not other and common_type(input, other).kind is Kind.INTEGER:
+        raise ArgumentError("integers cannot be divided by zero")
+    _require_unwrapped(input, other)
+    return formula(input, other, out=out)
+
+
+def _require_unwrapped(*operands: Tensor | Number) -> None:
+    """Unlike a term or a factor, an exponent, a divisor or a shift cannot wrap harmlessly."""
+    for operand in operands:
+        if not isinstance(operand, Tensor):
+            dtype = common_type(*operands)
+            require_in_range(operand, dtype, dtype)
 
 
 @public
@@ -82,10 +125,9 @@ def pow(input: Operand[T], exponent: Operand[T], *, out: Array[T] | None = None)
     """`input ** exponent`."""
     if isinstance(exponent, Tensor):
         return _POW(input, exponent, out=out)
-    dtype = _common_type(input, exponent)
-    if exponent < 0 and not dtype.is_floating_point:
+    if exponent < 0 and not common_type(input, exponent).is_floating_point:
         raise ArgumentError(f"integers cannot be raised to the negative power {exponent}")
-    require_in_range(exponent, dtype, dtype)  # Unlike a term or a factor, it cannot wrap harmlessly.
+    _require_unwrapped(input, exponent)
     return _CHEAP_POWERS.get(exponent, _POW)(input, exponent, out=out)
 
 
@@ -118,15 +160,10 @@ def clamp(
 
 
 @public
-def bitwise_and(input: Operand[T], other: Operand[T], *, out: Array[T] | None = None) -> T:
-    """`input & other`."""
-    return _AND(input, other, out=out)
-
-
-@public
-def bitwise_or(input: Operand[T], other: Operand[T], *, out: Array[T] | None = None) -> T:
-    """`input | other`."""
-    return _OR(input, other, out=out)
+def lerp(input: Array[T], end: Array[T], weight: Operand[T], *, out: Array[T] | None = None) -> T:
+    """`input + weight * (end - input)`."""
+    require_floating(input=input.spec, end=end.spec)
+    return _LERP(input, end, weight, out=out)
 
 
 @public
@@ -137,8 +174,42 @@ def where(condition: Array[T], input: Operand[T], other: Operand[T], *, out: Arr
 
 if TYPE_CHECKING:  # Types for what the factories below make. mypy holds the two to each other.
 
+    class Binary(Protocol):
+        def __call__(self, input: Operand[T], other: Operand[T], *, out: Array[T] | None = None) -> T: ...
+
     class Comparison(Protocol):
         def __call__(self, input: Array[T], other: Operand[T], *, out: Array[T] | None = None) -> T: ...
+
+
+def _function(name: str, doc: str, formula: Formula, *, wraps: bool = True) -> Binary:
+    def function(input: Operand[T], other: Operand[T], *, out: Array[T] | None = None) -> T:
+        if not wraps:
+            _require_unwrapped(input, other)
+        return formula(input, other, out=out)
+
+    function.__doc__ = doc
+    return public(function, name)
+
+
+def _logical(name: str, doc: str, body: Callable[[Value, Value], Value]) -> Binary:
+    return _function(name, doc, Formula(lambda a, b: body(a.to(dtypes.bool), b.to(dtypes.bool))), wraps=False)
+
+
+def _shift(side: str, symbol: str) -> Binary:
+    formula = Formula(partial(call, f"{side}_shift"), kinds=[Kind.INTEGER])
+    return _function(f"bitwise_{side}_shift", f"`input {symbol} other`.", formula, wraps=False)
+
+
+atan2 = _function(
+    "atan2", "The angle of the point (`other`, `input`).", Formula(partial(call, "atan2"), to_float=True)
+)
+bitwise_and = _function("bitwise_and", "`input & other`.", Formula(operator.and_, kinds=BITS))
+bitwise_or = _function("bitwise_or", "`input | other`.", Formula(operator.or_, kinds=BITS))
+bitwise_xor = _function("bitwise_xor", "`input ^ other`.", Formula(operator.xor, kinds=BITS))
+bitwise_left_shift, bitwise_right_shift = _shift("left", "<<"), _shift("right", ">>")
+logical_and = _logical("logical_and", "Whether neither of each pair is zero.", operator.and_)
+logical_or = _logical("logical_or", "Whether either of each pair is not zero.", operator.or_)
+logical_xor = _logical("logical_xor", "Whether just one of each pair is zero.", operator.xor)
 
 
 def _comparison(name: str, symbol: str, body: Callable[[Value, Value], Value]) -> Comparison:
@@ -165,12 +236,9 @@ eq = _comparison("eq", "==", partial(call, "eq"))
 ne = _comparison("ne", "!=", partial(call, "ne"))
 
 
-def _common_type(*operands: Tensor | Number) -> dtypes.DType:
-    return result_type([operand.spec if isinstance(operand, Tensor) else operand for operand in operands])
-
-
-def _alpha(alpha: object, *operands: Tensor | Number) -> Number:
-    number, dtype = as_number(alpha), _common_type(*operands)
+def scale_of(value: object, name: str, *operands: Tensor | Number) -> Number:
+    """A factor such as `alpha`, which must not promote the operands."""
+    number, dtype = as_number(value), common_type(*operands)
     if number is None or dtypes.kind_of(number) > dtype.kind:
-        raise ArgumentTypeError(f"alpha must be a number that {dtype} can hold, got {alpha!r}")
+        raise ArgumentTypeError(f"{name} must be a number that {dtype} can hold, got {value!r}")
     return number

@@ -24,6 +24,8 @@ from cobia.core.value_keys import deeper
 from cobia.ops.elementwise import Elementwise, Pointwise, require_in_range
 from cobia.ops.program import Builder, Number, parse, spell
 
+_ONLY_NUMPYS = (np.ushort, np.uintc, np.ulong, np.ulonglong, np.longdouble)  # No kernel reads these.
+
 
 @dataclass(frozen=True)
 class Convert(Pointwise):
@@ -56,6 +58,14 @@ def convert(tensor: Tensor, dtype: DType, order: Shape | None = None) -> Tensor:
     return dispatch.apply(Convert(dtype, order), tensor)
 
 
+def delivered(result: Tensor, out: Tensor | None, dtype: DType | None = None) -> Tensor:
+    """The last step of a function that is made of several ops: `result` as `dtype`, and in `out` if given."""
+    dtype = dtype or result.dtype
+    return (
+        result if out is None and dtype is result.dtype else dispatch.apply(Convert(dtype), result, out=out)
+    )
+
+
 def filled(like: Spec, number: Number) -> Tensor:
     """A new dense tensor, laid out as `like`, that holds `number` throughout."""
     return dispatch.apply(Fill(spell(number), like.fresh(order=like.order)))
@@ -65,8 +75,11 @@ def filled(like: Spec, number: Number) -> Tensor:
 def asarray(obj: Any, dtype: Any = None, device: Any = None) -> Tensor:
     """`obj` as a `Tensor`: an array, with no copy if `dtype` and `device` allow, a number, or nested lists.
 
-    Python's floats become float32 and its integers int64, unless `dtype` says otherwise.
+    Python's floats become float32 and its integers int64, unless `dtype` says otherwise. With `dtype`,
+    a NumPy array may have any integer or floating-point dtype.
     """
+    if isinstance(obj, np.ndarray) and obj.dtype.type in _ONLY_NUMPYS:
+        obj = _cast_by_numpy(obj, dtype)
     if (tensor := as_tensor(obj)) is not None:
         return to(tensor, device=device, dtype=dtype)
     tensor = host.from_numpy(_from_python(obj, None if dtype is None else as_dtype(dtype)))
@@ -76,6 +89,18 @@ def asarray(obj: Any, dtype: Any = None, device: Any = None) -> Tensor:
         return tensor
     tensor.buffer.constant = True  # A compiled function gets a copy at each call, unless it only reads it.
     return tensor.clone()
+
+
+def _cast_by_numpy(array: host.NDArray, dtype: Any) -> host.NDArray:
+    if dtype is None:
+        raise ArgumentTypeError(
+            f"dtype {array.dtype} is not supported; convert it with dtype=, one of {dtypes.NAMES}"
+        )
+    with np.errstate(all="ignore"):
+        cast = array.astype(as_dtype(dtype).numpy)
+    if (interceptor := current_interceptor.value) is not None:
+        interceptor.read(host.from_numpy(cast), f"an array that NumPy has to convert from {array.dtype}")
+    return cast
 
 
 def _from_python(obj: Any, dtype: DType | None) -> host.NDArray:
@@ -162,6 +187,13 @@ def to_numpy(tensor: Tensor) -> host.NDArray:
     elif tensor.buffer.stream is not None:
         dispatch.acquire(tensor.buffer, backend_for(CPU), None)
     return host.array_at(tensor.address, tensor.spec, tensor.buffer)
+
+
+def read_size(size: Tensor, what: str) -> int:
+    """The value of an integer on which the shape of a result depends. A compiled function raises."""
+    if (interceptor := current_interceptor.value) is not None:
+        interceptor.read(size, f"a shape that follows from {what}")
+    return int(size)
 
 
 def is_readable(tensor: Tensor) -> bool:

@@ -38,6 +38,17 @@ def _gelu_tanh(g: Value, y: Value, x: Value) -> tuple[Value]:
     return (g * 0.5 * (1 + t + x * (1 - t * t) * scale * (1 + 3 * cubic * x * x)),)
 
 
+def _atan2(g: Value, angle: Value, y: Value, x: Value) -> tuple[Value, Value]:
+    square = x * x + y * y
+    scale = where(call("eq", square, 0), 0, g / square)
+    return scale * x, -scale * y
+
+
+def _erfinv(g: Value, y: Value, x: Value) -> tuple[Value]:
+    exact = call("erfinv", x)  # The exponential would magnify the rounding of `y`.
+    return (g * call("exp", exact * exact) * (math.pi**0.5 / 2),)
+
+
 # From the cotangent g, the result y and the arguments, to the cotangent of each argument. At kinks and
 # ties they choose as PyTorch does.
 _RULES: dict[str, Rule] = {
@@ -49,11 +60,27 @@ _RULES: dict[str, Rule] = {
     "exp": lambda g, y, x: (g * y,),
     "expm1": lambda g, y, x: (g * call("exp", x),),
     "log": lambda g, y, x: (g / x,),
+    "log1p": lambda g, y, x: (g / (1 + x),),
+    "log2": lambda g, y, x: (g / (x * math.log(2)),),
+    "log10": lambda g, y, x: (g / (x * math.log(10)),),
     "sin": lambda g, y, x: (g * call("cos", x),),
     "cos": lambda g, y, x: (-g * call("sin", x),),
+    "tan": lambda g, y, x: (g * (1 + y * y),),
+    "asin": lambda g, y, x: (g * call("rsqrt", (1 - x) * (1 + x)),),
+    "acos": lambda g, y, x: (-g * call("rsqrt", (1 - x) * (1 + x)),),
+    "atan": lambda g, y, x: (g / (1 + x * x),),
+    "atan2": _atan2,
+    "sinh": lambda g, y, x: (g * call("cosh", x),),
+    "cosh": lambda g, y, x: (g * call("sinh", x),),
     "tanh": lambda g, y, x: (g * (1 - y * y),),
+    "asinh": lambda g, y, x: (g * call("rsqrt", x * x + 1),),
+    "acosh": lambda g, y, x: (g * call("rsqrt", (x - 1) * (x + 1)),),
+    "atanh": lambda g, y, x: (g / ((1 - x) * (1 + x)),),
+    "erf": lambda g, y, x: (g * call("exp", -x * x) * (2 / math.pi**0.5),),
+    "erfinv": _erfinv,
     "erfc": lambda g, y, x: (g * call("exp", -x * x) * (-2 / math.pi**0.5),),
     "sigmoid": lambda g, y, x: (g * y * (1 - y),),
+    "softplus": lambda g, y, x: (g * call("sigmoid", x),),
     "relu": lambda g, y, x: (where(y <= 0, 0, g),),
     "silu": _silu,
     "gelu": _gelu,
@@ -63,6 +90,10 @@ _RULES: dict[str, Rule] = {
     "mul": lambda g, y, a, b: (g * b, g * a),
     "div": lambda g, y, a, b: (g / b, -g * (a / b / b)),
     "pow": _pow,
+    "fmod": lambda g, y, a, b: (g, -g * call("trunc_divide", a, b)),
+    "remainder": lambda g, y, a, b: (g, -g * call("floor_divide", a, b)),
+    **dict.fromkeys(("floor", "ceil", "trunc", "rint"), lambda g, y, x: (None,)),
+    **dict.fromkeys(("floor_divide", "trunc_divide"), lambda g, y, a, b: (None, None)),
     "maximum": lambda g, y, a, b: _extremum(g, a, b, a < b, b < a),
     "minimum": lambda g, y, a, b: _extremum(g, a, b, a > b, b > a),
     "clamp_min": lambda g, y, x, bound: (where(x >= bound, g, 0), where(x < bound, g, 0)),

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, reduce
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 from cobia.core import dispatch, dtypes
 from cobia.core.dtypes import DEFAULT_OF_KIND, DType, Kind, kind_of, promote
@@ -87,6 +87,9 @@ class Pointwise(FrontendOp):
 
 _ONLY_TENSORS = frozenset([Tensor])
 
+# Kinds of dtype that formulas are defined on.
+FLOATS, NUMERIC, BITS = (Kind.FLOAT,), (Kind.INTEGER, Kind.FLOAT), (Kind.BOOL, Kind.INTEGER)
+
 
 class Formula:
     """A function of operands that are promoted to one dtype. Call it on tensors and numbers.
@@ -95,6 +98,7 @@ class Formula:
     to_float: integers are promoted to float32.
     selects: it compares or picks operands, so numbers are first rounded as the tensors are.
     conditions: so many leading operands are boolean, and take no part in promotion.
+    gives: the result's dtype, unless bool: the "promoted" one, its "accumulator", or the "first" array's.
     """
 
     def __init__(
@@ -105,12 +109,14 @@ class Formula:
         to_float: bool = False,
         selects: bool = False,
         conditions: int = 0,
+        gives: Literal["promoted", "accumulator", "first"] = "promoted",
     ) -> None:
         self.body = body
         self.kinds = tuple(kinds)
         self.to_float = to_float
         self.selects = selects
         self.conditions = conditions
+        self.gives = gives
         self._on_tensors = _OnTensors(self)
 
     def __call__(self, *operands: Tensor | Number, out: Tensor | None = None) -> Tensor:
@@ -156,7 +162,8 @@ class Apply(Pointwise):
                 value = (value.to(dtype) if formula.selects else value).to(dtype.accumulator)
             values.append(value)
         result = formula.body(*values)
-        program = builder.finish([result if result.dtype is dtypes.bool else result.to(dtype)])
+        given = {"promoted": dtype, "accumulator": dtype.accumulator, "first": inputs[0].dtype}[formula.gives]
+        program = builder.finish([result if result.dtype is dtypes.bool else result.to(given)])
         return Lowered(Elementwise(program), inputs)
 
 
@@ -174,6 +181,10 @@ def result_type(operands: Sequence[Spec | Number]) -> DType:
         [DEFAULT_OF_KIND[kind_of(operand)] for operand in operands if not isinstance(operand, Spec)],
     ]
     return max((reduce(promote, tier) for tier in tiers if tier), key=lambda dtype: dtype.kind)
+
+
+def common_type(*operands: Tensor | Number) -> DType:
+    return result_type([operand.spec if isinstance(operand, Tensor) else operand for operand in operands])
 
 
 def require_in_range(number: Number, limit: DType, dtype: DType) -> None:

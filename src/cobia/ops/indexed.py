@@ -21,7 +21,10 @@ from cobia.core.tensor import Tensor
 from cobia.ops.conversion import Convert, Fill
 from cobia.ops.elementwise import Elementwise
 from cobia.ops.program import Program
+from cobia.ops.reduce import PROD_BACKWARD
 from cobia.ops.strides import elementwise_order
+
+REDUCTIONS = ("sum", "prod", "amax", "amin")
 
 
 class Lookup(NamedTuple):
@@ -135,6 +138,52 @@ class Scatter(Update):
         if any(wanted[self.first_source :]):
             gradients[-1] = dispatch.apply(Gather(self.lookup), cotangent, *indices)
         return gradients
+
+
+@dataclass(frozen=True)
+class ScatterReduce(Update):
+    """From a table, index arrays and a value for each position, to the table with those combined in."""
+
+    lookup: Lookup
+    kind: str  # One of `REDUCTIONS`.
+
+    @property
+    def name(self) -> str:
+        return f"Scatter{self.kind.title()}{'InPlace' * self.in_place}"
+
+    def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
+        self.lookup.check(inputs[0], inputs[1:-1])
+        return (inputs[0].fresh(),)
+
+    def saves(self, wanted: Sequence[bool]) -> Iterable[int]:
+        count = len(wanted)
+        return range(1, count - 1) if self.kind == "sum" else range(count + (self.kind != "prod"))
+
+    def gradient(
+        self, operands: Sequence[Tensor], cotangents: Gradients, wanted: Sequence[bool]
+    ) -> Gradients:
+        (table, *indices, values, result), (cotangent,) = operands, cotangents
+        assert cotangent is not None
+
+        def gathered(array: Tensor) -> Tensor:
+            return dispatch.apply(Gather(self.lookup), array, *indices)
+
+        def combined(kind: str, first: Tensor, others: Tensor) -> Tensor:
+            wide = table.dtype.accumulator
+            return dispatch.apply(ScatterReduce(self.lookup, kind), first.to(wide), *indices, others.to(wide))
+
+        by_values: Tensor | None
+        if self.kind == "sum":
+            by_table, by_values = cotangent, gathered(cotangent) if wanted[-1] else None
+        elif self.kind == "prod":
+            zero, zeros = table == 0, values == 0
+            totals = combined("prod", table + zero, values + zeros), combined("sum", zero, zeros), cotangent
+            by_table, by_values = PROD_BACKWARD(table, *totals), PROD_BACKWARD(values, *map(gathered, totals))
+        else:  # Those that tie have equal shares.
+            picked, picks = table == result, values == gathered(result)
+            share = cotangent / combined("sum", picked, picks)
+            by_table, by_values = picked * share, picks * gathered(share)
+        return [by_table, *[None] * len(indices), by_values]
 
 
 def putting(source: Spec | str, table: Spec) -> Program:

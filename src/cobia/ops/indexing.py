@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from cobia.core import dispatch, indexing
+from cobia.core import dispatch, dtypes, indexing
 from cobia.core.arguments import as_dim, as_int
 from cobia.core.arrays import Array, Operand, T, public
+from cobia.core.dtypes import DType
 from cobia.core.errors import ArgumentError, ArgumentTypeError, OutOfRangeError
 from cobia.core.layout import Shape, Spec, broadcast_shapes
-from cobia.core.op import FrontendOp, Lowered, require_same_dtype
+from cobia.core.op import FrontendOp, Lowered, require_indices, require_same_dtype
 from cobia.core.tensor import Tensor
-from cobia.ops.indexed import Gather, Lookup, Scatter, Update, putting
-from cobia.ops.program import spell
+from cobia.ops.binary import clamp, div, mul, scale_of
+from cobia.ops.conversion import delivered, filled, read_size
+from cobia.ops.indexed import REDUCTIONS, Gather, Lookup, Scatter, ScatterReduce, Update, putting
+from cobia.ops.program import Number, integer_range, spell
+from cobia.ops.reduce import amax
 
 
 @dataclass(frozen=True)
@@ -39,18 +44,19 @@ class Put(FrontendOp, Update):
     lookup: Lookup
     at: int
     number: str | None = None
+    reduction: str | None = None  # It combines the last input with what is there, and does not overwrite.
 
     def lower(self, *inputs: Spec) -> Lowered:
         count = 1 + len(self.lookup.dims)
         table, sources = inputs[0], inputs[count:]
         lookup, added, indices = _arrange(self.lookup, self.at, table, inputs[1:count])
         sources = tuple(_fit(source, indices[0].shape) for source in sources)
-        op = Scatter(lookup, putting(self.number or sources[0], table), in_place=self.in_place)
+        op = _update(self, lookup, table, sources)
         return Lowered(op, (_unsqueeze(table, added), *indices, *sources), added)
 
 
 @dataclass(frozen=True)
-class IndexCopy(Put):
+class PutSlices(Put):
     def lower(self, *inputs: Spec) -> Lowered:
         table, index, source = inputs
         require_same_dtype(input=table, source=source)
@@ -78,6 +84,7 @@ class GatherAlong(FrontendOp):
 class ScatterAlong(FrontendOp, Update):
     dim: int
     number: str | None = None
+    reduction: str | None = None
 
     def lower(self, *inputs: Spec) -> Lowered:
         table, index, *sources = inputs
@@ -88,8 +95,14 @@ class ScatterAlong(FrontendOp, Update):
             _require_room("src", source, index, None)
         sources = [source.view(index.shape, _at_least_1d(source).strides) for source in sources]
         added = _added_along(self.dim, table)
-        op = Scatter(Lookup((self.dim,)), putting(self.number or sources[0], table), in_place=self.in_place)
+        op = _update(self, Lookup((self.dim,)), table, sources)
         return Lowered(op, (_unsqueeze(table, added), index, *sources), added)
+
+
+def _update(op: Put | ScatterAlong, lookup: Lookup, table: Spec, sources: Sequence[Spec]) -> Update:
+    if op.reduction:
+        return ScatterReduce(lookup, op.reduction, in_place=op.in_place)
+    return Scatter(lookup, putting(op.number or sources[0], table), in_place=op.in_place)
 
 
 def _arrange(
@@ -149,7 +162,7 @@ def _vector(index: Tensor) -> Tensor:
     return index if index.ndim else index.unsqueeze(0)
 
 
-def _refuse(**options: Any) -> None:
+def refuse(**options: Any) -> None:
     for name, given in options.items():
         if given:
             raise ArgumentError(f"{name} is not supported")
@@ -179,7 +192,7 @@ def embedding(
     out: Array[T] | None = None,
 ) -> T:
     """The row of `weight` for each index in `input`. The row `padding_idx` gets no gradient."""
-    _refuse(
+    refuse(
         max_norm=max_norm is not None,
         norm_type=norm_type != 2,
         scale_grad_by_freq=scale_grad_by_freq,
@@ -200,7 +213,7 @@ def gather(
     input: Array[T], dim: int, index: Array[T], *, sparse_grad: bool = False, out: Array[T] | None = None
 ) -> T:
     """An element of `input` for each of `index`, which replaces its coordinate along `dim`."""
-    _refuse(sparse_grad=sparse_grad)
+    refuse(sparse_grad=sparse_grad)
     return dispatch.apply(GatherAlong(as_dim(dim, input.ndim)), input, index, out=out)
 
 
@@ -216,7 +229,7 @@ def scatter(
     out: Array[T] | None = None,
 ) -> T:
     """`input` with `src`, an array or a number, where `gather` would read. `out=input` works in place."""
-    _refuse(reduce=reduce is not None)
+    refuse(reduce=reduce is not None)
     source = value if src is None else src
     if source is None or (src is not None and value is not None):
         raise ArgumentTypeError("give either src or value")
@@ -231,9 +244,93 @@ def index_copy(
     input: Array[T], dim: int, index: Array[T], source: Array[T], *, out: Array[T] | None = None
 ) -> T:
     """`input` with the slices of `source` where `index_select` would read. `out=input` works in place."""
+    return _put_slices(None, input, dim, index, source, out)
+
+
+@public
+def index_add(
+    input: Array[T],
+    dim: int,
+    index: Array[T],
+    source: Array[T],
+    *,
+    alpha: float = 1,
+    out: Array[T] | None = None,
+) -> T:
+    """`input` with `alpha` times the slices of `source` added where `index_select` would read."""
+    if not (isinstance(alpha, int | float) and alpha == 1):
+        source = mul(source, scale_of(alpha, "alpha", source))
+    return _put_slices("sum", input, dim, index, source, out)
+
+
+def _put_slices(
+    reduction: str | None, input: Tensor, dim: int, index: Tensor, source: Tensor, out: Tensor | None
+) -> Tensor:
     dim, index = as_dim(dim, input.ndim), _vector(index)
     if input.ndim:
-        return dispatch.apply(IndexCopy(Lookup((dim,)), dim), input, index, source, out=out)
+        return dispatch.apply(PutSlices(Lookup((dim,)), dim, None, reduction), input, index, source, out=out)
     if source.shape not in ((), (1,)) or index.numel() != 1:
         raise ArgumentError(f"an input with no dimensions takes one index and one value, not {source.shape}")
-    return dispatch.apply(ScatterAlong(0), input, index, source, out=out)
+    return dispatch.apply(ScatterAlong(0, None, reduction), input, index, source, out=out)
+
+
+@public
+def scatter_add(
+    input: Array[T], dim: int, index: Array[T], src: Array[T], *, out: Array[T] | None = None
+) -> T:
+    """`input` with `src` added where `gather` would read. `out=input` works in place."""
+    return dispatch.apply(ScatterAlong(as_dim(dim, input.ndim), None, "sum"), input, index, src, out=out)
+
+
+@public
+def scatter_reduce(
+    input: Array[T],
+    dim: int,
+    index: Array[T],
+    src: Array[T],
+    reduce: str,
+    *,
+    include_self: bool = True,
+    out: Array[T] | None = None,
+) -> T:
+    """`scatter_add` with "sum", "prod", "mean", "amax" or "amin".
+
+    Unless `include_self`, an element of `input` counts only where nothing is sent.
+    """
+    if reduce not in (*REDUCTIONS, "mean"):
+        raise ArgumentError(f'reduce must be "sum", "prod", "mean", "amax" or "amin", got {reduce!r}')
+    require_same_dtype(input=input.spec, src=src.spec)
+    dim, dtype = as_dim(dim, input.ndim), input.dtype
+    start = input if include_self else scatter(input, dim, index, _identity(reduce, dtype))
+    if reduce != "mean":
+        return dispatch.apply(ScatterAlong(dim, None, reduce), start, index, src, out=out)
+    wide = dtype.accumulator if dtype.is_floating_point else dtypes.int64
+    counts = filled(input.spec.fresh(dtype=dtypes.int64), bool(include_self))
+    scatter_add(counts, dim, index, filled(counts.spec.fresh(()), 1).expand(src.shape), out=counts)
+    total = scatter_add(start.to(wide), dim, index, src.to(wide))
+    mean = div(total, clamp(counts, 1), rounding_mode=None if dtype.is_floating_point else "floor")
+    return delivered(mean, out, dtype)
+
+
+def _identity(reduction: str, dtype: DType) -> Number:
+    if reduction not in ("amax", "amin"):
+        return int(reduction == "prod")
+    values: Sequence[Number] = (-math.inf, math.inf) if dtype.is_floating_point else integer_range(dtype)
+    return reduction == "amin" if dtype is dtypes.bool else values[-1 if reduction == "amin" else 0]
+
+
+@public
+def one_hot(tensor: Array[T], num_classes: int = -1, *, out: Array[T] | None = None) -> T:
+    """A new last dimension of int64, which is 1 at each index of `tensor` and 0 elsewhere.
+
+    By default it is as long as the greatest index needs, which a GPU must be waited for.
+    """
+    require_indices("tensor", tensor.spec)
+    if (classes := as_int(num_classes, "num_classes")) == -1:
+        if not tensor.numel():
+            raise ArgumentError("an empty tensor needs num_classes")
+        classes = max(read_size(amax(tensor), "the greatest index, which num_classes would replace"), 0) + 1
+    elif classes < 1:
+        raise ArgumentError(f"num_classes must be positive, got {classes}")
+    result = filled(tensor.spec.fresh((*tensor.shape, classes), dtypes.int64), 0)
+    return delivered(scatter(result, -1, tensor.unsqueeze(-1), 1, out=result), out)

@@ -1,19 +1,42 @@
-"""Cross-entropy, and what losses share."""
+"""Losses over classes and over elements, and what they share with CTC."""
 
 from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
 
 from cobia.core import dispatch, dtypes
 from cobia.core.arguments import as_float, as_int
 from cobia.core.arrays import Array, T, public
-from cobia.core.dtypes import DType, Kind
+from cobia.core.dtypes import DType, Kind, promote
 from cobia.core.errors import ArgumentError, ArgumentTypeError
+from cobia.core.layout import broadcasts_to
 from cobia.core.op import require_floating
 from cobia.core.tensor import Tensor
 from cobia.ops.binary import ne, where
-from cobia.ops.conversion import Convert
+from cobia.ops.conversion import delivered
+from cobia.ops.elementwise import FLOATS, Formula, common_type
 from cobia.ops.indexing import gather, index_select
+from cobia.ops.program import Value, call
+from cobia.ops.reduce import mean
 from cobia.ops.reduce import sum as reduce_sum
 from cobia.ops.softmax import Softmax
+
+
+def _terms(body: Callable[..., Value]) -> Formula:
+    return Formula(body, kinds=FLOATS, gives="accumulator")
+
+
+def _binary_cross_entropy(x: Value, target: Value, weight: Value, positive: Value) -> Value:
+    return weight * ((1 - target) * call("softplus", x) + positive * target * call("softplus", -x))
+
+
+_SOFT_TERMS = _terms(
+    lambda log_prob, target, weight, kept, spread: -(target * kept + spread) * weight * log_prob
+)
+_SQUARED_ERROR = _terms(lambda x, target, weight: (x - target) * (x - target) * weight)
+_ABSOLUTE_ERROR = _terms(lambda x, target, weight: call("abs", x - target) * weight)
+_BINARY_CROSS_ENTROPY = _terms(_binary_cross_entropy)
 
 
 def require_reduction(reduction: object) -> None:
@@ -23,7 +46,22 @@ def require_reduction(reduction: object) -> None:
 
 def rounded(loss: Tensor, dtype: DType, out: Tensor | None) -> Tensor:
     """Losses are added up in the accumulator's type, since a sum of 16-bit ones soon overflows."""
-    return loss.to(dtype).contiguous() if out is None else dispatch.apply(Convert(dtype), loss, out=out)
+    return delivered(loss, out, dtype) if out is not None else loss.to(dtype).contiguous()
+
+
+def _check_options(size_average: None, reduce: None, reduction: str) -> None:
+    if size_average is not None or reduce is not None:
+        raise ArgumentError("size_average and reduce are not supported; use reduction")
+    require_reduction(reduction)
+
+
+def _reduced(losses: Tensor, reduction: str, weights: Tensor | None = None) -> Tensor:
+    """With `weights`, a mean is over their sum."""
+    if reduction == "none":
+        return losses
+    if reduction == "sum":
+        return reduce_sum(losses)
+    return mean(losses) if weights is None else reduce_sum(losses) / reduce_sum(weights)
 
 
 @public
@@ -39,21 +77,59 @@ def cross_entropy(
     *,
     out: Array[T] | None = None,
 ) -> T:
-    """The negative log-likelihood of the classes `target`, from logits of shape (C,) or (N, C, ...)."""
-    if size_average is not None or reduce is not None:
-        raise ArgumentError("size_average and reduce are not supported; use reduction")
-    require_reduction(reduction)
+    """The negative log-likelihood of `target`, from logits of shape (C,) or (N, C, ...).
+
+    `target` has the indices of classes or, if it has the shape of `input`, their probabilities.
+    """
+    _check_options(size_average, reduce, reduction)
     ignore_index, smoothing = (
         as_int(ignore_index, "ignore_index"),
         as_float(label_smoothing, "label_smoothing"),
     )
     if not 0 <= smoothing <= 1:
         raise ArgumentError(f"label_smoothing must be between 0 and 1, got {smoothing}")
-    dim = _class_dim(input, target, weight)
-    classes, wide = input.shape[dim], input.dtype.accumulator
-
+    is_soft = target.dtype.is_floating_point and target.shape == input.shape
+    if is_soft and ignore_index >= 0:
+        raise ArgumentError("ignore_index needs a target that holds the indices of classes")
+    dim = _class_dim(input, target, weight, is_soft)
     log_probs = dispatch.apply(Softmax(dim, log=True, contiguous=False), input)
-    target = target.to(dtypes.int64) if target.dtype is dtypes.uint8 else target
+    if not is_soft:
+        return _nll(log_probs, dim, target, weight, ignore_index, reduction, smoothing, out)
+    scale = 1 if weight is None else _along_classes(weight, log_probs, dim)
+    terms = _SOFT_TERMS(log_probs, target, scale, 1 - smoothing, smoothing / (input.shape[dim] or 1))
+    return rounded(_reduced(reduce_sum(terms, dim), reduction), promote(input.dtype, target.dtype), out)
+
+
+@public
+def nll_loss(
+    input: Array[T],
+    target: Array[T],
+    weight: Array[T] | None = None,
+    size_average: None = None,
+    ignore_index: int = -100,
+    reduce: None = None,
+    reduction: str = "mean",
+    *,
+    out: Array[T] | None = None,
+) -> T:
+    """`cross_entropy` for the indices of classes, where `input` has been through `log_softmax`."""
+    _check_options(size_average, reduce, reduction)
+    dim = _class_dim(input, target, weight, is_soft=False)
+    return _nll(input, dim, target, weight, as_int(ignore_index, "ignore_index"), reduction, 0, out)
+
+
+def _nll(
+    log_probs: Tensor,
+    dim: int,
+    target: Tensor,
+    weight: Tensor | None,
+    ignore_index: int,
+    reduction: str,
+    smoothing: float,
+    out: Tensor | None,
+) -> Tensor:
+    classes, dtype, wide = log_probs.shape[dim], log_probs.dtype, log_probs.dtype.accumulator
+    target = target.to(dtypes.int64) if target.dtype.itemsize < 4 else target
     is_valid = ne(target, ignore_index)
     target = where(is_valid, target, 0)
     # Selected away and not multiplied by zero: an ignored row may hold infinities, and so may its cotangent.
@@ -65,30 +141,104 @@ def cross_entropy(
         losses = losses * sample_weights
     if smoothing and classes:
         if weight is not None:
-            log_probs = log_probs * weight.reshape(classes, *[1] * (input.ndim - dim - 1))
+            log_probs = log_probs * _along_classes(weight, log_probs, dim)
         smoothing_term = where(is_valid, reduce_sum(log_probs, dim, dtype=wide), 0)
         losses = losses * (1 - smoothing) - smoothing_term * (smoothing / classes)
-
-    if reduction != "none":
-        losses = reduce_sum(losses) if reduction == "sum" else reduce_sum(losses) / reduce_sum(sample_weights)
-    return rounded(losses, input.dtype, out)
+    return rounded(_reduced(losses, reduction, sample_weights), dtype, out)
 
 
-def _class_dim(input: Tensor, target: Tensor, weight: Tensor | None) -> int:
+def _along_classes(weight: Tensor, input: Tensor, dim: int) -> Tensor:
+    return weight[:, *[None] * (input.ndim - dim - 1)]
+
+
+def _class_dim(input: Tensor, target: Tensor, weight: Tensor | None, is_soft: bool) -> int:
     """The input's dimension of classes, once the operands are seen to fit together."""
     given = {"input": input.spec} | ({} if weight is None else {"weight": weight.spec})
     dispatch.require_one_device([*given.values(), target.spec])
     require_floating(**given)
     if not input.ndim:
         raise ArgumentError("input must have shape (C,) or (N, C, ...), got a scalar")
-    if target.dtype.kind is not Kind.INTEGER:
-        raise ArgumentTypeError(f"target must hold the indices of classes, as integers; got {target.dtype}")
+    if target.dtype.kind is not Kind.INTEGER and not is_soft:
+        raise ArgumentTypeError(f"target must hold the indices of classes, as integers; got {target.spec}")
     dim = min(input.ndim - 1, 1)
     shape = (*input.shape[:dim], *input.shape[dim + 1 :])
-    if target.shape != shape:
+    if target.shape != shape and not is_soft:
         raise ArgumentError(
             f"target must have shape {shape} for an input of {input.shape}, got {target.shape}"
         )
     if weight is not None and weight.shape != (input.shape[dim],):
         raise ArgumentError(f"weight must have shape ({input.shape[dim]},), got {weight.shape}")
     return dim
+
+
+@public
+def mse_loss(
+    input: Array[T],
+    target: Array[T],
+    size_average: None = None,
+    reduce: None = None,
+    reduction: str = "mean",
+    weight: Array[T] | None = None,
+    *,
+    out: Array[T] | None = None,
+) -> T:
+    """The squares of `input - target`, each times its `weight`."""
+    _check_options(size_average, reduce, reduction)
+    return _error(_SQUARED_ERROR, input, target, weight, reduction, out)
+
+
+@public
+def l1_loss(
+    input: Array[T],
+    target: Array[T],
+    size_average: None = None,
+    reduce: None = None,
+    reduction: str = "mean",
+    weight: Array[T] | None = None,
+    *,
+    out: Array[T] | None = None,
+) -> T:
+    """The magnitudes of `input - target`, each times its `weight`."""
+    _check_options(size_average, reduce, reduction)
+    return _error(_ABSOLUTE_ERROR, input, target, weight, reduction, out)
+
+
+def _error(
+    formula: Formula, input: Tensor, target: Tensor, weight: Tensor | None, reduction: str, out: Tensor | None
+) -> Tensor:
+    if weight is not None and weight.shape != input.shape:
+        raise ArgumentError(f"weight must have the shape of input, {input.shape}, got {weight.shape}")
+    operands = input, target, 1 if weight is None else weight
+    losses = formula(*operands)
+    if input.shape != target.shape:  # (N, 1) against (N,) is a common mistake, and trains to the mean.
+        message = (
+            f"input of shape {input.shape} and target of shape {target.shape} broadcast to {losses.shape}"
+        )
+        warnings.warn(message, stacklevel=4)
+    weights = None if weight is None else weight.to(losses.dtype)
+    return delivered(_reduced(losses, reduction, weights), out, common_type(*operands))
+
+
+@public
+def binary_cross_entropy_with_logits(
+    input: Array[T],
+    target: Array[T],
+    weight: Array[T] | None = None,
+    size_average: None = None,
+    reduce: None = None,
+    reduction: str = "mean",
+    pos_weight: Array[T] | None = None,
+    *,
+    out: Array[T] | None = None,
+) -> T:
+    """The cross-entropy of `sigmoid(input)` for probabilities `target`, whose term `pos_weight` scales."""
+    _check_options(size_average, reduce, reduction)
+    require_floating(input=input.spec)
+    if target.shape != input.shape:
+        raise ArgumentError(f"target must have the shape of input, {input.shape}, got {target.shape}")
+    for name, scale in {"weight": weight, "pos_weight": pos_weight}.items():
+        if scale is not None and not broadcasts_to(scale.shape, input.shape):
+            raise ArgumentError(f"{name} of shape {scale.shape} does not broadcast to {input.shape}")
+    scales = [1 if scale is None else scale for scale in (weight, pos_weight)]
+    losses = _BINARY_CROSS_ENTROPY(input, target, scales[0], scales[1])
+    return delivered(_reduced(losses, reduction), out, common_type(input, target))

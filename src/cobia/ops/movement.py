@@ -1,4 +1,4 @@
-"""Joining, splitting, flipping and padding: views, and writes of views into a new array.
+"""Joining, splitting, flipping, rolling, tiling and padding: views, and writes of views into a new array.
 
 None is an op of its own. `vjp` follows the writes, and `compile` fuses each with the work that feeds it.
 """
@@ -18,13 +18,14 @@ from cobia.core.errors import ArgumentError
 from cobia.core.interceptor import current_interceptor
 from cobia.core.layout import Spec
 from cobia.core.tensor import Tensor
-from cobia.ops.conversion import Convert
+from cobia.ops.conversion import Convert, convert, delivered
 from cobia.ops.creation import number_of, uninitialized
 from cobia.ops.elementwise import require_in_range
 from cobia.ops.program import Number
 from cobia.ops.strides import shared_memory_format
 
 Part = tuple[Any, Tensor | Number]  # An index into the result, and what goes there.
+Copies = list[tuple[slice, slice]]  # Along one dimension: slices of the result, each with one of the input.
 
 _ALL, _REVERSED = slice(None), slice(None, None, -1)
 
@@ -41,7 +42,14 @@ def assemble(like: Spec, parts: Sequence[Part], out: Tensor | None) -> Tensor:
     result = uninitialized(like, out if direct else None)
     for index, source in parts:
         result[index] = source
-    return result if out is None or direct else dispatch.apply(Convert(like.dtype), result, out=out)
+    return result if direct else delivered(result, out)
+
+
+def merged(
+    view: Tensor, shape: Sequence[int], out: Tensor | None, order: Sequence[int] | None = None
+) -> Tensor:
+    """A copy of `view`, contiguous or with its dimensions in `order` in memory, and seen as `shape`."""
+    return delivered(convert(view, view.dtype, tuple(order or range(view.ndim))).reshape(shape), out)
 
 
 def _along(dim: int, index: slice) -> tuple[slice, ...]:
@@ -135,6 +143,57 @@ def flip(input: Array[T], dims: Sequence[int], *, out: Array[T] | None = None) -
 
 
 @public
+def roll(
+    input: Array[T],
+    shifts: int | Sequence[int],
+    dims: int | Sequence[int] = (),
+    *,
+    out: Array[T] | None = None,
+) -> T:
+    """`input` moved on by `shifts` along `dims`, or else as if flat. What passes the end comes first."""
+    steps, given = as_ints(shifts, "shifts"), () if dims is None else as_ints(dims, "dims")
+    if len(steps) != max(len(given), 1):
+        raise ArgumentError(
+            f"there must be a shift for each of dims, or one with none; got {steps} and {given}"
+        )
+    if not given:
+        return delivered(roll(input.reshape(-1), steps, 0).reshape(input.shape), out)
+    totals = [0] * input.ndim
+    for step, dim in zip(steps, given, strict=True):
+        totals[_dim_of(input, dim)] += step
+    copies = [_rotation(size, step % (size or 1)) for size, step in zip(input.shape, totals, strict=True)]
+    return assemble(input.spec.fresh(), _boxes(input, copies), out)
+
+
+def _rotation(size: int, step: int) -> Copies:
+    return [(slice(step, None), slice(size - step)), (slice(step), slice(size - step, None))][
+        : 1 + bool(step)
+    ]
+
+
+def _boxes(input: Tensor, copies: Sequence[Copies]) -> list[Part]:
+    return [
+        (tuple(place for place, _ in box), input[tuple(source for _, source in box)])
+        for box in itertools.product(*copies)
+    ]
+
+
+@public
+def tile(input: Array[T], dims: Sequence[int], *, out: Array[T] | None = None) -> T:
+    """So many copies of `input` side by side along each dimension. Both are aligned at their ends."""
+    counts = as_ints(dims, "dims")
+    if min(counts, default=0) < 0:
+        raise ArgumentError(f"the numbers of copies must not be negative, got {counts}")
+    input = input[(None,) * (len(counts) - input.ndim)]
+    counts = (1,) * (input.ndim - len(counts)) + counts
+    # Each dimension gets one before it, along which it repeats. Those of size 1 are left out.
+    both = zip(counts, input.shape, input.strides, strict=True)
+    split = [each for count, size, stride in both for each in ((count, 0), (size, stride)) if each[0] != 1]
+    view = input.view_as(input.spec.view([size for size, _ in split], [stride for _, stride in split]))
+    return merged(view, [count * size for count, size in zip(counts, input.shape, strict=True)], out)
+
+
+@public
 def pad(
     input: Array[T],
     pad: Sequence[int],
@@ -143,7 +202,7 @@ def pad(
     *,
     out: Array[T] | None = None,
 ) -> T:
-    """`input` with borders, which are "constant", or "reflect" or "replicate" its edges.
+    """`input` with borders, which are "constant", "reflect" or "replicate" its edges, or are "circular".
 
     `pad` has the widths before and after the last dimension, then the one before it, and so on. A negative
     width crops.
@@ -151,8 +210,8 @@ def pad(
     widths = as_ints(pad, "pad")
     if len(widths) % 2 or len(widths) > 2 * input.ndim:
         raise ArgumentError(f"pad must be pairs of widths, for at most {input.ndim} dimensions; got {widths}")
-    if mode not in ("constant", "reflect", "replicate"):
-        raise ArgumentError(f'mode must be "constant", "reflect" or "replicate", got {mode!r}')
+    if mode not in ("constant", "reflect", "replicate", "circular"):
+        raise ArgumentError(f'mode must be "constant", "reflect", "replicate" or "circular", got {mode!r}')
     value = 0 if value is None else number_of(value, "value")
     if value and mode != "constant":
         raise ArgumentError(f'mode "{mode}" takes no value')
@@ -160,10 +219,7 @@ def pad(
     widths += (0,) * (2 * input.ndim - len(widths))
     axes = [_Axis(*each, mode) for each in zip(input.shape, widths[-2::-2], widths[::-2], strict=True)]
 
-    parts: list[Part] = [
-        (tuple(place for place, _ in box), input[tuple(source for _, source in box)])
-        for box in itertools.product(*(axis.copies for axis in axes))
-    ]
+    parts = _boxes(input, [axis.copies for axis in axes])
     if mode == "constant":
         parts += [(_along(dim, border), value) for dim, axis in enumerate(axes) for border in axis.borders]
     only_crops = mode == "constant" and max(widths, default=0) <= 0  # PyTorch then clones a view.
@@ -172,7 +228,7 @@ def pad(
 
 
 class _Axis:
-    """One padded dimension. `copies` pairs slices of the result with the input's, and `borders` are left."""
+    """One padded dimension. `borders` are what `copies` leaves of the result."""
 
     def __init__(self, size: int, before: int, after: int, mode: str) -> None:
         self.length = before + size + after
@@ -181,7 +237,10 @@ class _Axis:
         widest = max(before, after)
         if widest > 0 and ((mode == "reflect" and widest >= size) or (mode == "replicate" and not size)):
             raise ArgumentError(f"a size of {size} is too small to {mode} for a width of {widest}")
-        self.copies: list[tuple[slice, slice]] = []
+        period = size + min(before, 0) + min(after, 0)  # What wraps around is cropped first.
+        if mode == "circular" and widest > max(period, 0):
+            raise ArgumentError(f"a width of {widest} would wrap around a size of {period} more than once")
+        self.copies: Copies = []
         self.borders: list[slice] = []
         end = size + after
         # Positions count from the input's first element. A border has the position of its edge.
@@ -199,6 +258,9 @@ class _Axis:
                 self.borders.append(place)
             elif mode == "replicate":
                 self.copies.append((place, slice(edge, edge + 1)))
+            elif mode == "circular":
+                turn = period if start < 0 else -period
+                self.copies.append((place, slice(start + turn, stop + turn)))
             else:
                 beyond = 2 * edge - stop
                 self.copies.append((place, slice(2 * edge - start, beyond if beyond >= 0 else None, -1)))

@@ -197,9 +197,9 @@ class AvgPool(Pool):
         return super().lower(x)
 
 
-def _sliding(
+def sliding(
     rank: int, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil: Any
-) -> tuple[Window, ...]:
+) -> tuple[Sliding, ...]:
     kernels = per_dim(kernel, rank, "kernel_size")
     unset = stride is None or (isinstance(stride, tuple | list) and not stride)
     strides = kernels if unset else per_dim(stride, rank, "stride")
@@ -306,7 +306,7 @@ def _max_pool(rank: int) -> MaxPoolFunction:
     ) -> Any:
         """The greatest value in each window and, with `return_indices`, its place in the flattened image."""
         return _max(
-            _sliding(rank, kernel_size, stride, padding, dilation, ceil_mode), input, return_indices, out
+            sliding(rank, kernel_size, stride, padding, dilation, ceil_mode), input, return_indices, out
         )
 
     return public(max_pool, f"max_pool{rank}d")
@@ -325,7 +325,7 @@ def _avg_pool(rank: int) -> AvgPoolFunction:
         out: Array[T] | None = None,
     ) -> T:
         """The mean of each window."""
-        windows = _sliding(rank, kernel_size, stride, padding, 1, ceil_mode)
+        windows = sliding(rank, kernel_size, stride, padding, 1, ceil_mode)
         divisor = None if divisor_override is None else as_int(divisor_override, "divisor_override")
         return dispatch.apply(AvgPool(windows, bool(count_include_pad), divisor), input, out=out)
 

@@ -10,9 +10,12 @@ from typing import ClassVar
 from cobia.core import dispatch, dtypes
 from cobia.core.arrays import Array, T, public
 from cobia.core.errors import ArgumentError, ArgumentTypeError
-from cobia.core.layout import Spec, broadcast_shapes
+from cobia.core.layout import Spec, broadcast_shapes, broadcasts_to
 from cobia.core.op import FrontendOp, Gradients, Lowered, Op, require_same_dtype
 from cobia.core.tensor import Tensor
+from cobia.ops.binary import scale_of
+from cobia.ops.conversion import delivered
+from cobia.ops.elementwise import Formula
 from cobia.ops.fused import with_bias
 
 
@@ -42,6 +45,7 @@ class Matmul(Op):
     ) -> Gradients:
         a, b, (cotangent,) = operands[0], operands[1], cotangents
         assert cotangent is not None
+        cotangent = cotangent.to(a.dtype)
         da = _product(cotangent, b.transpose(-1, -2), like=a) if wanted[0] else None
         if wanted[1] and b.ndim == 2:  # Summing over the batch is one longer product.
             rows = prod(a.shape[:-1])
@@ -58,10 +62,12 @@ def _product(a: Tensor, b: Tensor, like: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Product(FrontendOp):
-    """`Matmul`, where either operand may be a vector."""
+    """`Matmul`, where either operand may be a vector. A third is added to the result."""
+
+    wide: bool = False
 
     def lower(self, *inputs: Spec) -> Lowered:
-        a, b = inputs
+        a, b, *bias = inputs
         require_same_dtype(input=a, other=b)
         if not a.ndim or not b.ndim:
             raise ArgumentError(f"the operands must have at least one dimension, got {a.shape} and {b.shape}")
@@ -70,9 +76,8 @@ class Product(FrontendOp):
             raise ArgumentError(f"cannot multiply {a.shape} by {b.shape}: {a.shape[-1]} is not {inner}")
         last = max(a.ndim, b.ndim, 2) - 1
         added = (last - 1,) * (a.ndim == 1) + (last,) * (b.ndim == 1)
-        return Lowered(
-            Matmul(), (a if a.ndim > 1 else a.unsqueeze(0), b if b.ndim > 1 else b.unsqueeze(1)), added
-        )
+        matrices = a if a.ndim > 1 else a.unsqueeze(0), b if b.ndim > 1 else b.unsqueeze(1)
+        return with_bias(Lowered(Matmul(self.wide), matrices, added), bias[0] if bias else None)
 
 
 @dataclass(frozen=True)
@@ -86,13 +91,13 @@ class Linear(FrontendOp):
             raise ArgumentError(
                 f"input of shape {x.shape} does not end in the in_features of weight, {w.shape}"
             )
-        bias = rest[0] if rest else None
-        if bias is not None and w.ndim == 1:
-            bias = bias.unsqueeze(bias.ndim)
-        return with_bias(Product().lower(x, w.permute(range(w.ndim)[::-1])), bias)
+        if w.ndim == 1:
+            rest = [bias.unsqueeze(bias.ndim) for bias in rest]
+        return Product().lower(x, w.permute(range(w.ndim)[::-1]), *rest)
 
 
 _PRODUCT, _LINEAR = Product(), Linear()
+_SCALED_SUM = Formula(lambda product, alpha, addend, beta: product * alpha + addend * beta)
 
 
 @public
@@ -109,3 +114,61 @@ def linear(
     if bias is None:
         return dispatch.apply(_LINEAR, input, weight, out=out)
     return dispatch.apply(_LINEAR, input, weight, bias, out=out)
+
+
+@public
+def bmm(input: Array[T], mat2: Array[T], *, out: Array[T] | None = None) -> T:
+    """The product of each pair from two batches of matrices."""
+    _require_matrices(3, input=input, mat2=mat2)
+    return dispatch.apply(_PRODUCT, input, mat2, out=out)
+
+
+@public
+def addmm(
+    input: Array[T],
+    mat1: Array[T],
+    mat2: Array[T],
+    *,
+    beta: float = 1,
+    alpha: float = 1,
+    out: Array[T] | None = None,
+) -> T:
+    """`beta * input + alpha * (mat1 @ mat2)`. If `beta` is 0, the values of `input` are not read."""
+    _require_matrices(2, mat1=mat1, mat2=mat2)
+    return _add_product(input, mat1, mat2, beta, alpha, out)
+
+
+@public
+def baddbmm(
+    input: Array[T],
+    batch1: Array[T],
+    batch2: Array[T],
+    *,
+    beta: float = 1,
+    alpha: float = 1,
+    out: Array[T] | None = None,
+) -> T:
+    """`addmm`, for batches of matrices."""
+    _require_matrices(3, batch1=batch1, batch2=batch2)
+    return _add_product(input, batch1, batch2, beta, alpha, out)
+
+
+def _require_matrices(ndim: int, **operands: Tensor) -> None:
+    a, b = operands.values()
+    if not a.ndim == b.ndim == ndim or a.shape[:-2] != b.shape[:-2]:
+        wanted = "matrices" if ndim == 2 else "batches of as many matrices"
+        raise ArgumentError(f"{' and '.join(operands)} must be {wanted}, got shapes {a.shape} and {b.shape}")
+
+
+def _add_product(
+    input: Tensor, a: Tensor, b: Tensor, beta: float, alpha: float, out: Tensor | None
+) -> Tensor:
+    require_same_dtype(input=input.spec, **{"the first factor": a.spec, "the second": b.spec})
+    if not broadcasts_to(input.shape, shape := (*a.shape[:-1], b.shape[-1])):
+        raise ArgumentError(f"input of shape {input.shape} does not broadcast to the product's {shape}")
+    beta, alpha = scale_of(beta, "beta", input), scale_of(alpha, "alpha", input)
+    if alpha == 1 and beta in (0, 1):
+        return dispatch.apply(_PRODUCT, a, b, *[input] * bool(beta), out=out)
+    # `alpha` is often what keeps the product within the range of float16.
+    product = dispatch.apply(Product(wide=a.dtype.is_low_precision), a, b)
+    return delivered(_SCALED_SUM(product, alpha, input if beta else 0, beta), out, input.dtype)

@@ -115,6 +115,9 @@ class Value:
     def __or__(self, other: Value) -> Value:
         return call("bitwise_or", self, other)
 
+    def __xor__(self, other: Value) -> Value:
+        return call("bitwise_xor", self, other)
+
     __radd__ = __add__
     __rmul__ = __mul__
 
@@ -192,7 +195,7 @@ class Builder:
 
 def integer_range(dtype: DType) -> range:
     span = 1 << 8 * dtype.itemsize
-    return range(span) if dtype is dtypes.uint8 else range(-span // 2, span // 2)
+    return range(-span // 2, span // 2) if dtype.signed else range(span)
 
 
 def _fit(number: Number, dtype: DType) -> Number:

@@ -15,6 +15,7 @@ from cobia.core.errors import ArgumentError, ArgumentTypeError, OutOfRangeError
 from cobia.core.layout import Shape, Spec
 from cobia.core.op import FrontendOp, Gradients, Lowered, Op, require_floating
 from cobia.core.tensor import Tensor
+from cobia.ops.conversion import delivered
 from cobia.ops.elementwise import Formula
 from cobia.ops.program import Value, call, where
 
@@ -97,7 +98,7 @@ class Reduce(Op):
                 return [_LOGSUMEXP_BACKWARD(x, over_dims(self.kind, x), dy)]
             case _:
                 zero = x == 0
-                return [_PROD_BACKWARD(x, over_dims("prod", x + zero), over_dims("sum", zero), dy)]
+                return [PROD_BACKWARD(x, over_dims("prod", x + zero), over_dims("sum", zero), dy)]
 
 
 def _product_of_the_others(x: Value, nonzero_product: Value, zeros: Value) -> Value:
@@ -105,11 +106,14 @@ def _product_of_the_others(x: Value, nonzero_product: Value, zeros: Value) -> Va
     return where(is_zero, where(zeros > 1, 0, nonzero_product), where(zeros > 0, 0, nonzero_product / x))
 
 
+# At 0 it has no gradient, in place of an infinite one.
+_ROOT = Formula(lambda x: where(call("eq", x, 0), 0, call("sqrt", where(call("eq", x, 0), 1, x))))
+_NORMALIZE = Formula(lambda x, norm, eps: x / call("clamp_min", norm, eps), gives="first")
 _SIGNED = Formula(lambda x, dy: where(x > 0, dy, where(x < 0, -dy, 0)))
 _L2_BACKWARD = Formula(lambda x, y, dy: where(call("eq", y, 0), 0, x / y * dy))
 _VAR_BACKWARD = Formula(lambda x, high, low, dy, half_divisor: (x - high - low) * dy / half_divisor)
 _LOGSUMEXP_BACKWARD = Formula(lambda x, y, dy: call("exp", x - y) * dy)
-_PROD_BACKWARD = Formula(lambda x, product, zeros, dy: _product_of_the_others(x, product, zeros) * dy)
+PROD_BACKWARD = Formula(lambda x, product, zeros, dy: _product_of_the_others(x, product, zeros) * dy)
 
 
 @dataclass(frozen=True)
@@ -197,13 +201,40 @@ def var(
     out: Array[T] | None = None,
 ) -> T:
     """The squared distances from the mean over `dim`, divided by their count less `correction`, or 1."""
+    return _variance(input, input.dtype, dim, unbiased, keepdim, correction, out)
+
+
+@public
+def std(
+    input: Array[T],
+    dim: Dims = None,
+    unbiased: bool | None = None,
+    keepdim: bool = False,
+    *,
+    correction: float | None = None,
+    out: Array[T] | None = None,
+) -> T:
+    """The square root of `var`."""
+    variance = _variance(input, input.dtype.accumulator, dim, unbiased, keepdim, correction, None)
+    return delivered(_ROOT(variance), out, input.dtype)
+
+
+def _variance(
+    input: Tensor,
+    dtype: DType,
+    dim: Dims,
+    unbiased: bool | None,
+    keepdim: bool,
+    correction: float | None,
+    out: Tensor | None,
+) -> Tensor:
     if isinstance(dim, bool) and unbiased is None:  # PyTorch also has `var(input, unbiased)`.
         dim, unbiased = None, dim
     if correction is None:
         correction = unbiased is None or bool(unbiased)
     elif unbiased is not None:
         raise ArgumentError("give unbiased or correction, not both")
-    return _reduce("var", input, input.dtype, dim, keepdim, out, as_float(correction, "correction"))
+    return _reduce("var", input, dtype, dim, keepdim, out, as_float(correction, "correction"))
 
 
 @public
@@ -230,6 +261,15 @@ def norm(
     if dtypes.promote(input.dtype, dtype) is not dtype:
         raise ArgumentTypeError(f"dtype {dtype} is narrower than the input's {input.dtype}")
     return _reduce(_NORMS[order], input, dtype, dim, keepdim, out)
+
+
+@public
+def normalize(
+    input: Array[T], p: float = 2.0, dim: Dims = 1, eps: float = 1e-12, out: Array[T] | None = None
+) -> T:
+    """`input` over its `p`-norm along `dim`, or over `eps` if that is greater."""
+    norms = norm(input, p, dim, True, dtype=input.dtype.accumulator)
+    return _NORMALIZE(input, norms, as_float(eps, "eps"), out=out)
 
 
 @public

@@ -106,7 +106,7 @@ def _rows(input: Tensor, cos: Tensor, sin: Tensor, position: Any) -> list[Tensor
             )
         return [table[..., first : first + length, :] for table in (cos, sin)]
     rows = per_batch(position, input, "position")[:, None]
-    if length != 1 or rows.dtype is dtypes.uint8:
+    if length != 1 or rows.dtype.itemsize < 4:
         rows = rows + arange(length, device=input.device)
     if len(rows) == 1:
         return [index_select(table, -2, rows[0]) for table in (cos, sin)]

@@ -1,10 +1,10 @@
-"""Cumulative sums, top-k, and multinomial sampling, which is built on the two."""
+"""Running sums and products, and multinomial sampling."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, NamedTuple
+from typing import Any
 
 from cobia.core import dispatch, dtypes
 from cobia.core.arguments import as_dim, as_int
@@ -15,9 +15,9 @@ from cobia.core.errors import ArgumentError, ArgumentTypeError
 from cobia.core.layout import Spec
 from cobia.core.op import Gradients, Lowered, Op, require_floating
 from cobia.core.tensor import Tensor
-from cobia.ops.conversion import Convert, filled, is_readable
+from cobia.ops.conversion import delivered, is_readable
 from cobia.ops.elementwise import Formula
-from cobia.ops.indexing import scatter
+from cobia.ops.order import scalar_as_row, topk
 from cobia.ops.program import call, where
 from cobia.ops.random import rand
 from cobia.ops.reduce import as_terms
@@ -34,11 +34,11 @@ class Cumsum(Op):
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
         (x,) = inputs
         if self.dtype is dtypes.bool:
-            raise ArgumentTypeError("a running sum cannot be bool")
+            raise ArgumentTypeError("a running sum or product cannot be bool")
         return (x.fresh(dtype=self.dtype),)
 
     def lower(self, *inputs: Spec) -> Lowered | None:
-        return _scalar_as_row(self, *inputs)
+        return scalar_as_row(self, *inputs)
 
     def saves(self, wanted: Sequence[bool]) -> Iterable[int]:
         return ()
@@ -52,34 +52,30 @@ class Cumsum(Op):
 
 
 @dataclass(frozen=True)
-class TopK(Op):
-    """The first `k` of a stable sort along `dim`, in which NaN is the greatest value, and their indices."""
-
-    dim: int
-    k: int
-    largest: bool = True
-
-    def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
-        (x,) = inputs
-        if x.dtype is dtypes.bool:
-            raise ArgumentTypeError("it is not defined for bool operands")
-        length = x.shape[self.dim] if x.ndim else 1
-        if not 0 <= self.k <= length:
-            raise ArgumentError(f"k must be from 0 to the dimension's size, {length}, got {self.k}")
-        shape = [self.k if dim == self.dim else size for dim, size in enumerate(x.shape)]
-        return x.fresh(shape), x.fresh(shape, dtypes.int64)
-
-    def lower(self, *inputs: Spec) -> Lowered | None:
-        return _scalar_as_row(TopK(0, 1), *inputs)
+class Cumprod(Cumsum):
+    """The same scan, of products."""
 
     def saves(self, wanted: Sequence[bool]) -> Iterable[int]:
-        return (2,)
+        return (0,)
 
     def gradient(
         self, operands: Sequence[Tensor], cotangents: Gradients, wanted: Sequence[bool]
     ) -> Gradients:
-        x, _, indices = operands
-        return [scatter(filled(x.spec, 0), self.dim, indices, cotangents[0])]
+        """It divides an element out of the later products. A row's first zero is made 1 instead."""
+        (x, _), (dy,), wide = operands, cotangents, self.dtype.accumulator
+        assert dy is not None
+        zeros = dispatch.apply(Cumsum(self.dim, dtypes.int64), is_zero := x == 0)
+        before, first = zeros == 0, is_zero & (zeros == 1)
+        terms = dispatch.apply(Cumprod(self.dim, wide), x + first) * dy
+        later = Cumsum(self.dim, wide, reverse=True)
+        sums = dispatch.apply(later, _IF(before, terms)), dispatch.apply(later, terms)
+        return [_CUMPROD_BACKWARD(before, first, x, *sums)]
+
+
+_IF = Formula(lambda condition, x: where(condition, x, 0), conditions=1)
+_CUMPROD_BACKWARD = Formula(
+    lambda before, first, x, sums, all_sums: where(first, all_sums, sums / where(before, x, 1)), conditions=2
+)
 
 
 @dataclass(frozen=True)
@@ -93,15 +89,6 @@ class Draw(Op):
         return (inputs[2].fresh(dtype=dtypes.int64),)
 
 
-def _scalar_as_row(op: Op, x: Spec) -> Lowered | None:
-    return None if x.ndim else Lowered(op, (x.unsqueeze(0),), (0,))
-
-
-class Top(NamedTuple, Generic[T]):
-    values: T
-    indices: T
-
-
 @public
 def cumsum(input: Array[T], dim: int, *, dtype: Any = None, out: Array[T] | None = None) -> T:
     """The running sum along `dim`. Integers and bool give int64."""
@@ -110,13 +97,10 @@ def cumsum(input: Array[T], dim: int, *, dtype: Any = None, out: Array[T] | None
 
 
 @public
-def topk(input: Array[T], k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Top[T]:
-    """The `k` greatest elements along `dim`, or the least, as `(values, indices)`.
-
-    They come in order even if `sorted` is false: equal ones by index, and with NaN as the greatest.
-    """
-    op = TopK(as_dim(dim, input.ndim), as_int(k, "k"), bool(largest))
-    return Top(*dispatch.apply_all(op, [input]))
+def cumprod(input: Array[T], dim: int, *, dtype: Any = None, out: Array[T] | None = None) -> T:
+    """The running product along `dim`. Integers and bool give int64."""
+    input, dtype = as_terms(input, dtype, out)
+    return dispatch.apply(Cumprod(as_dim(dim, input.ndim), dtype), input, out=out)
 
 
 # Gumbel top-k sampling, negated: the least keys are a sample without replacement. The sum keeps a key
@@ -142,7 +126,7 @@ def multinomial(
         return dispatch.apply(Draw(), input, sums, uniform, out=out)
     uniform = rand(input.shape, dtype=dtypes.float64, device=input.device)
     indices = topk(_GUMBEL_KEY(input, uniform), count, largest=False).indices
-    return indices if out is None else dispatch.apply(Convert(dtypes.int64), indices, out=out)
+    return delivered(indices, out)
 
 
 def _check_weights(weights: Tensor, count: int, distinct: int) -> None:

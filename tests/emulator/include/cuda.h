@@ -85,6 +85,7 @@ inline unsigned long long __umul64hi(unsigned long long a, unsigned long long b)
 UNARY(exp) UNARY(exp2) UNARY(exp10) UNARY(expm1) UNARY(log) UNARY(log2) UNARY(log10) UNARY(log1p)
 UNARY(sqrt) UNARY(cbrt) UNARY(erf) UNARY(erfc) UNARY(lgamma) UNARY(tgamma)
 UNARY(sin) UNARY(cos) UNARY(tan) UNARY(asin) UNARY(acos) UNARY(atan) UNARY(sinh) UNARY(cosh) UNARY(tanh)
+UNARY(asinh) UNARY(acosh) UNARY(atanh)
 UNARY(fabs) UNARY(floor) UNARY(ceil) UNARY(trunc) UNARY(round) UNARY(rint) UNARY(nearbyint)
 BINARY(pow) BINARY(fmax) BINARY(fmin) BINARY(fmod) BINARY(copysign) BINARY(atan2) BINARY(hypot)
 LIBM(fma, (float, float, float), (double, double, double))
@@ -95,11 +96,21 @@ LIBM(ldexp, (float, int), (double, int))
 #undef BINARY
 #pragma GCC visibility pop
 
-                        inline float rsqrtf(float x) {
-  return 1 / sqrtf(x);
-}
+inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 inline float rsqrt(float x) { return 1 / sqrtf(x); }
 inline double rsqrt(double x) { return 1 / sqrt(x); }
+// The C library has none. This bisects the bits, which are in the order of the values.
+template <class T> T erfinv(T y) {
+  const double size = fabs(y);
+  if (!(size < 1)) return y / sqrt(1 - size);
+  long long below = 0, above = __double_as_longlong(6);
+  while (above - below > 1) {
+    const long long middle = below + (above - below) / 2;
+    const double x = __longlong_as_double(middle);
+    ((size < 0.5 ? erf(x) < size : erfc(x) > 1 - size) ? below : above) = middle;
+  }
+  return copysign(size ? __longlong_as_double(above) : 0, double(y));
+}
 inline void sincospi(double x, double* s, double* c) {
   *s = sin(x * 3.141592653589793), *c = cos(x * 3.141592653589793);
 }

@@ -16,7 +16,7 @@ def scatter_in_place(graph: OpGraph) -> OpGraph:
     """A scatter into a temporary, which is then only copied back over its table, becomes a write."""
     replaced: dict[int, list[Node]] = {}
     for start, node in enumerate(graph.nodes):
-        if not isinstance(node.op, Scatter) or (end := _only_reader(graph, node)) is None:
+        if not node.op.updates or (end := _only_reader(graph, node)) is None:
             continue
         copy, (table, *others) = graph.nodes[end], node.inputs
         if not (is_copy(copy) and graph.can_delay(node, start, end)):
@@ -34,7 +34,7 @@ def scatter_in_place(graph: OpGraph) -> OpGraph:
             if may_overlap(out, ref)
         }
         inputs = (table, *(copies[ref].outputs[0] if ref in copies else ref for ref in others))
-        write = Node(replace(node.op, in_place=True), inputs, (out,), node.options)
+        write = Node(node.op.without_copy(), inputs, (out,), node.options)
         replaced[start], replaced[end] = [], [*copies.values(), write]
     return graph.with_nodes(each for at, node in enumerate(graph.nodes) for each in replaced.get(at, [node]))
 

@@ -18,6 +18,8 @@ struct bfloat16 {
 };
 using float32 = float;
 using float64 = double;
+using int8 = signed char;
+using int16 = short;
 using int32 = int;
 using int64 = long long;
 using uint8 = unsigned char;
@@ -50,6 +52,22 @@ INLINE T narrow(Wide<T> x) {
 
 template <class T>
 INLINE T infinity() { return T(__uint_as_float(0x7f800000u)); }
+
+// The unsigned integer of so many bytes.
+template <int BYTES> struct UnsignedOf { using Type = unsigned long long; };
+template <> struct UnsignedOf<4> { using Type = unsigned; };
+template <> struct UnsignedOf<2> { using Type = unsigned short; };
+template <> struct UnsignedOf<1> { using Type = unsigned char; };
+template <int BYTES>
+using Unsigned = typename UnsignedOf<BYTES>::Type;
+
+template <class To, class From>
+INLINE To bit_cast(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(&to, &from, sizeof to);
+  return to;
+}
 
 // N values in registers. Index it only in unrolled loops, or it moves to local memory.
 template <class T, int N>

@@ -14,6 +14,8 @@
 union Number {
   float as_float32;
   double as_float64;
+  int8 as_int8;
+  int16 as_int16;
   int as_int32;
   long long as_int64;
   unsigned char as_uint8;

@@ -79,6 +79,18 @@ __device__ inline float exp2_approx(float x) {
   return result;
 }
 
+// Adds four floats to 16 aligned bytes of global memory, each atomically. From Hopper on it is one instruction.
+__device__ inline void red_add_v4(float* target, const float* values) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};"
+               :
+               : "l"(target), "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3])
+               : "memory");
+#else
+  for (int i = 0; i < 4; ++i) atomicAdd(target + i, values[i]);
+#endif
+}
+
 // Copies 16 aligned bytes asynchronously, bypassing registers. Unless `valid`, it reads nothing and writes zeros.
 __device__ inline void cp_async_16(void* shared, const void* global, bool valid) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"

@@ -8,7 +8,7 @@ template <class T, class From>
 INLINE Wide<T> cast(From x) {
   if constexpr (is_same<T, bfloat16>) return __uint_as_float(floats_to_bfloat162(0.0f, float(x)));
   else if constexpr (is_16_bit<T>) return widen(narrow<T>(float(x)));
-  else if constexpr (is_same<T, uint8> && is_real<From>) return uint8(int64(x));  // Wraps, as in PyTorch.
+  else if constexpr (sizeof(T) < 4 && !is_same<T, bool> && is_real<From>) return T(int64(x));  // Wraps, as in PyTorch.
   else return T(x);
 }
 
@@ -22,6 +22,7 @@ template <class T> INLINE bool eq(T a, T b) { return a == b; }
 template <class T> INLINE bool ne(T a, T b) { return a != b; }
 template <class T> INLINE T bitwise_and(T a, T b) { return a & b; }
 template <class T> INLINE T bitwise_or(T a, T b) { return a | b; }
+template <class T> INLINE T bitwise_xor(T a, T b) { return a ^ b; }
 template <class T> INLINE T where(bool condition, T a, T b) { return condition ? a : b; }
 
 template <class T> INLINE T mul(T a, T b) { return a * b; }
@@ -62,15 +63,49 @@ INLINE T pow(T base, T exponent) {
   }
 }
 
-template <class T> INLINE T sqrt(T x) { return ::sqrt(x); }
-template <class T> INLINE T rsqrt(T x) { return ::rsqrt(x); }
-template <class T> INLINE T exp(T x) { return ::exp(x); }
-template <class T> INLINE T expm1(T x) { return ::expm1(x); }
-template <class T> INLINE T log(T x) { return ::log(x); }
-template <class T> INLINE T sin(T x) { return ::sin(x); }
-template <class T> INLINE T cos(T x) { return ::cos(x); }
-template <class T> INLINE T tanh(T x) { return ::tanh(x); }
-template <class T> INLINE T erfc(T x) { return ::erfc(x); }
+// A count that is negative, or not below the width, shifts every bit out.
+template <class T> INLINE bool is_shift(T count) { return (unsigned long long)count < 8 * sizeof(T); }
+template <class T> INLINE T left_shift(T x, T count) { return is_shift(count) ? x << count : 0; }
+template <class T> INLINE T right_shift(T x, T count) { return is_shift(count) ? x >> count : -T(int64(x) < 0); }
+
+// Quotients and remainders of integers are 0 where the divisor is. Dividing the least one by -1 would overflow.
+template <class T>
+INLINE T trunc_divide(T a, T b) {
+  if constexpr (is_real<T>) return ::trunc(a / b);
+  else return b == 0 ? 0 : int64(b) == -1 ? -a : a / b;
+}
+
+template <class T>
+INLINE T fmod(T a, T b) {
+  if constexpr (is_real<T>) return ::fmod(a, b);
+  else return b == 0 || int64(b) == -1 ? 0 : a % b;
+}
+
+// Whether the quotient is negative and not whole, so that truncating it rounds up.
+template <class T> INLINE bool rounds_up(T rest, T b) { return rest != 0 && (rest > 0) != (b > 0); }
+
+template <class T>
+INLINE T remainder(T a, T b) {
+  const T rest = fmod(a, b);
+  return rounds_up(rest, b) ? rest + b : rest;
+}
+
+// As Python's `//`: the floor of the exact quotient, which rounding `a / b` could carry over an integer.
+template <class T>
+INLINE T floor_divide(T a, T b) {
+  const T rest = fmod(a, b);
+  if constexpr (is_real<T>) return b == 0 ? a / b : ::copysign(::rint((a - rest) / b) - rounds_up(rest, b), a / b);
+  else return trunc_divide(a, b) - rounds_up(rest, b);
+}
+
+#define FROM_LIBM(name) template <class T> INLINE T name(T x) { return ::name(x); }
+FROM_LIBM(sqrt) FROM_LIBM(rsqrt) FROM_LIBM(floor) FROM_LIBM(ceil) FROM_LIBM(trunc) FROM_LIBM(rint)
+FROM_LIBM(exp) FROM_LIBM(expm1) FROM_LIBM(log) FROM_LIBM(log1p) FROM_LIBM(log2) FROM_LIBM(log10)
+FROM_LIBM(sin) FROM_LIBM(cos) FROM_LIBM(tan) FROM_LIBM(asin) FROM_LIBM(acos) FROM_LIBM(atan)
+FROM_LIBM(sinh) FROM_LIBM(cosh) FROM_LIBM(tanh) FROM_LIBM(asinh) FROM_LIBM(acosh) FROM_LIBM(atanh)
+FROM_LIBM(erf) FROM_LIBM(erfc) FROM_LIBM(erfinv)
+#undef FROM_LIBM
+template <class T> INLINE T atan2(T y, T x) { return ::atan2(y, x); }
 
 // Right to five digits, for a program on 16-bit arrays alone. The full one takes longer than their loads and stores.
 INLINE float expm1_approx(float x) {
@@ -80,6 +115,7 @@ INLINE float expm1_approx(float x) {
 
 template <class T> INLINE T relu(T x) { return maximum(x, T(0)); }
 template <class T> INLINE T sigmoid(T x) { return 1 / (1 + ::exp(-x)); }
+template <class T> INLINE T softplus(T x) { return relu(x) + ::log1p(::exp(-::fabs(x))); }
 template <class T> INLINE T silu(T x) { return x / (1 + ::exp(-x)); }
 template <class T> INLINE T gelu(T x) { return T(0.5) * x * (1 + ::erf(x * T(0.70710678118654752))); }
 

@@ -16,8 +16,10 @@ from cobia.cuda.ops import (  # noqa: F401
     products,
     recurrent,
     reduce,
+    resample,
     scan,
     softmax,
+    sort,
 )
 from cobia.cuda.tuning.candidates import Provider
 

@@ -67,9 +67,9 @@ Params: TypeAlias = Mapping[str, Value]
 
 _INDEX = "n"  # In place of the format of `Index`, until its width is known.
 _FORMATS = {
-    "Index": _INDEX, POINTER: "q", "bool": "?", "unsigned char": "B", "uint8": "B", "int": "i", "int32": "i",
-    "long long": "q", "int64": "q", "unsigned long long": "Q", "float": "f", "float32": "f", "double": "d",
-    "float64": "d",
+    "Index": _INDEX, POINTER: "q", "bool": "?", "unsigned char": "B", "uint8": "B", "int8": "b", "int16": "h",
+    "int": "i", "int32": "i", "long long": "q", "int64": "q", "unsigned long long": "Q", "float": "f",
+    "float32": "f", "double": "d", "float64": "d",
 }  # fmt: skip
 
 

@@ -13,7 +13,7 @@ from cobia.core.dtypes import DType, as_dtype
 from cobia.core.errors import ArgumentError, ArgumentTypeError
 from cobia.core.layout import Shape, dense_strides
 from cobia.cudnn import raw
-from cobia.cudnn.backend import DATA_TYPES
+from cobia.cudnn.backend import DATA_TYPES, data_type
 
 DIMS = c_int * raw.CUDNN_DIM_MAX
 MAX_SPATIAL = raw.CUDNN_DIM_MAX - 2  # A getter refuses to be asked for more.
@@ -58,7 +58,7 @@ def invoke(function: Callable[..., None], *arguments: Any) -> list[Any]:
             case Descriptor():
                 argument = argument.pointer
             case DType():
-                argument = DATA_TYPES[argument.name]
+                argument = data_type(argument.name)
             case tuple():
                 argument = (c_int * len(argument))(*argument)
             case type():

@@ -29,6 +29,8 @@ _DTYPES = {
     "BF16": cb.bfloat16,
     "F32": cb.float32,
     "F64": cb.float64,
+    "I8": cb.int8,
+    "I16": cb.int16,
     "I32": cb.int32,
     "I64": cb.int64,
     "U8": cb.uint8,

@@ -1,11 +1,11 @@
-// A gather's gradient is a scatter-add of updates: one for each choice of indices, each a row with one target.
+// A scatter-add, such as a gather's gradient, is made of updates: one for each choice of indices, each a row with one target.
 //
 // The lookup's box is that of the updates, without the rows.
 // PADDED: the index `padding` has no update.
 #pragma once
 #include "lookup.cuh"
 
-// Offsets in the cotangent and in the result, of the row's first value.
+// Offsets in the values and in the result, of the row's first value.
 struct alignas(2 * sizeof(Index)) Update {
   Index source, target;
 };

@@ -4,10 +4,15 @@
 //
 // T, Out: the dtypes. OUTER: dimensions besides the row's. TEAM: threads a row, 1, 32 or all of the block.
 // VEC: elements a load. ITEMS: loads a thread in each tile. REVERSE: from the end. TOTALS: the first launch.
+// PRODUCT: it multiplies in place of adding.
 #include "compensated.cuh"
 
 using Acc = Wide<Out>;
 constexpr int LANES = TEAM < 32 ? TEAM : 32, WARPS = TEAM / LANES;
+
+constexpr Acc IDENTITY = PRODUCT;
+INLINE Acc combine(Acc a, Acc b) { return PRODUCT ? a * b : a + b; }
+INLINE void absorb(Acc& total, Acc value) { total = combine(total, value); }
 
 struct Params {
   Index rows, runs, part_runs;  // Lengths are in loads.
@@ -25,14 +30,14 @@ struct Scanned {
 template <int N>
 INLINE Scanned<N> scan(Pack<Acc, N> values) {
   const int lane = threadIdx.x % LANES, warp = threadIdx.x / LANES;
-  Scanned<N> result = {splat<N>(Acc(0)), 0};
+  Scanned<N> result = {splat<N>(Acc(IDENTITY)), IDENTITY};
   if constexpr (LANES > 1) {
 #pragma unroll
     for (int slot = 0; slot < N; ++slot) {
 #pragma unroll
       for (int distance = 1; distance < LANES; distance *= 2) {
         const Acc other = __shfl_up_sync(~0u, values[slot], distance);
-        if (lane >= distance) values[slot] += other;
+        if (lane >= distance) absorb(values[slot], other);
       }
       const Acc previous = __shfl_up_sync(~0u, values[slot], 1);  // Subtracting would fail on infinities.
       if (lane) result.before[slot] = previous;
@@ -52,8 +57,8 @@ INLINE Scanned<N> scan(Pack<Acc, N> values) {
   for (int slot = 0; slot < N; ++slot) {
 #pragma unroll
     for (int other = 0; other < WARPS; ++other) {
-      if (WARPS == 1 || other == warp) result.before[slot] += result.total;
-      result.total += WARPS == 1 ? values[slot] : of_warps[slot][other];
+      if (WARPS == 1 || other == warp) absorb(result.before[slot], result.total);
+      absorb(result.total, WARPS == 1 ? values[slot] : of_warps[slot][other]);
     }
   }
   return result;
@@ -70,18 +75,18 @@ KERNEL(THREADS) cumsum(const T* __restrict__ x, Out* __restrict__ y, Acc* totals
   const auto place = [&](Index run) { return REVERSE ? p.runs - 1 - run : run; };
   const auto element = [](int i) { return REVERSE ? VEC - 1 - i : i; };
 
-  CompensatedSum<Acc> prefix = {};
+  CompensatedSum<Acc, !PRODUCT> prefix = {IDENTITY};
   if (!TOTALS && part) {
-    Acc share = 0;
+    Acc share = IDENTITY;
 #pragma unroll 8
-    for (int earlier = member; earlier < part; earlier += TEAM) share += totals[earlier * p.rows + row];
-    prefix += scan<1>({share}).total;
+    for (int earlier = member; earlier < part; earlier += TEAM) absorb(share, totals[earlier * p.rows + row]);
+    absorb(prefix.low, scan<1>({share}).total);
   }
 
   const Index begin = part * p.part_runs, end = min(p.runs - begin, p.part_runs) + begin;
   for (Index tile = begin; tile < end; tile += ITEMS * TEAM) {
     Vector<T, VEC> runs[ITEMS] = {};
-    auto sums = splat<ITEMS>(Acc(0));
+    auto sums = splat<ITEMS>(Acc(IDENTITY));
 #pragma unroll
     for (int slot = 0; slot < ITEMS; ++slot) {
       const Index run = tile + slot * TEAM + member;
@@ -90,20 +95,23 @@ KERNEL(THREADS) cumsum(const T* __restrict__ x, Out* __restrict__ y, Acc* totals
 #pragma unroll
     for (int slot = 0; slot < ITEMS; ++slot) {
 #pragma unroll
-      for (int i = 0; i < VEC; ++i) sums[slot] += Acc(runs[slot].get(element(i)));
+      for (int i = 0; i < VEC; ++i) absorb(sums[slot], runs[slot].get(element(i)));
     }
     const auto scanned = scan(sums);
 #pragma unroll
     for (int slot = 0; slot < (TOTALS ? 0 : ITEMS); ++slot) {
       const Index run = tile + slot * TEAM + member;
-      const Acc before = prefix.total() + scanned.before[slot];
+      const Acc before = combine(prefix.total(), scanned.before[slot]);
       Pack<Acc, VEC> results;
-      Acc sum = 0;
+      Acc sum = IDENTITY;
 #pragma unroll
-      for (int i = 0; i < VEC; ++i) results[element(i)] = before + (sum += Acc(runs[slot].get(element(i))));
+      for (int i = 0; i < VEC; ++i) {
+        absorb(sum, runs[slot].get(element(i)));
+        results[element(i)] = combine(before, sum);
+      }
       if (run < end) store(y + place(run) * p.y_strides[OUTER], results);
     }
-    prefix += scanned.total;
+    absorb(prefix.low, scanned.total);
     prefix.carry();
   }
   if (TOTALS && member == 0) totals[part * p.rows + row] = prefix.total();

@@ -1,4 +1,4 @@
-// What the kernels of top-k share. They sort entries, of which no two are equal, so every order is stable.
+// What the kernels of sort and top-k share. They sort entries, of which no two are equal, so every order is stable.
 //
 // T: the dtype. OUTER: dimensions besides the row's. WIDE: whether keys or indices need 64 bits.
 #pragma once
@@ -6,9 +6,7 @@
 
 using uint64 = unsigned long long;
 
-template <bool> struct Unsigned { using Type = unsigned; };
-template <> struct Unsigned<true> { using Type = uint64; };
-using Word = Unsigned<WIDE>::Type;
+using Word = Unsigned<WIDE ? 8 : 4>;
 
 struct alignas(2 * sizeof(Word)) Entry {
   Word index, key;
@@ -21,17 +19,20 @@ struct alignas(2 * sizeof(Word)) Entry {
 
 INLINE Entry sentinel() { return {~Word(0), ~Word(0)}; }
 
-// An unsigned integer that orders as `x` does, with the two zeros equal and every NaN the greatest.
-template <class V>
-INLINE Word key_of(V x) {
-  constexpr Word SIGN = Word(1) << (8 * sizeof(V) - 1), ALL = SIGN | (SIGN - 1);
-  if constexpr (is_real<V>) {
-    const Word bits = sizeof(V) == 8 ? Word(__double_as_longlong(x + 0)) : __float_as_uint(x + 0);
-    return x != x ? ALL : bits ^ (bits & SIGN ? ALL : SIGN);
-  } else {
-    return sizeof(V) == 1 ? Word(x) : (Word(x) ^ SIGN) & ALL;
-  }
+// A key is an unsigned integer of the element's width that orders as it does, with the two zeros equal and every NaN
+// the greatest.
+using Bits = Unsigned<sizeof(T)>;
+constexpr bool FLOATING = is_real<Wide<T>>;
+constexpr Word TOP = Word(1) << (8 * sizeof(T) - 1), ALL = TOP | (TOP - 1);
+constexpr Word SIGN = is_same<T, uint8> || is_same<T, bool> ? 0 : TOP;
+
+INLINE Word key_of(T x) {
+  const Word bits = bit_cast<Bits>(x);
+  if constexpr (FLOATING) return widen(x) != widen(x) ? ALL : bits ^ (bits > SIGN ? ALL : SIGN & ~bits);
+  else return bits ^ SIGN;
 }
+
+INLINE T value_of(Word key) { return bit_cast<T>(Bits(key ^ (FLOATING && key < SIGN ? ALL : SIGN))); }
 
 struct Rows {
   const T* x;
@@ -49,11 +50,17 @@ class Row {
 
   INLINE T element(Index index) const { return rows.x[offset(0, index)]; }
   INLINE Entry entry(T element, Index index) const {
-    return {Word(index), key_of(widen(element)) ^ -Word(rows.largest)};
+    return {Word(index), key_of(element) ^ flip()};
   }
-  // A key has lost the sign of a zero, so the value is read again.
+  // The sentinel, beyond the end. The load is not under a condition, so that a thread's are in flight together.
+  INLINE Entry entry_at(Index index) const {
+    const Entry found = entry(element(min(index, rows.length - 1)), index);
+    return index < rows.length ? found : sentinel();
+  }
   INLINE void emit(Index rank, const Entry& entry) const {
-    rows.values[offset(1, rank)] = element(Index(entry.index));
+    const Word key = entry.key ^ flip();
+    const bool is_lost = FLOATING && (key == SIGN || key == ALL);  // The sign of a zero, or the bits of a NaN.
+    rows.values[offset(1, rank)] = is_lost ? element(Index(entry.index)) : value_of(key);
     rows.indices[offset(2, rank)] = entry.index;
   }
 
@@ -61,6 +68,7 @@ class Row {
   const Rows& rows;
   const Pack<Index, OUTER> at;
 
+  INLINE Word flip() const { return rows.largest ? ALL : 0; }
   INLINE Index offset(int array, Index i) const {
     return dot(at, rows.strides[array]) + i * rows.strides[array][OUTER];
   }

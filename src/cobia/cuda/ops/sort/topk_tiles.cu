@@ -33,13 +33,10 @@ KERNEL(THREADS) topk_tiles(const Rows rows, const Lists to) {
   const Row row(rows, number);
   int count = min(rows.length - tile * TILE, Index(TILE));
 
-  T elements[ITEMS];
-#pragma unroll
-  for (int i = 0; i < ITEMS; ++i) elements[i] = row.element(min(first + i * THREADS, rows.length - 1));
   Entry items[ITEMS], best = sentinel();
 #pragma unroll
   for (int i = 0; i < ITEMS; ++i) {
-    items[i] = first + i * THREADS < rows.length ? row.entry(elements[i], first + i * THREADS) : sentinel();
+    items[i] = row.entry_at(first + i * THREADS);
     if (items[i] < best) best = items[i];
   }
 

@@ -1,0 +1,177 @@
+"""Scatters that combine the updates of one element, of which the gather's gradient is one."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from math import prod
+
+from cobia.core import dispatch, dtypes
+from cobia.core.backend import Problem
+from cobia.core.layout import Spec
+from cobia.core.op import Op
+from cobia.core.plan import Plan, concatenate
+from cobia.core.tensor import Tensor
+from cobia.cuda.ops.indexing.lookup import bind_lookup, collapse_dims
+from cobia.cuda.plan.composite import composite
+from cobia.cuda.plan.kernel import THREADS, ceil_div, kernel_plan, run_length
+from cobia.cuda.plan.params import Params, View, temporary, views
+from cobia.cuda.tuning.candidates import COMPARISON_SECONDS, Candidate, Task
+from cobia.ops.conversion import Convert, Fill, convert
+from cobia.ops.indexed import REDUCTIONS, GatherBackward, ScatterReduce, Update
+
+_WAYS = 8  # Sorted runs that one pass merges.
+_UPDATE_BYTES = 16  # With 64-bit offsets.
+_FEW_UPDATES = 64  # Searching among so few takes less time than a launch to sort them.
+
+
+_METHODS = ("sorted", "atomic", "search")
+
+
+def scatter_add(task: Task) -> Iterator[Candidate]:
+    """Which is fastest depends on how often indices repeat. Scratch ones cannot tell, so there is no race."""
+    op, _, (out,), options = task.problem
+    values = _operands(task.problem)[1].spec
+    # Atomics take 4 or 8 bytes.
+    wide = out.dtype.accumulator if out.dtype.is_floating_point else dtypes.promote(out.dtype, dtypes.int32)
+
+    def widened(*tensors: Tensor) -> None:
+        *inputs, result = tensors
+        if isinstance(op, GatherBackward):
+            totals = dispatch.apply(replace(op, like=op.like._replace(dtype=wide)), *inputs)
+        else:
+            totals = convert(inputs[0], wide)
+            dispatch.write(op.without_copy(), [totals, *inputs[1:]], totals)
+        result.copy_(totals)
+
+    candidates = {method: Candidate(method, partial(_combine_updates, task, method)) for method in _METHODS}
+    count = prod(values.shape[dim] for dim in _split(task.problem)[0])
+    candidates["search"] = candidates["search"]._replace(seconds=values.numel * count * COMPARISON_SECONDS)
+    if out.dtype is not wide:
+        candidates["atomic"] = composite("widened", task, widened)
+    # Widening a table that is much larger than the values costs more than sorting.
+    sparse = out.dtype is not wide and out.numel > values.numel
+    ordered = options.deterministic and _rounds(op, out)
+    best = "search" if count <= _FEW_UPDATES else "sorted" if sparse or ordered else "atomic"
+    yield candidates.pop(best)
+    for candidate in candidates.values():
+        yield candidate._replace(last_resort=True)
+
+
+def _kind(op: Op) -> str:
+    return op.kind if isinstance(op, ScatterReduce) else "sum"
+
+
+def _rounds(op: Op, out: Spec) -> bool:
+    """Whether the result depends on the order of the updates."""
+    return out.dtype.is_floating_point and _kind(op) in ("sum", "prod")
+
+
+def _operands(problem: Problem) -> tuple[list[View], View, View]:
+    """The index arrays, the values and the result."""
+    first, *others, out = views(problem.operands)
+    return (others, first, out) if isinstance(problem.op, GatherBackward) else (others[:-1], others[-1], out)
+
+
+def _initial(task: Task) -> list[Plan]:
+    """What gives the result its values before any update."""
+    op, (table, *_, out) = task.problem.op, views(task.problem.operands)
+    if isinstance(op, GatherBackward):
+        return [task.plan_op(Fill("0", op.like), [], [out.spec]).rebased([out.pointer])]
+    return copy_of_table(task, table, out)
+
+
+def copy_of_table(task: Task, table: View, out: View) -> list[Plan]:
+    op = task.problem.op
+    assert isinstance(op, Update)
+    if op.in_place:
+        return []
+    return [
+        task.plan_op(Convert(out.spec.dtype), [table.spec], [out.spec]).rebased([table.pointer, out.pointer])
+    ]
+
+
+def _combine_updates(task: Task, method: str) -> Plan:
+    """The initial values, the passes of a merge sort if the method has one, and then the updates."""
+    op, (index_views, source, target) = task.problem.op, _operands(task.problem)
+    assert isinstance(op, GatherBackward | ScatterReduce)
+    indices, values, out = [view.spec for view in index_views], source.spec, target.spec
+    padding = op.padding if isinstance(op, GatherBackward) else None
+    if not values.numel:
+        return concatenate(method, _initial(task))
+
+    targets, (update_dims, row_dims) = op.lookup.origins(out, values.shape), _split(task.problem)
+    sizes, strides = collapse_dims([*indices, values, targets], update_dims)
+    widths, row_strides = collapse_dims([values, targets], row_dims)
+    count, steps = prod(sizes), [out.strides[dim] for dim in op.lookup.dims]
+    constants, lookup = bind_lookup(op.lookup, out, indices, sizes, strides[:-2])
+    constants["PADDED"] = padding is not None
+    common: Params = {
+        "arrays": {"data": index_views},
+        "updates": {
+            "lookup": lookup,
+            "count": count,
+            "padding": padding or 0,
+            "source_strides": strides[-2],
+            "target_strides": strides[-1],
+            "index_strides": steps,
+        },
+    }
+
+    # The passes ping-pong between two halves of the workspace.
+    half = count * _UPDATE_BYTES
+    passes: list[Plan] = []
+    latest, length = None, 1
+    while method == "sorted" and (length < count or not passes):
+        earlier, latest = latest, temporary(values.fresh((count,)), len(passes) % 2 * half)
+        passes.append(
+            kernel_plan(
+                task.context,
+                "sort_updates",
+                constants={**constants, "WAYS": _WAYS if passes else 0},
+                params={**common, "in": earlier, "out": latest, "length": length},
+                grid=ceil_div(count, THREADS),
+                offsets_into=[values, out],  # So all the kernels agree on the width of an offset.
+            )
+        )
+        length *= _WAYS if length > 1 else THREADS
+
+    extents = [out.shape[dim] for dim in op.lookup.dims]
+    vector = min(
+        run_length(values, [*sizes, *widths], [*strides[-2], *row_strides[0]]),
+        run_length(out, [*extents, *sizes, *widths], [*steps, *strides[-1], *row_strides[1]]),
+        8 if method != "atomic" else 4 if out.dtype is dtypes.float32 else 1,
+    )
+    runs = prod(widths) // vector
+    constants |= {"T": values.dtype, "Out": out.dtype, "COLUMN_RANK": len(widths), "VEC": vector}
+    rows: Params = {
+        "runs": runs,
+        "sizes": widths,
+        "source_strides": row_strides[0],
+        "target_strides": row_strides[1],
+    }
+    add = kernel_plan(
+        task.context,
+        "add_updates",
+        constants={
+            **constants,
+            "ATOMIC": method == "atomic",
+            "SORTED": method == "sorted",
+            "REDUCTION": REDUCTIONS.index(_kind(op)),
+        },
+        params={**common, "values": source, "sorted": latest, "out": target, "rows": rows},
+        grid=ceil_div(count * runs, THREADS),
+    )
+    plan = concatenate(method, [*_initial(task), *passes, add], min(len(passes), 2) * half)
+    return replace(plan, deterministic=method != "atomic" or not _rounds(op, out))
+
+
+def _split(problem: Problem) -> tuple[list[int], list[int]]:
+    """The dimensions that tell updates apart, and those of a row, along which only the target moves."""
+    op, (indices, values, out) = problem.op, _operands(problem)
+    assert isinstance(op, GatherBackward | ScatterReduce)
+    targets = op.lookup.origins(out.spec, values.spec.shape)
+    picking = {dim for index in indices for dim in index.spec.moving_dims}
+    row = [dim for dim in targets.order if dim in targets.moving_dims and dim not in picking]
+    return [dim for dim in range(targets.ndim) if dim not in row], row
