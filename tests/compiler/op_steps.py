@@ -150,6 +150,66 @@ def joined(f, d, x):
     return f([x, cb.tanh(x), exact(d, x)][: d.one_of(2, 3)], d.dim(x))
 
 
+def interpolate(f, d, x):
+    x = of_rank(x, rank := d.one_of(3, 4, 4, 5))
+    smooth = [["linear"], ["bilinear", "bicubic"], ["trilinear"]][rank - 3]
+    return f(
+        x, scale_factor=d.one_of(2, 1.5), mode=d.one_of("nearest", "nearest-exact", "area", *smooth, *smooth)
+    )
+
+
+def fractional(rank, f, d, x):
+    x = of_rank(x, rank + 2)
+    x = cb.tile(x, [3] * rank)
+    return f(x, 2, 2, _random_samples=cb.abs(d.weight(*x.shape[:2], rank)) / 2)
+
+
+def unpool(rank, f, d, x):
+    x = of_rank(x, rank + 2)
+    _, indices = getattr(cb, f"max_pool{rank}d")(cb.tile(exact(d, x), [2] * rank), 2, return_indices=True)
+    return f(x, indices, 2)
+
+
+def fold(f, d, x):
+    x = of_rank(x, 3)
+    return f(x, (1, x.shape[2] + x.shape[1] - 1), (1, x.shape[1]))
+
+
+def scattering(*more):
+    def step(f, d, x):
+        index = d.indices(x.shape[-1], *x.shape)
+        return f(cb.tanh(x), -1, index, cb.sin(x), *(d.one_of(*choices) for choices in more))
+
+    return step
+
+
+def with_addend(ndim, f, d, x):
+    x = of_rank(x, ndim)
+    return f(
+        d.weight(4),
+        x,
+        d.weight(*x.shape[:-2], x.shape[-1], 4),
+        beta=d.one_of(1, 0, 2),
+        alpha=d.one_of(1, 0.5),
+    )
+
+
+def einsum(f, d, x):
+    x = of_rank(x, 3)
+    squares = cb.matmul(cb.tanh(x), d.weight(x.shape[2], x.shape[1]))
+    return d.one_of(f("bii->ib", squares), f("bij,bjk,k->kb", squares, x, d.weight(x.shape[2])))
+
+
+def embedding_bag(f, d, x):
+    weight = x.reshape(len(x), -1)
+    offsets = cb.asarray([0, 1, 1], dtype=cb.int64, device=x.device)
+    return f(d.indices(len(x), 4).to(cb.int64), weight, offsets, mode=d.one_of("sum", "mean"))
+
+
+def integers(d, x):
+    return (exact(d, x) * 8).to(cb.int64)
+
+
 def each(names, step):
     return dict.fromkeys(names.split(), step)
 
@@ -165,10 +225,12 @@ def pools(stem, *sizes):
 # Their gradients are continuous too, and so may be a step.
 SMOOTH = {
     **each("neg tanh sigmoid silu gelu elu sin cos", lambda f, d, x: f(x)),
-    **each("exp square", lambda f, d, x: f(cb.tanh(x))),
-    **each("sqrt rsqrt log", lambda f, d, x: f(cb.tanh(x) + 2)),
+    **each("atan asinh erf softplus mish", lambda f, d, x: f(x)),
+    **each("exp expm1 square tan sinh cosh", lambda f, d, x: f(cb.tanh(x))),
+    **each("asin acos atanh erfinv", lambda f, d, x: f(cb.tanh(x) / 2)),
+    **each("sqrt rsqrt log log1p log2 log10 reciprocal", lambda f, d, x: f(cb.tanh(x) + 2)),
     **each("add sub mul", lambda f, d, x: f(x, d.beside(x))),
-    **each("div pow", lambda f, d, x: f(cb.tanh(x) + 2, cb.sigmoid(exact(d, x)) + 1)),
+    **each("div pow atan2", lambda f, d, x: f(cb.tanh(x) + 2, cb.sigmoid(exact(d, x)) + 1)),
     **each("sum mean prod var logsumexp", along_a_dim),
     **each("softmax log_softmax cumsum", lambda f, d, x: f(x, d.dim(x))),
     **each("layer_norm rms_norm", lambda f, d, x: f(x, x.shape[-1:], d.weight(x.shape[-1]), eps=0.1)),
@@ -180,11 +242,36 @@ SMOOTH = {
     **pools("avg_pool", 3, 2, 1),
     **pools("adaptive_avg_pool", 2),
     **{name: partial(recurrent, gates) for name, gates in [("lstm", 4), ("gru", 3), ("rnn", 1)]},
+    **each(
+        "mse_loss binary_cross_entropy_with_logits", lambda f, d, x: f(cb.tanh(x), cb.sigmoid(exact(d, x)))
+    ),
+    "pixel_shuffle": lambda f, d, x: f(cb.tile(of_rank(x, 4), (4, 1, 1)), 2),
+    "pixel_unshuffle": lambda f, d, x: f(of_rank(x, 4), 2),
+    **in_each_rank("lp_pool", lambda rank, f, d, x: f(cb.tanh(of_rank(x, rank + 2)) + 2, 2, 1)),
+    **in_each_rank("max_unpool", unpool),
+    "acosh": lambda f, d, x: f(cb.tanh(x) + 3),
+    "lerp": lambda f, d, x: f(x, exact(d, x), d.one_of(0.25, exact(d, x))),
+    "glu": lambda f, d, x: f(x, d.dim(x)),
+    "cumprod": lambda f, d, x: f(cb.tanh(x), d.dim(x)),
+    "std": lambda f, d, x: f(cb.cat([cb.tanh(x), cb.tanh(x) + 3], -1), -1),
+    "normalize": lambda f, d, x: f(cb.tanh(x) + 2, dim=d.dim(x)),
+    "roll": lambda f, d, x: f(x, (1, -2), (d.dim(x), d.dim(x))),
+    "tile": lambda f, d, x: f(x, (2, 1)),
+    "repeat_interleave": lambda f, d, x: f(x, 2, d.dim(x)),
+    "unfold": lambda f, d, x: f(of_rank(x, 4), 2, padding=1, stride=d.one_of(1, 2)),
+    "index_add": lambda f, d, x: f(x, -1, d.indices(x.shape[-1], x.shape[-1]), cb.tanh(x)),
+    "index_put": lambda f, d, x: f(x, (d.indices(len(x), len(x)),), cb.tanh(x), True),
+    "scatter_add": scattering(),
+    "scatter_reduce": scattering(["sum", "prod", "mean"]),
+    "bmm": lambda f, d, x: f(y := of_rank(x, 3), d.weight(len(y), y.shape[2], 4)),
+    "addmm": partial(with_addend, 2),
+    "baddbmm": partial(with_addend, 3),
+    "nll_loss": lambda f, d, x: f(y := of_rank(x, 2), d.indices(y.shape[1], len(y))),
     "where": lambda f, d, x: f(exact(d, x) > 0, x, d.beside(x)),
     "masked_fill": lambda f, d, x: f(x, exact(d, x) > 0, 2),
     "causal_mask": lambda f, d, x: cb.softmax(f(x, d.one_of(0, 1)), -1),
     "flip": lambda f, d, x: f(x, [d.dim(x)]),
-    "pad": lambda f, d, x: f(of_rank(x, 3), (1, 2), d.one_of("constant", "reflect", "replicate")),
+    "pad": lambda f, d, x: f(of_rank(x, 3), (1, 2), d.one_of("constant", "reflect", "replicate", "circular")),
     "matmul": lambda f, d, x: f(x, d.weight(x.shape[-1], 4)),
     "linear": lambda f, d, x: f(x, d.weight(4, x.shape[-1]), d.weight(4)),
     "index_select": lambda f, d, x: f(x, -1, d.indices(x.shape[-1], 4)),
@@ -200,24 +287,40 @@ SMOOTH = {
         step.__name__: step
         for step in [
             *(group_norm, cross_entropy, ctc_loss, grid_sample, affine_grid, rope, rope_tables),
-            *(scatter, index_copy, multinomial),
+            *(scatter, index_copy, multinomial, interpolate, fold, einsum, embedding_bag),
         ]
     },
 }
 OP_STEPS = {
     **SMOOTH,
-    **each("relu abs leaky_relu hardtanh", lambda f, d, x: f(x)),
+    **each("relu abs leaky_relu hardtanh relu6 selu hardswish hardsigmoid nan_to_num", lambda f, d, x: f(x)),
     **each("maximum minimum", lambda f, d, x: f(x, d.beside(x))),
     **each("amax amin norm", along_a_dim),
     **each("lt le gt ge eq ne", lambda f, d, x: x * f(exact(d, x), d.weight(*x.shape[-1:]))),
-    **each("bitwise_and bitwise_or", lambda f, d, x: x * f(exact(d, x) > 0, exact(d, x) < 0.5)),
+    **each(
+        "bitwise_and bitwise_or bitwise_xor logical_and logical_or logical_xor",
+        lambda f, d, x: x * f(exact(d, x) > 0, exact(d, x) < 0.5),
+    ),
     **each("any all", lambda f, d, x: x * f(exact(d, x) > d.one_of(-0.8, 0.8), d.dim(x), True)),
     **each("argmax argmin", lambda f, d, x: cb.gather(x, -1, f(exact(d, x), -1, True))),
     **each("zeros ones rand randn", lambda f, d, x: x + f(x.shape[-1:], **like(x))),
     **each("zeros_like ones_like rand_like randn_like", lambda f, d, x: x + f(x)),
     **pools("max_pool", 3, 2, 1),
     **pools("adaptive_max_pool", 2),
-    "bitwise_not": lambda f, d, x: x * f(exact(d, x) > 0),
+    **each("floor ceil trunc round sign", lambda f, d, x: x * f(exact(d, x) * 2)),
+    **each("isnan isinf isfinite", lambda f, d, x: x * f(1 / exact(d, x))),
+    **each(
+        "floor_divide remainder fmod bitwise_left_shift bitwise_right_shift",
+        lambda f, d, x: x + f(integers(d, x), 3) / 8,
+    ),
+    **each("bitwise_not logical_not", lambda f, d, x: x * f(exact(d, x) > 0)),
+    **each("max min", lambda f, d, x: f(x, d.dim(x))[0]),
+    **{f"fractional_max_pool{rank}d": partial(fractional, rank) for rank in (2, 3)},
+    "prelu": lambda f, d, x: f(x, d.weight(1)),
+    "l1_loss": lambda f, d, x: f(x, exact(d, x)),
+    "sort": lambda f, d, x: f(x, d.dim(x), d.one_of(True, False))[0],
+    "argsort": lambda f, d, x: cb.gather(x, -1, f(exact(d, x))),
+    "one_hot": lambda f, d, x: x * f(d.indices(x.shape[-1]), x.shape[-1]),
     "clamp": lambda f, d, x: f(x, d.one_of(None, -0.5), d.beside(x)),
     "topk": lambda f, d, x: f(x, 2, d.dim(x), d.one_of(True, False))[0],
     "empty": lambda f, d, x: f(x.shape, **like(x)).copy_(x),

@@ -15,12 +15,12 @@ from tests.conftest import REAL_GPU
 
 BATCH = 10
 ROUNDS = int(os.environ.get("COBIA_TEST_ROUNDS", "1"))  # So many times the seeds, for a longer hunt.
-OUTSIDE_TRACES = {"get_rng_state", "set_rng_state"}  # They raise in one.
+OUTSIDE_TRACES = {"get_rng_state", "set_rng_state", "nonzero"}  # They raise in one.
 # A GPU compiles several kernels for each program, so it features one op of a family.
 ON_A_REAL_GPU = [
     *("conv3d", "conv_transpose1d", "avg_pool2d", "scaled_dot_product_attention", "multi_head_attention"),
     *("lstm", "gru", "group_norm", "local_response_norm", "layer_norm", "cross_entropy", "ctc_loss"),
-    *("grid_sample", "embedding", "scatter", "dropout", "multinomial"),
+    *("grid_sample", "embedding", "scatter", "dropout", "multinomial", "interpolate", "scatter_reduce"),
 ]
 ON_A_GPU = ["cb.batch_norm", "cb.topk"] + [f"gradient of cb.{name}" for name in ON_A_REAL_GPU if REAL_GPU]
 

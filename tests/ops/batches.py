@@ -112,6 +112,12 @@ WRITTEN_OUT = {
             array(3, 11, 8), _integers(3, 4, of=range(1, 8)), *(_integers(3, of=(n, n + 1)) for n in (9, 2))
         ),
     ),
+    "index_put": (
+        lambda x, index, values: cb.index_put(
+            x, (cb.arange(len(x), device=x.device)[:, None], index), values, True
+        ),
+        call(array(2, 5, 8), _integers(2, 40, of=range(5)), array(2, 40, 8)),
+    ),
     "cat": (lambda *parts: cb.cat(parts, 1), call(array(2, 3, 8), array(2, 5, 8))),
     "stack": (lambda *parts: cb.stack(parts, 2), call(array(2, 3, 8), array(2, 3, 8))),
     "lstm": _recurrent(cb.lstm, 4),

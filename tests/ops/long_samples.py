@@ -6,13 +6,14 @@ Most lengths are odd on purpose, so that the last tile is partly filled.
 import numpy as np
 
 import cobia as cb
-from tests.ops.records import among, array, call, nhwc, positive, transposed
+from tests.ops.records import among, array, call, nhwc, positive, tied, transposed
 from tests.ops.table import binary, unary
 from tests.ops.table.attention import CACHED, CAUSAL, attend, lengths
 from tests.ops.table.grid import grid
 from tests.ops.table.indexing import below, distinct
 from tests.ops.table.losses import log_probs
 from tests.ops.table.norm import parameters
+from tests.ops.table.pool import places, uniform
 from tests.ops.table.reduce import mostly
 
 LONG = 3_000_017
@@ -72,7 +73,9 @@ def elementwise(record):
     shapes = [(1003, 4096), (4096,), (1003, 1)]
     first = record.samples[0]
     operands = zip(first.arrays, shapes, strict=False)
-    return [call(*(array(*shape, fill=positive, dtype=each.dtype) for each, shape in operands))]
+    fill = unary.within_one if record.name in ("asin", "acos", "atanh", "erfinv", "tan") else positive
+    fill = first.arrays[0].fill if record.name == "acosh" else fill
+    return [call(*(array(*shape, fill=fill, dtype=each.dtype) for each, shape in operands))]
 
 
 SCORES = array(3, 1531, 2053)
@@ -153,6 +156,67 @@ SAMPLES = {
         call(array(2, 300_007), 300_007),
         call(array(100_003, 64), 8),
     ],
+    "sort": [
+        call(array(4 * LONG), 0).also_in(BF16),
+        call(array(67, 50_257), 1, True).also_in(cb.float64),
+        call(array(2003, 4096)).also_in(F16),
+        call(array(100_003, 130)),
+        call(array(20_011, 70), 0),
+    ],
+    "argsort": [call(array(3, LONG, fill=tied)).also_in(cb.int64, cb.uint8)],
+    **{name: [call(array(2003, 4096), 1), call(array(LONG, 3), 0)] for name in ("max", "min", "std")},
+    "normalize": [call(array(3, LONG))],
+    "cumprod": [call(array(3, 20_030, fill=close_to_one), 1), call(array(2003 * 500, fill=close_to_one), 0)],
+    "interpolate": [
+        *(
+            call(layout(3, 48, 129, 136), scale_factor=2, mode=mode).also_in(BF16)
+            for layout in (array, nhwc)
+            for mode in ("nearest", "bilinear")
+        ),
+        call(array(2, 3, 2053, 3001), (224, 225), mode="bicubic", antialias=True),
+        call(array(1, 2, LONG), 100_003, mode="linear"),
+        call(array(1, 2, 3), LONG, mode="nearest-exact"),
+        call(nhwc(1, 16, 17, 32, 33), scale_factor=2, mode="trilinear", align_corners=True),
+    ],
+    "roll": [call(SCORES, (700, -3), (1, 2))],
+    "tile": [call(array(1531, 3), (2, 3, 700))],
+    "repeat_interleave": [call(SCORES, 3, 1)],
+    "pixel_shuffle": [call(nhwc(2, 48, 257, 256), 4)],
+    "pixel_unshuffle": [call(array(2, 3, 1032, 1024), 8)],
+    "unfold": [call(array(4, 16, 129, 128), 3, padding=1)],
+    "fold": [call(array(4, 144, 129 * 128), (129, 128), 3, padding=1)],
+    **{f"lp_pool{n}d": pools(n, [(2, 3, 2), (2, 9)]) for n in (1, 2, 3)},
+    **{
+        f"fractional_max_pool{n}d": [
+            call(array(2, 8, *[size] * n), 2, size * 2 // 3, _random_samples=uniform(2, 8, n))
+        ]
+        for n, size in ((2, 517), (3, 65))
+    },
+    **{
+        f"max_unpool{n}d": [call(array(2, 8, *[size] * n), places((2 * size) ** n, 2, 8, *[size] * n), 2)]
+        for n, size in ((1, 100_003), (2, 257), (3, 33))
+    },
+    "one_hot": [call(array(100_003, fill=tied), 67)],
+    "index_add": [
+        call(array(20_011, 64), 0, below(20_011, 100_003), array(100_003, 64)).also_in(BF16),
+        call(array(3, 8), 0, below(3, 300_007), array(300_007, 8)),
+    ],
+    "scatter_add": [call(array(67, 5003), 1, below(5003, 67, 30_011), array(67, 30_011)).also_in(F16)],
+    "scatter_reduce": [
+        call(array(67, 503), 1, below(503, 67, 30_011), array(67, 30_011), kind).also_in(cb.int64)
+        for kind in ("amax", "mean")
+    ],
+    "index_put": [call(array(1031, 1033), (below(1031, LONG), below(1033, LONG)), array(LONG), True)],
+    "embedding_bag": [call(below(50_257, 1031, 67), array(50_257, 64))],
+    "bmm": [call(array(96, 197, 64), transposed(96, 64, 197))],
+    "addmm": [call(array(2056), array(1031, 4096), array(4096, 2056), alpha=0.5).also_in(BF16)],
+    "baddbmm": [call(array(197, 197), array(96, 197, 64), transposed(96, 64, 197), alpha=0.125).only_in(F16)],
+    "einsum": [call("bqhd,bkhd->bhqk", array(2, 1031, 8, 64), array(2, 517, 8, 64)).also_in(BF16)],
+    "nll_loss": [call(log_probs(LONG, 3), below(3, LONG))],
+    **{name: [call(SCORES, SCORES)] for name in ("mse_loss", "l1_loss", "binary_cross_entropy_with_logits")},
+    "glu": [call(array(1003, 4096))],
+    "prelu": [call(nhwc(8, 64, 113, 112), array(64))],
+    "nan_to_num": [call(SCORES)],
     "multinomial": [],  # It has no one right answer: see `test_draws_from_a_long_row`.
     "embedding": [
         call(below(50_257, 16, 1031), array(50_257, 128)).also_in(BF16),

@@ -9,6 +9,7 @@ import torch
 
 import cobia as cb
 from cobia.core.dtypes import DType, as_dtype
+from tests.ops.records import INTEGERS
 
 # The one tolerance. A result may be off by a unit in the last place of its dtype, and by so many units of the
 # type that the arithmetic is done in. TF32, or a sum kept in 16 bits, would need thousands.
@@ -85,13 +86,14 @@ def expect(record, sample, operands, dtype):
 
     terms = 0.0
     if record.sums:  # The greatest, since some algorithms spread their error over the whole result.
-        sizes = to_numpy(sample.call(record.reference, [tensor.double().abs() for tensor in tensors], **more))
-        terms = _greatest(sizes)
+        pairs = zip(tensors, sample.arrays, strict=True)
+        sizes = [x if array.dtype in INTEGERS else x.double().abs() for x, array in pairs]  # But for indices.
+        terms = _greatest(to_numpy(sample.call(record.reference, sizes, **more)))
     elif record.terms:
         terms = np.nan_to_num(to_numpy(sample.call(record.terms, tensors)), posinf=0.0)
     biases = [to_numpy(t) for t, array in zip(tensors, sample.arrays, strict=True) if array.is_bias]
     bias = max((abs(values).max(initial=0.0) for values in biases), default=0.0)
-    bias = bias + terms * record.rounds_terms
+    bias = bias + terms * (record.rounds_terms or record.in_steps)
 
     def result_dtype(result):
         return asked or (dtype if result.dtype is torch.float64 else from_torch_dtype(result.dtype))
@@ -128,7 +130,7 @@ def expect_gradients(record, sample, operands, cotangent):
             is_repeated = (
                 record.broadcasts and cotangent.ndim > 1 and values.shape[:-2] != cotangent.shape[:-2]
             )
-            rounded = terms if is_repeated else 0.0
+            rounded = terms if is_repeated or record.in_steps else 0.0
         else:
             # A rule may start from the result as it was rounded, and take it from 1 or from a cotangent.
             terms = _finite(values) + min(_greatest(usual[index]), _greatest(seed.numpy()))

@@ -11,7 +11,7 @@ from cobia.core.dtypes import DType
 from cobia.core.layout import channels_last
 
 FLOATS = (cb.float32, cb.float16, cb.bfloat16, cb.float64)
-INTEGERS = (cb.int32, cb.int64, cb.uint8)
+INTEGERS = (cb.int32, cb.int64, cb.uint8, cb.int8, cb.int16)
 NUMBERS = FLOATS + INTEGERS
 EVERY_DTYPE = (*NUMBERS, cb.bool)
 
@@ -50,6 +50,7 @@ class Array:
     fill: Callable = normal
     dtype: DType | None = None
     order: tuple[int, ...] | None = None  # Of its dimensions in memory, outermost first.
+    is_exact: bool = False  # No other values will do, such as those that a broadcast layout leaves.
     is_bias: bool = False  # It is added last, to a result that may have been rounded already.
 
     def __repr__(self):
@@ -102,14 +103,21 @@ class Sample:
 
     @property
     def arrays(self):
-        return [value for value in (*self.args, *self.kwargs.values()) if isinstance(value, Array)]
+        values = (*self.args, *self.kwargs.values())
+        items = (item for value in values for item in (value if type(value) is tuple else [value]))
+        return [item for item in items if isinstance(item, Array)]
 
     def call(self, function, operands, **more):
-        """Call `function`, with `operands` in the places of the arrays."""
+        """Call `function`, with `operands` in the places of the arrays, which may be in a tuple."""
         supply = iter(operands)
-        args = [next(supply) if isinstance(value, Array) else value for value in self.args]
-        kwargs = {name: next(supply) if isinstance(v, Array) else v for name, v in self.kwargs.items()}
-        return function(*args, **(kwargs | more))
+
+        def filled(value):
+            if type(value) is tuple:
+                return tuple(map(filled, value))
+            return next(supply) if isinstance(value, Array) else value
+
+        args = filled(self.args)
+        return function(*args, **({name: filled(value) for name, value in self.kwargs.items()} | more))
 
     def __repr__(self):
         named = (f"{name}={value!r}" for name, value in self.kwargs.items())
@@ -133,6 +141,7 @@ class Record:
     sums: bool = False  # The op adds up its operands, or products of them.
     terms: Callable | None = None  # From the reference's arguments to the size of the terms.
     broadcasts: bool = False  # It `sums`, but the gradient of a repeated operand adds up rounded shares.
+    in_steps: bool = False  # It `sums`, but as several ops, each of which rounds to the dtype.
     rounds_terms: bool = False  # Its `terms` may be rounded to the dtype before they are added.
     gradient_terms: Callable | None = None  # From a cotangent and the arguments, the same by operand.
     differentiable: bool = True

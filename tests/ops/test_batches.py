@@ -26,7 +26,7 @@ STATELESS = [name for name in NAMES if not name.startswith("streaming")]
 LARGE = [
     *("scaled_dot_product_attention", "layer_norm", "batch_norm", "group_norm", "local_response_norm"),
     *("grid_sample", "cross_entropy", "ctc_loss", "rnn", "cumsum", "topk", "argmax", "var"),
-    *("conv_transpose1d", "pad", "cat", "rope"),
+    *("conv_transpose1d", "pad", "cat", "rope", "interpolate", "sort", "scatter_add"),
 ]
 
 

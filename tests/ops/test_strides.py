@@ -119,6 +119,10 @@ def rms_norm(shape, input, *args, **kwargs):
     return (like_images(1) if input.ndim in (4, 5) else contiguous)(shape, input)
 
 
+def shuffled(shape, input, factor):
+    return (like_images(1) if input.ndim == 4 else contiguous)(shape, input)
+
+
 def power(shape, base, exponent):
     return None if isinstance(base, torch.Tensor) else like_the_input(shape, exponent)
 
@@ -129,7 +133,15 @@ RULES = {
         f"{adaptive}{kind}_pool{rank}d": like_images(1, rank)
         for adaptive, kind, rank in itertools.product(("", "adaptive_"), ("max", "avg"), (1, 2, 3))
     },
-    **dict.fromkeys(("batch_norm", "group_norm", "instance_norm", "grid_sample"), like_images(1)),
+    **{f"{stem}{rank}d": like_images(1, rank) for stem in ("lp_pool", "max_unpool") for rank in (1, 2, 3)},
+    **dict.fromkeys(
+        ("batch_norm", "group_norm", "instance_norm", "grid_sample", "interpolate"), like_images(1)
+    ),
+    **dict.fromkeys(("einsum", "embedding_bag", "repeat_interleave"), contiguous),
+    **dict.fromkeys(("fractional_max_pool2d", "fractional_max_pool3d"), contiguous),
+    **dict.fromkeys(("pixel_shuffle", "pixel_unshuffle"), shuffled),
+    "roll": lambda shape, x, shifts, dims=None: (contiguous if dims is None else rms_norm)(shape, x),
+    "binary_cross_entropy_with_logits": lambda shape, x, target, **_: sorted_by_strides(x + target),
     "conv_backward_data": lambda shape, dy, w, *_, **__: like_images(2, w.ndim - 2)(shape, dy, w),
     "conv_backward_filter": lambda shape, dy, x, *_, **__: like_images(2, len(shape) - 2)(shape, dy, x),
     "scaled_dot_product_attention": like_the_query,

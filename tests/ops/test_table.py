@@ -50,7 +50,8 @@ layout_cases = cases(layouts_dtype)
 every_record = pytest.mark.parametrize("record", RECORDS, ids=lambda record: record.name)
 
 
-# These take no array or a collection of them, draw random numbers, or give views. Each has tests of its own.
+# These take no array or a collection of them, draw random numbers, or give views or
+# shapes that depend on values. Each has tests of its own.
 TESTED_APART = {
     *("asarray", "options", "manual_seed", "arange", "rope_tables"),
     *(
@@ -58,7 +59,7 @@ TESTED_APART = {
         for name in ("empty", "zeros", "ones", "full", "rand", "randn")
         for like in ("", "_like")
     ),
-    *("cat", "stack", "split", "chunk"),
+    *("cat", "stack", "split", "chunk", "nonzero"),
     *("lstm", "gru", "rnn", "multi_head_attention", "dropout", "get_rng_state", "set_rng_state"),
 }
 

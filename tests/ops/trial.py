@@ -26,7 +26,10 @@ class Trial:
         self.values = draw(sample, dtype)
 
     def place(self, position, layout=plain, spare=0):
-        return Placed(self.values[position], self.device, layout, self.sample.arrays[position].order, spare)
+        array, values = self.sample.arrays[position], self.values[position]
+        placed = Placed(values, self.device, layout, array.order, spare)
+        is_spoiled = array.is_exact and not np.array_equal(placed.values, values)
+        return self.place(position, plain, spare) if is_spoiled else placed
 
     def operands(self):
         return [self.place(position) for position in range(len(self.values))]

@@ -74,7 +74,7 @@ _RULES: dict[str, Rule] = {
     "cosh": lambda g, y, x: (g * call("sinh", x),),
     "tanh": lambda g, y, x: (g * (1 - y * y),),
     "asinh": lambda g, y, x: (g * call("rsqrt", x * x + 1),),
-    "acosh": lambda g, y, x: (g * call("rsqrt", (x - 1) * (x + 1)),),
+    "acosh": lambda g, y, x: (g * call("rsqrt", (call("abs", x) - 1) * (call("abs", x) + 1)),),
     "atanh": lambda g, y, x: (g / ((1 - x) * (1 + x)),),
     "erf": lambda g, y, x: (g * call("exp", -x * x) * (2 / math.pi**0.5),),
     "erfinv": _erfinv,

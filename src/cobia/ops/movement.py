@@ -162,7 +162,7 @@ def roll(
     for step, dim in zip(steps, given, strict=True):
         totals[_dim_of(input, dim)] += step
     copies = [_rotation(size, step % (size or 1)) for size, step in zip(input.shape, totals, strict=True)]
-    return assemble(input.spec.fresh(), _boxes(input, copies), out)
+    return assemble(input.spec.fresh(order=shared_memory_format(input.spec)), _boxes(input, copies), out)
 
 
 def _rotation(size: int, step: int) -> Copies:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from cobia.core import dispatch, dtypes
 from cobia.core.arguments import as_dim, as_int
@@ -31,10 +31,12 @@ class Cumsum(Op):
     dtype: DType
     reverse: bool = False  # It runs from the end.
 
+    result: ClassVar[str] = "sum"
+
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
         (x,) = inputs
         if self.dtype is dtypes.bool:
-            raise ArgumentTypeError("a running sum or product cannot be bool")
+            raise ArgumentTypeError(f"a running {self.result} cannot be bool")
         return (x.fresh(dtype=self.dtype),)
 
     def lower(self, *inputs: Spec) -> Lowered | None:
@@ -54,6 +56,8 @@ class Cumsum(Op):
 @dataclass(frozen=True)
 class Cumprod(Cumsum):
     """The same scan, of products."""
+
+    result: ClassVar[str] = "product"
 
     def saves(self, wanted: Sequence[bool]) -> Iterable[int]:
         return (0,)

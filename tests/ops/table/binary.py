@@ -1,5 +1,7 @@
 """Elementwise functions of several operands. `add` takes the awkward shapes for their one kernel."""
 
+from functools import partial
+
 import numpy as np
 import torch
 
@@ -47,6 +49,35 @@ def comparison(name):
         return getattr(input if input.is_floating_point() else input.long(), name)(other)
 
     return binary(name, call(array(*SHAPE, fill=tied), 1), beyond_the_dtype, fill=tied, reference=reference)
+
+
+def divisors(rng, shape, dtype):
+    return positive(rng, shape, dtype) * rng.choice([1, -1 if dtype.signed else 1], shape)
+
+
+def division(name, reference):
+    # A quotient beyond the dtype's digits has no one right answer, and PyTorch gives NaN for its remainder.
+    special = among(np.nan, np.inf, -np.inf, 0.0, -0.0, 1, -1, 0.5, -2, 7)
+    samples = [
+        call(X, array(*SHAPE, fill=divisors)),
+        call(X, 3).also_in(cb.int8),
+        call(X, -0.375).only_in(cb.float32),
+        call(array(64, 1, fill=special), array(64, fill=special)).only_in(cb.float32, cb.float64),
+        call(array(16, fill=among(-(2**31), 2**31 - 1)), array(16, fill=among(-2, 1, 3))).only_in(cb.int32),
+    ]
+    bad = [
+        (call(array(3, dtype=cb.int32), 0), ValueError, "cannot be divided by zero"),
+        (call(array(3, dtype=cb.uint8), 300), ValueError, "300 does not fit in uint8"),
+    ]
+    return Record(name, samples, bad, NUMBERS, reference)
+
+
+def shift(name):
+    counts = among(*range(9), 15, 16, 31, 32, 63, 64, 100)
+    samples = [call(X, array(*SHAPE, fill=counts)), call(X, 3), call(X, -1).only_in(cb.int32)]
+    return Record(
+        name, samples, [(call(array(3, dtype=cb.uint8), 256), ValueError, "does not fit")], INTEGERS
+    )
 
 
 def scaled_terms(input, other, alpha=1):
@@ -100,7 +131,24 @@ RECORDS = [
         "div",
         call(X, 3),
         call(X, 0),
-        bad=[(call(X, X, rounding_mode="floor"), ValueError, "rounding_mode='floor'")],
+        *(
+            call(X, array(*SHAPE, fill=divisors), rounding_mode=mode).only_in(
+                cb.float32, cb.bfloat16, cb.int32, cb.uint8
+            )
+            for mode in ("trunc", "floor")
+        ),
+        call(X, -7, rounding_mode="trunc").only_in(cb.int64),
+        bad=[(call(X, X, rounding_mode="up"), ValueError, 'None, "trunc" or "floor", got \'up\'')],
+    ),
+    division("floor_divide", partial(torch.div, rounding_mode="floor")),
+    division("remainder", torch.remainder),
+    division("fmod", torch.fmod),
+    binary("atan2", reference=torch.atan2),
+    Record(
+        "lerp",
+        [call(X, X, X), call(X, array(8), 0.25), call(X, X, array(3, 1, fill=among(0, 0.5, 1)))],
+        [(call(X, array(8, dtype=cb.float64), 0.5), TypeError, "end is float64")],
+        terms=lambda a, b, weight: (a.abs() + b.abs()) * (1 + abs(weight)),
     ),
     binary(
         "pow",
@@ -132,6 +180,9 @@ RECORDS = [
     ),
     binary("bitwise_and", call(X, 6), dtypes=BITS),
     binary("bitwise_or", call(X, 6), dtypes=BITS),
+    binary("bitwise_xor", call(X, 6), dtypes=BITS),
+    *map(shift, ("bitwise_left_shift", "bitwise_right_shift")),
+    *(binary(f"logical_{name}", fill=tied, differentiable=False) for name in ("and", "or", "xor")),
     *map(comparison, ("lt", "le", "gt", "ge", "eq", "ne")),
     Record(
         "where",

@@ -4,7 +4,16 @@ import numpy as np
 import torch
 
 import cobia as cb
-from tests.ops.records import EVERY_DTYPE, Record, array, call, nhwc, transposed
+from tests.ops.records import (
+    EVERY_DTYPE,
+    Record,
+    array,
+    call,
+    nhwc,
+    positive,
+    tied,
+    transposed,
+)
 
 
 def below(size, *shape, dtype=cb.int64):
@@ -26,6 +35,22 @@ def distinct(size, *shape, dim=0, dtype=cb.int64):
 def _with_int64(function):
     return lambda x, dim, index, *rest, **named: function(x, dim, index.long(), *rest, **named)
 
+
+def scatter_reduce(x, dim, index, src, reduce, include_self=True):
+    """PyTorch's gradient counts an element that is left out among those that tie."""
+    index = index.long()
+    if include_self or reduce not in ("amax", "amin") or not x.is_floating_point():
+        return torch.scatter_reduce(x, dim, index, src, reduce, include_self=include_self)
+    return torch.scatter_reduce(
+        x.scatter(dim, index, np.inf if reduce == "amin" else -np.inf), dim, index, src, reduce
+    )
+
+
+def offsets(*values):
+    return array(len(values), dtype=cb.int64, fill=lambda *_: values, is_exact=True)
+
+
+REDUCTIONS = ("prod", "mean", "amax", "amin")
 
 RECORDS = [
     Record(
@@ -130,5 +155,147 @@ RECORDS = [
         ],
         dtypes=EVERY_DTYPE,
         reference=_with_int64(torch.index_copy),
+    ),
+    Record(
+        "index_add",
+        [
+            call(array(6, 16), 0, below(6, 9), array(9, 16)),
+            call(array(5, 8), 0, below(5, 200), array(200, 8)).also_in(
+                cb.bfloat16, cb.float64, cb.int64, cb.int8
+            ),
+            call(array(2, 5, 8), 1, below(5, 70, dtype=cb.int32), array(2, 70, 8), alpha=2)
+            .only_in(cb.float32, cb.int32)
+            .in_every_layout(),
+            call(transposed(3, 7), -1, below(7, 4), array(3, 4)),
+            call(array(), 0, below(1), array()),
+            call(array(4, 3), 0, below(4, 0), array(0, 3)),
+        ],
+        [
+            (call(array(4, 3), 0, below(3, 2), array(2, 1)), ValueError, "source must have shape (2, 3)"),
+            (call(array(4), 0, below(3, 2), array(2), alpha="1"), TypeError, "alpha must be a number"),
+        ],
+        EVERY_DTYPE,
+        _with_int64(torch.index_add),
+        sums=True,
+    ),
+    Record(
+        "scatter_add",
+        [
+            call(array(5, 7), 1, below(7, 5, 9), array(5, 9)),
+            call(array(4, 5, 6), 0, below(4, 30, 3, 4, dtype=cb.int32), array(30, 3, 4)).also_in(
+                cb.float16, cb.bool
+            ),
+            call(array(), 0, below(1), array()),
+            call(array(4, 3), 0, below(4, 0, 3), array(0, 3)),
+        ],
+        [
+            (call(array(4, 3), 0, below(3, 2, 3), array(1, 3)), ValueError, "longer than src"),
+            (call(array(4), 0, below(3, 2), array(2, dtype=cb.float64)), TypeError, "dtypes must match"),
+        ],
+        EVERY_DTYPE,
+        _with_int64(torch.scatter_add),
+        sums=True,
+    ),
+    Record(
+        "scatter_reduce",
+        [
+            call(array(5, 7), 1, below(7, 5, 9), array(5, 9), "amax"),
+            call(array(5, 7), 1, below(7, 5, 9), array(5, 9), "sum", include_self=False),
+            *(
+                call(
+                    array(5, 7, fill=fill),
+                    1,
+                    below(7, 5, 14),
+                    array(5, 14, fill=fill),
+                    kind,
+                    include_self=own,
+                ).only_in(cb.float32, *[cb.bfloat16, cb.int64] * own)
+                for kind in REDUCTIONS
+                for own, fill in ((True, positive), (False, tied))
+            ),
+            call(array(9), 0, below(9, 80), array(80), "mean").only_in(cb.int32),
+            call(array(9), 0, below(9, 80), array(80), "amin", include_self=False).only_in(cb.bool, cb.uint8),
+        ],
+        [(call(array(4), 0, below(3, 2), array(2), "max"), ValueError, '"amax" or "amin", got \'max\'')],
+        EVERY_DTYPE,
+        scatter_reduce,
+        terms=lambda x, dim, index, src, *_, **__: scatter_reduce(
+            x.double().abs(), dim, index, src.double().abs(), "sum"
+        ),
+    ),
+    Record(
+        "index_put",
+        [
+            call(array(6, 5, 8), (below(6, 9), below(5, 9)), array(9, 8), True),
+            call(nhwc(2, 8, 3, 4), (below(2, 90, 1), below(8, 2)), array(4), accumulate=True),
+            call(array(6, 8), (distinct(6, 3),), array(3, 8)),
+            call(array(4, 6), (distinct(4, 4),), array(6)),
+        ],
+        [
+            (call(array(4), (), array()), ValueError, "at least one array"),
+            (call(array(4), (below(4, 2),), array(3)), ValueError, "cannot expand shape (3,) to (2,)"),
+            (call(array(4), (below(4, 2),), array(2, dtype=cb.float64)), TypeError, "values is float64"),
+        ],
+        EVERY_DTYPE,
+        sums=True,
+    ),
+    Record(
+        "one_hot",
+        [call(array(3, 4, fill=tied), 5), call(array(fill=tied), 4), call(array(0, fill=tied), 2)],
+        [
+            (call(array(3, fill=tied), 0), ValueError, "num_classes must be positive"),
+            (call(array(0)), ValueError, "needs num_classes"),
+        ],
+        (cb.int64, cb.int32),
+        lambda x, *rest: torch.nn.functional.one_hot(x.long(), *rest),
+    ),
+    Record(
+        "embedding_bag",
+        [
+            call(below(6, 3, 5), array(6, 16)),
+            call(below(6, 9), array(6, 8), offsets(0, 0, 4, 9), mode="max"),
+            call(below(6, 90), array(6, 8), offsets(0, 70, 71), padding_idx=-2),
+            call(
+                below(6, 9),
+                array(6, 8),
+                offsets(0, 4, 9),
+                mode="sum",
+                per_sample_weights=array(9),
+                include_last_offset=True,
+            ),
+            call(below(6, 0), array(6, 8), offsets(0, 0)),
+        ],
+        [
+            (call(below(6, 9), array(6, 8)), ValueError, "a vector with a vector of offsets"),
+            (call(below(6, 3, 3), array(6, 8), mode="min"), ValueError, "got 'min'"),
+            (
+                call(below(6, 3, 3), array(6, 8), per_sample_weights=array(3, 3)),
+                ValueError,
+                'needs mode "sum"',
+            ),
+            (call(below(6, 3, 3), array(6, 8), max_norm=1.0), ValueError, "max_norm is not supported"),
+        ],
+        sums=True,
+        in_steps=True,
+    ),
+    Record(
+        "repeat_interleave",
+        [
+            call(array(3, 8), 2, 1),
+            call(nhwc(2, 4, 3, 2), 3, 1),
+            call(transposed(3, 4), 2),
+            call(array(4, 3), offsets(0, 3, 0, 2), 0, output_size=5),
+            call(array(2, 3), offsets(2), -1, output_size=6),
+            call(array(), 2),
+            call(array(3), 0),
+        ],
+        [
+            (call(array(3), -1), ValueError, "repeats must not be negative"),
+            (call(array(3), 2, output_size=5), ValueError, "must give output_size"),
+            (call(array(3), 1.5), TypeError, "repeats must be an integer"),
+            (call(array(3), offsets(1, 2)), ValueError, "one element or 3"),
+        ],
+        EVERY_DTYPE,
+        sums=True,
     ),
 ]

@@ -1,9 +1,9 @@
-"""Cross-entropy and connectionist temporal classification."""
+"""Losses."""
 
 import torch
 
 import cobia as cb
-from tests.ops.records import Record, among, array, call, nhwc
+from tests.ops.records import Record, among, array, call, nhwc, positive, transposed
 
 
 def classes(*shape, of, dtype=cb.int64):
@@ -17,8 +17,37 @@ def log_probs(*shape, **fields):
     return array(*shape, fill=fill, **fields)
 
 
-def cross_entropy(input, target, **kwargs):
-    return torch.nn.functional.cross_entropy(input, target.long(), **kwargs)
+def cross_entropy(input, target, *rest, **kwargs):
+    return torch.nn.functional.cross_entropy(
+        input, target if target.is_floating_point() else target.long(), *rest, **kwargs
+    )
+
+
+def nll_loss(input, target, *rest, **kwargs):
+    return torch.nn.functional.nll_loss(input, target.long(), *rest, **kwargs)
+
+
+def probabilities(*shape):
+    return array(*shape, fill=lambda rng, shape, _: rng.random(shape))
+
+
+def distance(name):
+    x = array(4, 24)
+    samples = [
+        call(x, x, reduction="none"),
+        call(x, transposed(4, 24)),
+        call(x, x, reduction="sum", weight=array(4, 24, fill=positive)),
+        call(array(600, fill=among(300, 0, 0, 0)), array(600, fill=among(0))).only_in(
+            cb.float16
+        ),  # Its terms overflow.
+        call(array(0), array(0)),
+    ]
+    bad = [
+        (call(x, array(3)), ValueError, "do not broadcast"),
+        (call(x, x, weight=array(24)), ValueError, "weight must have the shape of input"),
+        (call(x, x, False), ValueError, "use reduction"),
+    ]
+    return Record(name, samples, bad)
 
 
 def ctc_loss(log_probs, targets, *lengths, **kwargs):
@@ -44,10 +73,14 @@ RECORDS = [
             call(nhwc(2, 5, 3, 4), classes(2, 3, 4, of=FIVE, dtype=cb.int32), reduction="none"),
             call(array(5), classes(of=FIVE)),
             call(array(0, 5), classes(0, of=FIVE)),
+            call(array(6, 5), probabilities(6, 5), label_smoothing=0.2),
+            call(nhwc(2, 5, 3, 4), probabilities(2, 5, 3, 4), reduction="none"),
+            call(array(5), probabilities(5), reduction="sum"),
         ],
         [
             (call(array(6, 5), classes(5, of=FIVE)), ValueError, "target must have shape (6,)"),
-            (call(array(6, 5), array(6, 5)), TypeError, "indices of classes"),
+            (call(array(6, 5), array(6)), TypeError, "indices of classes"),
+            (call(array(6, 5), array(6, 5), ignore_index=1), ValueError, "ignore_index needs"),
             (call(array(), classes(of=FIVE)), ValueError, "got a scalar"),
             (call(array(6, 5), classes(6, of=FIVE), array(6)), ValueError, "weight must have shape (5,)"),
             (call(array(6, 5), classes(6, of=FIVE), reduction="all"), ValueError, "got 'all'"),
@@ -79,6 +112,35 @@ RECORDS = [
             (call(array(5, 3, 8), LABELS, [5] * 3, [1] * 3, blank=8), ValueError, "one of the 8 classes"),
         ],
         reference=ctc_loss,
+        terms=one,
+    ),
+    Record(
+        "nll_loss",
+        [
+            call(log_probs(6, 5), classes(6, of=(-100, *FIVE)), reduction="none"),
+            call(log_probs(2, 5, 3), classes(2, 3, of=FIVE, dtype=cb.int16), ignore_index=2),
+            call(log_probs(5), classes(of=FIVE), reduction="sum"),
+        ],
+        [(call(array(6, 5), array(6, 5)), TypeError, "indices of classes")],
+        reference=nll_loss,
+    ),
+    distance("mse_loss"),
+    distance("l1_loss"),
+    Record(
+        "binary_cross_entropy_with_logits",
+        [
+            call(array(4, 24), probabilities(4, 24), reduction="none"),
+            call(array(4, 24), probabilities(4, 24)),
+            call(array(64, fill=among(-200, -20, 0, 20, 200)), array(64, fill=among(0, 1)), reduction="none"),
+        ],
+        [
+            (call(array(4, 1), array(4)), ValueError, "target must have the shape of input"),
+            (
+                call(array(4), array(4), pos_weight=array(2, 4)),
+                ValueError,
+                "pos_weight of shape (2, 4) does not",
+            ),
+        ],
         terms=one,
     ),
 ]

@@ -1,4 +1,4 @@
-"""Masks, flips, padding and RoPE. Functions of lists and of sizes have test files of their own."""
+"""Masks, movement and RoPE. Functions of lists and of sizes have test files of their own."""
 
 import numpy as np
 import torch
@@ -96,14 +96,15 @@ RECORDS = [
             call(X, ()),
             *(
                 sample.only_in(cb.float32)
-                for mode in ("reflect", "replicate")
-                for sample in (call(nhwc(2, 4, 3, 8), (7, 2, 1, 2), mode), call(array(2, 6), (-3, 4), mode))
+                for mode in ("reflect", "replicate", "circular")
+                for sample in (call(nhwc(2, 4, 3, 8), (7, 2, 1, 2), mode), call(array(2, 8), (-3, 4), mode))
             ),
         ],
         [
             (call(X, (1,)), ValueError, "pairs of widths"),
             (call(X, (1, 1), "wrap"), ValueError, "got 'wrap'"),
             (call(X, (8, 0), "reflect"), ValueError, "too small to reflect"),
+            (call(X, (9, 0), "circular"), ValueError, "wrap around a size of 8 more than once"),
             (call(X, (1, 1), "reflect", 2), ValueError, "takes no value"),
             (call(X, (-5, -4)), ValueError, "crop more than the size of 8"),
         ],
@@ -136,5 +137,83 @@ RECORDS = [
         ],
         reference=rope,
         terms=rope_terms,
+    ),
+    Record(
+        "roll",
+        [
+            call(X, (1, -10), (2, 3)),
+            call(nhwc(2, 4, 3, 8), (1, 2, 4), (1, 1, -1)),
+            call(transposed(5, 7), 3),
+            call(X, 0, 0),
+            call(array(3, 0), 1, 1),
+            call(array(), 2),
+        ],
+        [
+            (call(X, (1, 2), 0), ValueError, "a shift for each of dims"),
+            (call(X, 1, 4), IndexError, "out of range"),
+        ],
+        EVERY_DTYPE,
+    ),
+    Record(
+        "tile",
+        [
+            call(X, (2, 3)),
+            call(transposed(3, 4), (2, 1, 2)),
+            call(X, ()),
+            call(array(), (3,)),
+            call(X, (0, 2)),
+        ],
+        [(call(X, (-1,)), ValueError, "must not be negative")],
+        EVERY_DTYPE,
+        sums=True,
+    ),
+    Record(
+        "pixel_shuffle",
+        [
+            call(array(2, 8, 3, 4), 2),
+            call(nhwc(2, 18, 2, 3), 3),
+            call(array(4, 2, 3), 2),
+            call(array(2, 1, 3, 2, 2), 1),
+        ],
+        [
+            (call(X, 3), ValueError, "4 channels are no multiple of the square of 3"),
+            (call(X, 0), ValueError, "upscale_factor must be positive"),
+            (call(array(4, 4), 2), ValueError, "at least 3 dimensions"),
+        ],
+        EVERY_DTYPE,
+    ),
+    Record(
+        "pixel_unshuffle",
+        [call(array(2, 3, 4, 8), 2), call(nhwc(2, 2, 6, 3), 3), call(array(1, 4, 2), 2)],
+        [(call(X, 2), ValueError, "must be multiples of 2, got 3 and 8")],
+        EVERY_DTYPE,
+    ),
+    Record(
+        "unfold",
+        [
+            call(array(2, 3, 5, 6), 3, 1, 1),
+            call(nhwc(2, 4, 7, 8), (2, 3), (2, 1), (0, 2), (1, 3)),
+            call(array(3, 4, 4), 2, stride=2),
+        ],
+        [
+            (call(X, 4), ValueError, "more than the padded input"),
+            (call(X, 0), ValueError, "kernel_size must be positive"),
+            (call(X, 2, stride=0), ValueError, "stride must be positive"),
+            (call(array(4, 4), 2), ValueError, "input must have 4 dimensions, or 3"),
+        ],
+        sums=True,
+    ),
+    Record(
+        "fold",
+        [
+            call(array(2, 27, 30), (5, 6), 3, 1, 1),
+            call(transposed(2, 24, 20), (7, 8), (2, 3), (2, 1), (0, 2), (1, 3)),
+            call(array(12, 4), 5, 2, stride=2),
+        ],
+        [
+            (call(array(2, 27, 29), (5, 6), 3, 1, 1), ValueError, "a column for each of 5 x 6 blocks"),
+            (call(array(2, 26, 30), (5, 6), 3, 1, 1), ValueError, "a multiple of 9 rows"),
+        ],
+        sums=True,
     ),
 ]

@@ -1,9 +1,11 @@
 """Pooling."""
 
 import numpy as np
+import torch.nn.functional as F
 
 import cobia as cb
-from tests.ops.records import Record, among, array, call, nhwc, tied
+from tests.ops.records import Record, among, array, call, nhwc, positive, tied
+from tests.ops.table.indexing import distinct
 
 UNORDERED = among(np.nan, -np.inf, -np.inf, -np.inf, np.inf, 1, 1, 1)
 
@@ -34,6 +36,54 @@ def pool(family, rank, *samples):
         bad.append((call(x, 2, return_indices=True, out=x), ValueError, "there are two results"))
     samples = [*samples, call(array(0, 3, *[4] * rank), 2)]
     return Record(f"{family}_pool{rank}d", samples, bad, sums=family.endswith("avg"))
+
+
+def lp_pool(rank, *samples):
+    x = array(2, 3, *[4] * rank)
+    bad = [
+        (call(x, 0, 2), ValueError, "norm_type must not be zero"),
+        (call(x, 2, 5), ValueError, "the kernel spans 5"),
+    ]
+    return Record(f"lp_pool{rank}d", samples, bad)
+
+
+def fractional(rank, *samples):
+    def reference(x, *args, _random_samples, **kwargs):
+        results = getattr(F, f"fractional_max_pool{rank}d")(
+            x, *args, _random_samples=_random_samples.detach(), **kwargs
+        )
+        # The samples get a gradient of zero, where PyTorch gives none.
+        y, *indices = results if isinstance(results, tuple) else [results]
+        y = y + 0 * _random_samples.sum()
+        return (y, *indices) if indices else y
+
+    x = array(2, 3, *[5] * rank)
+    bad = [
+        (call(x, 2), ValueError, "give output_size or output_ratio"),
+        (call(x, 3, 4), ValueError, "the output's size must be from 1 to (3, 3"),
+        (call(x, 2, 3, _random_samples=array(2, 3)), ValueError, f"must have shape (2, 3, {rank})"),
+    ]
+    return Record(f"fractional_max_pool{rank}d", samples, bad, reference=reference)
+
+
+def uniform(*shape):
+    return array(*shape, fill=lambda rng, shape, _: rng.integers(0, 128, shape) / 128)
+
+
+def places(count, *shape):
+    """Distinct within each plane, which is all of `shape` but its first two sizes."""
+    flat = distinct(count, *shape[:2], int(np.prod(shape[2:])), dim=2)
+    return array(*shape, dtype=cb.int64, fill=lambda rng, *_: flat.fill(rng, flat.shape, None).reshape(shape))
+
+
+def unpool(rank, *samples):
+    x, indices = array(2, 3, *[2] * rank), places(4**rank, 2, 3, *[2] * rank)
+    bad = [
+        (call(x, places(4, 2, 3, *[1] * rank), 2), ValueError, "indices must have the shape of input"),
+        (call(x, indices, 2, output_size=[6] * rank), ValueError, "less than a stride from (4,"),
+        (call(x, x, 2), TypeError, "int32 or int64"),
+    ]
+    return Record(f"max_unpool{rank}d", samples, bad)
 
 
 RECORDS = [
@@ -122,4 +172,28 @@ RECORDS = [
         call(array(2, 3, 5, 6), (0, 2)),
     ),
     pool("adaptive_avg", 3, call(array(2, 3, 5, 4, 7), (2, 3, 4)), call(array(3, 2, 3, 4), 1)),
+    lp_pool(1, call(array(2, 3, 17), 2, 3, 2), call(array(3, 10, fill=positive), 1.5, 4, ceil_mode=True)),
+    lp_pool(
+        2,
+        call(nhwc(2, 8, 6, 7), 2, (2, 3)),
+        call(array(2, 3, 6, 6, fill=among(0, 0, 0, 300)), 2, 2).only_in(cb.float16),  # The squares overflow.
+        call(array(2, 3, 6, 6, fill=positive), -1, 2),
+    ),
+    lp_pool(3, call(array(2, 2, 4, 5, 6), 4, 2)),
+    fractional(
+        2,
+        call(array(2, 3, 9, 12), 2, (5, 7), _random_samples=uniform(2, 3, 2)),
+        call(nhwc(2, 8, 9, 8, fill=tied), (3, 2), None, (0.6, 0.6), True, _random_samples=uniform(2, 8, 2)),
+        call(array(3, 6, 6), 3, (1, 4), _random_samples=uniform(1, 3, 2)),
+    ),
+    fractional(
+        3, call(array(2, 2, 6, 7, 9), 2, None, (0.5, 0.6, 0.7), True, _random_samples=uniform(2, 2, 3))
+    ),
+    unpool(1, call(array(2, 3, 5), places(10, 2, 3, 5), 2)),
+    unpool(
+        2,
+        call(array(2, 3, 4, 3), places(35, 2, 3, 4, 3), 3, 2, 1),
+        call(nhwc(2, 8, 2, 3), places(35, 2, 8, 2, 3), 2, output_size=(2, 8, 5, 7)),
+    ),
+    unpool(3, call(array(2, 2, 2, 3, 2), places(96, 2, 2, 2, 3, 2), 2)),
 ]

@@ -62,6 +62,19 @@ def extreme_record(name):
     return Record(name, samples, [*BAD[:3], NOTHING_TO_PICK], EVERY_DTYPE)
 
 
+def with_indices(name):
+    samples = [
+        call(array(6, 40, fill=tied), 1),
+        call(nhwc(2, 3, 4, 5), dim=-2, keepdim=True),
+        call(array(60, 4, fill=SPECIAL), 1).only_in(cb.float32),
+        call(array(6, 40, fill=tied)),
+        call(array(6, 40), array(40)),
+        call(array(), 0),
+    ]
+    bad = [BAD[0], BAD[2], NOTHING_TO_PICK, (call(X, 0, out=X), ValueError, "dim gives two results")]
+    return Record(name, samples, bad, EVERY_DTYPE)
+
+
 def position_record(name):
     samples = [
         call(array(6, 40, fill=tied), 1).in_every_layout(cb.bfloat16),
@@ -214,5 +227,30 @@ RECORDS = [
             (call(X, dtype=cb.float16), TypeError, "narrower than the input's float32"),
             (call(array(3, 0), np.inf, 1), IndexError, "no element to pick"),
         ],
+    ),
+    with_indices("max"),
+    with_indices("min"),
+    Record(
+        "std",
+        [
+            call(array(6, 40), 1),
+            call(nhwc(3, 4, 4, 5), (0, 2, 3), False, True),
+            call(array(6, 40, fill=among(-1000, 1000)), 1, correction=0).only_in(
+                cb.float16
+            ),  # `var` overflows.
+            call(array(6, 40, fill=among(3)), 1),
+        ],
+        BAD[:3],
+    ),
+    Record(
+        "normalize",
+        [
+            call(array(6, 40)),
+            call(nhwc(2, 8, 3, 4), 1),
+            call(array(6, 40), np.inf, (0, 1)),
+            call(array(6, 40), dim=-1, eps=6.3),
+            call(array(6, 40, fill=among(3e4, -2e4))).only_in(cb.float16),  # The norm overflows.
+        ],
+        [(call(X, 2, 2), IndexError, "dim 2 is out of range"), (call(X, 3), ValueError, "p must be 1, 2")],
     ),
 ]

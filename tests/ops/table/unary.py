@@ -17,11 +17,30 @@ from tests.ops.records import (
     nhwc,
     normal,
     positive,
+    tied,
     transposed,
 )
+from tests.ops.table.reduce import in_float64
 
 SHAPE = (2, 4, 3, 8)
 KINKS = array(64, fill=among(-2, -1, -0.0, 0, 1, 2))
+HALVES = array(64, fill=among(-2.5, -1.5, -0.5, -0.25, 0.5, 0.75, 1.5, 2.5, 3, 1025))
+EDGES = array(64, fill=among(-4, -3, -1, 0, 2, 3, 6, 7, 1000))
+NEAR_ZERO = array(
+    64, fill=lambda rng, shape, _: rng.uniform(-1, 1, shape) * 0.5 ** rng.integers(0, 40, shape)
+)
+NEAR_ONE = array(64, fill=lambda rng, shape, _: 1 - 0.5 ** rng.uniform(1, 24, shape))
+
+
+def within_one(rng, shape, dtype):
+    return rng.uniform(-0.98, 0.98, shape) if dtype.is_floating_point else rng.integers(0, 2, shape)
+
+
+def wide(rng, shape, dtype):
+    return 3 * normal(rng, shape, dtype)
+
+
+RAMP = [call(array(*SHAPE, fill=wide)), call(EDGES)]
 
 
 def unary(name, *more, fill=normal, dtypes=EVERY_DTYPE, **fields):
@@ -49,6 +68,39 @@ RECORDS = [
     unary("abs", dtypes=NUMBERS),
     unary("square", dtypes=NUMBERS),
     unary("bitwise_not", dtypes=(*INTEGERS, cb.bool)),
+    unary("logical_not", fill=tied, differentiable=False),
+    *(unary(name, differentiable=False) for name in ("isnan", "isinf", "isfinite")),
+    unary("sign", call(KINKS).only_in(*FLOATS)),
+    *(unary(name, call(HALVES).only_in(*FLOATS), dtypes=NUMBERS) for name in ("floor", "ceil", "trunc")),
+    unary(
+        "round",
+        call(HALVES).only_in(*FLOATS),
+        call(array(64, fill=among(0.125, -0.375, 3.14159, 1e30, 2.5)), decimals=2).only_in(
+            cb.float32, cb.bfloat16
+        ),
+        call(array(64, fill=among(150, 250, -149, 1e4)), decimals=-2).only_in(*FLOATS),
+        dtypes=NUMBERS,
+        bad=[
+            (call(array(3), decimals=39), ValueError, "decimals must be from -38 to 38 for float32"),
+            (call(array(3, dtype=cb.int32), decimals=1), TypeError, "floating-point dtype, got int32"),
+        ],
+    ),
+    Record(
+        "nan_to_num",
+        [call(array(*SHAPE), 1, 2, -3), call(array(*SHAPE, fill=extreme), 0.5, 7, -9).only_in(*FLOATS)],
+        [(call(array(3), "0"), TypeError, "nan must be a number")],
+        EVERY_DTYPE,
+    ),
+    unary("reciprocal", fill=positive),
+    unary("expm1", call(NEAR_ZERO).only_in(*FLOATS)),
+    unary("log1p", call(NEAR_ZERO).only_in(*FLOATS), fill=positive),
+    *(unary(name, fill=positive) for name in ("log2", "log10")),
+    *(unary(name) for name in ("tan", "atan", "asinh")),
+    *(unary(name, reference=in_float64(getattr(torch, name))) for name in ("sinh", "cosh")),
+    *(unary(name, fill=within_one) for name in ("asin", "acos", "atanh")),
+    unary("acosh", fill=lambda *args: positive(*args) + 1),
+    unary("erf", call(NEAR_ZERO).only_in(*FLOATS)),
+    unary("erfinv", call(NEAR_ZERO).only_in(*FLOATS), call(NEAR_ONE).only_in(cb.float32), fill=within_one),
     unary("sqrt", fill=positive),
     unary("rsqrt", fill=positive),
     unary("exp"),
@@ -82,6 +134,36 @@ RECORDS = [
         [(call(array(3), "1"), TypeError, "alpha must be a number")],
     ),
     unary("silu", dtypes=FLOATS),
+    unary("mish", dtypes=FLOATS),
+    Record(
+        "selu", [call(array(*SHAPE)), call(KINKS), call(array(16, fill=among(1000, -1000, -1e-3, np.inf)))]
+    ),
+    # PyTorch's own gradient has a sixth in float32.
+    Record("hardsigmoid", RAMP, reference=lambda x: torch.nn.functional.relu6(x + 3) / 6),
+    Record("hardswish", RAMP),
+    Record("relu6", [call(array(*SHAPE)), call(EDGES).only_in(*FLOATS)], dtypes=NUMBERS),
+    unary("softplus", call(array(*SHAPE, fill=wide), 2, 5), call(KINKS, -0.5), dtypes=FLOATS),
+    Record(
+        "prelu",
+        [
+            call(array(*SHAPE), array(4)),
+            call(nhwc(*SHAPE), array(1)),
+            call(KINKS, array()),
+            call(array(), array(1)),
+        ],
+        [
+            (call(array(*SHAPE), array(8)), ValueError, "weight must have shape (1,) or (4,)"),
+            (call(array(3), array(1, dtype=cb.float64)), TypeError, "weight is float64"),
+        ],
+    ),
+    Record(
+        "glu",
+        [call(array(*SHAPE)), call(nhwc(*SHAPE), 1), call(array(3, 0))],
+        [
+            (call(array(*SHAPE), 2), ValueError, "two equal halves"),
+            (call(array()), ValueError, "two equal halves"),
+        ],
+    ),
     unary(
         "gelu",
         call(array(*SHAPE), approximate="tanh").also_in(*FLOATS),
