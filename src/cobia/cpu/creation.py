@@ -33,7 +33,7 @@ def _random(op: Random, state: NDArray, out: NDArray) -> None:
     double = out.dtype == np.float64
     width = 2 if double else 4
     values = np.empty((-(-out.size // width), width), np.float64 if double else np.float32)
-    for block, words in _with_words(values, state):
+    for block, words in with_words(values, state):
         bits = words[:, ::2] | words[:, 1::2] << 32 if double else words
         block[...] = _normal(bits, block.dtype) if op.normal else _uniform(bits, block.dtype)
     if not op.normal and out.dtype.name in _SPARE_BITS:  # Rounding up could reach 1.
@@ -45,17 +45,19 @@ def _random(op: Random, state: NDArray, out: NDArray) -> None:
 def _dropout(op: Dropout, x: NDArray, state: NDArray, out: NDArray) -> None:
     x = widened(x)
     factors = np.empty((-(-x.size // 4), 4), x.dtype)
-    for block, words in _with_words(factors, state):
+    for block, words in with_words(factors, state):
         block[...] = np.where(words >= op.threshold, op.scale, 0)
     store(out, x * factors.reshape(-1)[: x.size].reshape(x.shape))
 
 
-def _with_words(rows: NDArray, state: NDArray) -> Iterator[tuple[NDArray, NDArray]]:
-    """Blocks of `rows`, and for the nth row the four words of the nth counter."""
+def with_words(
+    rows: NDArray, state: NDArray, counters: NDArray | None = None
+) -> Iterator[tuple[NDArray, NDArray]]:
+    """Blocks of `rows`, and for each row the four words of its counter, which by default is its index."""
     seed, draws = state.view(np.uint64).tolist()
     for start in range(0, len(rows), _BLOCK):
-        block = rows[start : start + _BLOCK]
-        n = np.arange(start, start + len(block), dtype=np.uint64)
+        block, stop = rows[start : start + _BLOCK], min(start + _BLOCK, len(rows))
+        n = np.arange(start, stop, dtype=np.uint64) if counters is None else counters[start:stop]
         counter = [n & _WORD, n >> 32, np.full_like(n, draws & _WORD), np.full_like(n, draws >> 32)]
         yield block, np.stack(philox(counter, [seed & _WORD, seed >> 32]), axis=1)
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
 from cobia.core import dispatch
 from cobia.core.arguments import as_float
 from cobia.core.arrays import Array, T, public
+from cobia.core.device import Device
 from cobia.core.errors import ArgumentError
 from cobia.core.interceptor import current_interceptor
 from cobia.core.layout import Spec
@@ -52,6 +53,20 @@ class Dropout(Op):
         return [dispatch.apply(self, cotangent, operands[1]), None]
 
 
+def as_probability(value: float, name: str) -> float:
+    p = as_float(value, name)
+    if not 0 <= p <= 1:
+        raise ArgumentError(f"{name} must be between 0 and 1, got {p}")
+    return p
+
+
+def draw_mask(device: Device, drop: Callable[[Tensor], Tensor]) -> Tensor:
+    """What `drop` makes of the generator's state. A gradient needs that as it is now, and gets a copy."""
+    return generator.draw(
+        device, lambda state: drop(state if current_interceptor.value is None else state.clone())
+    )
+
+
 @public
 def dropout(
     input: Array[T],
@@ -62,16 +77,8 @@ def dropout(
     out: Array[T] | None = None,
 ) -> T:
     """Zero each element with probability `p`, and scale the rest by `1 / (1 - p)`."""
-    p = as_float(p, "p")
-    if not 0 <= p <= 1:
-        raise ArgumentError(f"p must be between 0 and 1, got {p}")
+    p = as_probability(p, "p")
     target = destination(input, inplace, out)
     if not training or not p:
         return input if out is None else dispatch.apply(Convert(input.dtype), input, out=out)
-
-    def drop(words: Tensor) -> Tensor:
-        if current_interceptor.value is not None:
-            words = words.clone()  # The gradient needs the state as it is now.
-        return dispatch.apply(Dropout(p), input, words, out=target)
-
-    return generator.draw(input.device, drop)
+    return draw_mask(input.device, lambda state: dispatch.apply(Dropout(p), input, state, out=target))

@@ -7,7 +7,7 @@ from typing import Any
 
 from cobia.core import dispatch, dtypes
 from cobia.core.adapter import as_tensor
-from cobia.core.arguments import as_float, as_ints
+from cobia.core.arguments import as_ints
 from cobia.core.arrays import Marshaller, RawArray, T, public
 from cobia.core.device import CPU
 from cobia.core.dtypes import Kind
@@ -17,6 +17,7 @@ from cobia.core.tensor import Tensor
 from cobia.ops.binary import where
 from cobia.ops.conversion import asarray, filled, is_readable
 from cobia.ops.creation import arange
+from cobia.ops.dropout import as_probability
 from cobia.ops.dropout import dropout as drop
 from cobia.ops.indexing import index_select
 from cobia.ops.movement import cat
@@ -87,8 +88,7 @@ def _network(
 ) -> list[Any]:
     if not isinstance(weights, Mapping):
         raise ArgumentTypeError(f"weights must map names to arrays, got {type(weights).__name__}")
-    if not 0 <= (dropout := as_float(dropout, "dropout")) <= 1:
-        raise ArgumentError(f"dropout must be between 0 and 1, got {dropout}")
+    dropout = as_probability(dropout, "dropout")
     with Marshaller(lasting=False) as marshaller:
         x, weights, hx = (
             marshaller.require("input", input),
