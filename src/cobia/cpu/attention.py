@@ -7,12 +7,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from functools import partial
+from math import prod
+from typing import NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from cobia.core import host
 from cobia.core.host import NDArray
+from cobia.cpu.creation import with_words
 from cobia.cpu.registry import Call, bind, blocks, is_low_precision, run, store, unbroadcast, widened
 from cobia.ops.attention import Attention, AttentionBackward
 
@@ -21,18 +24,38 @@ _SCORES = 1 << 20  # In one block.
 Box = tuple[slice, ...]
 
 
+class _Dropout(NamedTuple):
+    """The mask of a part of the batch."""
+
+    threshold: int
+    state: NDArray
+    counters: NDArray  # The first of each row.
+
+    def dropped(self, box: Box, keys: slice) -> NDArray:
+        first, end = keys.start // 8, -(-keys.stop // 8)
+        counters = self.counters[box] + np.arange(first, end, dtype=np.uint64)
+        dropped = np.empty((counters.size, 8), np.bool_)
+        for block, words in with_words(dropped, self.state.flat[:2], counters.reshape(-1)):
+            block[...] = words.astype("<u4").view("<u2") < self.threshold
+        rows = dropped.reshape(*counters.shape[:-1], 8 * (end - first))
+        return rows[..., keys.start - 8 * first : keys.stop - 8 * first]
+
+
 @bind.register
 def _attention(op: Attention, *arrays: NDArray) -> Call:
     return partial(_attend, op, _batches(op, _arranged(op, arrays)))
 
 
 def _attend(op: Attention, batches: Sequence[Sequence[NDArray]]) -> None:
-    for q, k, v, mask, (out, *statistics) in _by_length(op, batches):
+    for q, k, v, mask, dropout, (out, *statistics) in _by_length(op, batches):
         for box, visible, scores in _scores(op, q, k, mask):
             row_max = scores.max(-1, keepdims=True, initial=-np.inf)
             row_max[row_max == -np.inf] = 0
             scores -= row_max
             total = np.exp(scores, out=scores).sum(-1, keepdims=True)
+            if dropout:
+                np.copyto(scores, 0, where=dropout.dropped(box, visible[-1]))
+                scores *= op.dropout_scale
             store(out[box], np.where(total == 0, 0, scores @ v[visible] / total))
             if statistics:
                 log_sum = np.log(np.where(total == 0, 1, total))
@@ -50,15 +73,21 @@ def _backward(backward: AttentionBackward, *arrays: NDArray) -> None:
     views[at : at + 2] = sums = [np.zeros(each.shape, views[op.arity + 1].dtype) for each in results]
     if backward.for_mask:
         views[-1][...] = 0
-    for q, k, v, mask, (out, statistics, dout, dq, dk, dv, *dmask) in _by_length(op, _batches(op, views)):
+    for q, k, v, mask, dropout, rest in _by_length(op, _batches(op, views)):
+        out, statistics, dout, dq, dk, dv, *dmask = rest
         for box, visible, weights in _scores(op, q, k, mask):
             for column in range(statistics.shape[-1]):
                 weights -= statistics[box][..., column, None]
             np.exp(weights, out=weights)
             cotangent = _for_blas(dout[box])
             d_scores = cotangent @ v[visible].swapaxes(-1, -2)
+            if dropout:
+                dropped = dropout.dropped(box, visible[-1])
+                d_scores = np.where(dropped, 0, d_scores * op.dropout_scale)
             d_scores -= (cotangent * widened(out[box])).sum(-1, keepdims=True)
             d_scores *= weights
+            if dropout:
+                weights = np.where(dropped, 0, weights * op.dropout_scale)
             if dmask:
                 dmask[0][(*box, visible[-1])] = d_scores
             store(dq[box], d_scores @ k[visible] * op.scale)
@@ -78,8 +107,11 @@ def _arranged(op: Attention, arrays: Sequence[NDArray]) -> list[NDArray]:
 
 
 def _batches(op: Attention, views: Sequence[NDArray]) -> list[Sequence[NDArray]]:
-    """The views of each part of the batch that has one key length."""
-    lengths = op.unpack(views)[4]
+    """The views of each part of the batch that has one key length. Dropout's counters follow them."""
+    q, k, _, _, lengths = op.unpack(views)
+    if op.has_dropout:
+        numbers = np.arange(prod(q.shape[:-1]), dtype=np.uint64).reshape(*q.shape[:-1], 1)
+        views = [*views, numbers * -(-k.shape[-2] // 8)]
     if lengths is None:
         return [views]
     shape = unbroadcast(lengths, lengths.ndim - 2).shape[:-2]
@@ -92,14 +124,16 @@ def _batches(op: Attention, views: Sequence[NDArray]) -> list[Sequence[NDArray]]
 
 def _by_length(
     op: Attention, batches: Sequence[Sequence[NDArray]]
-) -> Iterator[tuple[NDArray, NDArray, NDArray, NDArray | None, Sequence[NDArray]]]:
-    """For each of `batches`: query, valid keys and values, mask, and the rest."""
+) -> Iterator[tuple[NDArray, NDArray, NDArray, NDArray | None, _Dropout | None, Sequence[NDArray]]]:
+    """For each of `batches`: query, valid keys and values, mask, dropout, and the rest."""
     for views in batches:
         q, k, v, mask, lengths = op.unpack(views)
         if lengths is not None:
             length = max(lengths.item(0), 0)
             k, v = k[..., :length, :], v[..., :length, :]
-        yield _for_blas(q), _for_blas(k), _for_blas(v), mask, views[op.arity :]
+        rest = list(views[op.arity :])
+        dropout = _Dropout(op.dropout_threshold, views[op.arity - 1], rest.pop()) if op.has_dropout else None
+        yield _for_blas(q), _for_blas(k), _for_blas(v), mask, dropout, rest
 
 
 def _scores(

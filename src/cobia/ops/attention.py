@@ -16,17 +16,23 @@ from cobia.core.op import Gradients, Op, require_floating, require_indices
 from cobia.core.tensor import Tensor
 from cobia.ops import reduce
 from cobia.ops.conversion import convert
+from cobia.ops.dropout import as_probability, draw_mask
 
 Item = TypeVar("Item")
+
+_LEVELS = 1 << 16  # Of the random number that decides whether a probability is dropped.
 
 
 @dataclass(frozen=True)
 class Attention(Op):
     """softmax(scale * query @ key.T + mask) @ value, over the keys that each query may see.
 
-    Inputs: query, key and value, then the mask and the key lengths if it has them. Outputs: the result and,
-    with `statistics`, each row's log-sum-exp. A mask can make a row's greatest score so large that adding
-    the rest to it would lose that, so with a mask the two are kept apart.
+    Inputs: query, key and value, then the mask, the key lengths and the generator's state if it has them.
+    Outputs: the result and, with `statistics`, each row's log-sum-exp. A mask can make a row's greatest
+    score so large that adding the rest to it would lose that, so with a mask the two are kept apart.
+
+    For dropout, pad the scores' rows to a multiple of 8 keys. The nth eight scores in row-major order then
+    have the halves of the four words of `Random`'s nth counter, the low half of each first.
     """
 
     scale: float
@@ -37,10 +43,26 @@ class Attention(Op):
     has_mask: bool = False
     has_lengths: bool = False
     statistics: bool = False
+    dropout_p: float = 0.0
+
+    @property
+    def has_dropout(self) -> bool:
+        return self.dropout_p > 0
+
+    @property
+    def dropout_threshold(self) -> int:
+        """A probability is kept if its 16 bits are at least this."""
+        return round(self.dropout_p * _LEVELS)
+
+    @property
+    def dropout_scale(self) -> float:
+        """From the rate as it was rounded, so that the result has no bias."""
+        kept = _LEVELS - self.dropout_threshold
+        return _LEVELS / kept if kept else 0.0
 
     @property
     def arity(self) -> int:
-        return 3 + self.has_mask + self.has_lengths
+        return 3 + self.has_mask + self.has_lengths + self.has_dropout
 
     def unpack(self, inputs: Sequence[Item]) -> tuple[Item, Item, Item, Item | None, Item | None]:
         """Query, key, value, mask and key lengths."""
@@ -100,7 +122,7 @@ class Attention(Op):
             dout = convert(dout, out.dtype, out.spec.order)
         op = AttentionBackward(self, self.has_mask and wanted[3])
         dq, dk, dv, *dmask = dispatch.apply_all(op, [*operands, dout])
-        return [dq, _sum_heads(dk, k), _sum_heads(dv, v), *dmask, None, None][: self.arity]
+        return [dq, _sum_heads(dk, k), _sum_heads(dv, v), *dmask, None, None, None][: self.arity]
 
     def has_lengths_by_head(self, operands: Sequence[Spec]) -> bool:
         """Whether the first batch dimension is that of the heads, which then cannot share their keys."""
@@ -111,7 +133,7 @@ class Attention(Op):
         """Views of the operands with the same leading dimensions, which end in (key heads, their queries').
 
         Sharing is then plain broadcasting. `operands` are the inputs, the result, and any arrays of
-        matrices that go with them. Each key length becomes a 1 x 1 matrix.
+        matrices that go with them. Each key length becomes a 1 x 1 matrix, and the state a 1 x 2 one.
         """
         q, k, v, mask, lengths = self.unpack(operands)
         out = operands[self.arity]
@@ -132,6 +154,8 @@ class Attention(Op):
         if lengths is not None:
             shape = (lengths.numel,) + (1,) * (out.ndim - 1)
             views.append(split(lengths.view(shape, (lengths.strides or (0,))[:1] * out.ndim), (1, 1)))
+        if self.has_dropout:
+            views.append(operands[self.arity - 1].broadcast((*leading, 1, 2)))
         views += [split(spec, spec.shape[-2:]) for spec in operands[self.arity :]]
         if self.has_lengths_by_head(operands):
             return [view.unsqueeze(view.ndim - 2) for view in views]
@@ -213,13 +237,12 @@ def scaled_dot_product_attention(
 ) -> T:
     """`softmax(scale * query @ key.mT + attn_mask) @ value`. A query that may see no key gives 0.
 
+    dropout_p: how likely each of the softmax's weights is to be dropped, to the nearest multiple of 2^-16.
     causal_corner: "top_left" aligns the first query with the first key, "bottom_right" the last query
         with the last valid key.
     window: how many keys a causal query sees, its own included.
     key_lengths: how many keys are valid, in all rows of the batch or in each. The rest play no part.
     """
-    if as_float(dropout_p, "dropout_p") != 0:
-        raise ArgumentError(f"dropout is not supported: dropout_p must be 0, got {dropout_p}")
     if causal_corner not in ("top_left", "bottom_right"):
         raise ArgumentError(f'causal_corner must be "top_left" or "bottom_right", got {causal_corner!r}')
     if window is not None and (window := as_int(window, "window")) < 1:
@@ -236,6 +259,11 @@ def scaled_dot_product_attention(
         bool(enable_gqa),
         attn_mask is not None,
         key_lengths is not None,
+        dropout_p=as_probability(dropout_p, "dropout_p"),
     )
     optional = [tensor for tensor in (attn_mask, key_lengths) if tensor is not None]
-    return dispatch.apply(op, query, key, value, *optional, out=out)
+    if not op.has_dropout:
+        return dispatch.apply(op, query, key, value, *optional, out=out)
+    return draw_mask(
+        query.device, lambda state: dispatch.apply(op, query, key, value, *optional, state, out=out)
+    )

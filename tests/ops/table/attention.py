@@ -34,14 +34,15 @@ def magnitude(query, key, value, *args, **options):
     return reference(query, key, value.abs(), *args, **options)
 
 
-def deltas(cotangent, query, key, value, *args, **options):
+def deltas(cotangent, query, key, value, *args, attention=reference, **options):
     """What each row's `cotangent . result` adds to the gradients of query and key, where it may cancel.
 
     In linear memory it comes from the result as that was rounded.
     """
     if not (cotangent.numel() and key.numel()):
         return {}
-    delta = (cotangent * reference(query, key, value, *args, **options)).sum(-1, keepdim=True)
+    delta = (cotangent * attention(query, key, value, *args, **options)).sum(-1, keepdim=True)
+    options.pop("dropout_p", None)  # Delta meets the probabilities before any is dropped.
     sizes = key.detach().abs().requires_grad_()
     scale = options.get("scale", key.shape[-1] ** -0.5)
     by_query = (delta * scale).abs() * reference(query, key, sizes, *args, **options)
@@ -118,7 +119,7 @@ BAD = [
     (call(*SMALL, array(3, 4)), ValueError, "attn_mask of shape (3, 4)"),
     (call(*SMALL, array(2, 2, 3, 5)), ValueError, "does not broadcast to the scores'"),
     (call(*SMALL, array(3, 5, dtype=cb.int32)), TypeError, "attn_mask must be bool"),
-    (call(*SMALL, dropout_p=0.1), ValueError, "dropout_p must be 0"),
+    (call(*SMALL, dropout_p=1.1), ValueError, "dropout_p must be between 0 and 1"),
     (call(*SMALL, scale="1"), TypeError, "scale must be a number"),
     (call(*SMALL, window=2), ValueError, "need is_causal=True"),
     (call(*SMALL, causal_corner="bottom_right"), ValueError, "need is_causal=True"),

@@ -2,14 +2,17 @@
 //
 // TEAM_ROWS: the rows of each team of threads. A block has PANELS x 32 columns of the values.
 #include "attention.cuh"
+#include "attention_dropout.cuh"
 #include "attention_panels.cuh"
 
 constexpr int KEYS = INNER_TILE;
 
-KERNEL(THREADS) attention(const Operands operands, const Params p, const Real scale) {
+KERNEL(THREADS) attention(const Operands operands, const Params p, const Real scale, const DropoutParams drop) {
   pdl_wait();
   __shared__ Panels panels;
+  __shared__ TileMask<ROWS, KEYS> kept;
   const Block<ROWS, PANELS * PANEL, KEYS> block(operands, p);
+  const Dropout dropout(block, drop);
   const int member = threadIdx.x % TEAM, row = threadIdx.x / TEAM * TEAM_ROWS;
   const Span keys = block.keys();
 
@@ -24,6 +27,7 @@ KERNEL(THREADS) attention(const Operands operands, const Params p, const Real sc
     const auto key_at = [&](int i) { return i < count ? block.k + (first + i) * p.k.row : nullptr; };
     const auto value_at = [&](int i) { return i < count ? block.v + (first + i) * p.v.row : nullptr; };
 
+    kept.draw(dropout, 0, first);
     Real scores[TEAM_ROWS][KEYS / TEAM] = {};
     for (Index column = 0; column < p.qk_dim; column += PANEL) {
       __syncthreads();
@@ -49,7 +53,7 @@ KERNEL(THREADS) attention(const Operands operands, const Params p, const Real sc
 #pragma unroll
       for (int j = 0; j < KEYS / TEAM; ++j) {
         const Real weight = exp_shifted(scores[r][j], safe_max(states[r].row_max));
-        panels.weights[row + r][member + j * TEAM] = weight;
+        panels.weights[row + r][member + j * TEAM] = kept.apply(weight, row + r, member + j * TEAM);
         states[r].row_sum += weight;
       }
     }
@@ -71,7 +75,7 @@ KERNEL(THREADS) attention(const Operands operands, const Params p, const Real sc
     for (int i = 0; i < 2; ++i) {
       Partial<PANELS> partial = {states[r]};
 #pragma unroll
-      for (int c = 0; c < PANELS; ++c) partial.sums[c] = sums[r][c][i];
+      for (int c = 0; c < PANELS; ++c) partial.sums[c] = sums[r][c][i] * dropout.scale;
       block.store_output<1, PANEL>(row + r, 2 * member + i, partial);
     }
   }

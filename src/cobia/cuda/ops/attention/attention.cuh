@@ -6,8 +6,10 @@
 //
 // T, Mask, Length: dtypes. MASKED, HAS_LENGTHS: whether there are a mask and key lengths. RANK: of the batch.
 // STATISTICS: how many numbers hold a row's log-sum-exp, if a gradient wants it.
+// DROPOUT: whether probabilities are dropped. `state` is then the generator's.
 #pragma once
 #include "online_softmax.cuh"
+#include "philox.cuh"
 
 struct Strides {
   Index batch[RANK], head, row, column;
@@ -25,6 +27,7 @@ struct Operands {
   const T *q, *k, *v;
   const Mask* mask;
   const Length* lengths;
+  const uint64* state;
   T* out;
   Real *statistics, *partials;
 };
@@ -76,6 +79,11 @@ struct Matrix : Operands {
     return {min(max(next, p.window) - p.window, end), end};
   }
 
+  // The keys that a tile of rows loops over. Dropout draws 8 keys at a time, so they then start at a multiple of 8.
+  INLINE Span keys_of(Index top, Index bottom) const {
+    return {visible_keys(top).first & ~Index(DROPOUT ? 7 : 0), visible_keys(bottom).end};
+  }
+
   // A score under the masks. `visible` and `mask_row` are its row's.
   INLINE Real masked(Real score, Index key, Span visible, Index mask_row) const {
     if (!visible.has(key)) return -infinity<Real>();
@@ -96,7 +104,7 @@ struct Block : Matrix {
 
   // The block's split of the keys that its rows see. Splits are whole tiles, so few keys leave some empty.
   INLINE Span keys() const {
-    const Span all = {visible_keys(0).first, visible_keys(ROWS - 1).end};
+    const Span all = keys_of(0, ROWS - 1);
     const unsigned tiles = (all.end - all.first + KEYS - 1) / KEYS;
     const Index each = (tiles + gridDim.y - 1) / gridDim.y;
     const Index skipped = min(each * Index(blockIdx.y), Index(tiles));

@@ -2,17 +2,20 @@
 //
 // TEAM_ROWS: the rows or keys of each team of threads. A block has PANELS x 32 columns of the gradients.
 #include "attention_backward.cuh"
+#include "attention_dropout.cuh"
 #include "attention_panels.cuh"
 
 constexpr int EACH = INNER_TILE / TEAM, STATS_ROWS = BY_KEYS ? INNER_TILE : ROWS;
 using Sums = Real[TEAM_ROWS][PANELS][2];
 
 KERNEL(THREADS) attention_backward(const Operands operands, const Gradients gradients, const Params p,
-                                   const GradientStrides g, const Real scale) {
+                                   const GradientStrides g, const Real scale, const DropoutParams drop) {
   pdl_wait();
   __shared__ Panels panels;
   __shared__ RowStats rows[STATS_ROWS];
+  __shared__ TileMask<STATS_ROWS, BY_KEYS ? ROWS : INNER_TILE> kept;
   const BackwardBlock<ROWS> block(operands, gradients, p, g);
+  const Dropout dropout(block, drop);
   const int member = threadIdx.x % TEAM, outer = threadIdx.x / TEAM * TEAM_ROWS;
   const Index first_column = block.column_tile * PANELS * PANEL;
   const Span inner = block.inner();
@@ -62,16 +65,20 @@ KERNEL(THREADS) attention_backward(const Operands operands, const Gradients grad
 
     // The barriers of the products lie between this and any read of the rows.
     if (BY_KEYS) load_row_stats(first);
+    kept.draw(dropout, BY_KEYS ? first : block.first_outer, BY_KEYS ? block.first_outer : first);
     Real probs[TEAM_ROWS][EACH] = {}, ds[TEAM_ROWS][EACH] = {};
     compute_dots(probs, true);
     compute_dots(ds, false);
 #pragma unroll
     for (int i = 0; i < TEAM_ROWS * EACH; ++i) {
       const int r = i / EACH, j = i % EACH, other = member + j * TEAM;
-      const RowStats& row = rows[BY_KEYS ? other : outer + r];
+      const int tile_row = BY_KEYS ? other : outer + r, tile_key = BY_KEYS ? outer + r : other;
+      const RowStats& row = rows[tile_row];
       const Index key = BY_KEYS ? block.first_outer + outer + r : first + other;
       probs[r][j] = block.masked(probs[r][j] * scale, key, row.visible, row.mask_row);
+      ds[r][j] = kept.apply(ds[r][j] * dropout.scale, tile_row, tile_key);
       block.softmax_backward(probs[r][j], ds[r][j], row);
+      probs[r][j] = kept.apply(probs[r][j], tile_row, tile_key);
       block.store_dmask(block.first_outer + outer + r, key, ds[r][j]);
     }
     accumulate(dqk_sums, ds, true);
@@ -88,7 +95,7 @@ KERNEL(THREADS) attention_backward(const Operands operands, const Gradients grad
       const Index column = first_column + c / 2 * PANEL + 2 * member + c % 2;
       const Index step = BY_KEYS ? g.dk.column : g.dq.column;
       if (column < p.qk_dim) dqk[column * step] = narrow<T>(dqk_sums[r][c / 2][c % 2] * scale);
-      if (BY_KEYS && column < p.v_dim) dv[column * g.dv.column] = narrow<T>(dv_sums[r][c / 2][c % 2]);
+      if (BY_KEYS && column < p.v_dim) dv[column * g.dv.column] = narrow<T>(dv_sums[r][c / 2][c % 2] * dropout.scale);
     }
   }
 }

@@ -4,6 +4,8 @@
 //
 //   dS = P * (dO V.T - delta)    dQ = scale dS K    dK = scale dS.T Q    dV = P.T dO
 //
+// Dropout's scaled mask multiplies dO V.T, and the P in dV. Delta stays as it is, since O has the mask in it.
+//
 // Unlike FlashAttention-2, dQ has a launch of its own, so that no sum needs atomics. The two launches mirror each
 // other. There are two sides, the rows and the keys, each with a `qk` operand (Q or K) and a `vo` one (dO or V).
 // A block owns a tile of one side, the outer, and loops over the other, the inner.
@@ -61,7 +63,7 @@ struct BackwardBlock : Matrix, Gradients {
   // The range of the inner loop: what the block's tile sees, or is seen by.
   INLINE Span inner() const {
     if (FOR_MASK) return {0, p.keys};
-    if (!BY_KEYS) return {visible_keys(first_outer).first, visible_keys(first_outer + COUNT - 1).end};
+    if (!BY_KEYS) return keys_of(first_outer, first_outer + COUNT - 1);
     if (first_outer >= length) return {0, 0};
     if (!p.causal) return {0, p.rows};
     const int64 query = int64(first_outer) - (p.bottom_right ? length - p.queries : 0);

@@ -5,6 +5,7 @@
 //
 // QK_DIM, V_DIM: the head sizes. INNER_TILE: the length of a buffer. COLUMN_SPLITS: how many blocks split the columns.
 #include "attention_backward.cuh"
+#include "attention_dropout.cuh"
 #include "attention_fragments.cuh"
 
 constexpr int OUTER_TILE = THREADS / 32 * 16;
@@ -67,10 +68,11 @@ INLINE void store_output(T* row, int first, const float (&sums)[N][4], int r, fl
 }
 
 KERNEL(THREADS) attention_backward_mma(const Operands operands, const Gradients gradients, const Params p,
-                                       const GradientStrides g, const float scale) {
+                                       const GradientStrides g, const float scale, const DropoutParams drop) {
   pdl_wait();
   Shared& shared = *static_cast<Shared*>(dynamic_shared());
   const BackwardBlock<OUTER_TILE> block(operands, gradients, p, g);
+  const Dropout dropout(block, drop);
   const Span inner = block.inner();
   const int lane = threadIdx.x % 32, split = COLUMN_SPLITS > 1 ? int(block.column_tile) : 0;
   const Index warp_first = block.first_outer + Index(threadIdx.x / 32 * 16), outer = warp_first + lane / 4;
@@ -112,6 +114,7 @@ KERNEL(THREADS) attention_backward_mma(const Operands operands, const Gradients 
     const Span top = block.visible_keys(rows.first), bottom = block.visible_keys(rows.end - 1);
     if (FOR_MASK || (keys.first < bottom.end && keys.end > top.first)) {
       const Tile<INNER_TILE>& tile = shared.inner[stage];
+      const FragmentMask<INNER_TILE, BY_KEYS> kept(dropout, rows.first, keys.first);
       float probs[INNER_TILE / 8][4] = {}, ds[INNER_TILE / 8][4] = {};
       compute_dots<QK_DIM>(probs, shared.outer.qk, tile.qk);
       compute_dots<V_DIM>(ds, shared.outer.vo, tile.vo);
@@ -132,13 +135,17 @@ KERNEL(THREADS) attention_backward_mma(const Operands operands, const Gradients 
           score = block.masked(score, key, row.visible, row.mask_row);
         });
       }
+      kept.apply(ds, dropout.scale);
       each([&](float& score, float& ds, const RowStats& row, Index index, Index key) {
         block.softmax_backward(score, ds, row);
         block.store_dmask(index, key, ds);
       });
 
       gemm_nn(dqk_sums, ds, tile.qk, split * QK_COLUMNS);
-      if constexpr (BY_KEYS) gemm_nn(dv_sums, probs, tile.vo, split * V_COLUMNS);
+      if constexpr (BY_KEYS) {
+        kept.apply(probs);
+        gemm_nn(dv_sums, probs, tile.vo, split * V_COLUMNS);
+      }
     }
     if (loads_stats) shared.rows[stage ^ 1][threadIdx.x] = next;
   }
@@ -147,6 +154,8 @@ KERNEL(THREADS) attention_backward_mma(const Operands operands, const Gradients 
   for (int r = 0; r < 2; ++r) {
     if (!block.has(outer + 8 * r)) break;
     store_output<QK_DIM>(block.dqk_row(outer + 8 * r), split * QK_COLUMNS, dqk_sums, r, scale);
-    if constexpr (BY_KEYS) store_output<V_DIM>(block.dv_row(outer + 8 * r), split * V_COLUMNS, dv_sums, r, 1);
+    if constexpr (BY_KEYS) {
+      store_output<V_DIM>(block.dv_row(outer + 8 * r), split * V_COLUMNS, dv_sums, r, dropout.scale);
+    }
   }
 }

@@ -6,6 +6,7 @@
 //
 // QK_DIM: the keys' head size. V_DIM: the block's columns of the values. WARP_KEYS: a warp's keys in a tile.
 #include "attention.cuh"
+#include "attention_dropout.cuh"
 #include "attention_fragments.cuh"
 
 constexpr int ROWS = THREADS / 32 / KEY_WARPS * 16, KEYS = KEY_WARPS * WARP_KEYS;
@@ -40,6 +41,7 @@ INLINE void load_tile_async(T (&tile)[KEYS][PITCH], const T* source, Index strid
 // A warp's 16 rows. A lane has two of them, 8 apart, and two neighbours of every 8 columns.
 struct Warp {
   const Block<ROWS, V_DIM, KEYS>& block;
+  const Dropout dropout;
   const int lane = threadIdx.x % 32, column = lane % 4 * 2;
   const int row = threadIdx.x / 32 / KEY_WARPS * 16 + lane / 4;
   unsigned queries[QK_STEPS][4];
@@ -48,7 +50,7 @@ struct Warp {
   SoftmaxState states[2];  // Until `finish`, a lane's row sums cover only its own columns.
   float sums[V_STEPS * 2][4] = {};
 
-  INLINE Warp(const Block<ROWS, V_DIM, KEYS>& block) : block(block) {
+  INLINE Warp(const Block<ROWS, V_DIM, KEYS>& block, const DropoutParams& drop) : block(block), dropout(block, drop) {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       const T* query = block.q + block.offset(row + 8 * r, block.p.q) + column;
@@ -78,6 +80,7 @@ struct Warp {
       });
     }
     online_softmax(scores);
+    FragmentMask<WARP_KEYS, false>(dropout, row - lane / 4, first).apply(scores);
     gemm_nn(sums, scores, tile.values + at);
   }
 
@@ -117,16 +120,16 @@ struct Warp {
       if (!block.is_live(row + 8 * r)) continue;
       Partial<V_DIM / 4> partial = {states[r]};
 #pragma unroll
-      for (int c = 0; c < V_DIM / 4; ++c) partial.sums[c] = sums[c / 2][2 * r + c % 2];
+      for (int c = 0; c < V_DIM / 4; ++c) partial.sums[c] = sums[c / 2][2 * r + c % 2] * dropout.scale;
       take(row + 8 * r, partial);
     }
   }
 };
 
-KERNEL(THREADS) attention_mma(const Operands operands, const Params p, const float scale) {
+KERNEL(THREADS) attention_mma(const Operands operands, const Params p, const float scale, const DropoutParams drop) {
   pdl_wait();
   const Block<ROWS, V_DIM, KEYS> block(operands, p);
-  Warp warp(block);
+  Warp warp(block, drop);
   const Span keys = block.keys();
   Tile* const buffers = static_cast<Tile*>(dynamic_shared());
 

@@ -143,6 +143,8 @@ def _transposed(spec: Spec) -> Spec:
 def _as_cudnn_reads_them(problem: Problem) -> list[Spec]:
     """The operands as (batch, heads, length, size), if cuDNN is sure to be right on them."""
     op = forward_of(problem.op)
+    if op.has_dropout:
+        raise Refused("its dropout would draw other random numbers")
     if op.has_mask or op.has_lengths:
         raise Refused("a mask or key lengths could leave a query with no key")
     if not 0 < op.scale < math.inf:

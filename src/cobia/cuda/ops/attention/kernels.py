@@ -52,7 +52,7 @@ def repacking_for_tensor_cores(task: Task, m: Matrices) -> Candidate | None:
     if not suits_tensor_cores(m):
         raise Refused(f"it needs keys, and head sizes that are multiples of 8 up to {LARGEST_HEAD}")
     problem, at = task.problem, m.op.arity
-    # The operands that tensor cores read or write: not the mask, the lengths or the statistics.
+    # The operands that tensor cores read or write: not the mask, lengths, random state or statistics.
     places = [0, 1, 2, at, *range(at + 2, at + 2 + min(len(m.gradients), 4))]
     unpacked = [place for place in places if not has_packed_rows(problem.operands[place])]
     count = len(problem.inputs)

@@ -51,6 +51,7 @@ class Matrices:
         statistics = others[0] if op.statistics else None
         # By the kernels' names. Those that the op lacks are None.
         self.operands = dict(zip(_OPERANDS, (*op.unpack(arranged), out, statistics), strict=True))
+        self.state = arranged[op.arity - 1] if op.has_dropout else None
         self.gradients = dict(zip(GRADIENTS, others[1:], strict=False))
         self.q, self.k, self.v, self.mask, self.lengths = op.unpack([view.spec for view in arranged])
         self.out, self.statistics = out.spec, statistics.spec if statistics else None
@@ -87,6 +88,7 @@ class Matrices:
             "Length": self.lengths.dtype if self.lengths else dtypes.int32,
             "MASKED": self.op.has_mask,
             "HAS_LENGTHS": self.op.has_lengths,
+            "DROPOUT": self.op.has_dropout,
             "STATISTICS": self.statistics.shape[-1] if self.statistics else 0,
             "RANK": len(self.batch),
         }
@@ -95,7 +97,7 @@ class Matrices:
         """What all the kernels take. `tiles` counts a matrix's blocks along its rows and its columns."""
         op, longest = self.op, max(self.queries, self.keys)
         return {
-            "operands": {**self.operands, "partials": temporary(partials)},
+            "operands": {**self.operands, "state": self.state, "partials": temporary(partials)},
             "p": {
                 "queries": self.queries,
                 "keys": self.keys,
@@ -113,6 +115,7 @@ class Matrices:
                 **self.stride_params(_OPERANDS),
             },
             "scale": op.scale,
+            "drop": {"scale": op.dropout_scale, "threshold": op.dropout_threshold},
         }
 
     @property
