@@ -30,12 +30,14 @@ def multi_head_attention(
     key_padding_mask: RawArray[Any] | None = None,
     is_causal: bool = False,
     batch_first: bool = False,
+    dropout_p: float = 0.0,
 ) -> T:
     """The output of a `torch.nn.MultiheadAttention` whose state dict is `weights`.
 
     attn_mask: `(L, S)` or `(N * num_heads, L, S)`. True hides a key, and a number is added to the score.
     key_padding_mask: `(N, S)`, likewise.
     is_causal: hide the later keys too. It needs no mask.
+    dropout_p: of the attention weights. It applies whenever it is not 0.
     """
     if not isinstance(weights, Mapping):
         raise ArgumentTypeError(f"weights must map names to arrays, got {type(weights).__name__}")
@@ -44,9 +46,9 @@ def multi_head_attention(
         inputs = marshaller.require_each({"query": query, "key": key, "value": value})
         parameters = marshaller.require_each(weights)
         given = marshaller.require_each({name: mask for name, mask in masks.items() if mask is not None})
-        is_self_attention = query is key is value
+        is_self = query is key is value
         return marshaller.unwrap(
-            _attend(inputs, parameters, given, num_heads, is_causal, batch_first, is_self_attention)
+            _attend(inputs, parameters, given, num_heads, is_causal, batch_first, dropout_p, is_self)
         )
 
 
@@ -57,6 +59,7 @@ def _attend(
     num_heads: int,
     is_causal: bool,
     batch_first: bool,
+    dropout_p: float,
     is_self_attention: bool,
 ) -> Tensor:
     dispatch.require_one_device([x.spec for group in (inputs, weights, masks) for x in group.values()])
@@ -72,7 +75,7 @@ def _attend(
     projected = _project(weights, q, k, v, is_self_attention=is_self_attention)
     split = [x.reshape(*x.shape[:-1], heads, size // heads).permute(order) for x in projected]
     mask = _merge_masks(masks, (*split[0].shape[:-1], split[1].shape[-2]), q.dtype)
-    mixed = scaled_dot_product_attention(split[0], split[1], split[2], mask, is_causal=is_causal)
+    mixed = scaled_dot_product_attention(split[0], split[1], split[2], mask, dropout_p, is_causal)
     merged = mixed.permute(inverse(order)).reshape(q.shape)
     return linear(merged, weights["out_proj.weight"], weights.get("out_proj.bias"))
 
