@@ -122,6 +122,8 @@ def _jobs_with_no_record() -> Iterator[Job]:
     yield job("randn", [], 7, 143, device="cuda", dtype=cb.bfloat16)
     yield job("multinomial", [x], x, 5, True)
     yield job("dropout", [x], x, 0.3, backward=True)
+    halves = [Operand(ramp(2, 70, 16).values.astype(np.float16), None, None) for _ in "qkv"]
+    yield job("scaled_dot_product_attention", halves, *halves, dropout_p=0.3, backward=True)
     for name, gates in (("lstm", 4), ("gru", 3), ("rnn", 1)):
         x, weights = ramp(5, 3, 6), {"weight_ih_l0": ramp(gates * 9, 6), "weight_hh_l0": ramp(gates * 9, 9)}
         yield job(name, [x, *weights.values()], x, weights, lengths=[2, 5, 1], backward=True)
