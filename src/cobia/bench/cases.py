@@ -208,6 +208,32 @@ def grid_sample(name: str, x: Input) -> Case:
     )
 
 
+def interpolate(mode: str, x: Input) -> list[Case]:
+    name = f"interpolate {mode} {'cl' if x.channels_last else 'nchw'}"
+    return with_backward(Case(name, lambda f, x: f.interpolate(x, scale_factor=2, mode=mode), [x], saved=0))
+
+
+def sort(name: str, x: Input, dtype: str) -> Case:
+    """The floor counts the indices that it writes."""
+    elements = math.prod(x.shape) * (2 + 8 // {"float32": 4, "bfloat16": 2}[dtype])
+    return Case(name, lambda f, x: f.sort(x, descending=True)[0], [x], dtype=dtype, elements=elements)
+
+
+def scatter_add(name: str, nodes: int, edges: int, width: int) -> Case:
+    """As a graph network sums the messages of its edges."""
+
+    def inputs(nodes: int, edges: int) -> list[Input]:
+        targets = Input(
+            (edges, 1), pattern=lambda shape, seed: np.random.default_rng(seed).integers(0, nodes, shape)
+        )
+        return [dense(nodes, width), targets, dense(edges, width)]
+
+    def function(f: Any, x: Any, targets: Any, messages: Any) -> Any:
+        return f.scatter_add(x, 0, targets.expand_as(messages), messages)
+
+    return Case(name, function, inputs(nodes, edges), dtype="float32", small=inputs(8, 32))
+
+
 def rope(name: str, x: Input) -> Case:
     def function(f: Any, x: Any, cos: Any, sin: Any) -> Any:
         half = x.shape[-1] // 2  # The tables are wider only in the small version.
@@ -316,7 +342,19 @@ _FAMILIES = {
         lstm("lstm float32 single", 256, 1, 256, "float32"),
         *ctc("ctc", 500, 32, 1024, 100),
     ],
-    "sampling": [grid_sample("grid sample", dense(32, 32, 128, 128))],
+    "sampling": [
+        grid_sample("grid sample", dense(32, 32, 128, 128)),
+        *interpolate("nearest", cl(16, 256, 64, 64)),
+        *interpolate("nearest", dense(16, 256, 64, 64)),
+        *interpolate("bilinear", cl(16, 256, 64, 64)),
+        *interpolate("bilinear", dense(16, 256, 64, 64)),
+    ],
+    "sort, scatter": [
+        sort("sort 1024", dense(16384, 1024), "float32"),
+        sort("sort 131072", dense(64, 131072), "bfloat16"),
+        sort("sort 16m", dense(1 << 24), "float32"),
+        scatter_add("scatter add", 100_000, 1_000_000, 128),
+    ],
     "models": [
         model("resnet-50 batch 1", RESNET, cl(1, 3, 224, 224)),
         model("resnet-50 batch 64", RESNET, cl(64, 3, 224, 224)),

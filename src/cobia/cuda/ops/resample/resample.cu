@@ -7,6 +7,7 @@
 #include "program.cuh"
 #include "resample.cuh"
 
+using Acc = Wide<T>;
 constexpr int WIDTH = RUN * VEC, LAST = RANK - 1;
 
 struct Params {
@@ -22,13 +23,13 @@ struct Gatherer {
   Index plane_offsets[PLANES];
   Window rows[RANK];
   Index offsets[RUN][TAPS];  // The present taps along the last dimension.
-  Acc weights[RUN][TAPS];
+  Weight weights[RUN][TAPS];
   bool exists[RUN][TAPS];
   CompensatedSum<Acc, LONG> sums[PLANES][WIDTH];
 
   // Adds the present taps of each row that the dimensions from D on lead to.
   template <int D = 0>
-  INLINE void add_rows(const T* source, Acc weight) {
+  INLINE void add_rows(const T* source, Weight weight) {
     if constexpr (D < LAST) {
       const Axis& axis = p.axes[D];
       constexpr int UNROLL = FIXED_TAPS ? FILTER : 2;
@@ -42,7 +43,7 @@ struct Gatherer {
     }
   }
 
-  INLINE void add_row(const T* row, Acc weight, int plane, int r) {
+  INLINE void add_row(const T* row, Weight weight, int plane, int r) {
 #pragma unroll
     for (int t = 0; t < TAPS; ++t) {
       const auto values = FIXED_TAPS || exists[r][t] ? fetch<VEC>(row + offsets[r][t]) : Vector<T, VEC>{};

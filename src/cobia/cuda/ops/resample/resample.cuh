@@ -5,15 +5,15 @@
 #pragma once
 #include "compensated.cuh"
 
-using Acc = Wide<T>;
+using Weight = decltype(Wide<T>() * 1.0f);
 constexpr int NEAREST = 1, LINEAR = 2, CUBIC = 4;
 constexpr bool FIXED_TAPS = !BACKWARD && !ANTIALIAS;
 
 // A triangle, or Keys' cubic.
-INLINE Acc filter(Acc distance) {
+INLINE Weight filter(Weight distance) {
   if constexpr (FILTER == CUBIC) {
-    constexpr Acc A = ANTIALIAS ? -0.5 : -0.75;
-    const Acc beyond = max(2 - distance, Acc(0));
+    constexpr Weight A = ANTIALIAS ? -0.5 : -0.75;
+    const Weight beyond = max(2 - distance, Weight(0));
     return distance < 1 ? ((A + 2) * distance - (A + 3)) * distance * distance + 1 : A * (distance - 1) * beyond * beyond;
   } else {
     return distance < 1 ? 1 - distance : 0;
@@ -23,9 +23,9 @@ INLINE Acc filter(Acc distance) {
 // Consecutive inputs or outputs. As an output's window, they may reach beyond the image.
 struct Window {
   Index first, count;
-  Acc start, step, norm;  // The first's distance from the output, and the factors of distances and of weights.
+  Weight start, step, norm;  // The first's distance from the output, and the factors of distances and of weights.
 
-  INLINE Acc weight(Index tap) const {
+  INLINE Weight weight(Index tap) const {
     if constexpr (FILTER == NEAREST) return 1;
     else if constexpr (ANTIALIAS) return filter(fabs(start + tap) * step) * norm;
     else return filter(fabs(start + tap));
@@ -48,11 +48,11 @@ struct Axis {
       return {nearest(output), 1};
     } else if constexpr (!ANTIALIAS) {
       const double below = floor(position);
-      return {Index(below) + (1 - FILTER / 2), FILTER, Acc(below - position) + (1 - FILTER / 2)};
+      return {Index(below) + (1 - FILTER / 2), FILTER, Weight(below - position) + (1 - FILTER / 2)};
     } else {
       const Index first = clamped(Index(floor(position + 1 - support))), last = clamped(Index(position + support));
-      Window found = {first, last - first + 1, Acc(first - position), Acc(FILTER / 2) / Acc(support), 1};
-      CompensatedSum<Acc> total = {};
+      Window found = {first, last - first + 1, Weight(first - position), Weight(FILTER / 2) / Weight(support), 1};
+      CompensatedSum<Weight> total = {};
       for (Index tap = 0; tap < found.count; ++tap) total += found.weight(tap), total.carry();
       found.norm = 1 / total.total();
       return found;
@@ -85,11 +85,11 @@ struct Axis {
     return FIXED_TAPS && FILTER != NEAREST ? clamped(taps.first + tap) : taps.first + tap;
   }
 
-  INLINE Acc weight(const Window& taps, Index tap, Index destination) const {
+  INLINE Weight weight(const Window& taps, Index tap, Index destination) const {
     if constexpr (!BACKWARD || FILTER == NEAREST) return taps.weight(tap);
     const Window reader = window(taps.first + tap);
     if constexpr (ANTIALIAS) return reader.weight(destination - reader.first);
-    Acc total = 0;  // At an edge, several taps read one input.
+    Weight total = 0;  // At an edge, several taps read one input.
 #pragma unroll
     for (int t = 0; t < FILTER; ++t) total += clamped(reader.first + t) == destination ? reader.weight(t) : 0;
     return total;
