@@ -36,6 +36,7 @@ class Context:
         self.name: str = check(driver.cuDeviceGetName(256, device)).partition(b"\0")[0].decode()
         self.arch = "sm_90a" if self.capability == (9, 0) else f"sm_{major}{minor}"
         self.sm_count = _attribute(device, "MULTIPROCESSOR_COUNT")
+        self.l2_bytes = _attribute(device, "L2_CACHE_SIZE")
         self.max_shared = _attribute(device, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
         self.total_memory: int = check(driver.cuDeviceTotalMem(device))
 

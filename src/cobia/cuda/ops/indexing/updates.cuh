@@ -21,7 +21,7 @@ struct Updates {
     const auto at = unravel(n, lookup.sizes);
     Pack<Index, INDICES> picked;
     const bool valid = lookup.check(lookup.read(arrays, at), picked.values);
-    if (!valid || (PADDED && picked[0] == padding)) return {0, NO_TARGET};
-    return {dot(at, source_strides), dot(at, target_strides) + dot(picked, index_strides)};
+    const bool skipped = !valid || (PADDED && picked[0] == padding);
+    return {dot(at, source_strides), skipped ? NO_TARGET : dot(at, target_strides) + dot(picked, index_strides)};
   }
 };

@@ -18,6 +18,7 @@ from cobia.cuda.plan.composite import composite
 from cobia.cuda.plan.kernel import THREADS, ceil_div, kernel_plan, run_length
 from cobia.cuda.plan.params import Params, View, temporary, views
 from cobia.cuda.tuning.candidates import COMPARISON_SECONDS, Candidate, Task
+from cobia.driver.context import Context
 from cobia.ops.conversion import Convert, Fill, convert
 from cobia.ops.indexed import REDUCTIONS, GatherBackward, ScatterReduce, Update
 
@@ -144,27 +145,56 @@ def _combine_updates(task: Task, method: str) -> Plan:
         8 if method != "atomic" else 4 if out.dtype is dtypes.float32 else 1,
     )
     runs = prod(widths) // vector
-    constants |= {"T": values.dtype, "Out": out.dtype, "COLUMN_RANK": len(widths), "VEC": vector}
+    constants |= {
+        "T": values.dtype,
+        "Out": out.dtype,
+        "COLUMN_RANK": len(widths),
+        "VEC": vector,
+        "REDUCTION": REDUCTIONS.index(_kind(op)),
+    }
     rows: Params = {
         "runs": runs,
         "sizes": widths,
         "source_strides": row_strides[0],
         "target_strides": row_strides[1],
     }
-    add = kernel_plan(
-        task.context,
-        "add_updates",
-        constants={
-            **constants,
-            "ATOMIC": method == "atomic",
-            "SORTED": method == "sorted",
-            "REDUCTION": REDUCTIONS.index(_kind(op)),
-        },
-        params={**common, "values": source, "sorted": latest, "out": target, "rows": rows},
-        grid=ceil_div(count * runs, THREADS),
-    )
+    common = {**common, "values": source, "out": target}
+    if method == "atomic":
+        slabs, items = (
+            _slabs(task.context, out, runs, vector),
+            4 if count * runs >= task.context.sm_count * 8192 else 1,
+        )
+        add = kernel_plan(
+            task.context,
+            "atomic_updates",
+            constants={**constants, "ITEMS": items},
+            params={**common, "rows": {**rows, "runs": runs // slabs}},
+            grid=(ceil_div(count * runs // slabs, THREADS * items), slabs),
+        )
+    else:
+        add = kernel_plan(
+            task.context,
+            "add_updates",
+            constants={**constants, "SORTED": method == "sorted"},
+            params={**common, "sorted": latest, "rows": rows},
+            grid=ceil_div(count * runs, THREADS),
+        )
     plan = concatenate(method, [*_initial(task), *passes, add], min(len(passes), 2) * half)
     return replace(plan, deterministic=method != "atomic" or not _rounds(op, out))
+
+
+def _slabs(context: Context, out: Spec, runs: int, vector: int) -> int:
+    """Into how many to cut the rows, so that one's part of the result fits L2 beside the values that pass by."""
+    import os
+
+    slabs, line = 1, int(os.environ.get("LINE", 128))
+    while (
+        out.nbytes // slabs > context.l2_bytes // int(os.environ.get("PART", 3))
+        and slabs < 1024
+        and runs * vector * out.dtype.itemsize % (2 * slabs * line) == 0
+    ):
+        slabs *= 2
+    return slabs
 
 
 def _split(problem: Problem) -> tuple[list[int], list[int]]:

@@ -14,7 +14,7 @@ from cobia.cuda.plan.kernel import THREADS, ceil_div, kernel_plan, power_of_two,
 from cobia.cuda.plan.params import Params, named
 from cobia.cuda.tuning.candidates import Candidate, Provider, Task, providers
 from cobia.ops import fused
-from cobia.ops.resample import Axis, Resample
+from cobia.ops.resample import NEAREST, Axis, Resample
 
 _MOST_TAPS = 4  # That a thread takes at a time along a row.
 _MOST_TERMS = 256  # Of a sum that is not compensated.
@@ -40,7 +40,7 @@ def resample(task: Task) -> Iterator[Candidate]:
         widest = (
             gcd(result.shape[-1], min(MAX_ALIGN // x.dtype.itemsize, 8)) if result.strides[-1] == 1 else 1
         )
-        tiles = [(min(width, widest), planes) for width, planes in _TILES]
+        tiles = [(min(width, widest), planes) for width, planes in _planar_tiles(op)]
     # Planes that share a thread must leave enough threads.
     spare = power_of_two(min(result.shape[1], out.numel // (task.context.sm_count * 4096)))
     for width, planes in dict.fromkeys((width, min(planes, spare)) for width, planes in tiles):
@@ -48,7 +48,11 @@ def resample(task: Task) -> Iterator[Candidate]:
         yield Candidate(name, partial(_plan, task, name, op, specs, width, planes))
 
 
-_TILES = [(2, 4), (1, 8), (4, 4), (8, 2)]
+def _planar_tiles(op: Resample) -> list[tuple[int, int]]:
+    """Widths, with planes. A wide run stores more at once, but spreads a warp's loads where sources are many."""
+    if not op.transposed and not op.antialias:
+        return [(4, 4), (2, 4), (8, 2), (1, 8)]
+    return [(2, 4), (1, 8)] if op.filter == NEAREST else [(1, 8), (1, 16), (2, 4)]
 
 
 def _by_coordinates(specs: Sequence[Spec], interleaved: bool) -> list[Spec]:

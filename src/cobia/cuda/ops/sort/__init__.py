@@ -16,7 +16,7 @@ from cobia.cuda.tuning.candidates import COMPARISON_SECONDS, Candidate, Provider
 from cobia.ops.conversion import Fill
 from cobia.ops.order import TopK
 
-_TINY_ROW = 32  # Up to here, comparing all pairs may beat sorting.
+_TINY_ROW = 16  # Up to here, comparing all pairs may beat sorting.
 _SHORT_ROW = 512  # Up to here, a row fits a warp's registers.
 _SMALL_K = THREADS // 2  # Up to here, a prefilter leaves little to sort.
 _BINS = 256  # As in radix.cuh.
@@ -32,12 +32,11 @@ def topk(task: Task) -> Iterator[Candidate]:
     length = sorter.length
     if length <= _SHORT_ROW:
         yield Candidate("bitonic sort", sorter.in_warps)
-    elif sorter.k <= _SMALL_K:
-        yield Candidate("topk by sorting", sorter.by_merging)
-    if length > _SHORT_ROW // 2:
-        yield Candidate("radix sort", sorter.in_blocks if length <= sorter.tile else sorter.onesweep)
-    if length > _SHORT_ROW and sorter.k > _SMALL_K:
-        yield Candidate("topk by sorting", sorter.by_merging)
+    else:
+        radix = Candidate("radix sort", sorter.in_blocks if length <= sorter.tile else sorter.onesweep)
+        # With a large k, merging is several times slower, but may need less workspace.
+        merging = Candidate("topk by sorting", sorter.by_merging, last_resort=sorter.k > _SMALL_K)
+        yield from (radix, merging) if merging.last_resort else (merging, radix)
     seconds = sorter.rows * length**2 * COMPARISON_SECONDS
     yield Candidate("topk by counting", sorter.by_counting, last_resort=length > _TINY_ROW, seconds=seconds)
 

@@ -10,13 +10,18 @@ constexpr Word OF_TILE = 1, UP_TO_TILE = 2;
 
 // How many entries of the earlier tiles have this thread's digit.
 INLINE Word look_back(const volatile Word* status, Index tile) {
-  Word before = 0;
-  for (Word seen = 0; tile-- && !(seen & UP_TO_TILE); before += seen >> 2) {
-    status -= BINS;
-    do seen = *status;
-    while (!seen);
+  constexpr int WINDOW = 4;  // Loads in flight.
+  for (Word before = 0;; tile -= WINDOW, status -= WINDOW * BINS) {
+    Word seen[WINDOW];
+#pragma unroll
+    for (int i = 0; i < WINDOW; ++i) seen[i] = i < tile ? status[-(i + 1) * BINS] : UP_TO_TILE;
+#pragma unroll
+    for (int i = 0; i < WINDOW; ++i) {
+      while (!seen[i]) seen[i] = status[-(i + 1) * BINS];
+      before += seen[i] >> 2;
+      if (seen[i] & UP_TO_TILE) return before;
+    }
   }
-  return before;
 }
 
 KERNEL(THREADS, 3)
