@@ -89,6 +89,11 @@ def use(x: Tensor, bias: Tensor | None, a: npt.NDArray[np.float32], handle: cudn
     assert_type(cb.streaming.Conv1d(a)(x), Tensor)
     assert_type(cudnn.softmax_forward(handle, x), Tensor)
     activation: Callable[[Tensor], Tensor] = cb.relu
+    assert_type(x.sum(1).softmax(-1).exp_().add(a, alpha=2).float().view(-1), Tensor)
+    assert_type(x.max(1).indices // x.sort().values.max(), Tensor)
+    assert_type(x.chunk(2), tuple[Tensor, ...])
+    assert_type((x.size(), x.size(0)), tuple[tuple[int, ...], int])
+    assert_type(cb.einsum("i,i", x, x), Tensor)
 
     assert_type(cb.relu(cb.relu(a)), Any)
     assert_type(cb.relu(OnGpu()), Any)
@@ -105,6 +110,9 @@ def use(x: Tensor, bias: Tensor | None, a: npt.NDArray[np.float32], handle: cudn
     cb.add(x, None)  # arg-type
     cb.cat(["text"])  # list-item
     cb.conv2d(x, x, strides=2)  # call-arg
+    x.sum(dims=1)  # call-arg
+    x.softmax("last")  # arg-type
+    x.exp(dim=1)  # call-arg
     cb.relu(x).no_such_method()  # attr-defined
 
 

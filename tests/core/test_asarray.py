@@ -65,7 +65,7 @@ def test_python_floats_reach_float64_unrounded():
         ([[1], [2, 3]], {}, ValueError, "cannot make an array of this list"),
         ([300], {"dtype": cb.uint8}, ValueError, "300"),
         ([1j], {"dtype": cb.float32}, TypeError, "complex numbers are not supported"),
-        (np.zeros(2, np.int16), {}, TypeError, "int16 is not supported; the dtypes are float16,"),
+        (np.zeros(2, np.complex64), {}, TypeError, "complex64 is not supported; the dtypes are float16,"),
         (np.array(["a"]), {}, TypeError, "is not supported"),
         (np.ma.masked_array([1.0], [True]), {}, TypeError, "masked arrays"),
         ([1], {"dtype": "half"}, TypeError, "half is not supported"),
@@ -114,3 +114,24 @@ def test_results_are_of_the_first_array_s_kind():
 def test_subclasses_of_numbers_are_numbers():
     level = enum.IntEnum("Level", {"HIGH": 3}).HIGH
     assert cb.add(np.ones(1, np.int32), level).tolist() == [4]
+
+
+@pytest.mark.parametrize("code", [*np.typecodes["AllInteger"], *np.typecodes["Float"], ">u2", ">i2"])
+def test_dtype_converts_from_any_of_numpys_integers_and_floats(code, device):
+    values = np.array([[0, 1, 100], [5, 6, 127]], code)[:, ::-1]
+    for dtype in (cb.float32, cb.bfloat16, cb.int16):
+        tensor = cb.asarray(values, dtype, device)
+        assert (tensor.dtype, tensor.device, tensor.tolist()) == (dtype, device, values.tolist())
+
+
+def test_a_dtype_that_numpy_must_convert():
+    scan = np.array([65535, 40000], np.uint16)
+    assert (
+        cb.asarray(scan, cb.float32).tolist() == cb.asarray(list(scan), cb.int32).tolist() == [65535, 40000]
+    )
+    with pytest.raises(TypeError, match="uint16 is not supported; convert it with dtype="):
+        cb.asarray(scan)
+    with pytest.raises(
+        RuntimeError, match="NumPy has to convert from uint16"
+    ):  # A replay would not see it change.
+        cb.compile(lambda x: x + cb.asarray(scan, cb.float32))(cb.ones(2))

@@ -206,7 +206,7 @@ def test_inference_mode(leaf):
 @pytest.mark.parametrize(
     ("make", "error", "words"),
     [
-        (lambda: torch.ones(2, dtype=torch.int8), TypeError, "int8 is not supported"),
+        (lambda: torch.ones(2, dtype=torch.uint16), TypeError, "uint16 is not supported"),
         (lambda: torch.ones(2, device="meta"), ValueError, "on meta"),
         (lambda: torch.ones(2).to_sparse(), TypeError, "no strided memory"),
         (lambda: torch.ones(2, dtype=torch.complex64).conj().imag, TypeError, "not in memory"),

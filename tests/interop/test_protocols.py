@@ -54,7 +54,7 @@ def test_the_deleter_runs_once_for_each_import(device):
     ("changes", "error", "words"),
     [
         ({"code": 5, "bits": 64}, TypeError, "dtype complex64 is not supported"),
-        ({"code": 0, "bits": 8}, TypeError, "dtype int8 is not supported"),
+        ({"code": 1, "bits": 16}, TypeError, "dtype uint16 is not supported"),
         ({"lanes": 4}, TypeError, "float32x4"),
         ({"device_type": 10}, ValueError, "DLPack type 10"),
         ({"major": 2}, ValueError, "version 2"),

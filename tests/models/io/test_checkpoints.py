@@ -171,8 +171,8 @@ def test_a_damaged_file_is_named(folder, name, damage, message):
 
 
 def test_a_dtype_that_cobia_lacks(tmp_path):
-    save_file({"codes": np.ones(2, np.int16)}, tmp_path / "model.safetensors")
-    with pytest.raises(cb.Error, match="codes is stored as I16"):
+    save_file({"codes": np.ones(2, np.uint16)}, tmp_path / "model.safetensors")
+    with pytest.raises(cb.Error, match="codes is stored as U16"):
         cb.models.load_weights(tmp_path, "cpu")
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from math import prod
+from math import gcd, prod
 
 from cobia.core import dispatch, dtypes
 from cobia.core.backend import Problem
@@ -24,6 +24,7 @@ from cobia.ops.indexed import REDUCTIONS, GatherBackward, ScatterReduce, Update
 
 _WAYS = 8  # Sorted runs that one pass merges.
 _UPDATE_BYTES = 16  # With 64-bit offsets.
+_LINE = 128  # Bytes. Slabs that are narrower than a cache line take longer than they save.
 _FEW_UPDATES = 64  # Searching among so few takes less time than a launch to sort them.
 
 
@@ -161,7 +162,7 @@ def _combine_updates(task: Task, method: str) -> Plan:
     common = {**common, "values": source, "out": target}
     if method == "atomic":
         slabs, items = (
-            _slabs(task.context, out, runs, vector),
+            _slabs(task.context, out, prod(widths)),
             4 if count * runs >= task.context.sm_count * 8192 else 1,
         )
         add = kernel_plan(
@@ -183,16 +184,10 @@ def _combine_updates(task: Task, method: str) -> Plan:
     return replace(plan, deterministic=method != "atomic" or not _rounds(op, out))
 
 
-def _slabs(context: Context, out: Spec, runs: int, vector: int) -> int:
-    """Into how many to cut the rows, so that one's part of the result fits L2 beside the values that pass by."""
-    import os
-
-    slabs, line = 1, int(os.environ.get("LINE", 128))
-    while (
-        out.nbytes // slabs > context.l2_bytes // int(os.environ.get("PART", 3))
-        and slabs < 1024
-        and runs * vector * out.dtype.itemsize % (2 * slabs * line) == 0
-    ):
+def _slabs(context: Context, out: Spec, width: int) -> int:
+    """How many the rows are cut into, so that one's part of the result fits L2 beside the values."""
+    slabs, lines = 1, gcd(width * out.dtype.itemsize, _LINE * 1024) // _LINE
+    while 3 * out.nbytes > context.l2_bytes * slabs and slabs < lines:
         slabs *= 2
     return slabs
 

@@ -49,7 +49,9 @@ def resample(task: Task) -> Iterator[Candidate]:
 
 
 def _planar_tiles(op: Resample) -> list[tuple[int, int]]:
-    """Widths, with planes. A wide run stores more at once, but spreads a warp's loads where sources are many."""
+    """Widths, with planes. A wide run stores more at once, but spreads out a warp's loads."""
+    if "TILES" in __import__("os").environ:
+        return eval(__import__("os").environ["TILES"])
     if not op.transposed and not op.antialias:
         return [(4, 4), (2, 4), (8, 2), (1, 8)]
     return [(2, 4), (1, 8)] if op.filter == NEAREST else [(1, 8), (1, 16), (2, 4)]
