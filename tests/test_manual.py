@@ -67,8 +67,8 @@ def tiny_models(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(("page", "code"), list(cases_for(cudnn=False)))
-def test_an_example(page, code, monkeypatch, tiny_models):
-    monkeypatch.chdir(ROOT)
+def test_an_example(page, code, monkeypatch, tiny_models, tmp_path):
+    monkeypatch.chdir(tmp_path if "save_weights" in code else ROOT)
     if not REAL_GPU:  # Those that can choose are too large for the emulator. Those that name "cuda" get it.
         monkeypatch.setattr(cb.cuda, "is_available", lambda: False)
     names = dict(vars(cases)) if page.stem == "performance" else {}  # It quotes a line of that module.
@@ -120,6 +120,7 @@ NOT_OPS = "asarray compile explain get_rng_state manual_seed options set_rng_sta
 DTYPES = {
     "floats": records.FLOATS,
     "integers": records.INTEGERS,
+    "indices": [cb.int32, cb.int64],
     "bool": [cb.bool],
     "all": records.EVERY_DTYPE,
 }

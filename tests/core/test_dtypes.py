@@ -1,4 +1,4 @@
-"""The traits of dtypes, against NumPy's and PyTorch's own, for ours and for those of the same widths."""
+"""The traits of dtypes, against NumPy's and PyTorch's own, for ours and for fp8."""
 
 import itertools
 
@@ -10,12 +10,10 @@ import torch
 from cobia.core import dtypes
 from cobia.core.dtypes import DType, Kind
 
-INT8 = DType("int8", Kind.INTEGER, 1, digits=7)
-INT16 = DType("int16", Kind.INTEGER, 2, digits=15)
 FP8 = DType("float8_e4m3fn", Kind.FLOAT, 1, digits=4, exponent=4)
 
 
-@pytest.mark.parametrize("dtype", [*dtypes.ALL, INT8, INT16, FP8], ids=str)
+@pytest.mark.parametrize("dtype", [*dtypes.ALL, FP8], ids=str)
 def test_the_table_agrees_with_numpy(dtype):
     assert dtype.itemsize == dtype.numpy.itemsize
     if dtype.is_floating_point:
@@ -27,14 +25,13 @@ def test_the_table_agrees_with_numpy(dtype):
 
 
 def test_a_width_is_not_taken_for_a_kind():
-    every = [*dtypes.ALL, INT8, INT16, FP8]
+    every = [*dtypes.ALL, FP8]
     assert [dtype for dtype in every if dtype.is_half] == [dtypes.float16, dtypes.bfloat16]
     widened = {dtype: dtype.accumulator for dtype in every if dtype.accumulator is not dtype}
     assert widened == dict.fromkeys([dtypes.float16, dtypes.bfloat16, FP8], dtypes.float32)
 
 
-def test_promotion_follows_from_the_traits(monkeypatch):
-    monkeypatch.setattr(dtypes, "ALL", (*dtypes.ALL, INT8, INT16))
+def test_promotion_follows_from_the_traits():
     for a, b in itertools.product(dtypes.ALL, repeat=2):
         expected = torch.promote_types(getattr(torch, a.name), getattr(torch, b.name))
         assert getattr(torch, dtypes.promote(a, b).name) == expected

@@ -81,8 +81,8 @@ def test_a_tensor_with_no_dimensions_indexes_without_being_read(device):
 @pytest.mark.parametrize(
     ("subscript", "error", "words"),
     [
-        (np.array([True, False]), TypeError, "where or masked_fill"),
-        (np.s_[:, [True, False, True]], TypeError, "where or masked_fill"),
+        (np.array([True, False, True]), IndexError, "does not match"),
+        (np.array([1, 0], np.uint8), TypeError, "int32 or int64, got uint8"),
         ([0.5], TypeError, "int32 or int64, got float32"),
         (np.s_[[0, 1], [0, 1, 2]], IndexError, "do not broadcast"),
         (np.s_[[0], [0], [0]], IndexError, "too many"),

@@ -133,7 +133,11 @@ RULES = {
         f"{adaptive}{kind}_pool{rank}d": like_images(1, rank)
         for adaptive, kind, rank in itertools.product(("", "adaptive_"), ("max", "avg"), (1, 2, 3))
     },
-    **{f"{stem}{rank}d": like_images(1, rank) for stem in ("lp_pool", "max_unpool") for rank in (1, 2, 3)},
+    **{f"max_unpool{rank}d": like_images(1, rank) for rank in (1, 2, 3)},
+    **{
+        f"lp_pool{rank}d": lambda shape, x, *_, rank=rank, **__: like_images(1, rank)(shape, x.pow(2))
+        for rank in (1, 2, 3)
+    },
     **dict.fromkeys(
         ("batch_norm", "group_norm", "instance_norm", "grid_sample", "interpolate"), like_images(1)
     ),

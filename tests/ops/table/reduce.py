@@ -56,6 +56,7 @@ def extreme_record(name):
         call(array(60, 4, fill=SPECIAL), 1).only_in(cb.float32),
         call(array(4, 8, fill=among(-(2**63))), 1).only_in(cb.int64),
         call(array(4, 8, fill=among(2**63 - 1)), 1).only_in(cb.int64),
+        *(call(array(4, 8, fill=among(end)), 1).only_in(cb.int8) for end in (-128, 127)),
         call(array(0, 3), 1),
         call(array()),
     ]

@@ -33,6 +33,8 @@ template <class T>
 constexpr bool is_16_bit = is_same<T, float16> || is_same<T, bfloat16>;
 template <class T>
 constexpr bool is_real = is_same<T, float> || is_same<T, double>;
+template <class T>
+constexpr bool is_unsigned = is_same<T, uint8> || is_same<T, bool>;
 
 INLINE float widen(float16 x) { return half_to_float(x.bits); }
 INLINE float widen(bfloat16 x) { return __uint_as_float(unsigned(x.bits) << 16); }

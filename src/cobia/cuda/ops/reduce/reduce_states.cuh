@@ -32,7 +32,7 @@ INLINE Acc sum_of(Pack<Acc, N> values, Term term) {
 template <class V, bool GREATEST>
 INLINE V worst() {
   if constexpr (is_real<V>) return GREATEST ? -infinity<V>() : infinity<V>();
-  else if constexpr (sizeof(V) == 1) return GREATEST ? V(0) : V(255);
+  else if constexpr (is_unsigned<V>) return GREATEST ? V(0) : V(255);
   else return V((1ull << (8 * sizeof(V) - 1)) - !GREATEST);
 }
 

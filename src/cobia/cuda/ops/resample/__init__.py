@@ -50,11 +50,9 @@ def resample(task: Task) -> Iterator[Candidate]:
 
 def _planar_tiles(op: Resample) -> list[tuple[int, int]]:
     """Widths, with planes. A wide run stores more at once, but spreads out a warp's loads."""
-    if "TILES" in __import__("os").environ:
-        return eval(__import__("os").environ["TILES"])
     if not op.transposed and not op.antialias:
-        return [(4, 4), (2, 4), (8, 2), (1, 8)]
-    return [(2, 4), (1, 8)] if op.filter == NEAREST else [(1, 8), (1, 16), (2, 4)]
+        return [(4, 4), (8, 4), (2, 8), (1, 16)]
+    return [(2, 4), (2, 16), (1, 16)] if op.filter == NEAREST else [(1, 8), (1, 16)]
 
 
 def _by_coordinates(specs: Sequence[Spec], interleaved: bool) -> list[Spec]:
@@ -95,6 +93,8 @@ def _plan(task: Task, name: str, op: Resample, specs: Sequence[Spec], width: int
     groups, count, *sizes = operands[-1].shape
     sizes = [groups, ceil_div(count, planes), *sizes[:-1], sizes[-1] // width]
     taps, interleaved = [_usual_taps(op, axis) for axis in op.axes], source.ndim > 2 + len(op.axes)
+    # Small blocks waste less at their ends, but a GPU starts only so many a microsecond.
+    threads = THREADS // 2 if width * planes >= 16 else THREADS
     epilogue = bind_epilogue(task.problem, operands, width)
     return kernel_plan(
         task.context,
@@ -123,7 +123,8 @@ def _plan(task: Task, name: str, op: Resample, specs: Sequence[Spec], width: int
                 "strides": source.strides,
             },
         },
-        grid=ceil_div(prod(sizes), THREADS),
+        grid=ceil_div(prod(sizes), threads),
+        threads=threads,
         code=epilogue.code,
         name=name,
     )

@@ -24,7 +24,7 @@ INLINE Entry sentinel() { return {~Word(0), ~Word(0)}; }
 using Bits = Unsigned<sizeof(T)>;
 constexpr bool FLOATING = is_real<Wide<T>>;
 constexpr Word TOP = Word(1) << (8 * sizeof(T) - 1), ALL = TOP | (TOP - 1);
-constexpr Word SIGN = is_same<T, uint8> || is_same<T, bool> ? 0 : TOP;
+constexpr Word SIGN = is_unsigned<T> ? 0 : TOP;
 
 INLINE Word key_of(T x) {
   const Word bits = bit_cast<Bits>(x);
