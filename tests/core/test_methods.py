@@ -57,6 +57,7 @@ CALLS = {
     "movedim": lambda x: x.movedim((0, -1), (1, 0)),
     "detach": lambda x: x[1].detach(),
     "repeat": lambda x: x.repeat(2, 1, 3, 1),
+    "split": lambda x: x.split(split_size=3, dim=-1)[1],
     "tile": lambda x: x.tile(2, 3),
     "flip": lambda x: x.flip(0, 2) + x.flip(dims=[1]) + x.flip([0]),
     "where": lambda x: x.where(x > 0, 2.0),
@@ -89,7 +90,7 @@ def test_sizes_and_devices(device):
     x = cb.asarray(VALUES, device=device)
     assert (x.size(), x.size(-1), x.dim()) == ((2, 3, 4), 4, 3)
     assert x.is_contiguous() and not x.mT.is_contiguous()
-    assert (x.cpu().device, x.cuda().device) == ("cpu", "cuda")
+    assert (x.cpu().device, x.cuda().device, x.cuda(0).device) == ("cpu", "cuda", "cuda")
     assert x.cuda().cpu().tolist() == VALUES.tolist()
 
 
@@ -155,6 +156,14 @@ def test_numpys_functions_take_a_tensor_for_an_array(name):
     got, wanted = function(cb.asarray(VALUES)), function(VALUES)
     assert type(got) is type(wanted)
     np.testing.assert_array_equal(got, wanted)
+    np.testing.assert_array_equal(function(a=cb.asarray(VALUES)), wanted)
+
+
+def test_numpys_other_functions():
+    x = cb.asarray(VALUES)
+    assert np.block([[x, x], [x, x]]).shape == (2, 6, 8)
+    with pytest.raises(TypeError, match="no implementation"):
+        np.ones(3, like=x)
     assert np.shape(cb.asarray(VALUES, device="cuda")) == VALUES.shape
 
 

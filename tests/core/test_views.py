@@ -78,7 +78,7 @@ def test_attributes(device):
         (lambda x: x[..., ...], IndexError, "only one ellipsis"),
         (lambda x: x[1.0], TypeError, "must be an integer"),
         (lambda x: x[True], TypeError, "must be an integer"),
-        (lambda x: x[x > 0], TypeError, "where or masked_fill"),
+        (lambda x: x[x.T > 0], IndexError, "does not match"),
         (lambda x: x[:1.5], TypeError, "a slice must be made of integers"),
         (lambda x: x[::0], ValueError, "step must not be zero"),
         (lambda x: x.reshape(4, -1), ValueError, "cannot turn shape"),

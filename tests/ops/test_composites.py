@@ -1,5 +1,7 @@
 """What the table's records cannot say of the ops that are made of others, and of integer division."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 import torch
@@ -128,6 +130,35 @@ def test_scatter_add_into_a_table_that_is_taken_in_slabs(dtype):
     )
     np.add.at(table, index, rows)
     assert cb.index_add(*operands).tolist() == table.tolist()
+
+
+@pytest.mark.parametrize("dtype", [cb.float32, cb.bfloat16, cb.int8], ids=str)
+def test_an_update_in_place_on_the_cpu_touches_only_what_it_names(dtype):
+    table, index = cb.zeros(20, 100_000, dtype=dtype).T[::-1], cb.asarray([7, 3, 7])
+    tracemalloc.start()
+    table.index_add_(0, index, cb.ones(3, 20, dtype=dtype))
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < table.numel() // 4
+    assert table[:8].tolist() == [[count] * 20 for count in np.bincount([7, 3, 7])]
+    assert table.float().sum().item() == 60
+
+
+def test_the_second_derivative_of_an_embedding_leaves_out_the_padding(device):
+    ids, weight = cb.asarray([0, 2, 2, 1], device=device), cb.ones(3, 1, device=device)
+
+    def slopes(scale):
+        return cb.value_and_grad(lambda w: (cb.embedding(ids, w, 1) * scale).sum())(weight)[1].square().sum()
+
+    assert cb.value_and_grad(slopes)(cb.ones(4, 1, device=device))[1].tolist() == [[2], [4], [4], [0]]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mode", ["nearest", "nearest-exact", "bilinear", "bicubic"])
+def test_awkward_scale_factors_place_pixels_as_pytorch_does_on_a_gpu(mode):
+    x = torch.randn(1, 2, 5, 16, dtype=torch.float64, device="cuda")
+    for scale in [(2.1, 1), (1.1, 2), 2.05, 1.01, (0.7, 82 / 16), 1 / 3]:
+        torch.testing.assert_close(*(f.interpolate(x, scale_factor=scale, mode=mode) for f in (cb, F)))
 
 
 def test_a_compiled_update_in_place_copies_no_table(device):

@@ -57,7 +57,7 @@ def test_one_kernel_reads_mixed_dtypes(first, second, device):
 
 @pytest.mark.parametrize("source", EVERY_DTYPE, ids=str)
 def test_casts(source, device):
-    values = [*SMALL, 0.5, 0.99, 2.5, 200.7, 255, 1 / 3, 1e-9, -0.0]
+    values = [*SMALL, 0.5, 0.99, 2.5, 200.7, 255, -3, 1 / 3, 1e-9, -0.0]
     ours, theirs = both(values, source, device)
     for target in EVERY_DTYPE:
         assert ours.to(target).dtype is target

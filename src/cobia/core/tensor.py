@@ -37,32 +37,11 @@ class _LazyModule:
 _ops, _exports = _LazyModule("cobia.ops"), _LazyModule("cobia.interop.exports")
 
 
-# NumPy's functions that would call the method of their name, with arguments that are not PyTorch's.
-_DEFERRING = frozenset(
-    [
-        "all",
-        "any",
-        "amax",
-        "amin",
-        "max",
-        "min",
-        "sum",
-        "prod",
-        "mean",
-        "std",
-        "var",
-        "size",
-        "nonzero",
-        "round",
-        "around",
-        "argmax",
-        "argmin",
-        "argsort",
-        "cumsum",
-        "cumprod",
-        "repeat",
-    ]
-)
+# NumPy's functions that would take one of PyTorch's methods for the array's method or attribute of that name.
+_DEFERRING = """
+    all amax amin any argmax argmin argsort around block cumprod cumsum max mean min nonzero prod repeat round
+    size std sum var
+""".split()  # noqa: SIM905
 
 Operator = Callable[["Tensor", Any], "Tensor"]
 
@@ -87,6 +66,12 @@ def _equality(name: str) -> Callable[[Tensor, Any], Any]:
         if isinstance(other, int | float) or hasattr(other, "dtype")
         else NotImplemented
     )
+
+
+def _as_numpy(value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(map(_as_numpy, value))
+    return np.asarray(value) if isinstance(value, Tensor) else value
 
 
 class Tensor(Methods):
@@ -325,8 +310,10 @@ class Tensor(Methods):
     def cpu(self) -> Tensor:
         return self.to(CPU)
 
-    def cuda(self) -> Tensor:
-        return self.to("cuda") if self.device is CPU else self
+    def cuda(self, device: int | str | None = None) -> Tensor:
+        if device is None:
+            return self.to("cuda") if self.device is CPU else self
+        return self.to(f"cuda:{device}" if isinstance(device, int) else device)
 
     # Reading
 
@@ -343,8 +330,10 @@ class Tensor(Methods):
     def __array_function__(
         self, function: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
+        if not hasattr(function, "__wrapped__"):  # As with `like=`.
+            return NotImplemented
         if function.__name__ in _DEFERRING:
-            args = tuple(np.asarray(arg) if arg is self else arg for arg in args)
+            args, kwargs = _as_numpy(args), {name: _as_numpy(value) for name, value in kwargs.items()}
         return function.__wrapped__(*args, **kwargs)
 
     def __dlpack__(

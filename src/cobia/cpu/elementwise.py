@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cobia.core.dtypes import as_dtype
+from cobia.core.dtypes import Kind, as_dtype
 from cobia.core.host import NDArray
-from cobia.cpu.registry import CACHED, Call, bind, blocks, in_sequence, store
+from cobia.cpu.registry import CACHED, Call, bind, blocks, in_sequence, store, widened
 from cobia.cpu.scalar import ACCEPTS_OUT, FUNCTIONS
 from cobia.ops.elementwise import Elementwise
 from cobia.ops.fused import Fused
@@ -58,6 +58,11 @@ def bind_program(
     return in_sequence(calls)
 
 
+def _to_integer(x: NDArray, dtype: np.dtype[Any]) -> NDArray:
+    """From bfloat16, `ml_dtypes` gives 0 where PyTorch wraps."""
+    return np.asarray(widened(np.asarray(x)), dtype)
+
+
 class _Step(NamedTuple):
     node: int
     function: Callable[..., NDArray]
@@ -89,7 +94,8 @@ class _Code(NamedTuple):
             elif not node.args:
                 constants[index] = np.array(parse(node.text), node.dtype.numpy)
             elif node.function == "cast":
-                steps.append(_Step(index, partial(np.asarray, dtype=node.dtype.numpy), node.args, None))
+                cast = _to_integer if node.dtype.kind is Kind.INTEGER else np.asarray
+                steps.append(_Step(index, partial(cast, dtype=node.dtype.numpy), node.args, None))
             else:
                 alike = (arg for arg in node.args if nodes[arg].dtype is node.dtype is node.dtype.accumulator)
                 free = (arg for arg in alike if arg in own and readers[arg] == 1)

@@ -16,7 +16,7 @@ from cobia.cpu.registry import run, store, unbroadcast
 from cobia.ops.indexed import Gather, GatherBackward, Lookup, Scatter, ScatterReduce
 
 _MOST_TERMS = 4096  # Of one sum in float32.
-_UFUNCS = {"sum": np.add, "prod": np.multiply, "amax": np.maximum, "amin": np.minimum}
+_UFUNCS: dict[str, Any] = {"sum": np.add, "prod": np.multiply, "amax": np.maximum, "amin": np.minimum}
 
 
 @run.register
@@ -41,12 +41,17 @@ def _gather_backward(op: GatherBackward, values: NDArray, *arrays: NDArray) -> N
 def _scatter_reduce(op: ScatterReduce, table: NDArray, *arrays: NDArray) -> None:
     *indices, values, out = arrays
     wide = _accumulator(out, indices)
-    direct = op.in_place and out.dtype == wide and out.flags.c_contiguous
-    totals = out if direct else table.astype(wide, order="C")
-    if values.size:
-        _combine(_UFUNCS[op.kind], op.lookup, totals, indices, values)
-    if not direct:
+    if not op.in_place or 8 * values.size >= out.size:
+        totals = table.astype(wide, order="C")
+        if values.size:
+            _combine(_UFUNCS[op.kind], op.lookup, totals, indices, values)
         store(out, totals)
+    elif values.size:  # Only the elements that are named are touched.
+        view, subscript = _locate(op.lookup, out, indices)
+        _, first, places = np.unique(_offsets(op.lookup, out, indices).ravel(), True, True)
+        totals = view[subscript].ravel()[first].astype(wide)
+        _UFUNCS[op.kind].at(totals, places, values.astype(wide).ravel())
+        view[subscript] = totals[places].reshape(values.shape).astype(out.dtype)
 
 
 def _accumulator(out: NDArray, indices: Sequence[NDArray]) -> np.dtype[Any]:
@@ -64,7 +69,7 @@ def _combine(
 
 
 def _offsets(lookup: Lookup, table: NDArray, indices: Sequence[NDArray]) -> NDArray:
-    """Of each position's element in the dense `table`. `np.add.at` crashes on over 32 dimensions."""
+    """Of each position's element in `table`. `np.add.at` crashes on over 32 dimensions."""
     _locate(lookup, table, indices)  # It checks them.
     others = lookup.other_dims(table.ndim)
     coordinates = np.indices(indices[0].shape, sparse=True)

@@ -2,38 +2,57 @@
 
 from __future__ import annotations
 
+from math import prod
+from typing import NamedTuple
+
 import numpy as np
 
 from cobia.core.host import NDArray
-from cobia.cpu.registry import run, store
+from cobia.cpu.registry import CACHED, blocks, run, store, widened
 from cobia.ops.resample import LINEAR, NEAREST, Axis, Resample
+
+_MOST_TERMS = 16  # Of one sum in float32.
 
 
 @run.register
 def _resample(op: Resample, x: NDArray, out: NDArray) -> None:
     # Those that shrink the array go first.
-    growth = [out.shape[dim] / x.shape[dim] for dim in range(2, x.ndim)]
-    for dim in np.argsort(growth) + 2:
-        outputs, inputs, weights = _taps(op, op.axes[dim - 2])
+    dims = sorted(range(2, x.ndim), key=lambda dim: out.shape[dim] / x.shape[dim])
+    tables = [_Table.of(op, op.axes[dim - 2]) for dim in dims]
+    plane = max(prod(x.shape[2:]), prod(out.shape[2:]))
+    for block in blocks(x.shape[:2], CACHED // plane):
+        planes = x[block]
+        for dim, table in zip(dims, tables, strict=True):
+            copies = op.filter == NEAREST and not op.transposed
+            planes = planes.take(table.sources[0], dim) if copies else table.apply(widened(planes), dim)
+        store(out[block], planes)
+
+
+class _Table(NamedTuple):
+    """Each array has a row for each tap, and a column for each destination."""
+
+    sources: NDArray
+    weights: NDArray
+    exists: NDArray
+
+    @staticmethod
+    def of(op: Resample, axis: Axis) -> _Table:
+        destinations, sources, weights = _taps(op, axis)
         if op.transposed:
-            order = np.argsort(inputs, kind="stable")
-            x = _weighted_sums(x, dim, out.shape[dim], inputs[order], outputs[order], weights[order])
-        elif op.filter == NEAREST:
-            x = x.take(inputs, dim)
-        else:
-            x = _weighted_sums(x, dim, out.shape[dim], outputs, inputs, weights)
-    store(out, x)
+            order = np.argsort(sources, kind="stable")
+            destinations, sources, weights = sources[order], destinations[order], weights[order]
+        counts = np.bincount(destinations, minlength=axis.inputs if op.transposed else axis.outputs)
+        taps = np.arange(counts.max())[:, None]
+        places = np.minimum(counts.cumsum() - counts + taps, len(sources) - 1)
+        return _Table(sources[places], weights[places], taps < counts)
 
-
-def _weighted_sums(
-    x: NDArray, dim: int, size: int, targets: NDArray, sources: NDArray, weights: NDArray
-) -> NDArray:
-    """`targets` are in order. The sums are in float64, since one may have any number of terms."""
-    x = np.ascontiguousarray(np.moveaxis(x, dim, 0), np.float64)  # Then NumPy moves whole planes at a time.
-    reached, starts = np.unique(targets, return_index=True)
-    sums = np.zeros((size, *x.shape[1:]))
-    sums[reached] = np.add.reduceat(x[sources] * weights.reshape(-1, *[1] * (x.ndim - 1)), starts)
-    return np.moveaxis(sums, 0, dim)
+    def apply(self, x: NDArray, dim: int) -> NDArray:
+        dtype, trailing = (
+            np.float64 if len(self.sources) > _MOST_TERMS else x.dtype,
+            (..., *[None] * (x.ndim - dim - 1)),
+        )
+        terms = x.take(self.sources, dim) * self.weights.astype(dtype)[trailing]
+        return np.asarray(terms.sum(dim, where=bool(self.exists.all()) or self.exists[trailing]))
 
 
 def _taps(op: Resample, axis: Axis) -> tuple[NDArray, NDArray, NDArray]:

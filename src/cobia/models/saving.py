@@ -43,7 +43,7 @@ def save_weights(weights: Mapping[str, Any], path: str | os.PathLike[str]) -> No
             temporary.replace(target)
         finally:
             temporary.unlink(missing_ok=True)
-    except (OSError, safetensors.SafetensorError) as error:
+    except (OSError, ValueError, safetensors.SafetensorError) as error:
         raise FileWriteError(f"cannot write {target}: {getattr(error, 'strerror', error)}") from error
 
 

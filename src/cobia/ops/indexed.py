@@ -88,6 +88,19 @@ class GatherBackward(Op):
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
         return (self.like,)
 
+    def saves(self, wanted: Sequence[bool]) -> Iterable[int]:
+        return range(1, len(wanted))
+
+    def gradient(
+        self, operands: Sequence[Tensor], cotangents: Gradients, wanted: Sequence[bool]
+    ) -> Gradients:
+        (_, *indices, _), (cotangent,) = operands, cotangents
+        assert cotangent is not None
+        if self.padding is not None:
+            cotangent = cotangent.clone()
+            cotangent[self.padding] = 0
+        return [dispatch.apply(Gather(self.lookup), cotangent, *indices), *[None] * len(indices)]
+
 
 @dataclass(frozen=True)
 class Update(Op):

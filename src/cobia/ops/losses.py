@@ -206,7 +206,8 @@ def l1_loss(
 def _error(
     formula: Formula, input: Tensor, target: Tensor, weight: Tensor | None, reduction: str, out: Tensor | None
 ) -> Tensor:
-    require_floating(input=input.spec)
+    if not target.dtype.is_floating_point:
+        require_floating(input=input.spec)
     if weight is not None and weight.shape != input.shape:
         raise ArgumentError(f"weight must have the shape of input, {input.shape}, got {weight.shape}")
     operands = input, target, 1 if weight is None else weight

@@ -7,7 +7,7 @@ At run time, `install` hands them over.
 from __future__ import annotations
 
 import builtins
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Concatenate, ParamSpec, TypeAlias, cast
 
 from cobia.core import dtypes
@@ -67,6 +67,12 @@ class Methods:
     def tile(self: Any, *each: Any, dims: Any = None) -> Tensor:
         """So many copies side by side along each of the last dimensions."""
         return cast(Tensor, movement.tile(self, varargs(each, "dims") if dims is None else dims))
+
+    def split(
+        self: Any, split_size: builtins.int | Sequence[builtins.int], dim: builtins.int = 0
+    ) -> tuple[Tensor, ...]:
+        """Views along `dim`: of the given sizes, or all of one size but for a shorter last one."""
+        return movement.split(self, split_size, dim)
 
     def repeat(self: Any, *repeats: Any) -> Tensor:
         """`tile`, with a number for every dimension."""
@@ -168,7 +174,6 @@ class Methods:
     triu, triu_ = _with_in_place(masks.triu)
     chunk = movement.chunk
     roll = _method(movement.roll)
-    split = movement.split
     argsort = _method(order.argsort)
     max = order.max
     min = order.min
