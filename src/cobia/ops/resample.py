@@ -108,6 +108,8 @@ def interpolate(
         scales = [1 / factor for factor in factors] or [
             old / new for old, new in zip(image, sizes, strict=True)
         ]
+    if _FILTERS[mode] == NEAREST:  # As in PyTorch, a factor that changes no size moves no pixel.
+        scales = [1 if old == new else scale for old, new, scale in zip(image, sizes, scales, strict=True)]
     centre = 0 if mode == "nearest" or (align_corners and not antialias) else 0.5
     op = Resample(tuple(map(Axis, image, sizes, scales)), _FILTERS[mode], centre, bool(antialias))
     return dispatch.apply(op, input, out=out)

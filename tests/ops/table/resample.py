@@ -41,6 +41,7 @@ RECORDS = [
             *modes(nhwc(2, 8, 2, 3, 4), "nearest", "trilinear", scale_factor=(2, 1.5, 3)),
             call(array(2, 2, 5, 4, 3), (2, 4, 7), mode="trilinear", align_corners=True),
             call(nhwc(2, 8, 6, 6), 4, mode="area"),
+            call(X, scale_factor=(1.1, 2)),
             call(X, (5, 6), mode="bicubic"),
             call(array(0, 3, 5, 6), 4, mode="bilinear"),
         ],

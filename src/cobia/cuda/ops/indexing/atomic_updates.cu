@@ -32,7 +32,8 @@ INLINE void combine_run(V* target, const Vector<T, N>& run) {
 }
 
 KERNEL(THREADS)
-atomic_updates(const IndexArrays arrays, const T* __restrict__ values, Out* out, const Updates updates, const Rows rows) {
+atomic_updates(const IndexArrays arrays, const T* __restrict__ values, Out* out, const Updates updates,
+               const Rows rows) {
   pdl_wait();
   Index targets[ITEMS];
   Vector<T, VEC> runs[ITEMS];

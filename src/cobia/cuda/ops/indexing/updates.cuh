@@ -1,4 +1,5 @@
-// A scatter-add, such as a gather's gradient, is made of updates: one for each choice of indices, each a row with one target.
+// A scatter-add, such as a gather's gradient, is made of updates: one for each choice of indices, each a row with one
+// target.
 //
 // The lookup's box is that of the updates, without the rows.
 // PADDED: the index `padding` has no update.

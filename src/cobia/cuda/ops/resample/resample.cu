@@ -35,7 +35,8 @@ struct Gatherer {
       constexpr int UNROLL = FIXED_TAPS ? FILTER : 2;
 #pragma unroll UNROLL
       for (Index tap = 0; tap < (FIXED_TAPS ? FILTER : rows[D].count); ++tap) {
-        add_rows<D + 1>(source + axis.source(rows[D], tap) * p.strides[2 + D], weight * axis.weight(rows[D], tap, at[2 + D]));
+        const T* row = source + axis.source(rows[D], tap) * p.strides[2 + D];
+        add_rows<D + 1>(row, weight * axis.weight(rows[D], tap, at[2 + D]));
       }
     } else {
 #pragma unroll
@@ -66,7 +67,7 @@ KERNEL(THREADS) resample(const T* __restrict__ x, const Operands epilogue, const
   at[1] *= PLANES, at[COORD_RANK - 1] *= WIDTH;
   x += at[0] * p.strides[0] + (COORD_RANK > 2 + RANK ? at[COORD_RANK - 1] * p.strides[COORD_RANK - 1] : 0);
 #pragma unroll
-  for (int plane = 0; plane < PLANES; ++plane) own.plane_offsets[plane] = min(at[1] + plane, p.planes - 1) * p.strides[1];
+  for (int n = 0; n < PLANES; ++n) own.plane_offsets[n] = min(at[1] + n, p.planes - 1) * p.strides[1];
 #pragma unroll
   for (int d = 0; d < LAST; ++d) own.rows[d] = p.axes[d].taps(at[2 + d]);
 

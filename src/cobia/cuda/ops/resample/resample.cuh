@@ -14,7 +14,8 @@ INLINE Weight filter(Weight distance) {
   if constexpr (FILTER == CUBIC) {
     constexpr Weight A = ANTIALIAS ? -0.5 : -0.75;
     const Weight beyond = max(2 - distance, Weight(0));
-    return distance < 1 ? ((A + 2) * distance - (A + 3)) * distance * distance + 1 : A * (distance - 1) * beyond * beyond;
+    const Weight near = ((A + 2) * distance - (A + 3)) * distance * distance + 1;
+    return distance < 1 ? near : A * (distance - 1) * beyond * beyond;
   } else {
     return distance < 1 ? 1 - distance : 0;
   }

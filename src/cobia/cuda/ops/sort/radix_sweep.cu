@@ -1,5 +1,5 @@
 // One pass of Onesweep (Adinets and Merrill, 2022), a radix sort that reads and writes each entry once a pass. A block
-// sorts a tile by one digit, and learns where each digit's entries go by decoupled look-back over the row's earlier tiles.
+// sorts a tile by one digit, and learns where each digit's entries go by decoupled look-back over earlier tiles.
 //
 // The first pass reads the input in place of `in`, and the last writes the results in place of `out`.
 // `ticket` and `statuses`, which is (rows, tiles, BINS), start as zeros.
