@@ -2,6 +2,7 @@
 // A thread has one run of one update's row.
 //
 // SORTED: those updates are neighbours in `sorted`. Otherwise they must be searched for.
+// ONTO_ZEROS: the result holds zeros, and so need not be read.
 #include "combine.cuh"
 #include "compensated.cuh"
 
@@ -25,7 +26,7 @@ add_updates(const IndexArrays arrays, const T* values, const Update* sorted, Out
     if (update(i).target == own.target) return;
   }
 
-  auto result = load<VEC>(out + own.target);
+  auto result = ONTO_ZEROS ? splat<VEC>(Acc(0)) : load<VEC>(out + own.target);
   const auto first = load<VEC>(values + own.source);
   CompensatedSum<Acc, REDUCTION == SUM> totals[VEC] = {};
 #pragma unroll

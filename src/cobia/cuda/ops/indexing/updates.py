@@ -176,7 +176,11 @@ def _combine_updates(task: Task, method: str) -> Plan:
         add = kernel_plan(
             task.context,
             "add_updates",
-            constants={**constants, "SORTED": method == "sorted"},
+            constants={
+                **constants,
+                "SORTED": method == "sorted",
+                "ONTO_ZEROS": isinstance(op, GatherBackward),
+            },
             params={**common, "sorted": latest, "rows": rows},
             grid=ceil_div(count * runs, THREADS),
         )
