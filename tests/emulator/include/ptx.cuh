@@ -29,6 +29,8 @@ inline void* dynamic_shared() { return emulator::dynamic_shared(); }
 
 inline float exp2_approx(float x) { return x < -126 ? 0 : exp2f(x); }
 
+inline void prefetch_l2(const void*) {}
+
 inline void red_add_v4(float* target, const float* values) {
   float4& sums = *reinterpret_cast<float4*>(target);
   sums = {sums.x + values[0], sums.y + values[1], sums.z + values[2], sums.w + values[3]};

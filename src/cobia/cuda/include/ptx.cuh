@@ -79,6 +79,9 @@ __device__ inline float exp2_approx(float x) {
   return result;
 }
 
+// Asks L2 for the 64 bytes round an address, and does not wait for them.
+__device__ inline void prefetch_l2(const void* global) { asm volatile("prefetch.global.L2 [%0];" : : "l"(global)); }
+
 // Adds four floats to 16 aligned bytes of global memory, each atomically. From Hopper on it is one instruction.
 __device__ inline void red_add_v4(float* target, const float* values) {
 #if __CUDA_ARCH__ >= 900

@@ -18,6 +18,7 @@ from cobia.ops.resample import NEAREST, Axis, Resample
 
 _MOST_TAPS = 4  # That a thread takes at a time along a row.
 _MOST_TERMS = 256  # Of a sum that is not compensated.
+_BURST_BYTES = 512 << 10
 _FEW_CHANNELS = 8  # With fewer, a thread takes a pixel's one by one, as if they were planes.
 
 
@@ -93,8 +94,10 @@ def _plan(task: Task, name: str, op: Resample, specs: Sequence[Spec], width: int
     groups, count, *sizes = operands[-1].shape
     sizes = [groups, ceil_div(count, planes), *sizes[:-1], sizes[-1] // width]
     taps, interleaved = [_usual_taps(op, axis) for axis in op.axes], source.ndim > 2 + len(op.axes)
-    # Small blocks waste less at their ends, but a GPU starts only so many a microsecond.
-    threads = THREADS // 2 if width * planes >= 16 else THREADS
+    grid, burst = ceil_div(prod(sizes), THREADS), _BURST_BYTES // source.dtype.itemsize
+    # A thread's planes are read side by side, so they must lie within one burst.
+    in_order = source.is_contiguous and planes * source.strides[1] <= burst
+    prefetched = source.numel if in_order and source.numel < operands[-1].numel else 0
     epilogue = bind_epilogue(task.problem, operands, width)
     return kernel_plan(
         task.context,
@@ -110,6 +113,7 @@ def _plan(task: Task, name: str, op: Resample, specs: Sequence[Spec], width: int
             "VEC": width if interleaved else 1,
             "PLANES": planes,
             "TAPS": min(taps[-1], _MOST_TAPS),
+            "BURST": burst,
             "LONG": prod(taps) > _MOST_TERMS,
         },
         params={
@@ -121,10 +125,11 @@ def _plan(task: Task, name: str, op: Resample, specs: Sequence[Spec], width: int
                 "planes": count,
                 "sizes": sizes,
                 "strides": source.strides,
+                "prefetched": prefetched,
+                "blocks_per_burst": ceil_div(grid * burst, max(prefetched, burst)),
             },
         },
-        grid=ceil_div(prod(sizes), threads),
-        threads=threads,
+        grid=grid,
         code=epilogue.code,
         name=name,
     )

@@ -3,7 +3,7 @@
 // A result's coordinates are (group, plane, spatial...), and then the channel if channels are innermost. A thread has
 // RUN neighbours along the last spatial dimension or VEC channels, in PLANES planes, which share its weights.
 // RANK: the spatial dimensions. TAPS: along the last of them, how many it takes at a time.
-// LONG: a result may have so many terms that their sum must be compensated.
+// LONG: a result may have so many terms that their sum must be compensated. BURST: see `prefetch`.
 #include "program.cuh"
 #include "resample.cuh"
 
@@ -15,7 +15,19 @@ struct Params {
   Index threads, planes;
   Divisor sizes[COORD_RANK];
   Index strides[COORD_RANK];  // The source's.
+  Index prefetched;           // Its elements, if the blocks go through them in order. Else 0.
+  Divisor blocks_per_burst;
 };
+
+// Where writes outweigh reads, each stray read costs DRAM two bus turnarounds. So now and then a block has L2 fetch
+// BURST elements at once, some way ahead of the blocks that need them.
+INLINE void prefetch(const T* x, const Params& p) {
+  constexpr int AHEAD = 4, STEP = 64 / sizeof(T);
+  Index burst = blockIdx.x;
+  if (p.blocks_per_burst.divmod(burst)) return;
+  const Index start = (burst + AHEAD) * BURST, end = min(start + BURST, p.prefetched);
+  for (Index i = start + Index(threadIdx.x) * STEP; i < end; i += THREADS * STEP) prefetch_l2(x + i);
+}
 
 struct Gatherer {
   const Params& p;
@@ -61,6 +73,7 @@ struct Gatherer {
 
 KERNEL(THREADS) resample(const T* __restrict__ x, const Operands epilogue, const Params p) {
   pdl_wait();
+  prefetch(x, p);
   if (thread_index() >= p.threads) return;
   Gatherer own = {p, unravel(thread_index(), p.sizes)};
   auto& at = own.at;
