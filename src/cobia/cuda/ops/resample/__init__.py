@@ -97,7 +97,6 @@ def _plan(task: Task, name: str, op: Resample, specs: Sequence[Spec], width: int
     grid, burst = ceil_div(prod(sizes), THREADS), _BURST_BYTES // source.dtype.itemsize
     # A thread's planes are read side by side, so they must lie within one burst.
     in_order = source.is_contiguous and planes * source.strides[1] <= burst
-    prefetched = source.numel if in_order and source.numel < operands[-1].numel else 0
     epilogue = bind_epilogue(task.problem, operands, width)
     return kernel_plan(
         task.context,
@@ -113,7 +112,7 @@ def _plan(task: Task, name: str, op: Resample, specs: Sequence[Spec], width: int
             "VEC": width if interleaved else 1,
             "PLANES": planes,
             "TAPS": min(taps[-1], _MOST_TAPS),
-            "BURST": burst,
+            "BURST": burst if in_order and source.numel < operands[-1].numel else 0,
             "LONG": prod(taps) > _MOST_TERMS,
         },
         params={
@@ -125,8 +124,8 @@ def _plan(task: Task, name: str, op: Resample, specs: Sequence[Spec], width: int
                 "planes": count,
                 "sizes": sizes,
                 "strides": source.strides,
-                "prefetched": prefetched,
-                "blocks_per_burst": ceil_div(grid * burst, max(prefetched, burst)),
+                "elements": source.numel,
+                "blocks_per_burst": ceil_div(grid * burst, max(source.numel, burst)),
             },
         },
         grid=grid,

@@ -3,7 +3,8 @@
 // A result's coordinates are (group, plane, spatial...), and then the channel if channels are innermost. A thread has
 // RUN neighbours along the last spatial dimension or VEC channels, in PLANES planes, which share its weights.
 // RANK: the spatial dimensions. TAPS: along the last of them, how many it takes at a time.
-// LONG: a result may have so many terms that their sum must be compensated. BURST: see `prefetch`.
+// LONG: a result may have so many terms that their sum must be compensated. BURST: 0, unless the blocks go through a
+// contiguous source in order.
 #include "program.cuh"
 #include "resample.cuh"
 
@@ -15,7 +16,7 @@ struct Params {
   Index threads, planes;
   Divisor sizes[COORD_RANK];
   Index strides[COORD_RANK];  // The source's.
-  Index prefetched;           // Its elements, if the blocks go through them in order. Else 0.
+  Index elements;             // The source's.
   Divisor blocks_per_burst;
 };
 
@@ -25,7 +26,7 @@ INLINE void prefetch(const T* x, const Params& p) {
   constexpr int AHEAD = 4, STEP = 64 / sizeof(T);
   Index burst = blockIdx.x;
   if (p.blocks_per_burst.divmod(burst)) return;
-  const Index start = (burst + AHEAD) * BURST, end = min(start + BURST, p.prefetched);
+  const Index start = (burst + AHEAD) * BURST, end = min(start + BURST, p.elements);
   for (Index i = start + Index(threadIdx.x) * STEP; i < end; i += THREADS * STEP) prefetch_l2(x + i);
 }
 
@@ -73,7 +74,7 @@ struct Gatherer {
 
 KERNEL(THREADS) resample(const T* __restrict__ x, const Operands epilogue, const Params p) {
   pdl_wait();
-  prefetch(x, p);
+  if constexpr (BURST > 0) prefetch(x, p);
   if (thread_index() >= p.threads) return;
   Gatherer own = {p, unravel(thread_index(), p.sizes)};
   auto& at = own.at;
