@@ -20,7 +20,7 @@ struct Params {
   Divisor blocks_per_burst;
 };
 
-// Where writes outweigh reads, each stray read costs DRAM two bus turnarounds. So now and then a block has L2 fetch
+// Reads that are strewn among more writes cost DRAM some of its bandwidth. So now and then a block has L2 fetch
 // BURST elements at once, some way ahead of the blocks that need them.
 INLINE void prefetch(const T* x, const Params& p) {
   constexpr int AHEAD = 4, STEP = 64 / sizeof(T);
