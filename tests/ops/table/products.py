@@ -14,7 +14,7 @@ def with_addend(name, *batch):
         call(bias(*batch, 8, 16), a, transposed(*batch, 24, 16), beta=2, alpha=3).also_in(
             cb.bfloat16, cb.int32
         ),
-        call(array(8, 1, fill=among(np.nan)), a, b, beta=0),
+        call(array(8, 1, fill=among(np.nan)), a, b, beta=0).only_in(*FLOATS),
         call(array(), *large, beta=0, alpha=2**-10).only_in(cb.float16),  # The product alone would overflow.
         call(bias(16), array(*batch, 8, 0), array(*batch, 0, 16)),
     ]
