@@ -229,3 +229,9 @@ def collapse(shape: Sequence[int], strides: Sequence[Sequence[int]]) -> tuple[li
         for out, each in zip(merged, strides, strict=True):
             out.append(each[dim])
     return (sizes, merged) if sizes else ([1], [[1] for _ in strides])
+
+
+def collapse_dims(specs: Sequence[Spec], dims: Sequence[int]) -> tuple[list[int], list[list[int]]]:
+    """`collapse` of only these dimensions, in this order."""
+    permuted = [spec.permute(dims) for spec in specs]
+    return collapse(permuted[0].shape, [spec.strides for spec in permuted])

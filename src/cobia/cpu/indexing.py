@@ -64,13 +64,13 @@ def _accumulator(out: NDArray, indices: Sequence[NDArray]) -> np.dtype[Any]:
 def _combine(
     ufunc: Any, lookup: Lookup, totals: NDArray, indices: Sequence[NDArray], values: NDArray
 ) -> None:
+    _locate(lookup, totals, indices)  # It checks the indices.
     offsets = _offsets(lookup, totals, indices)
     ufunc.at(totals.ravel("K"), offsets.ravel(), values.astype(totals.dtype, copy=False).ravel())
 
 
 def _offsets(lookup: Lookup, table: NDArray, indices: Sequence[NDArray]) -> NDArray:
     """Of each position's element in `table`. `np.add.at` crashes on over 32 dimensions."""
-    _locate(lookup, table, indices)  # It checks them.
     others = lookup.other_dims(table.ndim)
     coordinates = np.indices(indices[0].shape, sparse=True)
     offsets = np.zeros(indices[0].shape, np.intp)

@@ -15,7 +15,7 @@ from cobia.core.interceptor import current_interceptor
 from cobia.core.layout import Spec
 from cobia.core.op import Gradients, Op, require_floating
 from cobia.core.tensor import Tensor
-from cobia.ops.conversion import Convert
+from cobia.ops.conversion import delivered
 from cobia.ops.elementwise import destination
 from cobia.ops.random import generator
 
@@ -80,5 +80,5 @@ def dropout(
     p = as_probability(p, "p")
     target = destination(input, inplace, out)
     if not training or not p:
-        return input if out is None else dispatch.apply(Convert(input.dtype), input, out=out)
+        return delivered(input, out)
     return draw_mask(input.device, lambda state: dispatch.apply(Dropout(p), input, state, out=target))

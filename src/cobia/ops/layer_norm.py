@@ -14,7 +14,7 @@ from cobia.core.errors import ArgumentError, ArgumentTypeError, TraceError
 from cobia.core.layout import Spec, channels_last
 from cobia.core.op import Gradients, Op, present, require_floating, require_same_dtype
 from cobia.core.tensor import Tensor
-from cobia.ops.conversion import Convert, convert
+from cobia.ops.conversion import convert, delivered
 from cobia.ops.images import Ints
 from cobia.ops.strides import is_like_channels_last
 
@@ -190,6 +190,4 @@ def _normalize(
         return y.reshape(x.shape), *(
             each.reshape(*each.shape, *(1,) * (len(shape) - 1)) for each in statistics
         )
-    return (
-        y.reshape(x.shape) if out is None else dispatch.apply(Convert(y.dtype), y.reshape(x.shape), out=out)
-    )
+    return delivered(y.reshape(x.shape), out)

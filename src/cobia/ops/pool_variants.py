@@ -140,7 +140,8 @@ def _fractional_max_pool(rank: int) -> FractionalMaxPool:
             )  # PyTorch's order.
             places = places * room + starts[..., *[None] * axis, :, *[None] * (rank - 1 - axis)]
         picks = [
-            gather(_flat(each), 2, _flat(places)).reshape(places.shape).squeeze(added) for each in pooled
+            gather(each.flatten(2), 2, places.flatten(2)).reshape(places.shape).squeeze(added)
+            for each in pooled
         ]
         return tuple(picks) if return_indices else delivered(picks[0], out)
 
@@ -164,10 +165,6 @@ def _starts(samples: Tensor, size: int, room: int) -> Tensor:
     return select(numbers == size - 1, room - 1, starts)
 
 
-def _flat(image: Tensor) -> Tensor:
-    return image.reshape(*image.shape[:2], math.prod(image.shape[2:]))
-
-
 def _max_unpool(rank: int) -> MaxUnpool:
     def max_unpool(
         input: Array[T],
@@ -186,8 +183,8 @@ def _max_unpool(rank: int) -> MaxUnpool:
             raise ArgumentError(f"indices must have the shape of input, {input.shape}, got {indices.shape}")
         size = _unpooled(spec.shape[2:], sliding(rank, kernel_size, stride, padding, 1, False), output_size)
         result = filled(spec.fresh(spec.shape[:2] + size, order=memory_format(spec)), 0)
-        planes = _flat(result)
-        scatter(planes, 2, _flat(indices.reshape(spec.shape)), _flat(input.view_as(spec)), out=planes)
+        planes = result.flatten(2)
+        scatter(planes, 2, indices.reshape(spec.shape).flatten(2), input.view_as(spec).flatten(2), out=planes)
         return delivered(result.squeeze(added), out)
 
     return public(max_unpool, f"max_unpool{rank}d")

@@ -14,9 +14,8 @@ def keeps_range(dtype: DType, peak: Value, slope: Value, bias: Value) -> Value:
     scaled = peak * scale
     # The square roots leave room above: for the input that multiplies the weights, and for the product, which
     # may be rounded before the bias brings it back down.
-    no_overflow = (scaled <= min(_largest(dtype), math.sqrt(_largest(dtype.accumulator)))) & (
-        shift <= math.sqrt(_largest(dtype))
-    )
+    ceiling = min(dtype.largest, math.sqrt(dtype.accumulator.largest))
+    no_overflow = (scaled <= ceiling) & (shift <= math.sqrt(dtype.largest))
     # While the largest weight is normal, no other is off by more than it is. Trained networks have idle
     # channels that give little but their bias, and those may lose four bits more.
     floor = where(shift >= 64 * tiny, slope.builder.literal(tiny / 16, slope.dtype), tiny)
@@ -31,7 +30,3 @@ def is_normal_or_exact(result: Value, a: Value, b: Value) -> Value:
 
 def _smallest_normal(dtype: DType) -> float:
     return math.ldexp(1, 2 - 2 ** (dtype.exponent - 1))
-
-
-def _largest(dtype: DType) -> float:
-    return math.ldexp(1 - 2.0**-dtype.digits, 2 ** (dtype.exponent - 1))

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from math import prod
 from typing import NamedTuple
 
-from cobia.core.layout import MAX_ALIGN, Spec, collapse
+from cobia.core.layout import MAX_ALIGN, Spec, collapse_dims
 from cobia.core.plan import Plan
 from cobia.cuda.plan.kernel import ceil_div, kernel_plan, power_of_two, run_length
 from cobia.cuda.plan.params import Constant, View
@@ -35,8 +35,7 @@ class Rows:
         self._operands = operands = [view.spec for view in arrays]
         first = operands[0]
         specs = [spec.broadcast(first.shape) for spec in operands]
-        others = [spec.permute([d for d in first.order if d != dim]) for spec in specs]
-        self._outer, strides = collapse(others[0].shape, [spec.strides for spec in others])
+        self._outer, strides = collapse_dims(specs, [d for d in first.order if d != dim])
         wide = [
             spec for spec, operand in zip(specs, operands, strict=True) if operand.shape[dim - first.ndim] > 1
         ]

@@ -6,8 +6,9 @@ from collections.abc import Iterator, Sequence
 from math import prod
 
 from cobia.core.backend import Problem
+from cobia.core.layout import collapse_dims
 from cobia.core.plan import Plan, concatenate
-from cobia.cuda.ops.indexing.lookup import bind_lookup, collapse_dims
+from cobia.cuda.ops.indexing.lookup import bind_lookup
 from cobia.cuda.ops.indexing.updates import copy_of_table, scatter_add
 from cobia.cuda.ops.program import access_of, bind
 from cobia.cuda.plan.kernel import ceil_div, kernel_plan, run_length

@@ -4,14 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from cobia.core.layout import Spec, collapse
+from cobia.core.layout import Spec
 from cobia.cuda.plan.params import BadIndexReport, Constant, Params
 from cobia.ops.indexed import Lookup
-
-
-def collapse_dims(specs: Sequence[Spec], dims: Sequence[int]) -> tuple[list[int], list[list[int]]]:
-    permuted = [spec.permute(dims) for spec in specs]
-    return collapse(permuted[0].shape, [spec.strides for spec in permuted])
 
 
 def bind_lookup(

@@ -9,11 +9,11 @@ from math import gcd, prod
 
 from cobia.core import dispatch, dtypes
 from cobia.core.backend import Problem
-from cobia.core.layout import Spec
+from cobia.core.layout import Spec, collapse_dims
 from cobia.core.op import Op
 from cobia.core.plan import Plan, concatenate
 from cobia.core.tensor import Tensor
-from cobia.cuda.ops.indexing.lookup import bind_lookup, collapse_dims
+from cobia.cuda.ops.indexing.lookup import bind_lookup
 from cobia.cuda.plan.composite import composite
 from cobia.cuda.plan.kernel import THREADS, ceil_div, kernel_plan, run_length
 from cobia.cuda.plan.params import Params, View, temporary, views

@@ -7,7 +7,7 @@ from functools import partial
 from math import prod
 
 from cobia.core.backend import Problem
-from cobia.core.layout import Spec, collapse
+from cobia.core.layout import Spec, collapse_dims
 from cobia.core.plan import Plan, concatenate
 from cobia.cuda.ops.reduce import widest_run
 from cobia.cuda.plan.composite import in_input_layout
@@ -26,8 +26,7 @@ def _(op: Cumsum | Draw, problem: Problem) -> Sequence[Provider]:
 
 def rows_along(specs: Sequence[Spec], dim: int, run: int = 1) -> tuple[list[int], list[list[int]]]:
     """The sizes of the dimensions besides `dim`; each operand's strides along them, and then along `dim`."""
-    others = [spec.permute([d for d in specs[0].order if d != dim]) for spec in specs]
-    outer, strides = collapse(others[0].shape, [spec.strides for spec in others])
+    outer, strides = collapse_dims(specs, [d for d in specs[0].order if d != dim])
     return outer, [[*each, spec.strides[dim] * run] for each, spec in zip(strides, specs, strict=True)]
 
 
