@@ -215,10 +215,8 @@ class Tensor(Methods):
         sources, places = as_dims(source, self.ndim), as_dims(destination, self.ndim)
         if len(sources) != len(places):
             raise ArgumentError(f"movedim: {source} and {destination} must name as many dimensions")
-        moved, others = (
-            dict(zip(places, sources, strict=True)),
-            (d for d in range(self.ndim) if d not in sources),
-        )
+        moved = dict(zip(places, sources, strict=True))
+        others = (d for d in range(self.ndim) if d not in sources)
         return self.permute([moved[dim] if dim in moved else next(others) for dim in range(self.ndim)])
 
     def squeeze(self, dim: int | Sequence[int] | None = None) -> Tensor:

@@ -20,10 +20,10 @@ def _resample(op: Resample, x: NDArray, out: NDArray) -> None:
     dims = sorted(range(2, x.ndim), key=lambda dim: out.shape[dim] / x.shape[dim])
     tables = [_Table.of(op, op.axes[dim - 2]) for dim in dims]
     plane = max(prod(x.shape[2:]), prod(out.shape[2:]))
+    copies = op.filter == NEAREST and not op.transposed
     for block in blocks(x.shape[:2], CACHED // plane):
         planes = x[block]
         for dim, table in zip(dims, tables, strict=True):
-            copies = op.filter == NEAREST and not op.transposed
             planes = planes.take(table.sources[0], dim) if copies else table.apply(widened(planes), dim)
         store(out[block], planes)
 
@@ -47,10 +47,8 @@ class _Table(NamedTuple):
         return _Table(sources[places], weights[places], taps < counts)
 
     def apply(self, x: NDArray, dim: int) -> NDArray:
-        dtype, trailing = (
-            np.float64 if len(self.sources) > _MOST_TERMS else x.dtype,
-            (..., *[None] * (x.ndim - dim - 1)),
-        )
+        dtype = np.float64 if len(self.sources) > _MOST_TERMS else x.dtype
+        trailing = (..., *[None] * (x.ndim - dim - 1))
         terms = x.take(self.sources, dim) * self.weights.astype(dtype)[trailing]
         return np.asarray(terms.sum(dim, where=bool(self.exists.all()) or self.exists[trailing]))
 

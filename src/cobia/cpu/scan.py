@@ -14,8 +14,8 @@ from cobia.ops.scan import Cumprod, Cumsum, Draw
 def _cumsum(op: Cumsum, x: NDArray, out: NDArray) -> None:
     if op.reverse:
         x, out = np.flip(x, op.dim), np.flip(out, op.dim)
-    # One term after another, float32 would drift.
     scan = np.cumprod if isinstance(op, Cumprod) else np.cumsum
+    # One term after another, float32 would drift.
     store(out, scan(x, op.dim, np.float64 if op.dtype.is_floating_point else op.dtype.numpy))
 
 

@@ -24,19 +24,16 @@ def save_weights(weights: Mapping[str, Any], path: str | os.PathLike[str]) -> No
         raise ArgumentTypeError(f"weights must map names to arrays, got {type(weights).__name__}")
     if not isinstance(path, str | os.PathLike):
         raise ArgumentTypeError(f"path must be a path, got {type(path).__name__}")
-    safetensors, arrays = (
-        require("safetensors"),
-        {name: _dense(name, array) for name, array in weights.items()},
-    )
+    safetensors = require("safetensors")
+    arrays = {name: _dense(name, array) for name, array in weights.items()}
     target = Path(path).expanduser().absolute()
     temporary = target.parent / f".{os.urandom(8).hex()}.tmp"
     try:
         temporary.touch(exist_ok=False)
         try:
             mode = (target if target.is_file() else temporary).stat().st_mode
-            require("safetensors.numpy").save_file(
-                arrays, temporary, {"format": "pt"}
-            )  # As transformers asks.
+            metadata = {"format": "pt"}  # As transformers asks.
+            require("safetensors.numpy").save_file(arrays, temporary, metadata)
             with temporary.open("rb") as file:
                 os.fsync(file.fileno())
             temporary.chmod(mode)

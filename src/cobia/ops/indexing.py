@@ -162,7 +162,7 @@ def _vector(index: Tensor) -> Tensor:
     return index if index.ndim else index.unsqueeze(0)
 
 
-def refuse(**options: Any) -> None:
+def _refuse(**options: Any) -> None:
     for name, given in options.items():
         if given:
             raise ArgumentError(f"{name} is not supported")
@@ -192,7 +192,7 @@ def embedding(
     out: Array[T] | None = None,
 ) -> T:
     """The row of `weight` for each index in `input`. The row `padding_idx` gets no gradient."""
-    refuse(
+    _refuse(
         max_norm=max_norm is not None,
         norm_type=norm_type != 2,
         scale_grad_by_freq=scale_grad_by_freq,
@@ -213,7 +213,7 @@ def gather(
     input: Array[T], dim: int, index: Array[T], *, sparse_grad: bool = False, out: Array[T] | None = None
 ) -> T:
     """An element of `input` for each of `index`, which replaces its coordinate along `dim`."""
-    refuse(sparse_grad=sparse_grad)
+    _refuse(sparse_grad=sparse_grad)
     return dispatch.apply(GatherAlong(as_dim(dim, input.ndim)), input, index, out=out)
 
 
@@ -229,7 +229,7 @@ def scatter(
     out: Array[T] | None = None,
 ) -> T:
     """`input` with `src`, an array or a number, where `gather` would read. `out=input` works in place."""
-    refuse(reduce=reduce is not None)
+    _refuse(reduce=reduce is not None)
     source = value if src is None else src
     if source is None or (src is not None and value is not None):
         raise ArgumentTypeError("give either src or value")

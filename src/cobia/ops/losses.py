@@ -82,10 +82,8 @@ def cross_entropy(
     `target` has the indices of classes or, if it has the shape of `input`, their probabilities.
     """
     _check_options(size_average, reduce, reduction)
-    ignore_index, smoothing = (
-        as_int(ignore_index, "ignore_index"),
-        as_float(label_smoothing, "label_smoothing"),
-    )
+    ignore_index = as_int(ignore_index, "ignore_index")
+    smoothing = as_float(label_smoothing, "label_smoothing")
     if not 0 <= smoothing <= 1:
         raise ArgumentError(f"label_smoothing must be between 0 and 1, got {smoothing}")
     is_soft = target.dtype.is_floating_point and target.shape == input.shape

@@ -166,9 +166,8 @@ def roll(
 
 
 def _rotation(size: int, step: int) -> Copies:
-    return [(slice(step, None), slice(size - step)), (slice(step), slice(size - step, None))][
-        : 1 + bool(step)
-    ]
+    shifted, wrapped = (slice(step, None), slice(size - step)), (slice(step), slice(size - step, None))
+    return [shifted, wrapped] if step else [shifted]
 
 
 def _boxes(input: Tensor, copies: Sequence[Copies]) -> list[Part]:

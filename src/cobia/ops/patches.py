@@ -82,11 +82,8 @@ class _Blocks:
     def pixels(self, device: str) -> tuple[Tensor, Tensor]:
         """The row and the column in the padded image, by the kernel's row and column and then the block's."""
         numbers, geometry = arange(max(self.padded), device=device), self._geometry
-        shape, (down, right), (step_down, step_right) = (
-            (*self.kernel, *self.counts),
-            geometry.dilation,
-            geometry.stride,
-        )
+        (down, right), (step_down, step_right) = geometry.dilation, geometry.stride
+        shape = (*self.kernel, *self.counts)
         return (
             numbers.view_as(numbers.spec.view(shape, (down, 0, step_down, 0))),
             numbers.view_as(numbers.spec.view(shape, (0, right, 0, step_right))),

@@ -119,10 +119,8 @@ def _fractional_max_pool(rank: int) -> FractionalMaxPool:
         if return_indices and out is not None:
             raise ArgumentError("out cannot be given with return_indices=True, since there are two results")
         spec, added = batched(input.spec, rank)
-        sizes, windows = (
-            _fraction(spec.shape[2:], output_size, output_ratio),
-            sliding(rank, kernel_size, 1, 0, 1, False),
-        )
+        sizes = _fraction(spec.shape[2:], output_size, output_ratio)
+        windows = sliding(rank, kernel_size, 1, 0, 1, False)
         # Every window is pooled, and then some are picked.
         pooled = dispatch.apply_all(
             MaxPool(windows, dtypes.int64 if return_indices else None), [input.view_as(spec)]
@@ -135,9 +133,8 @@ def _fractional_max_pool(rank: int) -> FractionalMaxPool:
             raise ArgumentError(f"_random_samples must have shape {shape}, got {samples.shape}")
         places: Any = 0
         for axis, (size, room) in enumerate(zip(sizes, rooms, strict=True)):
-            starts = _starts(
-                samples[..., 1 - axis if rank == 2 else axis, None], size, room
-            )  # PyTorch's order.
+            column = 1 - axis if rank == 2 else axis  # PyTorch's order.
+            starts = _starts(samples[..., column, None], size, room)
             places = places * room + starts[..., *[None] * axis, :, *[None] * (rank - 1 - axis)]
         picks = [
             gather(each.flatten(2), 2, places.flatten(2)).reshape(places.shape).squeeze(added)

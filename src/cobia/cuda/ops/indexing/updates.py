@@ -26,8 +26,6 @@ _WAYS = 8  # Sorted runs that one pass merges.
 _UPDATE_BYTES = 16  # With 64-bit offsets.
 _LINE = 128  # Bytes. Slabs that are narrower than a cache line take longer than they save.
 _FEW_UPDATES = 64  # Searching among so few takes less time than a launch to sort them.
-
-
 _METHODS = ("sorted", "atomic", "search")
 
 
@@ -161,10 +159,8 @@ def _combine_updates(task: Task, method: str) -> Plan:
     }
     common = {**common, "values": source, "out": target}
     if method == "atomic":
-        slabs, items = (
-            _slabs(task.context, out, prod(widths)),
-            4 if count * runs >= task.context.sm_count * 8192 else 1,
-        )
+        slabs = _slabs(task.context, out, prod(widths))
+        items = 4 if count * runs >= task.context.sm_count * 8192 else 1
         add = kernel_plan(
             task.context,
             "atomic_updates",

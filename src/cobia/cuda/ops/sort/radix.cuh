@@ -12,7 +12,7 @@ INLINE unsigned digit_of(const Entry& entry, int pass) { return unsigned(entry.k
 // The place in the tile of a thread's ith entry. Each warp has a stretch, in which its lanes take turns.
 INLINE int place(int i) { return threadIdx.x / 32 * 32 * ITEMS + i * 32 + threadIdx.x % 32; }
 
-// The lanes that have this digit too. Eight votes take less time than `match.any`.
+// The lanes that have this digit too, by a vote on each of its bits.
 INLINE unsigned peers_with(unsigned digit) {
   unsigned peers = ~0u;
 #pragma unroll
