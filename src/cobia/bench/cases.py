@@ -380,10 +380,10 @@ CPU_CASES = [
 ]
 
 
-def select(filters: Sequence[str], skips: Sequence[str] = (), suite: Sequence[Case] = CASES) -> list[Case]:
+def select(filters: Sequence[str], skips: Sequence[str] = (), suite: Sequence[Any] = CASES) -> list[Any]:
     """The cases whose names contain any of `filters`, if there are some, and none of `skips`."""
 
-    def matches(case: Case, texts: Sequence[str]) -> bool:
+    def matches(case: Any, texts: Sequence[str]) -> bool:
         return any(text.lower() in case.name for text in texts)
 
     for text in (*filters, *skips):

@@ -18,7 +18,7 @@ _STYLE: dict[Any, Any] = {
 
 
 def _groups(report: Report) -> dict[str, list[float]]:
-    others = (row for result in report.results if result.kind != "op" for row in rows(result))
+    others = (row for result in report.results if result.kind not in ("op", "zoo") for row in rows(result))
     families = {name: ratios for name, ratios in report.op_ratios.items() if name != "all ops"}
     ranked = sorted(families.items(), key=lambda family: -statistics.geometric_mean(family[1]))
     return dict(ranked) | {row.name: [row.ratio] for row in others if row.ratio}

@@ -20,6 +20,12 @@ HEADER = _ROW.format(
 ).rstrip()
 
 
+_ZOO_ROW = "{:<34}{:>10}{:>12}  {:<10}{:>7}{:>18}{:>18}"
+ZOO_HEADER = _ZOO_ROW.format(
+    "model", "cobia ms", "PyTorch ms", "", "ratio", "compile s, each", "peak MB, each"
+)
+
+
 def wrap(text: str, indent: str = "") -> str:
     return textwrap.fill(text, 118, initial_indent=indent, subsequent_indent=indent)
 
@@ -42,7 +48,8 @@ def rows(result: Result) -> list[Result]:
 
 
 def format_result(result: Result) -> str:
-    lines = [_format_row(row) for row in rows(result)] if result.seconds else []
+    format_row = _format_zoo_row if result.kind == "zoo" else _format_row
+    lines = [format_row(row) for row in rows(result)] if result.seconds else []
     if result.error:
         lines += [f"{result.name:<32}{'FAILED':>12}", wrap(result.error, "    ")]
     return "\n".join(lines + [wrap(note, "    ") for note in result.notes])
@@ -66,6 +73,22 @@ def _format_row(result: Result) -> str:
     return _ROW.format(result.name, *times, ratio, share, aside).rstrip()
 
 
+def _format_zoo_row(result: Result) -> str:
+    def both(figures: list[float | None], unit: float, digits: int) -> str:
+        return " ".join(f"{figure / unit:7.{digits}f}" if figure else f"{'-':>7}" for figure in figures)
+
+    sides = "cobia", "torch"
+    ours, theirs = map(result.best, sides)
+    return _ZOO_ROW.format(
+        result.name,
+        *(f"{best[1] * 1e3:.3f}" if best else "-" for best in (ours, theirs)),
+        theirs[0] if theirs else "",
+        f"{result.ratio:.2f}x" if result.ratio else "-",
+        both([result.compile_seconds.get(side) for side in sides], 1, 1),
+        both([result.memory(side) for side in sides], 1e6, 0),
+    )
+
+
 @dataclass
 class Report:
     device: str
@@ -80,10 +103,14 @@ class Report:
         """Those of each family, then all of them."""
         families: dict[str, list[float]] = {}
         for result in self.results:
-            if result.kind == "op" and result.ratio:
+            if result.kind in ("op", "zoo") and result.ratio:
                 families.setdefault(result.family, []).append(result.ratio)
         everything = [ratio for ratios in families.values() for ratio in ratios]
-        return families | {"all ops": everything} if everything else {}
+        return families | {"all ops": everything} if everything and not self.is_zoo else families
+
+    @property
+    def is_zoo(self) -> bool:
+        return not self.copy_bandwidth  # It has no floors.
 
     @property
     def geometric_means(self) -> dict[str, float]:
@@ -95,18 +122,19 @@ class Report:
 
     def opening(self) -> str:
         versions = "; ".join(f"{name} {version}" for name, version in self.versions.items())
-        return "\n".join([*map(wrap, [versions, *self.notes]), "", HEADER])
+        return "\n".join([*map(wrap, [versions, *self.notes]), "", ZOO_HEADER if self.is_zoo else HEADER])
 
     def closing(self) -> str:
         rates = "".join(f", {rate / 1e9:,.0f} GFLOP/s in {dtype}" for dtype, rate in self.gemm_rates.items())
         lines = ["", f"Floors assume {self.copy_bandwidth / 1e9:,.0f} GB/s{rates}, as measured in this run."]
+        lines = lines[:1] if self.is_zoo else lines
         if means := self.geometric_means:
             lines.append("Geometric means of the ratios. Above 1, cobia is faster.")
             lines += [
                 f"  {family:<14}{means[family]:6.2f}x over {len(ratios):>2}, the lowest {min(ratios):.2f}x"
                 for family, ratios in self.op_ratios.items()
             ]
-        lines += self._memory_lines()
+        lines += self._memory_lines() + self._compile_lines()
         if self.failures:
             lines.append(f"Failed, and not in the means: {', '.join(self.failures)}.")
         return "\n".join(map(wrap, lines))
@@ -125,6 +153,15 @@ class Report:
                 f"  of PyTorch's peak memory: the median {median:.0%}, the most {highest:.0%} ({name})"
             )
         return [f"Ops that memory bounds ({', '.join(MEMORY_BOUND)}):", *lines] if lines else []
+
+    def _compile_lines(self) -> list[str]:
+        times = [result.compile_seconds for result in self.results if len(result.compile_seconds) == 2]
+        if not (shares := [each["cobia"] / each["torch"] for each in times]):
+            return []
+        mean = statistics.geometric_mean(shares)
+        return [
+            f"A cold compile takes {mean:.0%} of Inductor's time by geometric mean, and at most {max(shares):.0%}."
+        ]
 
     def write_json(self, path: Path) -> None:
         derived = ("ratio", "floor_share", "memory_ratio")

@@ -42,6 +42,7 @@ class Result:
     elapsed: float = 0.0  # Seconds that the whole case took, compiling and tuning included.
     traffic: int | None = None  # The bytes that an op must move.
     peak_bytes: dict[str, dict[str, int]] = field(default_factory=dict)  # Of one call; keyed as `seconds` is.
+    compile_seconds: dict[str, float] = field(default_factory=dict)  # By side, with empty caches.
 
     def best(self, side: str) -> tuple[str, float] | None:
         return min(self.seconds.get(side, {}).items(), key=lambda item: item[1], default=None)
@@ -113,7 +114,7 @@ class _Checker:
         except Exception as error:
             if side.name.startswith("cobia"):
                 raise
-            self._result.notes.append(f"{side.name} {variant} was left out: {_describe(error)}")
+            self._result.notes.append(f"{side.name} {variant} was left out: {describe(error)}")
 
 
 class Runner:
@@ -138,7 +139,7 @@ class Runner:
                 measure = self._measure_start if case.kind == "start" else self._measure
                 measure(case, Path(folder), result)
         except Exception as error:
-            result.error = _describe(error)
+            result.error = describe(error)
         result.elapsed = time.perf_counter() - began
         return result
 
@@ -255,5 +256,5 @@ def _compare(what: str, sample: Sample, reference: Sample, tolerance: float) -> 
     return difference
 
 
-def _describe(error: Exception) -> str:
+def describe(error: Exception) -> str:
     return " ".join(f"{type(error).__name__}: {error}".split())[:600]

@@ -18,11 +18,17 @@ _TIMEOUT = 900  # Seconds. A process that hangs must not hold up the cases after
 PIXELS = "pixels.npy"
 
 
-def first_result(side: str, variant: str, device: str, dtype: str, folder: Path) -> tuple[float, Any]:
-    """Seconds and logits, for the checkpoint and the pixels in `folder`. It keeps each variant's caches."""
-    caches = {name: str(folder / f"{side}-{variant}" / name.lower()) for name in _CACHES}
+def caches_in(folder: Path) -> dict[str, str]:
+    """The environment variables that put every compiler's cache there."""
+    caches = {name: str(folder / name.lower()) for name in _CACHES}
     for cache in caches.values():
         os.makedirs(cache, exist_ok=True)
+    return caches
+
+
+def first_result(side: str, variant: str, device: str, dtype: str, folder: Path) -> tuple[float, Any]:
+    """Seconds and logits, for the checkpoint and the pixels in `folder`. It keeps each variant's caches."""
+    caches = caches_in(folder / f"{side}-{variant}")
     # An installed package comes with bytecode. A clone must get it too, or each start would compile cobia.
     environment = os.environ | caches | {"PYTHONDONTWRITEBYTECODE": ""}
     command = [sys.executable, "-P", __file__, side, variant, device, dtype, str(folder)]

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import argparse
+import importlib.metadata
 import importlib.util
 import os
 import time
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import cobia as cb
 from cobia.cli import info
@@ -16,6 +18,7 @@ from cobia.core.errors import ArgumentError, LibraryError
 if TYPE_CHECKING:
     from cobia.bench.cases import Case
     from cobia.bench.report import Report
+    from cobia.bench.runner import Result
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -25,6 +28,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--quick", action="store_true", help="leave out torch.compile, which takes minutes")
     parser.add_argument("--cpu", action="store_true", help="time two float32 models on the CPU, at full size")
+    parser.add_argument("--zoo", action="store_true", help="time whole models through torch.compile")
+    parser.add_argument(
+        "--torch",
+        metavar="MODULE:FUNCTION",
+        help="time your own model so. The function returns (module, args) or (module, args, kwargs)",
+    )
+    parser.add_argument(
+        "--jobs", type=int, default=1, metavar="N", help="compile so many of the zoo's processes at a time"
+    )
     parser.add_argument("--json", type=Path, metavar="FILE", help="write every figure here, after each case")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the ratios in a .png, .svg or .pdf")
     parser.add_argument(
@@ -36,16 +48,21 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from cobia.bench import cases, chart
+    from cobia.bench.zoo.cases import ZOO, ZooCase
 
-    chosen = cases.select(
-        arguments.filters, arguments.skip, cases.CPU_CASES if arguments.cpu else cases.CASES
-    )
+    if arguments.jobs < 1:
+        raise ArgumentError(f"--jobs must be at least 1, got {arguments.jobs}")
+    suite: Sequence[Any] = cases.CPU_CASES if arguments.cpu else cases.CASES
+    if is_zoo := bool(arguments.zoo or arguments.torch):
+        suite = ZOO * arguments.zoo + [ZooCase(arguments.torch, arguments.torch)] * bool(arguments.torch)
+    chosen = cases.select(arguments.filters, arguments.skip, suite)
     if arguments.list:
         for case in chosen:
-            print(f"{case.name:<32}{case.dtype:<10}{', '.join(str(x.shape) for x in case.inputs)}")
+            operands = "" if is_zoo else f"{case.dtype:<10}{', '.join(str(x.shape) for x in case.inputs)}"
+            print(f"{case.name:<32}{operands}".rstrip())
         return 0
     _check_outputs(arguments.json, arguments.plot)
-    report = (_load_report if arguments.saved else _measure)(arguments, chosen)
+    report = (_load_report if arguments.saved else _measure_zoo if is_zoo else _measure)(arguments, chosen)
     print(report.closing())
     if arguments.plot:
         chart.draw(report, arguments.plot)
@@ -68,7 +85,7 @@ def _load_report(arguments: argparse.Namespace, chosen: list[Case]) -> Report:
 def _measure(arguments: argparse.Namespace, chosen: list[Case]) -> Report:
     from cobia.bench import clocks, sides
     from cobia.bench.precompile import precompile
-    from cobia.bench.report import Report, format_result
+    from cobia.bench.report import Report
     from cobia.bench.runner import Runner
 
     on_gpu = not arguments.cpu and cb.cuda.is_available()
@@ -94,12 +111,44 @@ def _measure(arguments: argparse.Namespace, chosen: list[Case]) -> Report:
     for side in libraries:
         versions |= side.versions()
     report = Report(device, versions, notes, runner.bandwidth, runner.gemm_rates)
+    return _collect(report, map(runner.run, chosen), arguments.json)
+
+
+def _measure_zoo(arguments: argparse.Namespace, chosen: list[Any]) -> Report:
+    from cobia.bench import clocks
+    from cobia.bench.report import Report
+    from cobia.bench.zoo import runner
+
+    versions = {"cobia": cb.__version__}
+    for package in ("torch", "transformers")[: 1 + arguments.zoo]:
+        if not importlib.util.find_spec(package):
+            raise LibraryError(f"this benchmark needs {package}: `pip install {package}`")
+        versions[package] = importlib.metadata.version(package)
+    on_gpu = not arguments.cpu and cb.cuda.is_available()
+    notes = []
+    if not on_gpu:
+        notes.append("On the CPU, in float32 and against eager PyTorch. The zoo's models are small versions.")
+    elif arguments.quick:
+        notes.append("A quick run: Inductor is left out, so PyTorch is not at its best.")
+    if arguments.jobs > 1:
+        notes.append(
+            f"Up to {arguments.jobs} processes compile at a time, which slows them and their tuning."
+        )
+    machine = clocks.GpuClock().describe() | info.library_versions() if on_gpu else clocks.Clock().describe()
+    device = "cuda" if on_gpu else "cpu"
+    results = runner.run(chosen, device, on_gpu and not arguments.quick, arguments.jobs)
+    return _collect(Report(device, machine | versions, notes, 0, {}), results, arguments.json)
+
+
+def _collect(report: Report, results: Iterable[Result], json: Path | None) -> Report:
+    from cobia.bench.report import format_result
+
     print(report.opening())
-    for case in chosen:
-        report.results.append(runner.run(case))
-        if arguments.json:
-            report.write_json(arguments.json)
-        print(format_result(report.results[-1]))
+    for result in results:
+        report.results.append(result)
+        if json:
+            report.write_json(json)
+        print(format_result(result))
     return report
 
 

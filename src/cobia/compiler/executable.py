@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from operator import attrgetter
 
 from cobia.compiler.graph import OpGraph
 from cobia.compiler.replay import Replayer
 from cobia.compiler.schedule import Schedule
 from cobia.core import dispatch, forks
-from cobia.core.backend import backend_for
+from cobia.core.backend import Stream, backend_for
 from cobia.core.buffer import Buffer
 from cobia.core.cache import BoundedCache
 from cobia.core.device import CPU
 from cobia.core.errors import ArgumentError
 from cobia.core.tensor import Tensor
 from cobia.ops.random import generator
+
+_address_of = attrgetter("address")
 
 
 class Executable:
@@ -31,7 +34,10 @@ class Executable:
         self._lock = forks.new_lock()
 
     def variant_for(self, arguments: Sequence[Tensor]) -> Variant:
-        overlaps = self._writes and self._overlap(arguments)
+        return self.variant_at(map(_address_of, arguments))
+
+    def variant_at(self, addresses: Iterable[int]) -> Variant:
+        overlaps = self._writes and self._overlap(tuple(addresses))
         return self._variants.get(overlaps) or self._build(overlaps)
 
     def forget(self) -> None:
@@ -48,17 +54,16 @@ class Executable:
                 self._variants[overlaps] = (_DrawingVariant if draws else Variant)(graph, overlaps)
             return self._variants[overlaps]
 
-    def _overlap(self, arguments: Sequence[Tensor]) -> bool:
-        key = tuple([tensor.address for tensor in arguments])
-        known = self._overlaps.get(key)
-        return self._overlaps.put(key, _has_overlap(self._graph, arguments)) if known is None else known
+    def _overlap(self, addresses: tuple[int, ...]) -> bool:
+        known = self._overlaps.get(addresses)
+        return self._overlaps.put(addresses, _has_overlap(self._graph, addresses)) if known is None else known
 
 
-def _has_overlap(graph: OpGraph, arguments: Sequence[Tensor]) -> bool:
+def _has_overlap(graph: OpGraph, addresses: Sequence[int]) -> bool:
     spans = []
-    for storage, tensor in zip(graph.arguments, arguments, strict=True):
-        low, high = tensor.spec.extent
-        spans.append((tensor.address + low, tensor.address + high, storage in graph.written))
+    for storage, address in zip(graph.arguments, addresses, strict=True):
+        low, high = storage.whole.extent
+        spans.append((address + low, address + high, storage in graph.written))
     for storage in graph.closed_over:
         start = storage.memory.address
         spans.append((start, start + storage.memory.nbytes, storage in graph.written))
@@ -74,12 +79,13 @@ class Variant:
     """A graph with its plans and its memory. Whatever need not be done at each call is done here once."""
 
     def __init__(self, graph: OpGraph, overlaps: bool) -> None:
+        self.graph = graph
         self.schedule = schedule = Schedule(graph, overlaps)
         in_place = frozenset(graph.arguments) if overlaps else graph.written
         self.backend = backend_for(next(iter(graph.devices), CPU))
-        self._replayer = Replayer(schedule, self.backend, in_place)
+        self._replayer = Replayer(schedule, self.backend, in_place | graph.weights | graph.private)
         slots = {storage: slot for slot, storage in enumerate((*graph.arguments, *schedule.outputs))}
-        self._used = [slots[storage] for storage in schedule.arguments]
+        self.used = [slots[storage] for storage in schedule.arguments]
         self._written = [slots[storage] for storage in schedule.arguments if storage in graph.written]
         self._fixed = [storage.memory for storage in schedule.fixed]
         self._fixed_written = [storage.memory for storage in schedule.fixed if storage in graph.written]
@@ -101,18 +107,23 @@ class Variant:
                 )
         return [arguments[position].buffer.root for position in self._written] + self._fixed_written
 
+    def launch(self, addresses: Sequence[int], stream: Stream) -> None:
+        """On the arguments that are `used`, and then the schedule's outputs. All are ready for `stream`."""
+        for buffer in self._fixed:
+            if buffer.stream is not stream and stream not in buffer.readers:
+                dispatch.acquire(buffer, self.backend, stream)
+        if self.schedule.steps:
+            self._replayer.run(addresses, stream)
+
     def __call__(self, arguments: Sequence[Tensor]) -> list[Tensor]:
         backend = self.backend
         stream = backend.current_stream()
         addresses = []
-        for position in self._used:
+        for position in self.used:
             tensor = arguments[position]
             if tensor.buffer.stream is not stream:
                 dispatch.acquire(tensor.buffer, backend, stream)
             addresses.append(tensor.address)
-        for buffer in self._fixed:
-            if buffer.stream is not stream and stream not in buffer.readers:
-                dispatch.acquire(buffer, backend, stream)
         if self._writes:
             for buffer in self._changed(arguments):
                 dispatch.acquire(buffer, backend, stream, write=True)
@@ -122,8 +133,7 @@ class Variant:
             buffer = dispatch.allocate(backend, stream, nbytes, spec)
             bases.append(Tensor(buffer, buffer.address, spec))
             addresses.append(buffer.address)
-        if self.schedule.steps:
-            self._replayer.run(addresses, stream)
+        self.launch(addresses, stream)
         results = []
         for slot, is_whole, (storage, spec, offset, _) in self._results:
             if slot is None:

@@ -104,6 +104,9 @@ class OpGraph:
     arguments: tuple[Storage, ...]
     results: tuple[Ref, ...]
     guards: tuple[Callable[[], None], ...] = ()  # Those of the buffers that it closes over.
+    # What an importer knows of its calls:
+    weights: frozenset[Storage] = frozenset()  # The arguments that stay where they are from call to call.
+    saved: int = 0  # So many last results are for a backward pass alone, which takes them in any layout.
 
     def with_nodes(self, nodes: Iterable[Node | None]) -> OpGraph:
         return replace(self, nodes=tuple(node for node in nodes if node is not None))
@@ -125,6 +128,12 @@ class OpGraph:
     def pinned(self) -> frozenset[Storage]:
         """The storages whose identity and layout are observable: those that are written into or returned."""
         return self.written | {ref.storage for ref in self.results}
+
+    @cached_property
+    def private(self) -> frozenset[Storage]:
+        """The temporaries that are returned only as `saved`."""
+        seen = {ref.storage for ref in self.results[: len(self.results) - self.saved]}
+        return frozenset(ref.storage for ref in self.results if ref.storage.kind is Kind.TEMPORARY) - seen
 
     @cached_property
     def readers(self) -> Mapping[Storage, list[int]]:

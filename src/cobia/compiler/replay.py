@@ -2,7 +2,8 @@
 
 A CUDA graph fixes its addresses, and those of library kernels cannot be patched safely. So a few graphs are
 kept, by address: in a steady loop the allocator hands out the same few, and nothing is copied. Small operands
-whose addresses keep changing are then copied through staging buffers. Whatever is left is launched directly.
+whose addresses keep changing are then copied through staging buffers. Whatever is left is launched directly,
+until its addresses come again, as they do when one function serves all the layers of a model.
 """
 
 from __future__ import annotations
@@ -15,10 +16,12 @@ from cobia.compiler.graph import Storage
 from cobia.compiler.schedule import Schedule
 from cobia.core import dispatch, forks
 from cobia.core.backend import Backend, Stream
+from cobia.core.cache import BoundedCache
 from cobia.core.layout import MAX_ALIGN
 from cobia.core.plan import Command, Executor, Plan, Pointer
 
-_MOST_GRAPHS = 4
+_EAGER_GRAPHS = 4  # So many are captured at first sight.
+_MOST_GRAPHS = 128
 _SMALL = 2 << 20  # Bytes, which take about as long to copy as a launch does.
 _EVICT_AFTER = 64  # Misses. Capturing costs about as much as a few direct launches.
 
@@ -46,6 +49,7 @@ class Replayer:
         self._stages: dict[int, _Stage] = {}
         self._copy_in = self._copy_out = Executor(Plan(), backend.device)
         self._misses = 0
+        self._seen_once: BoundedCache[int, None] = BoundedCache(2 * _MOST_GRAPHS)  # The hashes of keys.
         self._lock = forks.new_lock()  # Calls take turns on the arena: here, and on the GPU by its stream.
 
     def run(self, addresses: Sequence[int], stream: Stream) -> None:
@@ -77,15 +81,18 @@ class Replayer:
         return tuple(key)
 
     def _miss(self, addresses: Sequence[int], stream: Stream) -> Callable[[Stream], None]:
-        if len(self._graphs) == _MOST_GRAPHS:
+        key = self._key(addresses)
+        capacity = _MOST_GRAPHS if hash(key) in self._seen_once else _EAGER_GRAPHS
+        if len(self._graphs) >= capacity:
             self._misses += 1
-            if self._stage_changing_operands(self._key(addresses), stream):
+            self._seen_once.put(hash(key), None)
+            if self._stage_changing_operands(key, stream):
                 self._graphs.clear()
             elif self._misses % _EVICT_AFTER == 0:
                 del self._graphs[next(iter(self._graphs))]
         key = self._key(addresses)
         bases, arena = (*key, *self._fixed), self._own[0].address
-        if len(self._graphs) < _MOST_GRAPHS:
+        if len(self._graphs) < capacity:
             self._graphs[key] = self._backend.capture(partial(self._in_graph.run, bases, arena))
         return self._graphs.get(key) or partial(self._direct.run, bases, arena)
 

@@ -25,7 +25,7 @@ from cobia.interop.memory import shared, spec_of
 from cobia.interop.pools import PoolAllocator
 from cobia.interop.tracers import refuse_tracing
 
-_DTYPES = {dtype: getattr(torch, dtype.name) for dtype in dtypes.ALL}
+TORCH_DTYPES = {dtype: getattr(torch, dtype.name) for dtype in dtypes.ALL}
 _specs: BoundedCache[tuple[Any, ...], tuple[Spec, int, int]] = BoundedCache(4096)  # With size and ordinal.
 _pools: BoundedCache[tuple[int, int], _Pool] = BoundedCache(256)  # By device and stream.
 _PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
@@ -65,7 +65,9 @@ class _Pool(PoolAllocator):
             if spec is None:
                 array = torch.empty(nbytes, dtype=torch.uint8, device=self._device)
             else:
-                array = torch.empty_strided(spec[0], spec[1], dtype=_DTYPES[spec[2]], device=self._device)
+                array = torch.empty_strided(
+                    spec[0], spec[1], dtype=TORCH_DTYPES[spec[2]], device=self._device
+                )
         except RuntimeError as error:
             if self.device is CPU or isinstance(error, torch.OutOfMemoryError):
                 raise self.out_of_memory(nbytes, "PyTorch", error) from None
@@ -126,7 +128,7 @@ class _PyTorch(Adapter):
         if type(buffer) is _Result and buffer.spec is spec and buffer.address == tensor.address:
             return buffer.owner
         root = buffer.root
-        is_theirs = isinstance(root, _Storage) and root.owner.dtype is _DTYPES[spec.dtype]
+        is_theirs = isinstance(root, _Storage) and root.owner.dtype is TORCH_DTYPES[spec.dtype]
         if min(spec.strides, default=0) < 0 or not (is_theirs or buffer.writable):  # PyTorch has neither.
             return self.unwrap(tensor.clone())
         if not is_theirs:

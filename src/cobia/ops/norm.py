@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from cobia.core import dispatch
@@ -179,12 +180,24 @@ def _train(
         _check_running(running, x.spec)
     y, mean, variance = _normalize(groups, x, affine, eps, out)
     if running and x.numel():
-        for old, table, factor in zip(
-            running.values(), (mean, variance), (1, count / (count - 1)), strict=True
-        ):
-            new = (reduce.mean(table, 0) if groups.per_sample else table).reshape(old.shape)
-            dispatch.apply(MovingAverage(1 - momentum, momentum * factor), old, new, out=old)
+        tables = [reduce.mean(table, 0) if groups.per_sample else table for table in (mean, variance)]
+        moving_averages(list(running.values()), tables, momentum, count, in_place=True)
     return y
+
+
+def moving_averages(
+    running: Sequence[Tensor], batch: Sequence[Tensor], momentum: float, count: int, *, in_place: bool = False
+) -> list[Tensor]:
+    """The new running mean and variance. The batch's variance, of `count` values, is made unbiased."""
+    return [
+        dispatch.apply(
+            MovingAverage(1 - momentum, momentum * factor),
+            old,
+            new.reshape(old.shape),
+            out=old if in_place else None,
+        )
+        for old, new, factor in zip(running, batch, (1, count / (count - 1)), strict=True)
+    ]
 
 
 def _check_running(running: dict[str, Tensor], x: Spec) -> None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from cobia.compiler.graph import Kind, Node, OpGraph, Ref, Storage, copy_op, temporary
 from cobia.compiler.passes.views import map_view
 from cobia.core.layout import Spec, channels_last
@@ -10,7 +12,8 @@ from cobia.ops import fused
 
 def prefer_channels_last(graph: OpGraph) -> OpGraph:
     """Changes only temporaries and constants. Whether to copy anything else is for the tuner to find out."""
-    wanted = _wanted(graph)
+    fixed = graph.pinned - graph.private | graph.written
+    wanted = _wanted(graph, fixed)
     moved: dict[Storage, Ref] = {}
     nodes: list[Node] = []
 
@@ -25,7 +28,7 @@ def prefer_channels_last(graph: OpGraph) -> OpGraph:
 
     for node in graph.nodes:
         inputs, outputs = [remap(ref, node) for ref in node.inputs], node.outputs
-        if not any(ref.storage in graph.pinned for ref in outputs):
+        if not any(ref.storage in fixed for ref in outputs):
             specs = [ref.spec for ref in outputs]
             if any(ref.storage in wanted for ref in outputs):
                 specs = [_channels_last(spec) for spec in specs]
@@ -42,17 +45,18 @@ def prefer_channels_last(graph: OpGraph) -> OpGraph:
                     nodes.append(_copy(inputs[at], temporary(packed), node))  # To be folded.
                     inputs[at] = nodes[-1].outputs[0]
         nodes.append(node._replace(inputs=tuple(inputs), outputs=outputs))
-    return graph.with_nodes(nodes)
+    results = tuple(remap(ref, nodes[-1]) for ref in graph.results) if moved else graph.results
+    return replace(graph, nodes=tuple(nodes), results=results)
 
 
-def _wanted(graph: OpGraph) -> set[Storage]:
+def _wanted(graph: OpGraph, fixed: frozenset[Storage]) -> set[Storage]:
     """The storages that such an op reads whole, directly or through ops that keep their input's layout."""
     wanted: set[Storage] = set()
     for node in reversed(graph.nodes):
         inputs = [node.inputs[at] for at in _preferring(node)]
         if node.op.keeps_layout and any(ref.storage in wanted for ref in node.outputs):
             inputs = [ref for ref in node.inputs if ref.spec.ndim == node.outputs[0].spec.ndim]
-        wanted.update(ref.storage for ref in inputs if ref.is_whole and ref.storage not in graph.pinned)
+        wanted.update(ref.storage for ref in inputs if ref.is_whole and ref.storage not in fixed)
     return wanted
 
 

@@ -1,0 +1,1 @@
+"""Whole models through `torch.compile`: cobia's backend beside Inductor."""

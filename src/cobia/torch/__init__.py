@@ -1,0 +1,11 @@
+"""Any PyTorch model on cobia: `torch.compile(model, backend="cobia")`."""
+
+import torch
+
+from cobia.torch.aot import backend
+from cobia.torch.report import explain
+
+__all__ = ["backend", "explain"]
+
+if "cobia" not in torch.compiler.list_backends():  # A clone that is not installed has no entry point.
+    torch._dynamo.register_backend(backend, "cobia")

@@ -1,0 +1,105 @@
+"""The backend. AOTAutograd turns Dynamo's graph into functional graphs of ATen ops, forward and backward."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch.utils.checkpoint import CheckpointPolicy
+
+from cobia.core.errors import ArgumentError, ArgumentTypeError
+from cobia.torch import overrides, patterns, whole_ops
+from cobia.torch.decompositions import decompositions
+from cobia.torch.nodes import Boundary, outputs_of
+from cobia.torch.program import Program
+from cobia.torch.settings import Config
+from cobia.torch.split import needs_traced_strides
+
+_OPTIONS = ("fallback", "freeze")
+_MODES = (None, "reduce-overhead", "max-autotune")  # Inductor's names for what cobia always does.
+
+
+def backend(
+    graph: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    options: Mapping[str, bool] | None = None,
+    mode: str | None = None,
+) -> Callable[..., Any]:
+    """What `torch.compile` calls for `backend="cobia"`. These are its `options`:
+
+    freeze: in inference, take parameters and buffers for constants, to fold and repack.
+    fallback: if False, an op that cobia cannot run is an error. By default PyTorch runs it, with a warning.
+    """
+    compiler = _Compiler(_config(options or {}, mode))
+    patterns.recompose(graph)
+    compile_graphs = aot_autograd(
+        inference_compiler=compiler.inference,
+        fw_compiler=compiler.forward,
+        bw_compiler=compiler.backward,
+        partition_fn=compiler.partition,
+        decompositions=decompositions,
+        keep_inference_input_mutations=True,
+    )
+    with overrides.installed():
+        return compile_graphs(graph, example_inputs)  # type: ignore[no-any-return]
+
+
+def _config(options: Mapping[str, bool], mode: str | None) -> Config:
+    if mode not in _MODES:
+        raise ArgumentError(f"cobia has no mode {mode!r}: it always tunes, and replays CUDA graphs")
+    for name, value in options.items():
+        if name not in _OPTIONS:
+            raise ArgumentError(f"cobia has no option {name!r}; its options are {' and '.join(_OPTIONS)}")
+        if not isinstance(value, bool):
+            raise ArgumentTypeError(f"the option {name} must be True or False, got {value!r}")
+    return Config(options.get("fallback", True), options.get("freeze", False))
+
+
+class _Compiler:
+    """AOTAutograd's callbacks for one of Dynamo's graphs."""
+
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._saved = 0  # How many of the forward graph's last outputs are for the backward one.
+        self._read_by_pytorch: set[str] = set()  # Those whose strides matter there.
+        self._weights: set[str] = set()
+
+    def inference(self, module: fx.GraphModule, _: Sequence[Any]) -> Program:
+        return Program(module, Boundary("inference", self._find_weights(module)), self._config)
+
+    def partition(self, joint: fx.GraphModule, inputs: Any, *, num_fwd_outputs: int, **others: Any) -> Any:
+        for node in joint.graph.find_nodes(op="call_function", target=whole_ops.SEED):
+            node.meta["recompute"] = CheckpointPolicy.MUST_SAVE  # A checkpoint then repeats its numbers.
+        forward, backward = min_cut_rematerialization_partition(
+            joint, inputs, num_fwd_outputs=num_fwd_outputs, **others
+        )
+        self._saved = len(outputs_of(forward.graph)) - num_fwd_outputs
+        self._read_by_pytorch = {node.name for node in needs_traced_strides(backward.graph)}
+        return forward, backward
+
+    def forward(self, module: fx.GraphModule, _: Sequence[Any]) -> Program:
+        # cobia never writes into what was saved, so `retain_graph` is safe at any time.
+        torch._guards.TracingContext.get().fw_metadata.bw_donated_idxs = []
+        outputs = outputs_of(module.graph)
+        seen, saved = outputs[: len(outputs) - self._saved], outputs[len(outputs) - self._saved :]
+        private = {node for node in saved if node.name not in self._read_by_pytorch}.difference(seen)
+        boundary = Boundary("forward", self._find_weights(module), frozenset(private))
+        return Program(module, boundary, self._config)
+
+    def backward(self, module: fx.GraphModule, _: Sequence[Any]) -> Program:
+        inputs = module.graph.find_nodes(op="placeholder")
+        weights = frozenset(node for node in inputs if node.name in self._weights)
+        return Program(module, Boundary("backward", weights), self._config)
+
+    def _find_weights(self, module: fx.GraphModule) -> frozenset[fx.Node]:
+        inputs = module.graph.find_nodes(op="placeholder")
+        metadata = torch._guards.TracingContext.get().fw_metadata
+        first = len(metadata.tokens)  # The order of side effects is kept by inputs that come before all.
+        weights = frozenset(inputs[first + position] for position in metadata.static_input_indices)
+        self._weights = {node.name for node in weights}
+        return weights

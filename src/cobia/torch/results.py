@@ -1,0 +1,151 @@
+"""A segment's results, in memory from PyTorch's allocator."""
+
+from __future__ import annotations
+
+import weakref
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+
+from cobia.compiler.arena import ALIGNMENT
+from cobia.compiler.executable import Variant
+from cobia.compiler.graph import Ref, Storage
+from cobia.core import dispatch, forks
+from cobia.core.layout import Shape, Spec
+from cobia.interop.torch import TORCH_DTYPES
+
+_MOST_BLOCKS = 128  # As many as there can be CUDA graphs of a segment.
+
+
+class _Block:
+    def __init__(self, nbytes: int, device: Any) -> None:
+        self.bytes = torch.empty(nbytes, dtype=torch.uint8, device=device)
+        self._storage = self.bytes.untyped_storage()
+        self._own_references = self._references()
+
+    def _references(self) -> int:
+        return int(torch._C._storage_Use_Count(self._storage._cdata))
+
+    @property
+    def is_free(self) -> bool:
+        return self._references() == self._own_references
+
+
+class SavedBlocks:
+    """Memory for all that a forward pass saves, in one block. It is used again once no tensor is on it.
+
+    Hundreds of separate allocations would seldom get the addresses of an earlier step, which a CUDA graph
+    needs. A block that went back to the allocator would be split, and the next step would need a second.
+    """
+
+    _all: ClassVar[weakref.WeakValueDictionary[int, _Block]] = weakref.WeakValueDictionary()  # By address.
+
+    def __init__(self, device: Any) -> None:
+        self.device = device
+        self._blocks: defaultdict[Any, list[_Block]] = defaultdict(list)  # By stream.
+        self._lock = forks.new_lock()
+
+    @classmethod
+    def holds(cls, array: Any) -> bool:
+        return array.untyped_storage().data_ptr() in cls._all
+
+    def take(self, nbytes: int, stream: Any) -> Any:
+        """At least so many bytes, as a tensor."""
+        with self._lock:
+            blocks = [] if dispatch.is_in_foreign_capture() else self._blocks[stream]
+            block = next((each for each in blocks if len(each.bytes) >= nbytes and each.is_free), None)
+            if block is None:
+                blocks[:] = [each for each in blocks if not each.is_free]  # The free ones are too small.
+                block = _Block(nbytes, self.device)
+                if len(blocks) < _MOST_BLOCKS:
+                    blocks.append(block)
+                    self._all[block.bytes.data_ptr()] = block
+            return block.bytes.view(-1)
+
+
+class _View(NamedTuple):
+    """A result, within one of the call's bases."""
+
+    base: int
+    shape: Shape
+    strides: Shape
+    offset: int  # In elements.
+
+
+class Results:
+    """The bases of a call are its outputs, then its block of saved values as each dtype, then its inputs."""
+
+    def __init__(
+        self, strides: Sequence[Shape | None], numbers: Sequence[Any], blocks: SavedBlocks, variant: Variant
+    ) -> None:
+        """`strides` are PyTorch's for the first results, which it will see. `numbers` come after them all."""
+        graph, storages = variant.graph, variant.schedule.outputs
+        self._numbers, self._blocks, self._exposed = numbers, blocks, len(strides)
+        layouts = [_exact(ref.spec, known) for ref, known in zip(graph.results, strides, strict=False)]
+        layouts += [ref.spec for ref in graph.results[len(strides) :]]
+
+        own = [storage for storage in storages if storage not in graph.private]
+        whole = {storage: storage.whole for storage in own}
+        covering: dict[Storage, int] = {}  # The result that is allocated for a storage, if one fills it.
+        for position, (ref, layout) in reversed(list(enumerate(zip(graph.results, layouts, strict=True)))):
+            if ref.storage in whole and _covers(ref):
+                whole[ref.storage], covering[ref.storage] = layout, position
+        self._outputs = [(spec.shape, spec.strides, TORCH_DTYPES[spec.dtype]) for spec in whole.values()]
+
+        private = [storage for storage in storages if storage in graph.private]
+        starts, self._block_bytes = {}, 0
+        for storage in private:
+            starts[storage] = self._block_bytes
+            self._block_bytes += storage.whole.nbytes + -storage.whole.nbytes % ALIGNMENT
+        self._starts = list(starts.values())
+        dtypes = list(dict.fromkeys(storage.whole.dtype for storage in private))
+        self._dtypes = [TORCH_DTYPES[dtype] for dtype in dtypes]
+        assert storages == own + private  # The results that PyTorch sees come first.
+
+        constants = list({ref.storage: None for ref in graph.results if ref.storage.buffer is not None})
+        self._constants = [storage.memory.owner for storage in constants]
+        bases = {storage: base for base, storage in enumerate(own)}
+        bases |= {storage: len(own) + dtypes.index(storage.whole.dtype) for storage in private}
+        self._first_input = len(own) + len(dtypes)
+        bases |= {each: base for base, each in enumerate([*constants, *graph.arguments], self._first_input)}
+        self._results: list[int | _View] = []
+        for position, (ref, layout) in enumerate(zip(graph.results, layouts, strict=True)):
+            offset = (starts.get(ref.storage, 0) + ref.offset) // layout.dtype.itemsize
+            view = _View(bases[ref.storage], layout.shape, layout.strides, offset)
+            self._results.append(view.base if covering.get(ref.storage) == position else view)
+
+    def allocate(self, stream: Any) -> tuple[list[Any], list[int]]:
+        """The bases that are new, and the address of each of the schedule's outputs."""
+        device, empty = self._blocks.device, torch.empty_strided
+        bases = [empty(shape, strides, dtype=dtype, device=device) for shape, strides, dtype in self._outputs]
+        addresses = [base.data_ptr() for base in bases]
+        if self._starts:
+            block = self._blocks.take(max(self._block_bytes, ALIGNMENT), stream)
+            bases += map(block.view, self._dtypes)
+            addresses += map(block.data_ptr().__add__, self._starts)
+        return bases, addresses
+
+    def views(self, arguments: Sequence[Any], bases: list[Any]) -> list[Any]:
+        bases += [*self._constants, *arguments]
+        results = []
+        for position, result in enumerate(self._results):
+            if isinstance(result, int):
+                results.append(bases[result])
+                continue
+            base, shape, strides, offset = result
+            offset += bases[base].storage_offset() if base >= self._first_input else 0
+            view = bases[base].as_strided(shape, strides, offset)
+            # Autograd forbids writes into a view that a function returns. AOTAutograd makes the true views.
+            results.append(view.detach() if position < self._exposed else view)
+        return [*results, *self._numbers]
+
+
+def _exact(spec: Spec, strides: Shape | None) -> Spec:
+    """With PyTorch's strides for the dimensions that address nothing, of which a Spec keeps no record."""
+    return spec._replace(strides=strides) if strides and spec.view(spec.shape, strides) == spec else spec
+
+
+def _covers(ref: Ref) -> bool:
+    return not ref.offset and ref.spec.is_dense and ref.spec.nbytes == ref.storage.whole.nbytes

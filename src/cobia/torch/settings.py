@@ -1,0 +1,54 @@
+"""The backend's options, and those of PyTorch's settings that steer the choice of kernel."""
+
+from __future__ import annotations
+
+import warnings
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+
+from cobia.core.errors import TraceError
+from cobia.core.options import Options, current_options
+
+_precision = torch._C._get_fp32_precision_getter  # What `torch.backends` reads, at a tenth of the cost.
+
+
+class Settings(NamedTuple):
+    options: Options  # cobia's own.
+    deterministic: bool
+    precisions: tuple[str, ...]  # Of float32, for each of `FAMILIES`.
+
+    @staticmethod
+    def current() -> Settings:
+        deterministic = torch._C._get_deterministic_algorithms() or torch._C._get_cudnn_deterministic()
+        precisions = _precision("cuda", "matmul"), _precision("cuda", "conv"), _precision("cuda", "rnn")
+        return Settings(current_options.value, deterministic, precisions)
+
+    def options_for(self, family: str | None) -> Options:
+        options = self.options
+        return options._replace(
+            deterministic=options.deterministic or self.deterministic,
+            tf32=options.tf32 or (family is not None and self.precisions[FAMILIES.index(family)] == "tf32"),
+        )
+
+
+FAMILIES = ("matmul", "conv", "rnn")
+
+
+@dataclass
+class Config:
+    """What the forward and backward programs of one graph share."""
+
+    fallback: bool
+    freeze: bool
+    # The last forward pass's. The backward one runs on a thread of PyTorch's, where `cb.options` is not set.
+    settings: Settings = field(default_factory=Settings.current)
+    _announced: set[str] = field(default_factory=set)
+
+    def leave_to_pytorch(self, op: str, reason: str) -> None:
+        if not self.fallback:
+            raise TraceError(f'cobia cannot run {op}, and "fallback" is False: {reason}')
+        if op not in self._announced:
+            self._announced.add(op)
+            warnings.warn(f"cobia leaves {op} to PyTorch: {reason}", stacklevel=1)

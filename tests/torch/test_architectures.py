@@ -1,0 +1,36 @@
+"""Whole models match eager PyTorch, with no op left to it and no break in the graph."""
+
+import pytest
+import torch
+from torch.utils import _pytree as pytree
+
+from tests.torch.architectures import ARCHITECTURES
+from tests.torch.tools import assert_matches_eager, perturbed, strict
+
+
+def build(name, device):
+    model, *inputs = ARCHITECTURES[name]()
+    args, kwargs = pytree.tree_map_only(
+        torch.Tensor, lambda x: x.detach().to(device).requires_grad_(x.requires_grad), inputs
+    )
+    return perturbed(model).to(device), args, kwargs
+
+
+@pytest.fixture(autouse=True)
+def allow_rnn():
+    with torch._dynamo.config.patch(allow_rnn=True):
+        yield
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_training(name, device):
+    model, args, kwargs = build(name, device)
+    assert assert_matches_eager(model.train(), *args, **kwargs) == ["forward", "backward"]
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_frozen_inference(name, device):
+    model, args, kwargs = build(name, device)
+    with torch.no_grad():
+        kinds = assert_matches_eager(model.eval(), *args, compile=lambda m: strict(m, freeze=True), **kwargs)
+    assert kinds == ["inference"]
