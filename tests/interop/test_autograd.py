@@ -242,6 +242,7 @@ def test_two_processes_under_torchrun(tmp_path):
     first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2))
     assert first["cobia"] == second["cobia"]
     assert first["cobia"] == pytest.approx(first["torch"], abs=1e-9)
+    assert first["compiled"] == ["forward", "forward", "backward", "backward"]
     assert first["cobia"] != pytest.approx(first["start"], abs=1e-2)
     assert first["shared"] == second["shared"] == 8 * 3 * 3 * 3
     assert list((tmp_path / "cache" / "tuning").rglob("*"))

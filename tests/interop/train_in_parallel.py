@@ -1,5 +1,6 @@
-"""For torchrun: train one network with cobia's ops and one with PyTorch's, each process on its own data."""
+"""For torchrun: train with cobia's ops, with PyTorch's, and with those compiled, each on its own data."""
 
+import copy
 import json
 import sys
 from pathlib import Path
@@ -9,6 +10,7 @@ from torch import distributed, nn
 
 import cobia as cb
 from tests import emulator
+from tests.torch.tools import assert_same_state, programs_run, strict
 
 
 class Network(nn.Module):
@@ -36,6 +38,21 @@ def train(f, device, steps):
     return nn.utils.parameters_to_vector(network.parameters()).tolist()
 
 
+def compare_compiled(device):
+    """Each layer fills a bucket, at which Dynamo cuts its graph. Gives the programs that cobia ran."""
+    torch.manual_seed(0)
+    models = [nn.Sequential(nn.Linear(600, 600), nn.Tanh(), nn.Linear(600, 600, bias=False)).to(device)]
+    models.append(copy.deepcopy(models[0]))
+    compiled, eager = (nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1) for model in models)
+    compiled = strict(compiled, fullgraph=False)
+    torch.manual_seed(1 + distributed.get_rank())
+    for x in torch.randn(3, 4, 600, device=device):
+        _, programs = programs_run(lambda x=x: compiled(x).square().sum().backward())
+        eager(x).square().sum().backward()
+    assert_same_state(*models)
+    return programs
+
+
 def fill_the_caches():
     """Both processes compile and tune the same problem at the same moment."""
     if not emulator.has_real_gpu():
@@ -51,6 +68,7 @@ if __name__ == "__main__":
     distributed.init_process_group("gloo")
     runs = {"start": (cb, 0), "cobia": (cb, 5), "torch": (nn.functional, 5)}
     results = {name: train(f, device, steps) for name, (f, steps) in runs.items()}
+    results["compiled"] = compare_compiled(device)
     Path(folder, f"{distributed.get_rank()}.json").write_text(
         json.dumps(results | {"shared": fill_the_caches()})
     )

@@ -108,19 +108,19 @@ def edit_json(path, **changes):
 
 
 def real_resnet():
-    return _real("microsoft/resnet-50", "COBIA_TEST_RESNET", "preprocessor_config.json")
+    return published("microsoft/resnet-50", "COBIA_TEST_RESNET", "preprocessor_config.json")
 
 
 def real_llama():
     files = "generation_config.json", "tokenizer.json", "tokenizer_config.json"
-    return _real("HuggingFaceTB/SmolLM2-135M-Instruct", "COBIA_TEST_LLAMA", *files)
+    return published("HuggingFaceTB/SmolLM2-135M-Instruct", "COBIA_TEST_LLAMA", *files)
 
 
 def real_mimi():
-    return _real("kyutai/mimi", "COBIA_TEST_MIMI")
+    return published("kyutai/mimi", "COBIA_TEST_MIMI")
 
 
-def _real(repository, variable, *files):
+def published(repository, variable, *files):
     if folder := os.environ.get(variable):
         return Path(folder)
     folder, reason = _download(repository, *files)

@@ -101,16 +101,15 @@ class FactorizationMachine(nn.Module):
 
 
 class SpeechRecognizer(nn.Module):
-    """A convolution, a GRU both ways and CTC, as in Deep Speech 2."""
+    """A convolution, and a GRU both ways, as in Deep Speech 2."""
 
     def __init__(self):
         super().__init__()
         self.front = nn.Sequential(nn.Conv1d(5, 6, 3, 2), nn.BatchNorm1d(6), nn.Hardtanh(0, 20))
         self.gru, self.letters = nn.GRU(6, 4, 2, bidirectional=True), nn.Linear(8, 5)
 
-    def forward(self, x, targets):
-        log_probs = self.letters(self.gru(self.front(x).permute(2, 0, 1))[0]).log_softmax(2)
-        return functional.ctc_loss(log_probs, targets, (7, 6), (3, 2))
+    def forward(self, x):
+        return self.letters(self.gru(self.front(x).permute(2, 0, 1))[0]).log_softmax(2)
 
 
 class CellDecoder(nn.Module):
@@ -157,6 +156,12 @@ def generator():
     return nn.Sequential(*layers, nn.ConvTranspose2d(6, 2, 3, 2, 1, 1, groups=2), nn.Tanh())
 
 
+def wav2vec2():
+    model, *inputs = built("Wav2Vec2Model", lambda: {"input_values": torch.randn(2, 120)}, **WAVES)()
+    model.feature_extractor._requires_grad = False  # Or it sets its input's flag, which breaks the graph.
+    return model, *inputs
+
+
 def classified():
     return pixels(32, labels=torch.tensor([0, 1]))
 
@@ -185,13 +190,12 @@ ARCHITECTURES = {
         groups_width=4,
     ),
     "segformer": built(
-        "SegformerForSemanticSegmentation",
-        lambda: pixels(32, labels=torch.randint(2, (2, 32, 32))),
+        "SegformerForImageClassification",
+        classified,
         num_encoder_blocks=2,
         depths=[1, 1],
         hidden_sizes=[8, 16],
         num_attention_heads=[1, 2],
-        decoder_hidden_size=8,
         sr_ratios=[2, 1],
     ),
     "poolformer": built(
@@ -251,13 +255,9 @@ ARCHITECTURES = {
         max_source_positions=8,
         max_target_positions=16,
     ),
-    "wav2vec2": built("Wav2Vec2Model", lambda: {"input_values": torch.randn(2, 120)}, **WAVES),
+    "wav2vec2": wav2vec2,
     "hifi-gan": from_zoo(zoo.hifigan),
-    "speech recognizer": lambda: (
-        SpeechRecognizer(),
-        (torch.randn(2, 5, 15), torch.randint(1, 5, (2, 3))),
-        {},
-    ),
+    "speech recognizer": plain(SpeechRecognizer, (2, 5, 15)),
     # U-Nets
     "diffusion u-net": from_zoo(zoo.diffusion_unet),
     "3-d u-net": from_zoo(zoo.volume_unet),

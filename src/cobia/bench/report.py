@@ -160,7 +160,7 @@ class Report:
             return []
         mean = statistics.geometric_mean(shares)
         return [
-            f"A cold compile takes {mean:.0%} of Inductor's time by geometric mean, and at most {max(shares):.0%}."
+            f"Cold compiles: {mean:.0%} of Inductor's time by geometric mean, and at most {max(shares):.0%}."
         ]
 
     def write_json(self, path: Path) -> None:

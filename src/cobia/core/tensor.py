@@ -68,6 +68,13 @@ def _equality(name: str) -> Callable[[Tensor, Any], Any]:
     )
 
 
+def _refuse_torch_function(function: Any, *_: Any) -> Any:
+    raise ArgumentTypeError(
+        f"PyTorch's {getattr(function, '__name__', function)} was given an array that cobia is tracing. Use "
+        'cobia\'s functions here, or compile PyTorch code with torch.compile(model, backend="cobia")'
+    )
+
+
 def _as_numpy(value: Any) -> Any:
     if type(value) in (list, tuple):
         return type(value)(map(_as_numpy, value))
@@ -333,6 +340,13 @@ class Tensor(Methods):
         if function.__name__ in _DEFERRING:
             args, kwargs = _as_numpy(args), {name: _as_numpy(value) for name, value in kwargs.items()}
         return function.__wrapped__(*args, **kwargs)
+
+    @property
+    def __torch_function__(self) -> Callable[..., Any]:
+        """Only a traced array has it. PyTorch reads any other by its protocols, as in `torch.as_tensor`."""
+        if _ops.is_readable(self):
+            raise AttributeError("__torch_function__")
+        return _refuse_torch_function
 
     def __dlpack__(
         self,

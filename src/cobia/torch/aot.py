@@ -14,10 +14,10 @@ from torch.utils.checkpoint import CheckpointPolicy
 from cobia.core.errors import ArgumentError, ArgumentTypeError
 from cobia.torch import overrides, patterns, whole_ops
 from cobia.torch.decompositions import decompositions
-from cobia.torch.nodes import Boundary, outputs_of
+from cobia.torch.nodes import Boundary, base_of, is_tensor, outputs_of
 from cobia.torch.program import Program
 from cobia.torch.settings import Config
-from cobia.torch.split import needs_traced_strides
+from cobia.torch.split import is_write, needs_traced_strides
 
 _OPTIONS = ("fallback", "freeze")
 _MODES = (None, "reduce-overhead", "max-autotune")  # Inductor's names for what cobia always does.
@@ -60,6 +60,16 @@ def _config(options: Mapping[str, bool], mode: str | None) -> Config:
     return Config(options.get("fallback", True), options.get("freeze", False))
 
 
+def _unrepeatable(joint: fx.Graph) -> list[fx.Node]:
+    """What the backward pass must not compute again: seeds, and what reads an input before it is written."""
+    returned = {getattr(each, "mutated_input", None) for each in joint.output_node().meta["desc"]}
+    written = {node for node in joint.find_nodes(op="placeholder") if node.meta["desc"] in returned}
+    written |= {base_of(node.args[0]) for node in joint.nodes if is_write(node)}
+    readers = [node for node in joint.nodes if not written.isdisjoint(map(base_of, node.all_input_nodes))]
+    readers = [node for node in readers if is_tensor(node) and base_of(node) is node and not is_write(node)]
+    return [*joint.find_nodes(op="call_function", target=whole_ops.SEED), *readers]
+
+
 class _Compiler:
     """AOTAutograd's callbacks for one of Dynamo's graphs."""
 
@@ -73,8 +83,8 @@ class _Compiler:
         return Program(module, Boundary("inference", self._find_weights(module)), self._config)
 
     def partition(self, joint: fx.GraphModule, inputs: Any, *, num_fwd_outputs: int, **others: Any) -> Any:
-        for node in joint.graph.find_nodes(op="call_function", target=whole_ops.SEED):
-            node.meta["recompute"] = CheckpointPolicy.MUST_SAVE  # A checkpoint then repeats its numbers.
+        for node in _unrepeatable(joint.graph):
+            node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
         forward, backward = min_cut_rematerialization_partition(
             joint, inputs, num_fwd_outputs=num_fwd_outputs, **others
         )

@@ -1,4 +1,4 @@
-"""ATen's long tail in terms of the table's ops: PyTorch's own decompositions, and those of random numbers."""
+"""ATen's long tail in terms of the table's ops: PyTorch's own decompositions, and a few of ours."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch._decomp import core_aten_decompositions, get_decompositions
+from torch.nn import functional
 
 from cobia.core import dispatch
 from cobia.core.dtypes import as_dtype
@@ -21,9 +22,9 @@ aten = torch.ops.aten
 
 # Beyond those that lead to Core ATen.
 _MORE = """
-    addmv native_dropout fmax fmin hypot copysign
-    signbit narrow_copy permute_copy view_copy bucketize diagonal_copy dist unsafe_chunk masked_scatter
-    rrelu_with_noise_functional _batch_norm_no_update _batch_norm_with_update_functional batch_norm_backward
+    _batch_norm_no_update _batch_norm_with_update_functional addmv as_strided_copy batch_norm_backward
+    bucketize diagonal_copy dist narrow_copy native_dropout permute_copy rrelu_with_noise_functional
+    unbind_copy unsafe_chunk view_copy
 """
 
 _DRAW = define(
@@ -60,7 +61,61 @@ def _shifted(x: Any, a: float = 0.0, b: float = 1.0, *, normal: bool, generator:
     return _draw_like(x, normal=normal) * (b if normal else b - a) + a
 
 
-_RANDOM: dict[str, Callable[..., Any]] = {
+# The fast paths that `nn.MultiheadAttention` and `nn.TransformerEncoderLayer` take in inference.
+
+
+def _multi_head_attention(
+    query: Any,
+    key: Any,
+    value: Any,
+    width: int,
+    heads: int,
+    weight: Any,
+    bias: Any,
+    out_weight: Any,
+    out_bias: Any,
+    mask: Any = None,
+    need_weights: bool = True,
+    average_weights: bool = True,
+    mask_type: int | None = None,
+) -> Any:
+    if query.is_nested:
+        return NotImplemented
+    if query is key is value:
+        projected = functional.linear(query, weight, bias).chunk(3, -1)
+    else:
+        projected = map(functional.linear, (query, key, value), weight.chunk(3), bias.chunk(3))
+    q, k, v = (x.unflatten(-1, (heads, -1)).transpose(1, 2) for x in projected)
+    is_seen = None if mask is None else (mask[:, None, None] if mask_type == 1 else mask) == 0
+    weights = q.new_empty(0)
+    if need_weights:
+        scores = q @ k.mT * q.shape[-1] ** -0.5
+        weights = (scores if mask is None else scores.where(is_seen, -torch.inf)).softmax(-1)
+    y = weights @ v if need_weights else functional.scaled_dot_product_attention(q, k, v, is_seen)
+    y = functional.linear(y.transpose(1, 2).flatten(2), out_weight, out_bias)
+    return y, weights.mean(1) if need_weights and average_weights else weights
+
+
+def _encoder_layer(x: Any, width: int, heads: int, *rest: Any) -> Any:
+    if x.is_nested:
+        return NotImplemented
+    projections, (use_gelu, norm_first, eps), norms, layers = rest[:4], rest[4:7], rest[7:11], rest[11:15]
+    mask, mask_type = (*rest[15:], None, None)[:2]
+
+    def attend(x: Any) -> Any:
+        return _multi_head_attention(x, x, x, width, heads, *projections, mask, False, False, mask_type)[0]
+
+    def feed_forward(x: Any) -> Any:
+        activation = functional.gelu if use_gelu else functional.relu
+        return functional.linear(activation(functional.linear(x, *layers[:2])), *layers[2:])
+
+    for branch, (weight, bias) in ((attend, norms[:2]), (feed_forward, norms[2:])):
+        norm = partial(functional.layer_norm, normalized_shape=[width], weight=weight, bias=bias, eps=eps)
+        x = x + branch(norm(x)) if norm_first else norm(x + branch(x))
+    return x
+
+
+_OWN: dict[str, Callable[..., Any]] = {
     "rand": partial(_draw, normal=False),
     "randn": partial(_draw, normal=True),
     "rand_like": partial(_draw_like, normal=False),
@@ -68,6 +123,8 @@ _RANDOM: dict[str, Callable[..., Any]] = {
     "uniform": partial(_shifted, normal=False),
     "normal_functional": partial(_shifted, normal=True),
     **dict.fromkeys(("bernoulli", "bernoulli.p", "bernoulli.Tensor"), _bernoulli),
+    "_native_multi_head_attention": _multi_head_attention,
+    "_transformer_encoder_layer_fwd": _encoder_layer,
 }
 
 
@@ -76,4 +133,4 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     more = get_decompositions([getattr(aten, name) for name in _MORE.split()])
     table = dict(core_aten_decompositions().items()) | more
     kept = {op: function for op, function in table.items() if op not in TABLE}
-    return kept | {find_op(name): function for name, function in _RANDOM.items()}
+    return kept | {find_op(name): function for name, function in _OWN.items()}

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import math
 import operator
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import fx
 
 from cobia.core.device import as_device
@@ -16,9 +19,14 @@ from cobia.core.tensor import Tensor
 from cobia.ops.conversion import convert
 from cobia.ops.creation import uninitialized
 from cobia.torch.lowerings import TABLE, Context
-from cobia.torch.nodes import Sizes, base_of, is_tensor, tensors_of, traced
+from cobia.torch.nodes import Sizes, base_of, is_residual, is_tensor, tensors_of, traced
 from cobia.torch.settings import Settings
 from cobia.torch.split import Group, addresses_by_strides, is_write
+
+_UPDATES = {
+    getattr(torch.ops.aten, name)
+    for name in "index_add index_copy index_put scatter scatter_add select_scatter slice_scatter".split()  # noqa: SIM905
+}
 
 
 class RefusedError(Exception):
@@ -31,9 +39,10 @@ class Interpreter:
     that PyTorch will see is a value's own, and has the strides that PyTorch traced."""
 
     def __init__(self, group: Group, exposed: Sequence[fx.Node]) -> None:
-        self._nodes, self._device = group.nodes, as_device(group.place)
+        self._nodes, self._device = dict.fromkeys(group.nodes), as_device(group.place)
         by_strides = [node.args[0] for node in group.nodes if addresses_by_strides(node)]
         self._exposed = {base_of(node) for node in (*exposed, *by_strides)}
+        self._in_place = _updates_in_place(group.nodes)
 
     def run(self, inputs: Mapping[fx.Node, Any], sizes: Sizes, settings: Settings) -> dict[fx.Node, Any]:
         values = dict(inputs)
@@ -43,7 +52,9 @@ class Interpreter:
         for node in self._nodes:
             try:
                 value = self._call(node, values, settings)
-                if is_tensor(node) and base_of(node) is node and not is_write(node):
+                if node in self._in_place:  # The compiler makes one write of the two.
+                    value = values[node.args[0]].copy_(value)
+                elif is_tensor(node) and base_of(node) is node and not (is_write(node) or is_residual(node)):
                     value = value.to(as_dtype(traced(node).dtype))
                     if node in self._exposed:
                         is_shared = value.buffer.root in taken
@@ -65,9 +76,39 @@ class Interpreter:
             return node.target(*args, **kwargs)
         if lowering.takes_context:
             used = frozenset(user.args[1] for user in node.users if user.target is operator.getitem)
-            kwargs = {**kwargs, "context": Context(as_dtype(tensors_of(node)[0].dtype), self._device, used)}
+            offset = self._storage_offset(node.args[0]) if addresses_by_strides(node) else None
+            context = Context(
+                as_dtype(tensors_of(node)[0].dtype), self._device, used, offset, node in self._in_place
+            )
+            kwargs = {**kwargs, "context": context}
         options = settings.options_for(lowering.family)
         return current_options.call_with(options, lowering.function, *args, **kwargs)
+
+    def _storage_offset(self, node: fx.Node) -> int | None:
+        """An input's may change from call to call."""
+        offset, base = traced(node).storage_offset(), base_of(node)
+        is_known = type(offset) is int and base in self._nodes and not traced(base).storage_offset()
+        return offset if is_known else None
+
+
+def _updates_in_place(nodes: Sequence[fx.Node]) -> set[fx.Node]:
+    """Functionalisation turns `cache[i] = x` into an updated copy, which is copied back at the graph's end.
+
+    These updates can write at once: nothing reads the old values later, and the new ones stay here.
+    """
+    positions = {node: position for position, node in enumerate(nodes)}
+    readers: defaultdict[fx.Node, set[fx.Node]] = defaultdict(set)
+    for node in nodes[0].graph.nodes if any(map(is_write, nodes)) else ():
+        readers[base_of(node)].update(node.users)
+    found = set()
+    for write in filter(is_write, nodes):
+        target, update = write.args[:2]
+        if getattr(update.target, "overloadpacket", None) in _UPDATES and update.args[0] is target:
+            at = positions.get(update, -1)
+            is_last = all(positions.get(each, math.inf) <= at for each in readers[target] - {write})
+            if is_last and readers[update] <= positions.keys() and base_of(target) is target:
+                found.add(update)
+    return found
 
 
 def _with_strides(value: Tensor, strides: tuple[int, ...] | None, *, copy: bool) -> Tensor:

@@ -35,6 +35,12 @@ def tensors_of(node: fx.Node) -> list[Any]:
     return [each for each in values if isinstance(each, torch.Tensor)]
 
 
+def is_residual(node: fx.Node) -> bool:
+    """Whether it is one of a whole op's residuals, whose fake tensor says nothing of it."""
+    is_ours = node.target is operator.getitem and getattr(node.args[0].target, "namespace", "") == "cobia"
+    return is_ours and traced(node).dtype is torch.uint8
+
+
 def outputs_of(graph: fx.Graph) -> Sequence[Any]:
     return graph.output_node().args[0]  # type: ignore[no-any-return]
 
@@ -59,11 +65,13 @@ class Sizes:
             fake = traced(node)
             pairs: Iterable[tuple[Any, Any]] = [(fake, value)]
             if is_tensor(node):
-                pairs = zip(fake.shape, value.shape, strict=True)
+                pairs = zip(fake.shape, value.shape, strict=False)
             self._values |= {size.node.expr: known for size, known in pairs if isinstance(size, torch.SymInt)}
 
     def strides(self, node: fx.Node, shape: Sequence[int]) -> tuple[int, ...] | None:
-        """Those that PyTorch gives a node's value, which has this shape. None if they depend on data."""
+        """Those that PyTorch gives a node's value, which has this shape. None if that is unknown."""
+        if is_residual(node):
+            return None
         fake, values = traced(node), self._values
         own = {size.node.expr: n for size, n in zip(fake.shape, shape, strict=True) if type(size) is not int}
         strides = [n if type(n) is int else n.node.expr.xreplace(values | own) for n in fake.stride()]

@@ -23,13 +23,11 @@ from cobia.core import dispatch
 from cobia.core.tensor import Tensor
 from cobia.ops.attention import Attention
 from cobia.ops.creation import uninitialized
-from cobia.ops.ctc import Ctc
 from cobia.ops.dropout import Dropout
 from cobia.ops.layer_norm import RowNorm
 from cobia.ops.recurrence import Layer, Recurrence
 from cobia.ops.recurrent_library import WholeLayer
 from cobia.ops.strides import memory_format
-from cobia.torch.lowerings.layers import REDUCTIONS
 from cobia.torch.lowerings.table import find_op
 from cobia.torch.residuals import gradients
 from cobia.torch.split import why_unreadable
@@ -146,7 +144,8 @@ _RMS_NORM = WholeOp(
 
 @override("rms_norm")
 def _rms_norm(x: Any, shape: Sequence[int], weight: Any = None, eps: float | None = None) -> Any:
-    if weight is not None and weight.dtype not in (x.dtype, torch.promote_types(x.dtype, torch.float32)):
+    dtypes = x.dtype, torch.promote_types(x.dtype, torch.float32)
+    if (weight is not None and weight.dtype not in dtypes) or (eps or 0) < 0:
         return NotImplemented
     return _RMS_NORM(x, weight, shape, eps)[0]
 
@@ -304,23 +303,7 @@ def _gru_cell(x: Any, h: Any, w_ih: Any, w_hh: Any, b_ih: Any = None, b_hh: Any 
     return (h - candidate) * update + candidate
 
 
-# Losses and bags
-
-_CTC = WholeOp(
-    "ctc_loss",
-    "Tensor log_probs, Tensor targets, SymInt[] frames, SymInt[] lengths, int blank, int reduction, bool zero",
-    lambda x, *rest: [cb.ctc_loss(x, *rest[:4], REDUCTIONS[rest[4]], rest[5])],
-    lambda x, *rest: [x.new_empty(() if rest[4] else x.shape[1:-1])],
-    (Ctc,),
-    residuals=5,
-)
-
-
-@override("ctc_loss.IntList")
-def _ctc_loss(
-    x: Any, targets: Any, frames: Any, lengths: Any, blank: int = 0, reduction: int = 1, zero: bool = False
-) -> Any:
-    return _CTC(x, targets.to(x.device), frames, lengths, blank, reduction, zero)[0]
+# Bags of embeddings
 
 
 def _bag(

@@ -48,8 +48,8 @@ class WholeOp:
 
     arguments: as in a schema. The tensors that can have a gradient come first.
     fake: gives its results as fake tensors, with the strides that PyTorch's own op gives them.
-    kinds, residuals: which of its Ops has residuals, and at most how many. Their shapes are cobia's affair, so
-        PyTorch is told that they are empty.
+    kinds, residuals: which of its Ops has residuals, and at most how many. Their shapes and dtypes are
+        cobia's affair, so PyTorch is told of no bytes.
     """
 
     def __init__(
@@ -64,8 +64,9 @@ class WholeOp:
     ) -> None:
         self._function, self._fake, self._kinds, self.residuals = function, fake, kinds, residuals
         self.forward = define(f"{name}({arguments}) -> Tensor[]", self._forward, self._fake_forward, family)
+        arguments = f"Tensor?[] cotangents, Tensor[] residuals, bool[] wanted, {arguments}"
         self.backward = define(
-            f"{name}_backward(Tensor?[] cotangents, Tensor[] residuals, bool[] wanted, {arguments}) -> Tensor[]",
+            f"{name}_backward({arguments}) -> Tensor[]",
             self._backward,
             lambda _, __, wanted, *args: [torch.empty_like(x) for x in itertools.compress(args, wanted)],
             family,
@@ -81,7 +82,7 @@ class WholeOp:
 
     def _fake_forward(self, *args: Any) -> list[Any]:
         results = self._fake(*args)
-        return [*results, *(results[0].new_empty(0) for _ in range(self.residuals))]
+        return [*results, *(results[0].new_empty(0, dtype=torch.uint8) for _ in range(self.residuals))]
 
     def _forward(self, *args: Any, context: Context | None = None) -> list[Tensor | None]:
         run = partial(self._function, *args)

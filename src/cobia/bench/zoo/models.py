@@ -1,4 +1,4 @@
-"""The zoo's models, with random weights. Each function takes a batch, whether to train, and whether to be small.
+"""The zoo's models, with random weights. Each takes a batch, whether to train, and whether to be small.
 
 They have their published configurations, dropout included. Images and filters are channels-last.
 """

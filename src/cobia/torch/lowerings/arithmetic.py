@@ -16,11 +16,11 @@ from cobia.torch.residuals import gradients
 
 # cobia's function of the same name takes these overloads' arguments as they come.
 _ALIKE = """
-    abs acos acosh asin asinh atan atan2 atanh bitwise_not ceil cos cosh erf erfinv exp expm1 floor isinf isnan
-    log log1p log2 log10 logical_and logical_not logical_or logical_xor maximum minimum neg reciprocal round
-    round.decimals rsqrt sigmoid sign sin sinh sqrt tan tanh trunc where.self clamp clamp.Tensor lerp.Scalar
-    lerp.Tensor pow.Scalar pow.Tensor_Scalar pow.Tensor_Tensor div.Scalar_mode div.Tensor_mode floor_divide
-    remainder.Scalar_Tensor
+    abs acos acosh asin asinh atan atan2 atanh bitwise_not ceil cos cosh erf erfinv exp expm1 floor isinf
+    isnan log log1p log2 log10 logical_and logical_not logical_or logical_xor maximum minimum neg reciprocal
+    round round.decimals rsqrt sigmoid sign sin sinh sqrt tan tanh trunc where.self clamp clamp.Tensor
+    lerp.Scalar lerp.Tensor pow.Scalar pow.Tensor_Scalar pow.Tensor_Tensor div.Scalar_mode div.Tensor_mode
+    floor_divide remainder.Scalar_Tensor
 
     gelu glu hardsigmoid hardswish hardtanh leaky_relu mish relu silu softplus
 
@@ -34,6 +34,7 @@ for _overload in _ALIKE.split():
 for _name in _OF_ARRAYS_OR_NUMBERS.split():
     lower(f"{_name}.Tensor {_name}.Scalar")(getattr(cb, _name))
 
+lower("true_divide.Tensor")(cb.div)  # From the arithmetic on Python floats that AOTAutograd turns into ops.
 lower("add.Scalar")(lambda x, y, alpha=1: cb.add(x, y, alpha=alpha))
 lower("sub.Scalar")(lambda x, y, alpha=1: cb.sub(x, y, alpha=alpha))
 lower("bitwise_left_shift.Tensor bitwise_left_shift.Tensor_Scalar")(cb.bitwise_left_shift)
@@ -54,7 +55,6 @@ lower("gelu_backward")(lambda grad, x, approximate="none": gradients(cb.gelu, [x
 
 lower("any.dims")(lambda x, dim=None, keepdim=False: x.bool() if dim == [] else cb.any(x, dim, keepdim))
 lower("all.dims")(lambda x, dim=None, keepdim=False: x.bool() if dim == [] else cb.all(x, dim, keepdim))
-lower("prims::sum")(lambda x, dims, output_dtype=None: cb.sum(x, dims, dtype=output_dtype) if dims else x)
 lower("sort")(cb.sort)
 lower("sort.stable")(lambda x, stable, dim=-1, descending=False: cb.sort(x, dim, descending))
 
@@ -78,7 +78,7 @@ def _norm(
     x: Tensor, p: float = 2, dim: Any = None, keepdim: bool = False, *, context: Context, dtype: Any = None
 ) -> Tensor:
     if p in (1, 2, math.inf):
-        return cb.norm(x, p, dim, keepdim, dtype)
+        return cb.norm(x, p, dim, keepdim, dtype=dtype)
     magnitudes = x.to(context.dtype.accumulator).abs()
     if p == -math.inf:
         return cb.amin(magnitudes, dim or (), keepdim)
@@ -90,7 +90,7 @@ def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> tuple[Tensor, Tensor]:
     others = [other for other in range(v.ndim) if other != dim % v.ndim]
     if not others:
         raise ArgumentError("the weight has no dimension to take a norm along")
-    norms = cb.norm(v, 2, others, True, v.dtype.accumulator)
+    norms = cb.norm(v, 2, others, True, dtype=v.dtype.accumulator)
     return v * (g / norms), norms
 
 

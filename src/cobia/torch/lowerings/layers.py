@@ -16,7 +16,7 @@ from cobia.torch.residuals import gradients
 
 Ints = Sequence[int]
 
-REDUCTIONS = ("none", "mean", "sum")  # By ATen's numbers for them, as are the next two.
+_REDUCTIONS = ("none", "mean", "sum")  # By ATen's numbers for them, as are the next two.
 _SAMPLING, _PADDING = ("bilinear", "nearest", "bicubic"), ("zeros", "border", "reflection")
 
 
@@ -131,7 +131,7 @@ lower("_log_softmax_backward_data")(partial(_softmax_backward, log=True))
 def _nll_loss(x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignored: int) -> Any:
     """The second result is the sum of the targets' weights, which only the backward op reads."""
     target = target.reshape(()) if x.ndim == 1 else target
-    loss = cb.nll_loss(x, target, weight, ignore_index=ignored, reduction=REDUCTIONS[reduction])
+    loss = cb.nll_loss(x, target, weight, ignore_index=ignored, reduction=_REDUCTIONS[reduction])
     return loss, cb.zeros((), dtype=x.dtype, device=x.device)
 
 
@@ -140,14 +140,9 @@ def _nll_loss_backward(grad: Tensor, *arguments: Any) -> Any:
     return gradients(lambda *operands: _nll_loss(*operands)[0], arguments[:-1], grad)[0]
 
 
-def _lower_loss(name: str) -> None:
-    def loss(x: Tensor, target: Tensor, reduction: int = 1) -> Tensor:
-        return getattr(cb, name)(x, target, reduction=REDUCTIONS[reduction])  # type: ignore[no-any-return]
-
-    _lower_with_gradient(name, loss)
-
-
-_lower_loss("mse_loss")
+_lower_with_gradient(
+    "mse_loss", lambda x, target, reduction=1: cb.mse_loss(x, target, reduction=_REDUCTIONS[reduction])
+)
 
 
 @lower("binary_cross_entropy_with_logits")
@@ -155,5 +150,5 @@ def _binary_cross_entropy(
     x: Tensor, target: Tensor, weight: Any = None, positive: Any = None, reduction: int = 1
 ) -> Tensor:
     return cb.binary_cross_entropy_with_logits(
-        x, target, weight, reduction=REDUCTIONS[reduction], pos_weight=positive
+        x, target, weight, reduction=_REDUCTIONS[reduction], pos_weight=positive
     )

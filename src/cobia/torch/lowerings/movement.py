@@ -9,6 +9,7 @@ from typing import Any
 import cobia as cb
 from cobia.core import dispatch
 from cobia.core.errors import ArgumentError
+from cobia.core.layout import broadcast_shapes
 from cobia.core.tensor import Tensor
 from cobia.ops.conversion import filled
 from cobia.ops.creation import uninitialized
@@ -65,17 +66,19 @@ def _unfold(x: Tensor, dim: int, size: int, step: int) -> Tensor:
 
 
 @lower("as_strided")
-def _as_strided(x: Tensor, shape: Ints, strides: Ints, storage_offset: int | None = None) -> Tensor:
+def _as_strided(
+    x: Tensor, shape: Ints, strides: Ints, offset: int | None = None, *, context: Context
+) -> Tensor:
     """The interpreter has given `x` the strides that PyTorch traced."""
-    spec = x.spec.view(shape, strides)
-    if storage_offset is not None or spec.extent[1] > x.spec.extent[1]:
-        raise ArgumentError("it addresses its operand's whole storage, which only PyTorch knows")
-    return x.view_as(spec)
-
-
-@lower("prims::broadcast_in_dim")
-def _broadcast_in_dim(x: Tensor, shape: Ints, dims: Ints) -> Tensor:
-    return x[tuple(slice(None) if dim in dims else None for dim in range(len(shape)))].expand(shape)
+    if offset is not None and context.storage_offset is None:
+        raise ArgumentError("its offset counts from the start of a storage that only PyTorch knows")
+    view = x.view_as(
+        x.spec.view(shape, strides), 0 if offset is None else offset - (context.storage_offset or 0)
+    )
+    end = view.address + view.spec.extent[1] - x.buffer.address
+    if view.numel() and end > x.buffer.nbytes:
+        raise ArgumentError("it reaches past its operand, into a storage that only PyTorch knows")
+    return view
 
 
 # Copies
@@ -84,7 +87,7 @@ lower("alias detach clone lift_fresh_copy _to_copy prims::convert_element_type")
 lower("copy")(lambda x, source, non_blocking=False: source.expand(x.shape))
 lower("copy_")(lambda x, source, non_blocking=False: x.copy_(source))
 lower("cat")(cb.cat)
-lower("flip prims::rev")(cb.flip)
+lower("flip")(cb.flip)
 lower("roll")(cb.roll)
 lower("repeat")(cb.tile)
 lower("tril")(cb.tril)
@@ -94,8 +97,10 @@ lower("col2im")(cb.fold)
 lower("constant_pad_nd")(lambda x, widths, value=0: cb.pad(x, widths, value=value))
 
 
-def _with_view_replaced(view: Callable[..., Tensor], x: Tensor, source: Tensor, *args: Any) -> Tensor:
-    result = x.clone()
+def _with_view_replaced(
+    view: Callable[..., Tensor], x: Tensor, source: Tensor, *args: Any, context: Context
+) -> Tensor:
+    result = x if context.in_place else x.clone()
     view(result, *args).copy_(source)
     return result
 
@@ -103,6 +108,13 @@ def _with_view_replaced(view: Callable[..., Tensor], x: Tensor, source: Tensor, 
 lower("slice_scatter")(partial(_with_view_replaced, _slice))
 lower("select_scatter")(partial(_with_view_replaced, _select))
 lower("diagonal_scatter")(partial(_with_view_replaced, _diagonal))
+
+
+@lower("as_strided_scatter")
+def _as_strided_scatter(x: Tensor, source: Tensor, *view: Any, context: Context) -> Tensor:
+    if not x.spec.is_dense or context.storage_offset != 0:
+        raise ArgumentError("its operand is a part of a storage that only PyTorch knows")
+    return _with_view_replaced(partial(_as_strided, context=context), x, source, *view, context=context)
 
 
 def _pad_backward(grad: Tensor, x: Tensor, widths: Ints, *, mode: str) -> Any:
@@ -133,11 +145,6 @@ def _full(shape: Ints, value: Any, context: Context) -> Tensor:
 @lower("arange arange.start arange.start_step")
 def _arange(*bounds: float, context: Context, **_: Any) -> Tensor:
     return cb.arange(*bounds, dtype=context.dtype, device=context.device)
-
-
-@lower("prims::iota")
-def _iota(length: int, *, start: int, step: int, context: Context, **_: Any) -> Tensor:
-    return _arange(start, start + length * step, step, context=context)
 
 
 # Indexing
@@ -178,6 +185,18 @@ def _index_put(
 
 def _subscript(indices: Sequence[Tensor | None]) -> tuple[Any, ...]:
     return tuple(slice(None) if index is None else index for index in indices)
+
+
+@lower("masked_scatter")
+def _masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    x, mask = (each.expand(broadcast_shapes(x.shape, mask.shape)) for each in (x, mask))
+    ranks = cb.cumsum(mask.reshape(-1), 0).reshape(mask.shape)
+    return cb.where(mask, source.reshape(-1)[(ranks - 1) * mask], x)
+
+
+@lower("masked_scatter_backward")
+def _masked_scatter_backward(grad: Tensor, mask: Tensor, shape: Ints) -> Any:
+    return gradients(partial(_masked_scatter, grad, mask), [uninitialized(grad.spec.fresh(shape))], grad)[0]
 
 
 @lower("embedding_dense_backward")

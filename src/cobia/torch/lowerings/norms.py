@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import cobia as cb
+from cobia.core.device import CPU
 from cobia.core.tensor import Tensor
 from cobia.ops.channel_norm import ChannelStatistics
 from cobia.ops.layer_norm import RowNorm
@@ -118,8 +119,10 @@ lower("_native_batch_norm_legit.no_stats")(
 def _batch_norm_inference(
     x: Tensor, weight: Optional, bias: Optional, mean: Tensor, variance: Tensor, momentum: float, eps: float
 ) -> Any:
-    """Its backward op reads the running statistics, and not the last two results."""
-    return cb.batch_norm(x, mean, variance, weight, bias, eps=eps), mean, cb.rsqrt(variance + eps)
+    """Its backward op reads the running statistics, and not the last two results. The CPU's are empty."""
+    count = 0 if x.device is CPU else len(mean)
+    y = cb.batch_norm(x, mean, variance, weight, bias, eps=eps)
+    return y, mean[:count], cb.rsqrt(variance[:count] + eps)
 
 
 @lower("native_batch_norm_backward")

@@ -25,6 +25,8 @@ class Context(NamedTuple):
     dtype: DType  # Of the first result.
     device: Device
     used: frozenset[int]  # Which of several results the graph reads.
+    storage_offset: int | None  # Of the operand of `as_strided`, if that is the same in every call.
+    in_place: bool  # Whether an op that updates its first operand may write into it.
 
     def spec(self, shape: Sequence[int]) -> Spec:
         return dense(shape, self.dtype, self.device)
@@ -40,7 +42,7 @@ TABLE: dict[Any, Lowering] = {}
 
 
 def lower(overloads: str, family: str | None = None) -> Callable[[Function], Function]:
-    """Enter a function for overloads such as "add.Tensor" or, in another namespace, "prims::iota"."""
+    """Enter a function for overloads such as "add.Tensor" or, in another namespace, "cobia::draw"."""
 
     def enter(function: Function) -> Function:
         takes_context = "context" in inspect.signature(function).parameters
