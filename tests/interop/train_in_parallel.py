@@ -38,10 +38,15 @@ def train(f, device, steps):
     return nn.utils.parameters_to_vector(network.parameters()).tolist()
 
 
+class Wide(nn.Sequential):
+    def forward(self, x):  # Dynamo starts only at code that is not PyTorch's own.
+        return self[1](self[0](x).tanh())
+
+
 def compare_compiled(device):
     """Each layer fills a bucket, at which Dynamo cuts its graph. Gives the programs that cobia ran."""
     torch.manual_seed(0)
-    models = [nn.Sequential(nn.Linear(600, 600), nn.Tanh(), nn.Linear(600, 600, bias=False)).to(device)]
+    models = [Wide(nn.Linear(600, 600), nn.Linear(600, 600, bias=False)).to(device)]
     models.append(copy.deepcopy(models[0]))
     compiled, eager = (nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1) for model in models)
     compiled = strict(compiled, fullgraph=False)
