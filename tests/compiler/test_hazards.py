@@ -548,6 +548,16 @@ def test_ever_new_addresses(replays, monkeypatch, kind):
     assert replays.count("capture") <= 5
 
 
+def test_addresses_that_come_again_get_graphs_of_their_own(replays):
+    function, layers = cb.compile(lambda x: cb.add(x, 1, out=x)), [count("cuda") for _ in range(20)]
+    for _ in range(3):
+        replays.clear()
+        for x in layers:
+            function(x)
+    assert replays == ["graph"] * 20
+    assert [x[0].item() for x in layers] == [3] * 20
+
+
 def test_a_second_process_tunes_and_compiles_nothing(run_python, tmp_path):
     code = """
         import numpy as np, cobia as cb

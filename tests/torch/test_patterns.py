@@ -117,6 +117,32 @@ def test_attention_with_dropout_under_autocast_and_symbolic_sizes(device):
     assert count(ops, "Dropout") == 0 and [op for op in ops if op.startswith("Attention(bfloat16")]
 
 
+MASKS = {
+    "hides nothing": (lambda rows, columns: rows + columns >= 0, False),
+    "causal": (lambda rows, columns: (rows >= columns).expand(2, 1, 5, 5), False),
+    "causal, by a sum": (lambda rows, columns: (rows < columns) * LOWEST, False),
+    "a band": (lambda rows, columns: (rows - columns).abs() < 2, True),
+    "causal, with a bias": (lambda rows, columns: torch.where(rows < columns, LOWEST, columns * 0.5), True),
+    "hides little": (lambda rows, columns: (rows < columns) * -1.0, True),
+}
+
+
+@pytest.mark.parametrize("name", MASKS)
+def test_a_constant_mask_is_dropped_if_it_is_empty_or_causal(name, device):
+    build, is_kept = MASKS[name]
+
+    def function(q, k, v):
+        positions = torch.arange(5, device=device)
+        return functional.scaled_dot_product_attention(q, k, v, build(positions[:, None], positions))
+
+    operands = attention_operands(device)[:3]
+    assert_matches_eager(function, *operands)
+    for mode in (torch.enable_grad, torch.no_grad):
+        with mode():
+            ops = [op for op in steps(function, *operands) if op.startswith("Attention")]
+        assert ops and all(("5, 5]" in op) == is_kept for op in ops)
+
+
 def centered(x, dim=-1):
     return x - x.mean(dim, keepdim=True)
 

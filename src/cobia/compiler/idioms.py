@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Protocol
 
 from cobia.core.dtypes import DType
 
-_HIDES = -1e4  # A score this low has no weight beside an ordinary one.
+HIDES = -1e4  # A score this low has no weight beside an ordinary one.
 _TANH_SCALE = math.sqrt(2 / math.pi)
 _GELU_ARGUMENTS = {"erf": {1: math.sqrt(0.5)}, "tanh": {1: _TANH_SCALE, 3: _TANH_SCALE * 0.044715}}
 
@@ -206,7 +206,9 @@ def _plain_norm(numerator: Any, square: Any) -> Norm | None:
 
 
 def _before_centering(term: Any, dims: tuple[int, ...]) -> Any:
-    x, mean = map(_uncast, term.operands) if _is(term, "sub") else (None, None)
+    if not _is(term, "sub"):
+        return None
+    x, mean = map(_uncast, term.operands)
     return x if _is(mean, "mean") and mean.operands[1] == dims and _are_equal(x, mean.operands[0]) else None
 
 
@@ -232,7 +234,8 @@ def _is_parameter(term: Any, norm: Norm) -> bool:
 
 def _attention(term: Term) -> Attention | None:
     weights, value, transposed = term.operands
-    weights, dropout_p, reshapes = _uncast(weights), 0.0, []
+    weights, dropout_p = _uncast(weights), 0.0
+    reshapes: list[tuple[Any, ...]] = []
     while _keeps_matrices(weights) or (_is(weights, "dropout") and dropout_p == 0):
         if weights.name == "dropout":
             dropout_p = weights.operands[1]
@@ -263,7 +266,7 @@ def _scores(term: Any, depth: int = 8) -> tuple[Any, list[tuple[Any, ...]]] | No
         return term, []
     ways: list[Sequence[Any]] = _either_order(term, "add")
     ways += [way for way in _either_order(term, "mul") if _is_scalar(way[1])]
-    is_fill = _is(term, "fill") and _is_number(term.operands[3]) and term.operands[3] <= _HIDES
+    is_fill = _is(term, "fill") and _is_number(term.operands[3]) and term.operands[3] <= HIDES
     if is_fill or _keeps_matrices(term) or (_is(term, "div") and _is_scalar(term.operands[1])):
         ways.append(term.operands)
     for scores, *others in ways if depth else ():

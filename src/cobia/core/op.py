@@ -49,6 +49,14 @@ class Op:
         """The variant, if any, that adds a second input to its first, and appends that sum as an output."""
         return None
 
+    def loading(self, position: int, inputs: Sequence[Spec], dtype: dtypes.DType) -> Op | None:
+        """The variant, if any, that is given one of these float32 inputs in 16 bits, and widens it."""
+        return None
+
+    def storing(self, inputs: Sequence[Spec], dtype: dtypes.DType) -> Op | None:
+        """The variant, if any, that casts its first output between float32 and 16 bits as it stores it."""
+        return None
+
     def without_copy(self) -> Op:
         """Of an op that `updates`: the variant for a call whose output is its first input."""
         raise NotImplementedError

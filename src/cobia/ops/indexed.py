@@ -14,12 +14,14 @@ from functools import lru_cache
 from typing import ClassVar, NamedTuple
 
 from cobia.core import dispatch
+from cobia.core.dtypes import DType
 from cobia.core.errors import OutOfRangeError
 from cobia.core.layout import Shape, Spec
 from cobia.core.op import Gradients, Op, require_indices
 from cobia.core.tensor import Tensor
 from cobia.ops.conversion import Convert, Fill
 from cobia.ops.elementwise import Elementwise
+from cobia.ops.fused import Fused
 from cobia.ops.program import Program
 from cobia.ops.reduce import PROD_BACKWARD
 from cobia.ops.strides import elementwise_order
@@ -64,6 +66,10 @@ class Gather(Op):
         box = indices[0].shape
         order = None if self.contiguous else elementwise_order([self.lookup.origins(table, box), *indices])
         return (table.fresh(box, order=order),)
+
+    def loading(self, position: int, inputs: Sequence[Spec], dtype: DType) -> Op | None:
+        widen = putting(inputs[0]._replace(dtype=dtype), inputs[0])
+        return Fused(self, len(inputs), widen)
 
     def saves(self, wanted: Sequence[bool]) -> Iterable[int]:
         return range(1, len(wanted))

@@ -32,6 +32,7 @@ class RowNorm(Op):
     bias: bool
     statistics: bool = False
     addend: bool = False  # x is the rounded sum of two inputs, and an output too.
+    dtype: dtypes.DType | None = None  # Of y, if it is narrower than x.
 
     @property
     def name(self) -> str:
@@ -52,9 +53,12 @@ class RowNorm(Op):
         for role, spec in parameters.items():
             if spec.dtype not in (x.dtype, x.dtype.accumulator):
                 raise ArgumentTypeError(f"{role} is {spec.dtype}, which does not go with {x.dtype} input")
-        y = x.fresh()
         statistic = x.fresh((*x.shape[:-1], min(x.shape[-1], 1)), x.dtype.accumulator)
-        return tuple(statistic if role in ("mean", "rstd") else y for role in self.roles[len(inputs) :])
+        outputs = {"y": x.fresh(dtype=self.dtype), "mean": statistic, "rstd": statistic, "sum": x.fresh()}
+        return tuple(outputs[role] for role in self.roles[len(inputs) :])
+
+    def storing(self, inputs: Sequence[Spec], dtype: dtypes.DType) -> Op | None:
+        return None if inputs[0].dtype.is_low_precision else replace(self, dtype=dtype)
 
     def with_addend(self) -> Op | None:
         return None if self.addend else replace(self, addend=True)
@@ -101,6 +105,9 @@ class RowNormBackward(Op):
         x = inputs[0]
         wanted = [inputs[-1].dtype] * self.for_weight + ([self.for_bias] if self.for_bias else [])
         return x.fresh(order=x.order), *(x.fresh(x.shape[-1:], dtype) for dtype in wanted)
+
+    def loading(self, position: int, inputs: Sequence[Spec], dtype: dtypes.DType) -> Op | None:
+        return self if self.roles[position] == "dy" else None
 
 
 @overload

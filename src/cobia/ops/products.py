@@ -34,6 +34,9 @@ class Matmul(Op):
         shape = (*broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
         return (a.fresh(shape, a.dtype.accumulator if self.wide else a.dtype),)
 
+    def storing(self, inputs: Sequence[Spec], dtype: dtypes.DType) -> Op | None:
+        return Matmul(wide=True) if inputs[0].dtype.is_low_precision and not dtype.is_low_precision else None
+
     def channel_dims(self, inputs: Sequence[Spec]) -> tuple[int, int]:
         return max(spec.ndim for spec in inputs) - 1, inputs[1].ndim - 1
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 from cobia.core import dispatch, dtypes
@@ -52,6 +52,12 @@ class Reduce(Op):
             raise OutOfRangeError(f"there is no element to pick along dims {self.dims} of shape {x.shape}")
         shape = [1 if dim in self.dims else size for dim, size in enumerate(x.shape)]
         return (x.fresh(shape, self.dtype, self.order),)
+
+    def loading(self, position: int, inputs: Sequence[Spec], dtype: DType) -> Op | None:
+        return self if self.dtype is inputs[0].dtype else None
+
+    def storing(self, inputs: Sequence[Spec], dtype: DType) -> Op | None:
+        return replace(self, dtype=dtype) if self.kind == "sum" and self.dtype.is_low_precision else None
 
     def count(self, shape: Shape) -> int:
         """How many elements make each result."""

@@ -2,6 +2,7 @@
 
 import torch
 
+from cobia.torch import composites as _composites  # noqa: F401  They enter themselves in the tables.
 from cobia.torch.aot import backend
 from cobia.torch.report import explain
 

@@ -14,6 +14,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 from cobia.core.errors import ArgumentError, ArgumentTypeError
 from cobia.torch import overrides, patterns, whole_ops
 from cobia.torch.decompositions import decompositions
+from cobia.torch.masks import simplify_masks
 from cobia.torch.nodes import Boundary, base_of, is_tensor, outputs_of
 from cobia.torch.program import Program
 from cobia.torch.settings import Config
@@ -80,9 +81,11 @@ class _Compiler:
         self._weights: set[str] = set()
 
     def inference(self, module: fx.GraphModule, _: Sequence[Any]) -> Program:
+        simplify_masks(module)
         return Program(module, Boundary("inference", self._find_weights(module)), self._config)
 
     def partition(self, joint: fx.GraphModule, inputs: Any, *, num_fwd_outputs: int, **others: Any) -> Any:
+        simplify_masks(joint)
         for node in _unrepeatable(joint.graph):
             node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
         forward, backward = min_cut_rematerialization_partition(

@@ -55,7 +55,9 @@ class Interpreter:
                 if node in self._in_place:  # The compiler makes one write of the two.
                     value = values[node.args[0]].copy_(value)
                 elif is_tensor(node) and base_of(node) is node and not (is_write(node) or is_residual(node)):
-                    value = value.to(as_dtype(traced(node).dtype))
+                    # A norm's statistics keep their digits, whatever PyTorch would round them to.
+                    if node in self._exposed or not (node.target is operator.getitem and node.args[1]):
+                        value = value.to(as_dtype(traced(node).dtype))
                     if node in self._exposed:
                         is_shared = value.buffer.root in taken
                         value = _with_strides(value, sizes.strides(node, value.shape), copy=is_shared)

@@ -60,7 +60,7 @@ class Sizes:
     """The values that a graph's symbolic sizes have in one call."""
 
     def __init__(self, inputs: Iterable[tuple[fx.Node, Any]]) -> None:
-        self._values = {}
+        self._values: dict[Any, int] = {}
         for node, value in inputs:
             fake = traced(node)
             pairs: Iterable[tuple[Any, Any]] = [(fake, value)]

@@ -77,12 +77,10 @@ class _Observer:
         seconds = _now() - start
         if part not in self._seen:
             self._seen.add(part)
-            is_ours = isinstance(part, Segment)
-            graph.parts.append(
-                part.explain(inputs)
-                if is_ours
-                else LeftToPyTorch(name_of(part.nodes[0]), part.reason, seconds)
-            )
+            if isinstance(part, Segment):
+                graph.parts.append(part.explain(inputs))
+            else:
+                graph.parts.append(LeftToPyTorch(name_of(part.nodes[0]), part.reason, seconds))
         return results
 
     def undo_writes(self) -> None:

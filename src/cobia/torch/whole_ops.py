@@ -117,6 +117,19 @@ class _Function(torch.autograd.Function):  # type: ignore[misc]
         return None, *(next(found) if wants else None for wants in wanted)
 
 
+class LinearMap(torch.autograd.Function):  # type: ignore[misc]
+    """A linear map and its transpose. Neither keeps its operand, as a `WholeOp` would."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Any, function: Callable[[Any], Any], transpose: Callable[[Any], Any]) -> Any:
+        ctx.transpose = transpose
+        return function(x)
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Any) -> Any:
+        return ctx.transpose(cotangent), None, None
+
+
 # Random numbers. A state is two int64 from PyTorch's generator, so `torch.manual_seed` repeats it.
 
 _library.define("seed(Device device, int number) -> Tensor", tags=[torch.Tag.nondeterministic_seeded])

@@ -1,5 +1,6 @@
 """What we ask of cuDNN and cuBLASLt. With no GPU the real cuDNN still ranks engines for our graphs."""
 
+import itertools
 import json
 from unittest import mock
 
@@ -13,6 +14,7 @@ from cobia.core.layout import dense
 from cobia.core.options import Options
 from cobia.cuda import libraries
 from cobia.cuda.libraries import Pattern, engines, epilogue_pattern
+from cobia.cuda.ops import products
 from cobia.cuda.ops.conv import graphs
 from cobia.cuda.plan.serialize import from_data, to_data
 from cobia.cuda.tuning import race, tuner
@@ -28,6 +30,7 @@ from cobia.ops.program import call
 from tests import emulator
 from tests.cuda.tools import CUDA, conv, image, problem_of, random, rows, verdicts
 from tests.cudnn.test_graph import described  # noqa: F401
+from tests.ops.candidates import on_every_candidate
 
 X, W, BIAS, RESIDUAL = image(4, 32, 14, 14), image(64, 32, 3, 3), rows(64, 1, 1), image(4, 64, 14, 14)
 
@@ -260,3 +263,25 @@ def test_sums_in_16_bits_are_an_option(dtype):
         ((_, verdicts),) = cb.explain(cb.matmul, a, b).ops
     assert any(verdict.chosen and verdict.name.startswith("cuBLASLt") for verdict in verdicts)
     assert np.linalg.norm(product - exact) < 2e-2 * np.linalg.norm(exact)
+
+
+@pytest.mark.parametrize("by_rows", list(itertools.product([True, False], repeat=2)), ids=str)
+@pytest.mark.parametrize("sizes", [(9, 16, 11), (16, 13, 8), (11, 9, 10)], ids=str)
+def test_a_product_of_odd_sizes_can_be_padded(monkeypatch, sizes, by_rows):
+    monkeypatch.setattr(products, "_WORTH_PADDING", 1)
+    monkeypatch.setattr(products, "cublaslt", lambda task: iter(()))
+    monkeypatch.setattr(libraries, "require", lambda *_: None)
+    m, k, n = sizes
+    a, b = (
+        random(rows, columns, dtype=cb.float16) if upright else random(columns, rows, dtype=cb.float16).T
+        for rows, columns, upright in ((m, k, by_rows[0]), (k, n, by_rows[1]))
+    )
+    bias = random(n, dtype=cb.float16)
+
+    def check():
+        exact = a.double().numpy() @ b.double().numpy() + bias.double().numpy()
+        np.testing.assert_allclose(cb.addmm(bias, a, b).numpy(), exact, atol=2e-2)
+
+    on_every_candidate("cuda", check)
+    names = [name for name in verdicts(cb.addmm, bias, a, b) if name.startswith("padded")]
+    assert len(names) == (sizes != (16, 13, 8) or by_rows != (False, True))  # Those rows are whole already.

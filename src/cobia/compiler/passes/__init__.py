@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from cobia.compiler.graph import OpGraph
 from cobia.compiler.passes.affine import fold_scales_into_weights
+from cobia.compiler.passes.casts import fuse_casts
 from cobia.compiler.passes.chains import fuse_chains
 from cobia.compiler.passes.constants import Folded, fold_constants
 from cobia.compiler.passes.epilogues import fuse_biases, fuse_epilogues
@@ -23,5 +24,5 @@ def optimize(graph: OpGraph, folded: Folded) -> OpGraph:
     graph = drop_dead_code(fold_scales_into_weights(graph))
     graph = fold_constants(prefer_channels_last(graph), folded)
     # Biases go first: in a chain they would all end up behind one of the products that feed it.
-    graph = fuse_epilogues(fuse_chains(fuse_biases(graph)))
+    graph = fuse_epilogues(fuse_casts(fuse_chains(fuse_biases(graph))))
     return drop_dead_code(fuse_residuals(fuse_prologues(graph)))

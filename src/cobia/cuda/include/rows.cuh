@@ -121,10 +121,10 @@ class Row {
   }
 
   // Writes term(at) to operand A.
-  template <int A, class Term>
+  template <int A, class E = T, class Term>
   INLINE void write(Term term) const {
     if (!exists) return;
-    for_each_run([&](At at) { store(start<A, T>() + at.run * step<A>(), run_of(at, term)); });
+    for_each_run([&](At at) { store(start<A, E>() + at.run * step<A>(), run_of(at, term)); });
   }
 
   // Writes the row's one value to operand A, unless A is -1.

@@ -49,6 +49,11 @@ lower("elu")(
     lambda x, alpha=1, scale=1, input_scale=1: cb.where(x > 0, x, cb.elu(x * input_scale, alpha)) * scale
 )
 
+# In parts, these would have the partitioner save masks, each by a pass of its own.
+lower("leaky_relu_backward")(lambda grad, x, slope, is_result: cb.where(x > 0, grad, grad * slope))
+lower("hardtanh_backward")(lambda grad, x, low, high: cb.where((x <= low) | (x >= high), 0, grad))
+lower("hardswish_backward")(lambda grad, x: gradients(cb.hardswish, [x], grad)[0])
+lower("hardsigmoid_backward")(lambda grad, x: gradients(cb.hardsigmoid, [x], grad)[0])
 lower("threshold_backward")(lambda grad, x, threshold: cb.where(x <= threshold, 0, grad))
 lower("silu_backward")(lambda grad, x: gradients(cb.silu, [x], grad)[0])
 lower("gelu_backward")(lambda grad, x, approximate="none": gradients(cb.gelu, [x, approximate], grad)[0])

@@ -94,7 +94,7 @@ lower("tril")(cb.tril)
 lower("triu")(cb.triu)
 lower("im2col")(cb.unfold)
 lower("col2im")(cb.fold)
-lower("constant_pad_nd")(lambda x, widths, value=0: cb.pad(x, widths, value=value))
+lower("constant_pad_nd")(lambda x, widths, value=0: cb.pad(x, widths, value=value) if any(widths) else x)
 
 
 def _with_view_replaced(

@@ -127,10 +127,10 @@ def _batch_norm_inference(
 
 @lower("native_batch_norm_backward")
 def _batch_norm_backward(grad: Tensor, x: Tensor, weight: Optional, *rest: Any) -> Any:
-    running_mean, running_variance, mean, rstd, training, eps, wanted = rest
-    running = (None, None) if training else (running_mean, running_variance)
+    *running, mean, rstd, training, eps, wanted = rest
+    running_mean, running_variance = (None, None) if training else running
 
     def norm(x: Tensor, weight: Optional, bias: Tensor) -> Tensor:
-        return cb.batch_norm(x, *running, weight, bias, training, eps=eps)
+        return cb.batch_norm(x, running_mean, running_variance, weight, bias, training, eps=eps)
 
     return gradients(norm, [x, *_affine(x, weight)], grad, wanted, _STATISTICS, (mean, None, rstd))

@@ -38,6 +38,7 @@ def _constants(op: RowNorm, operands: dict[str, View]) -> dict[str, Constant]:
     return {
         **{role: positions.get(role, -1) for role in _ROLES},
         "Parameter": parameter.spec.dtype,
+        "Result": operands["y" if "y" in operands else "dy"].spec.dtype,
         "ABOUT_MEAN": op.about_mean,
         "CENTER": op.center,
     }

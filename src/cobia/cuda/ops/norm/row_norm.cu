@@ -1,7 +1,7 @@
 // LayerNorm and RMSNorm, with an optional fused residual add. The variance takes two passes over the row.
 //
 // X, ADDEND, WEIGHT, BIAS, Y, MEAN, RSTD, SUM: the operands' positions, -1 for those that are absent.
-// Parameter: the dtype of the weight and the bias.
+// Parameter: the dtype of the weight and the bias. Result: that of Y, which may be narrower than the input's.
 // ABOUT_MEAN: whether the variance is taken about the mean. CENTER: whether the mean is also subtracted.
 #include "rows.cuh"
 
@@ -25,7 +25,7 @@ KERNEL(THREADS) row_norm(const Params p) {
   const Acc rstd = rsqrt(variance + Acc(p.epsilon)), center = CENTER ? mean : 0;
   row.write_scalar<MEAN>(mean);
   row.write_scalar<RSTD>(rstd);
-  row.write<Y>([&](At at) {
+  row.write<Y, Result>([&](At at) {
     const Acc scaled = (x(at) - center) * rstd * weight[at];
     return BIAS < 0 ? scaled : scaled + bias[at];
   });

@@ -7,6 +7,7 @@ from functools import partial
 from math import prod
 from typing import TYPE_CHECKING, Any
 
+from cobia.core import dispatch
 from cobia.core.backend import Problem
 from cobia.core.errors import ArgumentError
 from cobia.core.layout import MAX_ALIGN, Spec, collapse
@@ -15,11 +16,13 @@ from cobia.core.tensor import Tensor
 from cobia.cuda import libraries
 from cobia.cuda.ops.products import gemv
 from cobia.cuda.ops.program import bind_epilogue, epilogue_operands
-from cobia.cuda.plan.composite import composite, is_packed, packed, unfused, write_by_way_of
+from cobia.cuda.plan.composite import composite, finish, is_packed, packed, unfused, write_by_way_of
 from cobia.cuda.plan.kernel import ceil_div, kernel_plan
 from cobia.cuda.plan.params import named
 from cobia.cuda.tuning import errata
 from cobia.cuda.tuning.candidates import EXCLUDED, Candidate, Provider, Refused, Task, providers
+from cobia.ops import fused
+from cobia.ops.movement import pad
 from cobia.ops.products import Matmul
 
 if TYPE_CHECKING:
@@ -29,6 +32,7 @@ TILE = 64  # As in gemm.cuh.
 SMALL_PRODUCT = 1 << 24  # Multiplications, up to which launches cost more than the lack of tensor cores.
 _WORKSPACE = 32 << 20  # What NVIDIA advises for Hopper.
 _MOST_ALGORITHMS = 64
+_WORTH_PADDING = 128  # The least of a product's sizes, below which the copies cost more than they save.
 
 
 @providers.register
@@ -37,7 +41,7 @@ def _(op: Matmul, problem: Problem) -> Sequence[Provider]:
         return [tiled]
     rows = _matrices(problem)[0].shape[-2]
     if rows > gemv.MOST_ROWS:
-        return [cublaslt, unfused, repacked, tiled]
+        return [cublaslt, unfused, repacked, padded, tiled]
     # From three rows on, tensor cores begin to pay.
     return [*([few_rows, cublaslt] if rows < 3 else [cublaslt, few_rows]), unfused, repacked, tiled]
 
@@ -155,6 +159,37 @@ def repacked(task: Task) -> Iterator[Candidate]:
         write_by_way_of(range(out.ndim), problem.op, [*operands, *rest[:-1]], rest[-1])
 
     yield composite("repacked", task, body)
+
+
+def padded(task: Task) -> Iterator[Candidate]:
+    """Pads rows of odd lengths with zeros. For rows that are not aligned, cuBLASLt has only slow kernels."""
+    problem = task.problem
+    a, b, *_ = problem.inputs
+    (m, k), n, step = a.shape[-2:], b.shape[-1], MAX_ALIGN // a.dtype.itemsize
+    has_tensor_cores = a.dtype.is_low_precision or problem.options.tf32
+    if not has_tensor_cores or min(_matrices(problem)[0].shape[-2], k, n) < _WORTH_PADDING:
+        return
+    a_by_rows, b_by_rows = (abs(spec.strides[-1]) <= abs(spec.strides[-2]) for spec in (a, b))
+    extra_m, extra_k, extra_n = (
+        -m % step * (not a_by_rows),
+        -k % step * (a_by_rows or not b_by_rows),
+        -n % step,
+    )
+    if not (extra_m or extra_k or extra_n):
+        return
+    libraries.require(libraries.CUBLASLT, task.context)
+
+    def with_zeros(x: Tensor, rows: int, columns: int, by_rows: bool) -> Tensor:
+        if not (rows or columns):
+            return x
+        return pad(x, (0, columns, 0, rows)) if by_rows else pad(x.mT, (0, rows, 0, columns)).mT
+
+    def body(a: Tensor, b: Tensor, *rest: Tensor) -> None:
+        operands = with_zeros(a, extra_m, extra_k, a_by_rows), with_zeros(b, extra_k, extra_n, b_by_rows)
+        product = dispatch.apply(fused.split(problem.op, problem.inputs).op, *operands)
+        finish(problem.op, product[..., :m, :n], *rest)
+
+    yield composite("padded", task, body)
 
 
 def _suits(spec: Spec) -> bool:

@@ -1,0 +1,61 @@
+"""Attention masks that are known when a graph is compiled.
+
+Models build their masks from `arange`, even those that hide nothing. The fastest kernels take no mask, and
+skip what a causal one hides.
+"""
+
+from __future__ import annotations
+
+import operator
+from functools import cache
+from typing import Any
+
+import torch
+from torch import fx
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+
+from cobia.compiler.idioms import HIDES
+from cobia.torch.composites.attention import ATTENTION
+from cobia.torch.lowerings import TABLE
+from cobia.torch.split import is_write
+
+
+def simplify_masks(module: fx.GraphModule) -> None:
+    """Drop each constant mask that hides nothing, and replace a causal one with the flag."""
+    graph, kind_of = module.graph, cache(lambda mask, *sizes: _kind(_value(module, mask), *sizes))
+    for op in (ATTENTION.forward, ATTENTION.backward):
+        position = {argument.name: at for at, argument in enumerate(op._schema.arguments)}
+        for node in graph.find_nodes(op="call_function", target=op):
+            query, key, mask = (node.args[position[name]] for name in ("query", "key", "mask"))
+            sizes = [each.meta["val"].shape[-2] for each in (query, key)]
+            if mask is not None and all(type(n) is int for n in sizes) and (kind := kind_of(mask, *sizes)):
+                node.update_arg(position["mask"], None)
+                node.update_arg(position["causal"], node.args[position["causal"]] or kind == "causal")
+    graph.eliminate_dead_code()
+
+
+def _kind(mask: Any, queries: int, keys: int) -> str | None:
+    if mask is None:
+        return None
+    with unset_fake_temporarily():
+        seen, hidden = (mask, ~mask) if mask.dtype is torch.bool else (mask == 0, mask <= HIDES)
+        if seen.all():
+            return "empty"
+        is_past = torch.ones(queries, keys, dtype=torch.bool, device=mask.device).tril()
+        return "causal" if seen.where(is_past, hidden).all() else None
+
+
+def _value(module: fx.GraphModule, node: fx.Node) -> Any:
+    """None if it depends on an input, or on anything but the table's pure ops."""
+    needed, waiting = set(), [node]
+    while waiting:
+        needed.add(each := waiting.pop())
+        is_pure = each.target is operator.getitem or (each.target in TABLE and not is_write(each))
+        if each.op != "get_attr" and not is_pure:
+            return None
+        waiting += [source for source in each.all_input_nodes if source not in needed]
+    interpreter = fx.Interpreter(module)
+    with unset_fake_temporarily(), torch.autocast(node.meta["val"].device.type, enabled=False):
+        for each in sorted(needed):
+            interpreter.env[each] = interpreter.run_node(each)
+    return interpreter.env[node]
