@@ -44,6 +44,7 @@ RELEASED = {
     """,
     "cobia.models": "load load_weights",
     "cobia.streaming": "Conv1d ConvTranspose1d RingCache",
+    "cobia.torch": "",
 }
 # Since the release. A release moves them up.
 ADDED = {
@@ -59,6 +60,7 @@ ADDED = {
     """,
     "cobia.cuda": "reset_peak_memory_stats",
     "cobia.models": "save_weights",
+    "cobia.torch": "backend explain",
 }
 
 

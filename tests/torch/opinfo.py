@@ -1,6 +1,8 @@
 """Running the samples of PyTorch's own op tests through the backend."""
 
+import operator
 import random
+import re
 import warnings
 
 import torch
@@ -11,25 +13,35 @@ from cobia.torch.segment import Segment
 from tests.torch.tools import pull_back, tensors
 
 _TOLERANCES = {torch.float32: 2e-4, torch.bfloat16: 3e-2, torch.float16: 4e-3}
+# Their OpInfos wrap them in a function that sets the seed, which Dynamo cannot trace.
+_SEEDED = ("randn", "nn.functional.dropout", "nn.functional.scaled_dot_product_attention")
 
 
 def op_infos():
-    """By their full names. Importing them takes seconds, and freezes the flags of `torch.backends`."""
+    """By their full names. Importing them takes seconds."""
     from torch.testing._internal.common_methods_invocations import op_db
 
-    torch.backends.__dict__["__allow_nonbracketed_mutation_flag"] = True
+    torch._C._set_cudnn_allow_tf32(False)  # The import has frozen the flags of `torch.backends`.
     return {info.full_name: info for info in op_db}
 
 
-def samples(info, device, dtype):
-    """In a seeded random order."""
+def checks(info, device, dtype=torch.float32):
+    """`check` of each sample, in a seeded random order. An op that takes no floats gets integers."""
+    dtype = dtype if dtype in info.supported_dtypes(device) else torch.int64
     requires_grad = info.supports_autograd and dtype in info.supported_backward_dtypes(device)
-    found = list(info.sample_inputs(device, dtype, requires_grad=requires_grad and dtype.is_floating_point))
-    random.Random(info.full_name).shuffle(found)
-    return [((sample.input, *sample.args), sample.kwargs) for sample in found]
+    samples = list(info.sample_inputs(device, dtype, requires_grad=requires_grad and dtype.is_floating_point))
+    random.Random(info.full_name).shuffle(samples)
+    for sample in samples:
+        is_random = re.search("rand|dropout|empty", info.name) or sample.kwargs.get("dropout_p")
+        function = operator.attrgetter(info.name)(torch) if info.name in _SEEDED else info.op
+        try:
+            yield check(function, (sample.input, *sample.args), sample.kwargs, compares=not is_random)
+        except Exception as error:
+            error.add_note(f"{info.full_name}: {sample.summary()}")
+            raise
 
 
-def check(function, args, kwargs, *, compares=True, backend="cobia", **options):
+def check(function, args, kwargs, *, compares=True, dynamic=None):
     """Compare results, gradients and what is written with eager PyTorch's. Gives the ops that cobia ran."""
     ran = set()
 
@@ -47,7 +59,7 @@ def check(function, args, kwargs, *, compares=True, backend="cobia", **options):
 
     torch._dynamo.reset()
     compiled = torch.compile(
-        lambda *args, **kwargs: function(*args, **kwargs), backend=backend, options=options
+        lambda *args, **kwargs: function(*args, **kwargs), backend="cobia", dynamic=dynamic
     )
     with warnings.catch_warnings(), torch.autograd.set_multithreading_enabled(False):
         warnings.simplefilter("ignore")

@@ -32,7 +32,6 @@ lower("unsqueeze")(Tensor.unsqueeze)
 lower("split.Tensor split_with_sizes")(cb.split)
 lower("unbind.int")(lambda x, dim=0: x.unbind(dim))
 lower("sym_size.int")(lambda x, dim: x.shape[dim])
-lower("sym_numel")(Tensor.numel)
 lower("_assert_tensor_metadata")(lambda *_, **__: None)  # Tracing has checked it.
 
 
