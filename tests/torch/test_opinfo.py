@@ -66,7 +66,7 @@ def overloads_without_samples(x, n):
 
 
 def on_numbers(x, scale):
-    return x.flatten()[1:].repeat(2) * (scale / 3), x[x.sum(1) > 0].sum(0)
+    return x.flatten()[1:].repeat(2) * (scale / 3), x[x.sum(2) > 0].sum(0)
 
 
 def run_samples(device, count):

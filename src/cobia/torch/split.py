@@ -18,7 +18,8 @@ aten = torch.ops.aten
 # PyTorch's part by nature, and so no fall-back: reading a value, checking one, and moving one to a device.
 _HOST_WORK = {
     aten._local_scalar_dense, aten._assert_async, aten._assert_scalar, aten.sym_constrain_range,
-    aten.sym_constrain_range_for_size, aten.sym_stride, aten.sym_storage_offset, aten.sym_size, aten.sym_numel,
+    aten.sym_constrain_range_for_size, aten.sym_stride, aten.sym_storage_offset,
+    aten.sym_size, aten.sym_numel,
 }  # fmt: skip
 _TRANSFERS = (aten._to_copy.default, aten.copy.default, aten.copy_.default)
 _ADDRESS_BY_STRIDES = (aten.as_strided.default, aten.as_strided_scatter.default)
