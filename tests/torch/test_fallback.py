@@ -10,7 +10,7 @@ from torch.nn import functional
 import cobia as cb
 from cobia.torch import explain
 from cobia.torch.report import LeftToPyTorch
-from tests.torch.tools import assert_close, assert_matches_eager, perturbed, strict
+from tests.torch.tools import assert_close, assert_matches_eager, assert_same_results, perturbed, strict
 
 
 @torch.library.custom_op("tests::twice", mutates_args=())
@@ -89,10 +89,41 @@ def test_dtypes_that_cobia_lacks(device):
 def test_branches_run_cobia_s_own_ops_too(device):
     def function(x):
         attend = functional.scaled_dot_product_attention
-        return torch.cond(x.sum() > 0, lambda x: attend(x, x, x) * 1, lambda x: x.cos(), (x,))
+        return torch.cond(x.sum() > 0, lambda x: attend(x, x, x).contiguous(), lambda x: x.cos(), (x,))
 
     (warning,) = left_by(function, torch.rand(1, 2, 4, 8, device=device, requires_grad=True))
     assert "cond" in warning
+
+
+def test_strides_after_a_fallback_under_symbolic_sizes(device):
+    def function(x):
+        return functional.interpolate(x, scale_factor=2).exp().lgamma().sin()
+
+    compiled = torch.compile(function, backend="cobia", dynamic=True)
+    with pytest.warns(UserWarning, match="lgamma"):
+        for size in (5, 6):
+            x = torch.randn(2, 4, size, 7, device=device).contiguous(memory_format=torch.channels_last)
+            assert_same_results(compiled(x), function(x))
+
+
+def test_a_nested_region(device):
+    region = torch.compiler.nested_compile_region(lambda x: functional.rms_norm(x * 2, (4,)).sin())
+    (warning,) = left_by(lambda x: region(region(x)), torch.randn(3, 4, device=device, requires_grad=True))
+    assert "invoke_subgraph" in warning
+
+
+def test_what_would_give_wrong_gradients_raises():
+    x, hook = torch.randn(3, 4, requires_grad=True), torch.fx.symbolic_trace(lambda x: x.clone())
+    with (
+        torch.autograd.graph.saved_tensors_hooks(hook, hook),
+        pytest.raises(RuntimeError, match="plain functions"),
+    ):
+        strict(lambda x: functional.rms_norm(x * 2, (4,)))(x)
+    with (
+        torch._functorch.config.patch(activation_memory_budget=0),
+        pytest.raises(RuntimeError, match="budget"),
+    ):
+        strict(functional.dropout)(x)
 
 
 def test_an_op_that_needs_nothing_of_a_segment_does_not_cut_it(device):
@@ -127,7 +158,7 @@ def test_operands_from_the_cpu():
 
     operands = torch.randn(3, device="cuda"), torch.tensor(0.5), torch.randn(3)
     assert_matches_eager(function, *operands)
-    assert split_of(function, *operands) == [1, "aten._to_copy.default", 3, "aten._to_copy.default", 1]
+    assert split_of(function, *operands) == [1, "aten._to_copy.default", 1, "aten._to_copy.default", 1]
 
 
 @pytest.mark.parametrize(

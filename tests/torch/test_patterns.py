@@ -47,6 +47,9 @@ ATTENTIONS = {
     "rows that see no key": lambda q, k, v, mask, bias: (
         (scores(q, k) + bias).masked_fill(mask | mask[:, 1:2], -1e4).softmax(-1) @ v
     ),
+    "padding on the left": lambda q, k, v, mask, bias: (
+        (scores(q, k).masked_fill(mask[:, 2], -1e4) + torch.where(mask, -math.inf, 0)).softmax(-1) @ v
+    ),
     "shared keys": lambda q, k, v, mask, bias: scores(q, k[:, :1]).softmax(-1) @ v[:, :1],
     "baddbmm": lambda q, k, v, mask, bias: torch.baddbmm(bias, q[0], k[0].mT, alpha=0.4).softmax(-1) @ v[0],
     "in place": in_place,
@@ -160,6 +163,13 @@ def channels_first(x, w, b):
     return w[:, None] * ((x - mean) / torch.sqrt(variance + 1e-6)) + b[:, None]
 
 
+def written_in_a_list(x, w, b):
+    x = x.detach().clone()
+    variance = x.square().mean(-1, keepdim=True)
+    torch.sort(x * 2, out=(x, torch.empty_like(x, dtype=torch.int64)))
+    return x * (variance + 1e-5).rsqrt()
+
+
 FUSED = {
     "llama": ("RmsNorm", llama_norm),
     "by division": (
@@ -188,6 +198,8 @@ NOT_FUSED = {
     "another array": lambda x, w, b: x * ((x + w).square().mean(-1, keepdim=True) + 1e-5).rsqrt(),
     "a weight for each row": lambda x, w, b: x * (x.square().mean(-1, True) + 1e-5).rsqrt() * w[:3, None],
     "another constant": lambda x, w, b: x * 0.5 * (1 + torch.erf(x * 0.7)),
+    "a write to a list": written_in_a_list,
+    "a write by keyword": lambda x, w, b: torch.relu_(input=x + 1),
     "a gate": lambda x, w, b: (x + w) * 0.5 * (1 + torch.erf(x / math.sqrt(2))),
 }
 
@@ -203,6 +215,14 @@ def test_norms_and_gelu(name, device):
     with torch.no_grad():
         ops = [each.partition("(")[0] for each in steps(function, *norm_operands(device))]
     assert [each for each in ops if each not in ("Elementwise[add]", "Elementwise[copy]")] == [op]
+
+
+def test_an_eps_that_is_read_from_a_tensor(device):
+    def function(x, eps):
+        return x * (x.square().mean(-1, keepdim=True) + eps.item()).rsqrt()
+
+    with torch._dynamo.config.patch(capture_scalar_outputs=True):
+        assert_matches_eager(function, torch.randn(3, 4, device=device), torch.tensor(0.5, device=device))
 
 
 def test_a_norm_that_widens_its_input_is_one_step(device):

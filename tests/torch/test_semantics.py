@@ -83,7 +83,7 @@ def test_an_output_can_be_written_into(device):
 
 
 def test_a_write_into_a_saved_output_is_noticed(device):
-    q = torch.randn(1, 2, 8, 8, device=device, requires_grad=True)
+    q = torch.randn(1, 8, 2, 8, device=device, requires_grad=True).transpose(1, 2)
     y = strict(lambda q: functional.scaled_dot_product_attention(q, q, q))(q)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         y.mul_(2).sum().backward()
@@ -237,6 +237,13 @@ def test_gradients_have_memory_of_their_own(device):
     assert_close(b.grad, (a + b).cos().detach())
 
 
+def test_a_cotangent_that_has_no_memory(device):
+    compiled, x = strict(lambda x: x.sin() * 2), torch.randn(4, device=device, requires_grad=True)
+    compiled(x).sum().backward()
+    compiled(x).sgn().sum().backward()
+    assert_close(x.grad, x.detach().cos() * 2)
+
+
 def test_hooks_on_saved_tensors(device):
     model, x = convolutions(device), torch.randn(2, 3, 8, 8, device=device)
     eager, compiled = copy.deepcopy(model), strict(model)
@@ -327,6 +334,15 @@ def test_autocast(device):
         ops = steps(model, x)
     products = [op for op in ops if op.startswith(("Matmul", "Attention"))]
     assert products and all("(bfloat16" in op for op in products)
+
+
+def test_pytorch_s_rules_for_integers(device):
+    x = torch.tensor([1, 200, 255], dtype=torch.uint8, device=device)
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert_matches_eager(lambda x: (x / 3, x.sqrt(), x < -1), x, tolerance=1e-14)
+    finally:
+        torch.set_default_dtype(torch.float32)
 
 
 def test_a_break_in_the_graph(device):
@@ -436,6 +452,35 @@ def test_new_weights_are_seen(device, freeze):
         assert_close(compiled(x), model(x))
 
 
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_frozen_model_follows_its_training(device, fused):
+    model, x = convolutions(device), torch.randn(2, 3, 8, 8, device=device)
+    compiled, optimizer = strict(model, freeze=True), torch.optim.AdamW(model.parameters(), 0.1, fused=fused)
+    for _ in range(2):
+        with torch.no_grad():
+            assert_close(compiled.eval()(x), model(x))
+        model.train()(x).square().mean().backward()
+        optimizer.step()
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_state_is_not_frozen(device, mode, traces):
+    class Stateful(nn.Linear):
+        def forward(self, x):
+            self.state = super().forward(self.state * 0.5 + x + self.cache)
+            return self.state
+
+    with mode():
+        model, x = Stateful(4, 4, device=device), torch.randn(4, device=device)
+        for name in ("state", "cache"):
+            model.register_buffer(name, torch.zeros(4, device=device))
+        eager, compiled, fill = copy.deepcopy(model), strict(model, freeze=True), strict(lambda x: x.add_(1))
+        for _ in range(6):
+            assert_close(compiled(x), eager(x))
+            fill(model.cache), eager.cache.add_(1)
+    assert len(traces) <= 3
+
+
 @torch.no_grad()
 def test_freezing_folds_a_norm_into_the_weights(device):
     model, x = convolutions(device).eval(), torch.randn(2, 3, 8, 8, device=device)
@@ -482,7 +527,8 @@ def test_symbolic_sizes(device, dynamic, traces):
         assert (found[2], kinds) == (expected[2], ["forward"])
         pull_back(found), pull_back(expected)
     assert_same_state(model, eager)
-    assert (graphs["unique_graphs"] - before, len(traces)) == (1 if dynamic else 2, 8)
+    on_the_host = bool(dynamic) and device == "cuda"  # `scale` is then a CPU tensor, to be cast there.
+    assert (graphs["unique_graphs"] - before, len(traces)) == (1 if dynamic else 2, 8 + on_the_host)
 
 
 def test_a_float_that_changes_traces_nothing(device, traces):

@@ -53,8 +53,9 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.jobs < 1:
         raise ArgumentError(f"--jobs must be at least 1, got {arguments.jobs}")
     suite: Sequence[Any] = cases.CPU_CASES if arguments.cpu else cases.CASES
-    if is_zoo := bool(arguments.zoo or arguments.torch):
-        suite = ZOO * arguments.zoo + [ZooCase(arguments.torch, arguments.torch)] * bool(arguments.torch)
+    own = [] if arguments.torch is None else [ZooCase(arguments.torch, arguments.torch)]
+    if is_zoo := bool(arguments.zoo or own):
+        suite = ZOO * arguments.zoo + own
     chosen = cases.select(arguments.filters, arguments.skip, suite)
     if arguments.list:
         for case in chosen:

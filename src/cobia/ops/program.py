@@ -155,7 +155,7 @@ class Builder:
 
     def number(self, number: Number, dtype: DType) -> Value:
         """The user's `number`, as exact as arithmetic on `dtype` can hold it."""
-        return self.add(Node("number", dtype.accumulator, text=spell(_fit(number, dtype))))
+        return self.add(Node("number", dtype.accumulator, text=spell(fit(number, dtype))))
 
     def inline(self, program: Program, inputs: Sequence[Value]) -> list[Value]:
         """The results of `program` on `inputs`."""
@@ -198,7 +198,7 @@ def integer_range(dtype: DType) -> range:
     return range(-span // 2, span // 2) if dtype.signed else range(span)
 
 
-def _fit(number: Number, dtype: DType) -> Number:
+def fit(number: Number, dtype: DType) -> Number:
     if dtype is dtypes.bool:
         return bool(number)
     if dtype.is_floating_point:

@@ -11,11 +11,12 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.utils.checkpoint import CheckpointPolicy
 
-from cobia.core.errors import ArgumentError, ArgumentTypeError
+from cobia.compiler.collector import defer_full_collections
+from cobia.core.errors import ArgumentError, ArgumentTypeError, TraceError
 from cobia.torch import overrides, patterns, whole_ops
 from cobia.torch.decompositions import decompositions
 from cobia.torch.masks import simplify_masks
-from cobia.torch.nodes import Boundary, base_of, is_tensor, outputs_of
+from cobia.torch.nodes import Boundary, base_of, is_residual, is_tensor, outputs_of
 from cobia.torch.program import Program
 from cobia.torch.settings import Config
 from cobia.torch.split import is_write, needs_traced_strides
@@ -46,7 +47,7 @@ def backend(
         decompositions=decompositions,
         keep_inference_input_mutations=True,
     )
-    with overrides.installed():
+    with overrides.installed(), defer_full_collections():
         return compile_graphs(graph, example_inputs)  # type: ignore[no-any-return]
 
 
@@ -61,11 +62,16 @@ def _config(options: Mapping[str, bool], mode: str | None) -> Config:
     return Config(options.get("fallback", True), options.get("freeze", False))
 
 
+def _written_inputs(graph: fx.Graph) -> set[fx.Node]:
+    """By the graph itself, or by AOTAutograd from what the graph returns."""
+    returned = {getattr(each, "mutated_input", None) for each in graph.output_node().meta.get("desc", ())}
+    written = {node for node in graph.find_nodes(op="placeholder") if node.meta.get("desc", "") in returned}
+    return written | {base_of(node.args[0]) for node in graph.nodes if is_write(node)}
+
+
 def _unrepeatable(joint: fx.Graph) -> list[fx.Node]:
     """What the backward pass must not compute again: seeds, and what reads an input before it is written."""
-    returned = {getattr(each, "mutated_input", None) for each in joint.output_node().meta["desc"]}
-    written = {node for node in joint.find_nodes(op="placeholder") if node.meta["desc"] in returned}
-    written |= {base_of(node.args[0]) for node in joint.nodes if is_write(node)}
+    written = _written_inputs(joint)
     readers = [node for node in joint.nodes if not written.isdisjoint(map(base_of, node.all_input_nodes))]
     readers = [node for node in readers if is_tensor(node) and base_of(node) is node and not is_write(node)]
     return [*joint.find_nodes(op="call_function", target=whole_ops.SEED), *readers]
@@ -82,15 +88,25 @@ class _Compiler:
 
     def inference(self, module: fx.GraphModule, _: Sequence[Any]) -> Program:
         simplify_masks(module)
-        return Program(module, Boundary("inference", self._find_weights(module)), self._config)
+        weights = self._find_weights(module)
+        frozen = weights - _written_inputs(module.graph) if self._config.freeze else frozenset()
+        return Program(module, Boundary("inference", weights, frozen), self._config)
 
     def partition(self, joint: fx.GraphModule, inputs: Any, *, num_fwd_outputs: int, **others: Any) -> Any:
         simplify_masks(joint)
-        for node in _unrepeatable(joint.graph):
+        for node in (unrepeatable := _unrepeatable(joint.graph)):
             node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
         forward, backward = min_cut_rematerialization_partition(
             joint, inputs, num_fwd_outputs=num_fwd_outputs, **others
         )
+        repeated = {node.name for node in unrepeatable}
+        for each in (forward, backward):
+            repeated &= {node.name for node in each.graph.nodes if node.op == "call_function"}
+        if repeated:
+            raise TraceError(
+                f"the backward pass would compute {min(repeated)} again, and get other values. "
+                "Raise torch._functorch.config.activation_memory_budget above 0"
+            )
         self._saved = len(outputs_of(forward.graph)) - num_fwd_outputs
         self._read_by_pytorch = {node.name for node in needs_traced_strides(backward.graph)}
         return forward, backward
@@ -98,10 +114,13 @@ class _Compiler:
     def forward(self, module: fx.GraphModule, _: Sequence[Any]) -> Program:
         # cobia never writes into what was saved, so `retain_graph` is safe at any time.
         torch._guards.TracingContext.get().fw_metadata.bw_donated_idxs = []
+        readers = (user for node in filter(is_residual, module.graph.nodes) for user in node.users)
+        if any(getattr(user.target, "namespace", "") == "aten" and base_of(user) is user for user in readers):
+            raise TraceError("hooks on saved tensors must be plain functions, and not graphs to be inlined")
         outputs = outputs_of(module.graph)
         seen, saved = outputs[: len(outputs) - self._saved], outputs[len(outputs) - self._saved :]
         private = {node for node in saved if node.name not in self._read_by_pytorch}.difference(seen)
-        boundary = Boundary("forward", self._find_weights(module), frozenset(private))
+        boundary = Boundary("forward", self._find_weights(module), private=frozenset(private))
         return Program(module, boundary, self._config)
 
     def backward(self, module: fx.GraphModule, _: Sequence[Any]) -> Program:

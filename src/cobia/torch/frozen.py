@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Hashable, Sequence
+from functools import cache
 from operator import attrgetter, itemgetter
 from typing import Any
 
 import torch
 from torch import fx
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from cobia.compiler.passes import Folded
-from cobia.core.buffer import Buffer
 from cobia.core.cache import BoundedCache
-from cobia.core.layout import Spec
 from cobia.core.tensor import Tensor
 from cobia.interop.torch import ADAPTER
 from cobia.torch.nodes import is_tensor
@@ -24,13 +24,9 @@ _address_of, _version_of = torch.Tensor.data_ptr, attrgetter("_version")
 
 def picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], tuple[Any, ...]]:
     """`itemgetter`, but with a tuple for any number of positions."""
-    return (
-        itemgetter(*positions) if len(positions) > 1 else lambda items: tuple(items[at] for at in positions)
-    )
-
-
-def spec_of(array: Any) -> Spec:
-    return ADAPTER.wrap(array.detach(), lasting=False).spec
+    if len(positions) > 1:
+        return itemgetter(*positions)
+    return lambda items: tuple(items[at] for at in positions)
 
 
 class Constants:
@@ -40,56 +36,86 @@ class Constants:
         self, nodes: Sequence[fx.Node], inputs: Sequence[Any], frozen: list[int], device: Any
     ) -> None:
         fixed = {at for at, node in enumerate(nodes) if node.op == "get_attr"}.union(frozen)
-        self.frozen = frozen
         self.tensors = {nodes[at]: _constant(inputs[at].detach().to(device)) for at in fixed}
         self.others = picker([at for at, node in enumerate(nodes) if is_tensor(node) and at not in fixed])
         self.traces: BoundedCache[Hashable, Any] = BoundedCache(_MOST_TRACES)
         self.folded = Folded()
-        self._counted = [at for at in frozen if not inputs[at].is_inference()]  # Those count no writes.
+        self._frozen, self._counted = frozen, [at for at in frozen if not inputs[at].is_inference()]
         self._pick_frozen, self._pick_counted = picker(frozen), picker(self._counted)
         self._state = self._state_of(inputs)
+        self._ids, self._is_trained = set(map(id, self._pick_frozen(inputs))), False
+        if frozen:
+            _watch_optimizers().add(self)
 
     def _state_of(self, inputs: Sequence[Any]) -> tuple[list[int], list[int]]:
         addresses = list(map(_address_of, self._pick_frozen(inputs)))
         return addresses, list(map(_version_of, self._pick_counted(inputs)))
 
-    def changed(self, inputs: Sequence[Any]) -> set[int]:
-        """The frozen inputs that have moved, or that PyTorch has written into."""
-        if (state := self._state_of(inputs)) == self._state:
-            return set()
+    def note_step(self, stepped: set[int]) -> None:
+        """Of an optimiser, whose parameters have these ids."""
+        self._is_trained |= not self._ids.isdisjoint(stepped)
+
+    def still_frozen(self, inputs: Sequence[Any]) -> list[int] | None:
+        """None if nothing has changed. Else the inputs that can stay frozen."""
+        if not self._frozen or ((state := self._state_of(inputs)) == self._state and not self._is_trained):
+            return None
         now, then = ([*addresses, *versions] for addresses, versions in (state, self._state))
-        return {at for at, a, b in zip(self.frozen + self._counted, now, then, strict=True) if a != b}
+        changed = {at for at, a, b in zip(self._frozen + self._counted, now, then, strict=True) if a != b}
+        # Training also moves a batch norm's statistics, and PyTorch does not count those writes.
+        if self._is_trained or any(_is_parameter(inputs[at]) for at in changed):
+            return []
+        return [at for at in self._frozen if at not in changed]
 
 
 def _constant(array: Any) -> Tensor:
     tensor = ADAPTER.wrap(array, lasting=False)
-    buffer: Buffer = tensor.buffer  # It is new, so no other function takes this memory for a constant.
-    buffer.constant = True
+    tensor.buffer.constant = True  # The buffer is new, so no other function takes this memory for a constant.
     return tensor
 
 
+def _is_parameter(array: Any) -> bool:
+    return isinstance(array, torch.nn.Parameter)
+
+
+@cache
+def _watch_optimizers() -> weakref.WeakSet[Constants]:
+    """Those to tell of each step. A fused optimiser does not count its writes in the parameters' versions."""
+    watchers: weakref.WeakSet[Constants] = weakref.WeakSet()
+
+    def after_step(optimizer: Any, *_: Any) -> None:
+        if watchers:
+            stepped = {id(each) for group in optimizer.param_groups for each in group["params"]}
+            for constants in list(watchers):
+                constants.note_step(stepped)
+
+    register_optimizer_step_post_hook(after_step)
+    return watchers
+
+
 class FrozenWeights:
-    """As under `cb.compile`, a weight that changes is read live from then on.
+    """As under `cb.compile`, weights that change are read live from then on.
 
     One graph may serve many modules, such as the layers of a model, and each has its own constants.
     """
 
-    def __init__(self, nodes: Sequence[fx.Node], frozen: list[int], device: Any) -> None:
-        self._nodes, self._frozen, self._device = nodes, frozen, device
-        self._modules: dict[int, Constants] = {}  # By the id of their first weight.
+    def __init__(self, nodes: Sequence[fx.Node], weights: list[int], device: Any) -> None:
+        self._nodes, self._weights, self._device = nodes, weights, device
+        self._modules: dict[int, Constants] = {}  # By the id of their first parameter.
 
     def constants_for(self, inputs: Sequence[Any]) -> Constants:
-        key = id(inputs[self._frozen[0]]) if self._frozen else 0
-        known = self._modules.get(key)
-        if known is None:
-            frozen = self._frozen
-            if frozen:
-                weakref.finalize(inputs[frozen[0]], _forget, weakref.ref(self), key)
-        elif known.frozen and (changed := known.changed(inputs)):
-            frozen = [at for at in known.frozen if at not in changed]
-        else:
+        first = next(filter(_is_parameter, map(inputs.__getitem__, self._weights)), None)
+        if (known := self._modules.get(id(first))) is None:
+            # Writes into an inference tensor are not counted, and one that is no parameter may be a cache.
+            frozen = [
+                at for at in self._weights if _is_parameter(inputs[at]) or not inputs[at].is_inference()
+            ]
+            if first is not None:
+                weakref.finalize(first, _forget, weakref.ref(self), id(first))
+        elif (remaining := known.still_frozen(inputs)) is None:
             return known
-        self._modules[key] = constants = Constants(self._nodes, inputs, frozen, self._device)
+        else:
+            frozen = remaining
+        self._modules[id(first)] = constants = Constants(self._nodes, inputs, frozen, self._device)
         return constants
 
 

@@ -12,7 +12,7 @@ import torch
 from torch import fx
 
 from cobia.core.device import as_device
-from cobia.core.dtypes import as_dtype
+from cobia.core.dtypes import Kind, as_dtype
 from cobia.core.errors import ArgumentError, CudaError, Error, LibraryError, OutOfMemoryError
 from cobia.core.options import current_options
 from cobia.core.tensor import Tensor
@@ -76,6 +76,13 @@ class Interpreter:
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
         if (lowering := TABLE.get(node.target)) is None:  # It picks a result, or computes a size.
             return node.target(*args, **kwargs)
+        if (
+            is_tensor(node)
+            and traced(node).dtype is torch.float64
+            and torch.Tag.pointwise in node.target.tags
+        ):
+            # PyTorch's default dtype may be float64, where cobia would take integers to float32.
+            args = [x.double() if isinstance(x, Tensor) and x.dtype.kind is Kind.INTEGER else x for x in args]
         if lowering.takes_context:
             used = frozenset(user.args[1] for user in node.users if user.target is operator.getitem)
             offset = self._storage_offset(node.args[0]) if addresses_by_strides(node) else None

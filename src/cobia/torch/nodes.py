@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import free_symbols
 
 SCALARS = (bool, int, float, torch.SymBool, torch.SymInt, torch.SymFloat)
 
@@ -17,6 +18,7 @@ class Boundary(NamedTuple):
 
     kind: Literal["inference", "forward", "backward"]
     weights: frozenset[fx.Node]  # Parameters and buffers.
+    frozen: frozenset[fx.Node] = frozenset()  # Those of them that may be taken for constants.
     private: frozenset[fx.Node] = frozenset()  # Outputs that only cobia's backward pass reads.
 
 
@@ -54,6 +56,12 @@ def base_of(node: fx.Node) -> fx.Node:
 
 def _is_view(node: fx.Node) -> bool:
     return getattr(node.target, "is_view", False) or node.target is torch.ops.aten._unsafe_view.default
+
+
+def symbols_of(node: fx.Node) -> set[Any]:
+    return set(
+        free_symbols(tensors_of(node) or ([traced(node)] if isinstance(traced(node), torch.SymInt) else []))
+    )
 
 
 class Sizes:

@@ -161,8 +161,11 @@ class _Scores:
 
     def attend(self, v: Any, dropout_p: Any) -> Any:
         q, bias, batch = self._q, self._bias, self._next_batch
-        if self._is_finite:  # A query that sees no key then weighs all alike, and passes no gradient on.
-            q = torch.where(self._hidden.all(-1, keepdim=True), 0, q)
+        if self._is_finite:  # A query that sees no key weighs the filled ones alike, and gets no gradient.
+            seen, filled = (
+                bias.detach().where(each, -math.inf).amax(-1, True) for each in (~self._hidden, self._hidden)
+            )
+            q = torch.where(seen < filled, 0, q)
         v = v.expand(*batch, -1, -1).reshape(*self._batch, *v.shape[-2:])
         bias = None if bias is None else torch.atleast_2d(bias).to(q.device)
         y = functional.scaled_dot_product_attention(q, self._k, v, bias, dropout_p, scale=self._scale)

@@ -13,7 +13,7 @@ from torch import fx
 from cobia.core.thread_local import ThreadLocal
 from cobia.torch import whole_ops
 from cobia.torch.interpreter import RefusedError
-from cobia.torch.nodes import Boundary, outputs_of
+from cobia.torch.nodes import Boundary, outputs_of, symbols_of, traced
 from cobia.torch.segment import Segment
 from cobia.torch.settings import Config, Settings
 from cobia.torch.split import Group, Left, Place, group_nodes, place_nodes
@@ -55,6 +55,8 @@ class Program:
         self._constants = {
             node: operator.attrgetter(node.target)(module) for node in graph.nodes if node.op == "get_attr"
         }
+        sizes = (node for node in self._inputs if isinstance(traced(node), torch.SymInt))
+        self._symbols = {traced(node).node.expr: node for node in sizes}
         self._returned = set(graph.output_node().all_input_nodes)
         self._steps = self._with_lifetimes(self._split(place_nodes(graph)))
 
@@ -89,6 +91,11 @@ class Program:
         inputs = [node for node in read if node not in members]
         outputs = [node for node in group.nodes if not members.issuperset(node.users)]
         if not isinstance(group.place, Left):
+            # Its results' strides are made of symbols that the sizes of its inputs may not give away.
+            symbols = set().union(*map(symbols_of, group.nodes)) if self._symbols else set()
+            inputs += [
+                node for symbol, node in self._symbols.items() if symbol in symbols and node not in read
+            ]
             return Segment(group, inputs, outputs, self.boundary, self._config)
         if group.place.reason:
             self._config.leave_to_pytorch(name_of(group.nodes[0]), group.place.reason)

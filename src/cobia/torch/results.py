@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import torch
 
@@ -17,6 +17,9 @@ from cobia.core.layout import Shape, Spec
 from cobia.interop.torch import TORCH_DTYPES
 
 _MOST_BLOCKS = 128  # As many as there can be CUDA graphs of a segment.
+_reinterpret = (
+    torch._C._dynamo.guards._reinterpret_tensor
+)  # `_view` with its own count, in a third of the time.
 
 
 class _Block:
@@ -65,15 +68,6 @@ class SavedBlocks:
             return block.bytes.view(-1)
 
 
-class _View(NamedTuple):
-    """A result, within one of the call's bases."""
-
-    base: int
-    shape: Shape
-    strides: Shape
-    offset: int  # In elements.
-
-
 class Results:
     """The bases of a call are its outputs, then its block of saved values as each dtype, then its inputs."""
 
@@ -82,7 +76,7 @@ class Results:
     ) -> None:
         """`strides` are PyTorch's for the first results, which it will see. `numbers` come after them all."""
         graph, storages = variant.graph, variant.schedule.outputs
-        self._numbers, self._blocks, self._exposed = numbers, blocks, len(strides)
+        self._numbers, self._blocks = numbers, blocks
         layouts = [_exact(ref.spec, known) for ref, known in zip(graph.results, strides, strict=False)]
         layouts += [ref.spec for ref in graph.results[len(strides) :]]
 
@@ -108,13 +102,19 @@ class Results:
         self._constants = [storage.memory.owner for storage in constants]
         bases = {storage: base for base, storage in enumerate(own)}
         bases |= {storage: len(own) + dtypes.index(storage.whole.dtype) for storage in private}
-        self._first_input = len(own) + len(dtypes)
-        bases |= {each: base for base, each in enumerate([*constants, *graph.arguments], self._first_input)}
-        self._results: list[int | _View] = []
+        inputs = [*constants, *graph.arguments]
+        bases |= {storage: base for base, storage in enumerate(inputs, len(own) + len(dtypes))}
+        self._results: list[tuple[Any, int, tuple[Shape, Shape, int]]] = []  # How to make each, and of what.
         for position, (ref, layout) in enumerate(zip(graph.results, layouts, strict=True)):
             offset = (starts.get(ref.storage, 0) + ref.offset) // layout.dtype.itemsize
-            view = _View(bases[ref.storage], layout.shape, layout.strides, offset)
-            self._results.append(view.base if covering.get(ref.storage) == position else view)
+            make = (
+                _reinterpret
+                if ref.storage in starts
+                else None
+                if covering.get(ref.storage) == position
+                else _view
+            )
+            self._results.append((make, bases[ref.storage], (layout.shape, layout.strides, offset)))
 
     def allocate(self, stream: Any) -> tuple[list[Any], list[int]]:
         """The bases that are new, and the address of each of the schedule's outputs."""
@@ -129,17 +129,16 @@ class Results:
 
     def views(self, arguments: Sequence[Any], bases: list[Any]) -> list[Any]:
         bases += [*self._constants, *arguments]
-        results = []
-        for position, result in enumerate(self._results):
-            if isinstance(result, int):
-                results.append(bases[result])
-                continue
-            base, shape, strides, offset = result
-            offset += bases[base].storage_offset() if base >= self._first_input else 0
-            view = bases[base].as_strided(shape, strides, offset)
-            # Autograd forbids writes into a view that a function returns. AOTAutograd makes the true views.
-            results.append(view.detach() if position < self._exposed else view)
-        return [*results, *self._numbers]
+        made = [
+            bases[base] if make is None else make(bases[base], *layout)
+            for make, base, layout in self._results
+        ]
+        return [*made, *self._numbers]
+
+
+def _view(base: Any, shape: Shape, strides: Shape, offset: int) -> Any:
+    """It shares its base's count of writes, but is no view to autograd, which would forbid a write into it."""
+    return base.as_strided(shape, strides, base.storage_offset() + offset).detach()
 
 
 def _exact(spec: Spec, strides: Shape | None) -> Spec:

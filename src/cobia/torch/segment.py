@@ -25,12 +25,12 @@ from cobia.core.errors import TraceError
 from cobia.core.layout import MAX_ALIGN
 from cobia.core.tensor import Tensor
 from cobia.interop.torch import ADAPTER
-from cobia.torch.frozen import Constants, FrozenWeights, picker, spec_of
+from cobia.torch.frozen import Constants, FrozenWeights, picker
 from cobia.torch.interpreter import Interpreter
-from cobia.torch.nodes import Boundary, Sizes, base_of, is_tensor, traced
+from cobia.torch.nodes import Boundary, Sizes, is_tensor, traced
 from cobia.torch.results import Results, SavedBlocks
 from cobia.torch.settings import Config
-from cobia.torch.split import Group, is_write
+from cobia.torch.split import Group
 
 _address_of = torch.Tensor.data_ptr
 
@@ -66,7 +66,6 @@ class Segment:
         self._tensors = sorted(filter(is_tensor, outputs), key=saved.__contains__)
         self._exposed = [node for node in self._tensors if node not in saved]
         self.inputs, self.outputs = inputs, [*self._tensors, *(n for n in outputs if not is_tensor(n))]
-        self.written = {base_of(node.args[0]) for node in self.nodes if is_write(node)}
         self._interpreter = Interpreter(group, self._exposed)
 
         def positions(test: Callable[[fx.Node], bool]) -> list[int]:
@@ -75,8 +74,7 @@ class Segment:
         self._numbers = picker(positions(lambda node: not is_tensor(node)))
         self._unguarded = picker(positions(lambda node: is_tensor(node) and not self._is_guarded(node)))
         self._on_host = positions(lambda node: _is_variable(node) and traced(node).device != self.device)
-        is_frozen = config.freeze and boundary.kind == "inference"
-        frozen = positions(lambda node: is_frozen and node in boundary.weights and node not in self.written)
+        frozen = positions(lambda node: node in boundary.frozen and traced(node).device == self.device)
         self._weights = FrozenWeights(inputs, frozen, self.device)
         self._blocks = SavedBlocks(self.device)
         self._lock = forks.new_lock()
@@ -105,6 +103,8 @@ class Segment:
             constants = self._weights.constants_for(inputs)
             arguments = constants.others(inputs)
             addresses = list(map(_address_of, arguments))
+            if 0 in addresses and any(x._is_zerotensor() and x.numel() for x in arguments):
+                return self._with_trace(list(map(_with_memory, inputs)), use)
             key = self._key(inputs, addresses)
             if (trace := constants.traces.get(key)) is not None:
                 return use(trace, arguments, addresses, pool.stream)
@@ -129,11 +129,8 @@ class Segment:
 
     def _build(self, inputs: Sequence[Any], constants: Constants) -> _Trace:
         known = dict(zip(self.inputs, inputs, strict=True))
-        sizes, nodes, arguments = (
-            Sizes(known.items()),
-            constants.others(self.inputs),
-            constants.others(inputs),
-        )
+        sizes = Sizes(known.items())
+        nodes, arguments = constants.others(self.inputs), constants.others(inputs)
         numbers: list[Any] = []
 
         def function(*placeholders: Tensor) -> list[Tensor]:
@@ -142,7 +139,8 @@ class Segment:
             numbers[:] = [values[node] for node in self.outputs[len(self._tensors) :]]
             return [values[node] for node in self._tensors]
 
-        graph, _, _ = tracer.trace(function, [Tensor.without_data(spec_of(x)) for x in arguments], {})
+        specs = [ADAPTER.wrap(x.detach(), lasting=False).spec for x in arguments]
+        graph, _, _ = tracer.trace(function, list(map(Tensor.without_data, specs)), {})
         steady = frozenset(
             storage
             for storage, node, x in zip(graph.arguments, nodes, arguments, strict=True)
@@ -155,6 +153,12 @@ class Segment:
             passes.drop_dead_code(graph), partial(passes.optimize, folded=constants.folded)
         )
         return _Trace(executable, partial(Results, strides, numbers, self._blocks))
+
+
+def _with_memory(x: Any) -> Any:
+    """A cotangent that autograd knows to be zero may have none."""
+    is_lazy = isinstance(x, torch.Tensor) and x._is_zerotensor()
+    return torch.zeros(x.shape, dtype=x.dtype, device=x.device) if is_lazy else x
 
 
 def _is_variable(node: fx.Node) -> bool:

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from cobia.core.dtypes import DType, as_dtype
 from cobia.torch.nodes import SCALARS
@@ -70,8 +71,14 @@ def _may_have_effects(node: fx.Node) -> bool:
     value, target = example(node), node.target
     if isinstance(target, torch._ops.OperatorBase | torch._ops.OpOverloadPacket):
         return not isinstance(target, torch._ops.OpOverload) or target._schema.is_mutable
+    if "out" in node.kwargs or re.fullmatch(r"(?!and_|or_|not_).*[^_]_", _name_of(node)):
+        return True
     is_operand = any(value is example(each) for each in node.all_input_nodes)
     return value is None or (is_operand and not isinstance(value, SCALARS))
+
+
+def _name_of(node: fx.Node) -> str:
+    return node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
 
 
 def _call(term: NodeTerm, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
@@ -80,9 +87,12 @@ def _call(term: NodeTerm, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
         r"torch\b|_operator", getattr(target, "__module__", "") or ""
     ):
         return None
-    name = target if isinstance(target, str) else getattr(target, "__name__", "")
+    name = _name_of(term.node)
     operands = [x for x in (*args, *kwargs.values()) if isinstance(x, NodeTerm) and x.shape is not None]
-    if term.dtype is None or any(x.dtype is None for x in operands):
+    numbers = [example(each) for each in term.node.all_input_nodes if isinstance(example(each), SCALARS)]
+    if any(map(free_unbacked_symbols, numbers)):  # An op's attributes cannot wait for `item()`.
+        return None
+    if term.dtype is None or not args or any(x.dtype is None for x in operands):
         return None
     if target in _IN_PLACE or name.endswith("_"):  # No one else can see a write into a new array's only name.
         first = args[0]

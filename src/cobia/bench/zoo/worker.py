@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import gc
+import math
 import os
 import statistics
 import sys
@@ -73,7 +74,6 @@ class Workload:
             raise ArgumentError(
                 "a model in training mode must return its loss; for inference, call its eval()"
             )
-        model.zero_grad()
         loss.backward()
         return loss.detach()
 
@@ -132,6 +132,7 @@ def _compile(compile_model: Callable[..., Any]) -> float:
     began = time.perf_counter()
     _variants["compiled"] = compile_model(_workload.model, dynamic=False)
     for _ in range(_WARM_UP_CALLS):
+        _workload.model.zero_grad()
         _workload.run(_variants["compiled"])
     _workload.synchronize()
     return time.perf_counter() - began
@@ -145,12 +146,15 @@ def check() -> float:
     workload, model = _workload, _workload.model
 
     def values(model: Any, *arguments: Any) -> list[Any]:
+        model.zero_grad()
         results = pytree.tree_leaves(workload.run(model, *arguments))
         gradients = [each.grad for each in model.parameters() if each.grad is not None]
         joined = [torch.cat([each.flatten() for each in gradients])] if gradients else []
-        return [x.double() for x in (*results, *joined) if isinstance(x, torch.Tensor)]
+        return [
+            x.double().nan_to_num(math.nan, 1, -1) for x in (*results, *joined) if isinstance(x, torch.Tensor)
+        ]
 
-    module = torch.get_device_module(workload.device) if workload.device == "cuda" else torch
+    module = torch.cuda if workload.device == "cuda" else torch
     state = module.get_rng_state()
     values(model)
     model.train(workload.trains and torch.equal(state, module.get_rng_state()))

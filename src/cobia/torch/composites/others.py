@@ -37,7 +37,8 @@ def _instance_norm(x: Any, weight: Any, bias: Any, running_mean: Any, *rest: Any
     _, uses_input_statistics, _, eps, _ = rest
     if running_mean is not None or not uses_input_statistics:
         return NotImplemented
-    return torch.group_norm(x, x.shape[1], weight, bias, eps).contiguous()
+    with torch.autocast(x.device.type, enabled=False):  # Which widens a group norm, but not this one.
+        return torch.group_norm(x, x.shape[1], weight, bias, eps).contiguous()
 
 
 class _CrossEntropy(torch.autograd.Function):  # type: ignore[misc]

@@ -7,10 +7,11 @@ from functools import partial
 from typing import Any
 
 import cobia as cb
+from cobia.core.dtypes import Kind
 from cobia.core.errors import ArgumentError
 from cobia.core.tensor import Tensor
 from cobia.ops.elementwise import Formula
-from cobia.ops.program import call
+from cobia.ops.program import call, fit
 from cobia.torch.lowerings.table import Context, lower
 from cobia.torch.residuals import gradients
 
@@ -27,12 +28,23 @@ _ALIKE = """
     all all.dim amax amin any any.dim argmax argmin cumprod cumsum logsumexp max max.dim mean mean.dim min
     min.dim prod prod.dim_int sum sum.dim_IntList topk
 """
-_OF_ARRAYS_OR_NUMBERS = "add sub mul div fmod remainder eq ne lt le gt ge bitwise_and bitwise_or bitwise_xor"
+_OF_ARRAYS_OR_NUMBERS = "add sub mul div fmod remainder bitwise_and bitwise_or bitwise_xor"
 
 for _overload in _ALIKE.split():
     lower(_overload)(getattr(cb, _overload.partition(".")[0]))
 for _name in _OF_ARRAYS_OR_NUMBERS.split():
     lower(f"{_name}.Tensor {_name}.Scalar")(getattr(cb, _name))
+
+
+def _compare(name: str, x: Tensor, y: Any) -> Any:
+    """PyTorch wraps a number that an integer dtype cannot hold."""
+    if type(y) is int and x.dtype.kind is Kind.INTEGER:
+        y = fit(y, x.dtype)
+    return getattr(cb, name)(x, y)
+
+
+for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
+    lower(f"{_name}.Tensor {_name}.Scalar")(partial(_compare, _name))
 
 lower("true_divide.Tensor")(cb.div)  # From the arithmetic on Python floats that AOTAutograd turns into ops.
 lower("add.Scalar")(lambda x, y, alpha=1: cb.add(x, y, alpha=alpha))
