@@ -17,9 +17,7 @@ from cobia.core.layout import Shape, Spec
 from cobia.interop.torch import TORCH_DTYPES
 
 _MOST_BLOCKS = 128  # As many as there can be CUDA graphs of a segment.
-_reinterpret = (
-    torch._C._dynamo.guards._reinterpret_tensor
-)  # `_view` with its own count, in a third of the time.
+_reinterpret = torch._C._dynamo.guards._reinterpret_tensor  # A quicker `_view`, with a count of its own.
 
 
 class _Block:
@@ -137,7 +135,7 @@ class Results:
 
 
 def _view(base: Any, shape: Shape, strides: Shape, offset: int) -> Any:
-    """It shares its base's count of writes, but is no view to autograd, which would forbid a write into it."""
+    """It shares its base's count of writes. Autograd takes it for no view, and so allows a write."""
     return base.as_strided(shape, strides, base.storage_offset() + offset).detach()
 
 

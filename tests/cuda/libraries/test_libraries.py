@@ -83,6 +83,12 @@ def test_cudnn_gets_no_misaligned_operand(position):
         graphs.graph_of(problem_of(conv(), *inputs, epilogue=lambda y, b: y + b))
 
 
+@pytest.mark.parametrize("other", [BIAS, rows(4, 64, 1, 1)], ids=["a channel", "a sample"])
+def test_cudnn_gets_no_second_bias(other):
+    with pytest.raises(Refused, match="can fault on an addend that is broadcast"):
+        graphs.graph_of(problem_of(conv(), X, W, BIAS, other, epilogue=lambda y, b, c: y + b + c))
+
+
 def test_cudnn_gets_no_stride_beyond_32_bits():
     with pytest.raises(Refused, match="32 bits"):
         graphs.graph_of(problem_of(conv(stride=2**32), X, W))

@@ -15,6 +15,8 @@ from cobia.bench.zoo.unets import DiffusionUNet, VolumeUNet
 
 Call = tuple[Any, tuple[Any, ...], dict[str, Any]]  # A model, and its arguments by position and by name.
 
+# Left unset, the first call would set it, and the second would compile again.
+_ONE_LABEL = {"problem_type": "single_label_classification"}
 _SMALL_ENCODER = {
     "hidden_size": 16,
     "num_hidden_layers": 1,
@@ -26,7 +28,7 @@ _SMALL_ENCODER = {
 def _classifier(
     kind: Any, tiny: dict[str, Any], batch: int, trains: bool, small: bool, **settings: Any
 ) -> Call:
-    model = kind(kind.config_class(num_labels=1000, **settings, **(tiny if small else {})))
+    model = kind(kind.config_class(num_labels=1000, **_ONE_LABEL, **settings, **(tiny if small else {})))
     size = 32 if small else 224
     pixels = torch.randn(batch, 3, size, size).contiguous(memory_format=torch.channels_last)
     labels = {"labels": torch.randint(1000, (batch,))} if trains else {}
@@ -35,7 +37,13 @@ def _classifier(
 
 def resnet(*case: Any) -> Call:
     tiny = {"embedding_size": 8, "hidden_sizes": [16, 32], "depths": [1, 1]}
-    return _classifier(hf.ResNetForImageClassification, tiny, *case)
+    call = _classifier(hf.ResNetForImageClassification, tiny, *case)
+    for name, scale in call[0].named_parameters():
+        if name.endswith(
+            "layer.2.normalization.weight"
+        ):  # With strong branches, rounding swamps the gradient.
+            nn.init.constant_(scale, 0.05)
+    return call
 
 
 def convnext(*case: Any) -> Call:
@@ -58,7 +66,7 @@ def swin(*case: Any) -> Call:
 
 
 def bert(batch: int, trains: bool, small: bool) -> Call:
-    config, length = hf.BertConfig(**(_SMALL_ENCODER if small else {})), 16 if small else 128
+    config, length = hf.BertConfig(**_ONE_LABEL, **(_SMALL_ENCODER if small else {})), 16 if small else 128
     is_token = torch.arange(length) < torch.randint(length // 2, length, (batch, 1))
     inputs = {"input_ids": torch.randint(1, config.vocab_size, is_token.shape) * is_token}
     inputs["attention_mask"] = is_token.long()

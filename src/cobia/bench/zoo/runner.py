@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import multiprocessing
 import os
 import tempfile
@@ -16,6 +17,8 @@ from cobia.bench.runner import Result, describe
 from cobia.bench.start import caches_in
 from cobia.bench.zoo.cases import ZooCase
 
+_SIDES = ("cobia", "torch")
+
 
 def run(cases: Sequence[ZooCase], device: str, compiles: bool, jobs: int) -> Iterator[Result]:
     """`jobs` processes compile at a time. Steps are timed one process at a time, while the others wait."""
@@ -23,14 +26,14 @@ def run(cases: Sequence[ZooCase], device: str, compiles: bool, jobs: int) -> Ite
     for first in range(0, len(cases), together):
         with ExitStack() as stack:
             runs = [_Run(case, device, stack) for case in cases[first : first + together]]
-            for each in runs:
-                for side in ("cobia", "torch"):
-                    started = each.submit(side, "start", each.case, side, device, compiles)
-                    wait([started] * (jobs == 1))
+            for each, side in itertools.product(runs, _SIDES):
+                started = each.submit(side, "start", each.case, side, device, compiles)
+                wait([started] * (jobs == 1))
             wait([future for each in runs for future in each.futures.values()])
-            wait([each.submit("cobia", "check") for each in runs])
-            for each in runs:
-                yield each.finish()
+            for each, side in itertools.product(runs, _SIDES):
+                wait([each.submit(side, "measure")])
+            wait([each.submit("cobia", "check") for each in runs])  # Last, since it takes memory of its own.
+            yield from (each.finish() for each in runs)
 
 
 def _call_worker(name: str, *args: Any) -> Any:
@@ -53,7 +56,7 @@ class _Run:
             side: stack.enter_context(
                 ProcessPoolExecutor(1, spawn, _set_environment, (caches_in(folder / side),))
             )
-            for side in ("cobia", "torch")
+            for side in _SIDES
         }
 
     def submit(self, side: str, name: str, *args: Any) -> Future[Any]:
@@ -71,7 +74,7 @@ class _Run:
         result = Result(self.case.name, "zoo", dtype, [])
         for side in self._workers:
             try:
-                self._measure(side, result)
+                self._gather(side, result)
             except Exception as error:
                 if side == "cobia":
                     result.error = describe(error)
@@ -80,15 +83,16 @@ class _Run:
         result.elapsed = time.perf_counter() - self._began
         return result
 
-    def _measure(self, side: str, result: Result) -> None:
+    def _gather(self, side: str, result: Result) -> None:
         started = self.futures[side, "start"].result()
         result.family = "training" if started["trains"] else "inference"
         result.notes += started["notes"]
+        figures = self.futures[side, "measure"].result()
         if side == "cobia":
             result.difference = self.futures[side, "check"].result()
         if started["seconds"] is not None:
             result.compile_seconds[side] = started["seconds"]
-        for variant, (seconds, peak) in self.submit(side, "measure").result().items():
+        for variant, (seconds, peak) in figures.items():
             result.seconds.setdefault(side, {})[variant] = seconds
             if peak is not None:
                 result.peak_bytes.setdefault(side, {})[variant] = peak

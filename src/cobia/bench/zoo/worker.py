@@ -1,4 +1,4 @@
-"""One side of one model, in a process of its own. The runner calls `start`, `check` and `measure` in turn."""
+"""One side of one model, in a process of its own. The runner calls `start`, `measure` and `check` in turn."""
 
 from __future__ import annotations
 
@@ -189,13 +189,14 @@ def measure() -> dict[str, tuple[float, int | None]]:
         return (time.perf_counter() - began) / count
 
     figures = {}
-    for name in list(_variants):
-        seconds(model := _variants.pop(name), _WARM_UP_CALLS)
+    for name, model in _variants.items():
+        if figures:  # Eager PyTorch is not to be charged for the compiled model's memory.
+            torch.compiler.reset()
+        seconds(model, _WARM_UP_CALLS)
         _release_memory()
         count = max(round(_ROUND_SECONDS / seconds(model, 2 * _WARM_UP_CALLS)), 1)
         gc.freeze()  # Or a full collection would scan all that compiling left behind.
         figures[name] = statistics.median(seconds(model, count) for _ in range(_ROUNDS)), _peak_memory()
-        torch.compiler.reset()
     return figures
 
 

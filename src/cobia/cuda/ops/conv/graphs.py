@@ -48,6 +48,12 @@ def graph_of(problem: Problem) -> GraphBuilder:
     if max(*geometry.stride, *geometry.before, *geometry.after, *geometry.dilation) >= 2**31:
         raise Refused("a stride, padding or dilation does not fit in 32 bits")
     pattern = libraries.epilogue_pattern(problem, list(_ACTIVATIONS))
+    partial = [
+        spec for at in pattern.addends if (spec := problem.inputs[at]).numel < problem.outputs[0].numel
+    ]
+    if len(partial) > 1 or any(len(spec.moving_dims) > 1 for spec in partial):
+        # As with a bias for each sample. Engine 4 then reads misaligned addresses (seen in 9.19 on sm_90).
+        raise Refused("its fused engines can fault on an addend that is broadcast, other than one bias")
     graph = GraphBuilder(problem.inputs[0].dtype.accumulator)
     nodes = [graph.tensor(spec) for spec in _as_cudnn_reads_them(problem)]
     first, second, y = nodes[0], nodes[1], nodes[-1]
