@@ -188,7 +188,7 @@ def measure() -> dict[str, tuple[float, int | None]]:
         workload.synchronize()
         return (time.perf_counter() - began) / count
 
-    figures = {}
+    figures: dict[str, tuple[float, int | None]] = {}
     for name, model in _variants.items():
         if figures:  # Eager PyTorch is not to be charged for the compiled model's memory.
             torch.compiler.reset()
