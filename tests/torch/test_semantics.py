@@ -89,6 +89,12 @@ def test_a_write_into_a_saved_output_is_noticed(device):
         y.mul_(2).sum().backward()
 
 
+def test_a_copy_of_a_saved_value_can_be_written_into(device):
+    x = torch.randn(3, 4, device=device, requires_grad=True)
+    strict(lambda x: x.softmax(1).clone())(x).mul_(x.detach()).sum().backward()
+    assert_close(x.grad, *torch.autograd.grad((x.softmax(1) * x.detach()).sum(), x))
+
+
 def test_results_outlast_later_calls(device):
     function = strict(lambda x: (x + 1, (x + 1).sum()))
     results = [function(torch.full((8,), float(step), device=device)) for step in range(12)]

@@ -5,12 +5,14 @@ from __future__ import annotations
 import math
 import operator
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from enum import Enum, auto
 from typing import Any
 
 import torch
 from torch import fx
 
+from cobia.core.buffer import Buffer
 from cobia.core.device import as_device
 from cobia.core.dtypes import Kind, as_dtype
 from cobia.core.errors import ArgumentError, CudaError, Error, LibraryError, OutOfMemoryError
@@ -23,10 +25,20 @@ from cobia.torch.nodes import Sizes, base_of, is_residual, is_tensor, tensors_of
 from cobia.torch.settings import Settings
 from cobia.torch.split import Group, addresses_by_strides, is_write
 
+aten = torch.ops.aten
+
 _UPDATES = {
-    getattr(torch.ops.aten, name)
-    for name in "index_add index_copy index_put scatter scatter_add select_scatter slice_scatter".split()  # noqa: SIM905
-}
+    aten.index_add, aten.index_copy, aten.index_put, aten.scatter, aten.scatter_add, aten.select_scatter,
+    aten.slice_scatter,
+}  # fmt: skip
+
+
+class _Use(Enum):
+    """Of memory that outlives a call."""
+
+    INPUT = auto()
+    EXPOSED = auto()  # PyTorch sees it.
+    SAVED = auto()  # Only cobia's backward pass does.
 
 
 class RefusedError(Exception):
@@ -38,32 +50,22 @@ class Interpreter:
     """Layouts are cobia's to choose: `clone` copies nothing, and `view` copies if it must. Only the memory
     that PyTorch will see is a value's own, and has the strides that PyTorch traced."""
 
-    def __init__(self, group: Group, exposed: Sequence[fx.Node]) -> None:
+    def __init__(self, group: Group, exposed: Sequence[fx.Node], saved: Iterable[fx.Node]) -> None:
         self._nodes, self._device = dict.fromkeys(group.nodes), as_device(group.place)
         by_strides = [node.args[0] for node in group.nodes if addresses_by_strides(node)]
-        self._exposed = {base_of(node) for node in (*exposed, *by_strides)}
+        self._exposed, self._saved = set(map(base_of, (*exposed, *by_strides))), set(map(base_of, saved))
         self._in_place = _updates_in_place(group.nodes)
 
     def run(self, inputs: Mapping[fx.Node, Any], sizes: Sizes, settings: Settings) -> dict[fx.Node, Any]:
         values = dict(inputs)
-        # An input may be overwritten, here or later, so what is not a view of it is never one.
-        given = {value.buffer.root for value in inputs.values() if isinstance(value, Tensor)}
-        taken = set(given)
+        uses = {value.buffer.root: _Use.INPUT for value in inputs.values() if isinstance(value, Tensor)}
         for node in self._nodes:
             try:
                 value = self._call(node, values, settings)
                 if node in self._in_place:  # The compiler makes one write of the two.
                     value = values[node.args[0]].copy_(value)
                 elif is_tensor(node) and base_of(node) is node and not (is_write(node) or is_residual(node)):
-                    # A norm's statistics keep their digits, whatever PyTorch would round them to.
-                    if node in self._exposed or not (node.target is operator.getitem and node.args[1]):
-                        value = value.to(as_dtype(traced(node).dtype))
-                    if node in self._exposed:
-                        is_shared = value.buffer.root in taken
-                        value = _with_strides(value, sizes.strides(node, value.shape), copy=is_shared)
-                        taken.add(value.buffer.root)
-                    elif value.buffer.root in given:
-                        value = value.clone()
+                    value = self._as_new_array(node, value, sizes, uses)
             except (CudaError, LibraryError, OutOfMemoryError):
                 raise
             except Error as error:
@@ -72,24 +74,34 @@ class Interpreter:
             values[node] = value
         return values
 
+    def _as_new_array(self, node: fx.Node, value: Tensor, sizes: Sizes, uses: dict[Buffer, _Use]) -> Tensor:
+        """To PyTorch it is one. It may share memory only where no one can write through either name."""
+        is_exposed = node in self._exposed
+        # A norm's statistics keep their digits, whatever PyTorch would round them to.
+        if is_exposed or not (node.target is operator.getitem and node.args[1]):
+            value = value.to(as_dtype(traced(node).dtype))
+        use = uses.get(value.buffer.root)
+        if is_exposed:
+            value = _with_strides(value, sizes.strides(node, value.shape), copy=use is not None)
+        elif use is _Use.INPUT or (use is _Use.EXPOSED and node in self._saved):
+            value = value.clone()
+        if is_exposed or node in self._saved:
+            uses[value.buffer.root] = _Use.EXPOSED if is_exposed else _Use.SAVED
+        return value
+
     def _call(self, node: fx.Node, values: Mapping[fx.Node, Any], settings: Settings) -> Any:
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
         if (lowering := TABLE.get(node.target)) is None:  # It picks a result, or computes a size.
             return node.target(*args, **kwargs)
-        if (
-            is_tensor(node)
-            and traced(node).dtype is torch.float64
-            and torch.Tag.pointwise in node.target.tags
-        ):
-            # PyTorch's default dtype may be float64, where cobia would take integers to float32.
+        gives_float64 = is_tensor(node) and traced(node).dtype is torch.float64
+        if gives_float64 and torch.Tag.pointwise in node.target.tags:
+            # That may be PyTorch's default dtype, where cobia would take integers to float32.
             args = [x.double() if isinstance(x, Tensor) and x.dtype.kind is Kind.INTEGER else x for x in args]
         if lowering.takes_context:
             used = frozenset(user.args[1] for user in node.users if user.target is operator.getitem)
             offset = self._storage_offset(node.args[0]) if addresses_by_strides(node) else None
-            context = Context(
-                as_dtype(tensors_of(node)[0].dtype), self._device, used, offset, node in self._in_place
-            )
-            kwargs = {**kwargs, "context": context}
+            dtype, in_place = as_dtype(tensors_of(node)[0].dtype), node in self._in_place
+            kwargs = {**kwargs, "context": Context(dtype, self._device, used, offset, in_place)}
         options = settings.options_for(lowering.family)
         return current_options.call_with(options, lowering.function, *args, **kwargs)
 

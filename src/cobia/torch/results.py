@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
 import weakref
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import torch
 
 from cobia.compiler.arena import ALIGNMENT
 from cobia.compiler.executable import Variant
-from cobia.compiler.graph import Ref, Storage
+from cobia.compiler.graph import Kind, Ref
 from cobia.core import dispatch, forks
-from cobia.core.layout import Shape, Spec
+from cobia.core.layout import Shape
 from cobia.interop.torch import TORCH_DTYPES
 
 _MOST_BLOCKS = 128  # As many as there can be CUDA graphs of a segment.
@@ -75,44 +76,34 @@ class Results:
         """`strides` are PyTorch's for the first results, which it will see. `numbers` come after them all."""
         graph, storages = variant.graph, variant.schedule.outputs
         self._numbers, self._blocks = numbers, blocks
-        layouts = [_exact(ref.spec, known) for ref, known in zip(graph.results, strides, strict=False)]
-        layouts += [ref.spec for ref in graph.results[len(strides) :]]
+        refs = list(itertools.starmap(_exact, itertools.zip_longest(graph.results, strides)))
 
+        # Those that PyTorch sees come first. Each is allocated as the first result that fills it, if any does.
         own = [storage for storage in storages if storage not in graph.private]
-        whole = {storage: storage.whole for storage in own}
-        covering: dict[Storage, int] = {}  # The result that is allocated for a storage, if one fills it.
-        for position, (ref, layout) in reversed(list(enumerate(zip(graph.results, layouts, strict=True)))):
-            if ref.storage in whole and _covers(ref):
-                whole[ref.storage], covering[ref.storage] = layout, position
-        self._outputs = [(spec.shape, spec.strides, TORCH_DTYPES[spec.dtype]) for spec in whole.values()]
+        filling = {ref.storage: ref for ref in reversed(refs) if _fills(ref)}
+        specs = [filling[storage].spec if storage in filling else storage.whole for storage in own]
+        self._outputs = [(spec.shape, spec.strides, TORCH_DTYPES[spec.dtype]) for spec in specs]
 
-        private = [storage for storage in storages if storage in graph.private]
-        starts, self._block_bytes = {}, 0
-        for storage in private:
-            starts[storage] = self._block_bytes
-            self._block_bytes += storage.whole.nbytes + -storage.whole.nbytes % ALIGNMENT
-        self._starts = list(starts.values())
+        private = storages[len(own) :]
+        padded = (storage.whole.nbytes + -storage.whole.nbytes % ALIGNMENT for storage in private)
+        *self._starts, self._block_bytes = itertools.accumulate(padded, initial=0)
+        starts = dict(zip(private, self._starts, strict=True))
         dtypes = list(dict.fromkeys(storage.whole.dtype for storage in private))
         self._dtypes = [TORCH_DTYPES[dtype] for dtype in dtypes]
-        assert storages == own + private  # The results that PyTorch sees come first.
 
-        constants = list({ref.storage: None for ref in graph.results if ref.storage.buffer is not None})
+        constants = list(dict.fromkeys(ref.storage for ref in refs if ref.storage.buffer is not None))
         self._constants = [storage.memory.owner for storage in constants]
-        bases = {storage: base for base, storage in enumerate(own)}
-        bases |= {storage: len(own) + dtypes.index(storage.whole.dtype) for storage in private}
-        inputs = [*constants, *graph.arguments]
-        bases |= {storage: base for base, storage in enumerate(inputs, len(own) + len(dtypes))}
-        self._results: list[tuple[Any, int, tuple[Shape, Shape, int]]] = []  # How to make each, and of what.
-        for position, (ref, layout) in enumerate(zip(graph.results, layouts, strict=True)):
-            offset = (starts.get(ref.storage, 0) + ref.offset) // layout.dtype.itemsize
-            make = (
-                _reinterpret
-                if ref.storage in starts
-                else None
-                if covering.get(ref.storage) == position
-                else _view
-            )
-            self._results.append((make, bases[ref.storage], (layout.shape, layout.strides, offset)))
+        bases = {key: base for base, key in enumerate([*own, *dtypes, *constants, *graph.arguments])}
+
+        def source(ref: Ref) -> tuple[Callable[..., Any], int, tuple[Shape, Shape, int]]:
+            """A function that makes the result, from one of the bases and a layout."""
+            spec, storage = ref.spec, ref.storage
+            layout = spec.shape, spec.strides, (starts.get(storage, 0) + ref.offset) // spec.dtype.itemsize
+            if storage in starts:
+                return _reinterpret, bases[spec.dtype], layout
+            return _itself if filling.get(storage) is ref else _view, bases[storage], layout
+
+        self._results = list(map(source, refs))
 
     def allocate(self, stream: Any) -> tuple[list[Any], list[int]]:
         """The bases that are new, and the address of each of the schedule's outputs."""
@@ -127,11 +118,11 @@ class Results:
 
     def views(self, arguments: Sequence[Any], bases: list[Any]) -> list[Any]:
         bases += [*self._constants, *arguments]
-        made = [
-            bases[base] if make is None else make(bases[base], *layout)
-            for make, base, layout in self._results
-        ]
-        return [*made, *self._numbers]
+        return [*[make(bases[base], *layout) for make, base, layout in self._results], *self._numbers]
+
+
+def _itself(base: Any, *_: Any) -> Any:
+    return base
 
 
 def _view(base: Any, shape: Shape, strides: Shape, offset: int) -> Any:
@@ -139,10 +130,16 @@ def _view(base: Any, shape: Shape, strides: Shape, offset: int) -> Any:
     return base.as_strided(shape, strides, base.storage_offset() + offset).detach()
 
 
-def _exact(spec: Spec, strides: Shape | None) -> Spec:
+def _exact(ref: Ref, strides: Shape | None) -> Ref:
     """With PyTorch's strides for the dimensions that address nothing, of which a Spec keeps no record."""
-    return spec._replace(strides=strides) if strides and spec.view(spec.shape, strides) == spec else spec
+    spec = ref.spec
+    if strides and spec.view(spec.shape, strides) == spec:
+        spec = spec._replace(strides=strides)
+    return ref.seen_as(spec)
 
 
-def _covers(ref: Ref) -> bool:
-    return not ref.offset and ref.spec.is_dense and ref.spec.nbytes == ref.storage.whole.nbytes
+def _fills(ref: Ref) -> bool:
+    if ref.storage.kind is not Kind.TEMPORARY or ref.offset:
+        return False
+    spec = ref.spec.view(ref.spec.shape, ref.spec.strides)
+    return spec.is_dense and spec.nbytes == ref.storage.whole.nbytes
