@@ -56,7 +56,9 @@ def test_a_wrong_result_is_reported(monkeypatch):
 
     monkeypatch.setattr(worker, "_variants", {})
     monkeypatch.setattr(torch, "compile", lambda model, **_: Wrong(model))
-    worker.start(case_of("training_example"), "cobia", "cpu", False)
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)
+    worker.build(case_of("training_example"), "cpu")
+    worker.compile_model("cobia")
     with pytest.raises(ValueError, match=r"result 0 is off by 0\.01"):
         worker.check()
 

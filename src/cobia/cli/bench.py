@@ -35,7 +35,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="time your own model so. The function returns (module, args) or (module, args, kwargs)",
     )
     parser.add_argument(
-        "--jobs", type=int, default=1, metavar="N", help="compile so many of the zoo's processes at a time"
+        "--jobs", type=int, default=1, metavar="N", help="compile so many of the zoo's models at a time"
     )
     parser.add_argument("--json", type=Path, metavar="FILE", help="write every figure here, after each case")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the ratios in a .png, .svg or .pdf")
@@ -132,9 +132,7 @@ def _measure_zoo(arguments: argparse.Namespace, chosen: list[Any]) -> Report:
     elif arguments.quick:
         notes.append("A quick run: Inductor is left out, so PyTorch is not at its best.")
     if arguments.jobs > 1:
-        notes.append(
-            f"Up to {arguments.jobs} processes compile at a time, which slows them and their tuning."
-        )
+        notes.append(f"Up to {arguments.jobs} models compile at a time, which slows them and their tuning.")
     machine = clocks.GpuClock().describe() | info.library_versions() if on_gpu else clocks.Clock().describe()
     device = "cuda" if on_gpu else "cpu"
     results = runner.run(chosen, device, on_gpu and not arguments.quick, arguments.jobs)

@@ -78,7 +78,7 @@ class Results:
         self._numbers, self._blocks = numbers, blocks
         refs = list(itertools.starmap(_exact, itertools.zip_longest(graph.results, strides)))
 
-        # Those that PyTorch sees come first. Each is allocated as the first result that fills it, if any does.
+        # Those that PyTorch sees come first. Each is allocated as the first result, if any, to fill it.
         own = [storage for storage in storages if storage not in graph.private]
         filling = {ref.storage: ref for ref in reversed(refs) if _fills(ref)}
         specs = [filling[storage].spec if storage in filling else storage.whole for storage in own]

@@ -1,4 +1,4 @@
-"""One side of one model, in a process of its own. The runner calls `start`, `measure` and `check` in turn."""
+"""One side of one model, in a process of its own. The runner calls its functions in turn."""
 
 from __future__ import annotations
 
@@ -6,14 +6,13 @@ import copy
 import gc
 import math
 import os
-import statistics
 import sys
 import time
-from collections.abc import Callable
-from functools import partial
+from functools import cache, cached_property
 from typing import Any
 
 import torch
+import torch._inductor.config
 from torch.utils import _pytree as pytree
 
 import cobia as cb
@@ -22,7 +21,7 @@ from cobia.bench.zoo.cases import ZooCase
 from cobia.core.errors import ArgumentError, ArgumentTypeError
 
 _WARM_UP_CALLS = 3  # `reduce-overhead` replays a graph only from the third.
-_ROUNDS, _ROUND_SECONDS = 5, 0.1
+_ROUND_SECONDS = 0.1
 
 
 class Workload:
@@ -77,6 +76,23 @@ class Workload:
         loss.backward()
         return loss.detach()
 
+    def time_steps(self, model: Any, count: int) -> float:
+        """The seconds of one, when so many are issued back to back."""
+        self.synchronize()
+        began = time.perf_counter()
+        for _ in range(count):
+            if self.trains:
+                self._optimizer.zero_grad()
+            self.run(model)
+            if self.trains:
+                self._optimizer.step()
+        self.synchronize()
+        return (time.perf_counter() - began) / count
+
+    @cached_property
+    def _optimizer(self) -> Any:
+        return torch.optim.AdamW(self.model.parameters(), 1e-5, fused=True)
+
     def synchronize(self) -> None:
         if self.device == "cuda":
             torch.cuda.synchronize()
@@ -100,42 +116,57 @@ _workload: Workload
 _variants: dict[str, Any] = {}  # The model, by how it is run.
 
 
-def start(case: ZooCase, side: str, device: str, compiles: bool) -> dict[str, Any]:
-    """Build the model and compile it. Gives the seconds that the first calls took."""
+def build(case: ZooCase, device: str) -> str:
     global _workload
-    _workload = workload = Workload(case, device)
-    notes: list[str] = []
-    if side == "cobia":
-        compile_model = partial(
-            torch.compile, backend=cobia.torch.backend, options={"freeze": not workload.trains}
-        )
-    else:
-        from torch._inductor import config
+    _workload = Workload(case, device)
+    _variants["eager"] = _workload.model
+    torch.backends.cudnn.benchmark = True
+    return "training" if _workload.trains else "inference"
 
-        config.freezing, torch.backends.cudnn.benchmark = not workload.trains, True
-        compile_model = partial(torch.compile, mode="reduce-overhead")
-    seconds = None
-    if side == "cobia" or compiles:
-        try:
-            seconds = _compile(partial(compile_model, fullgraph=True))
-        except torch._dynamo.exc.Unsupported:
-            notes.append(f"{side}: Dynamo breaks this model's graph")
-            torch.compiler.reset()
-            seconds = _compile(compile_model)
+
+def compile_model(side: str) -> tuple[float, bool]:
+    """The seconds that the first calls take, and whether the model is one graph."""
+    freezes = not _workload.trains
+    settings: dict[str, Any] = {"backend": cobia.torch.backend, "options": {"freeze": freezes}}
     if side == "torch":
-        _variants["eager"] = workload.model
-    return {"seconds": seconds, "notes": notes, "trains": workload.trains}
+        torch._inductor.config.freezing, settings = freezes, {"mode": "reduce-overhead"}
+    try:
+        return _first_calls(fullgraph=True, **settings), True
+    except torch._dynamo.exc.Unsupported:
+        torch.compiler.reset()
+        return _first_calls(**settings), False
 
 
-def _compile(compile_model: Callable[..., Any]) -> float:
+def _first_calls(**settings: Any) -> float:
     _workload.synchronize()
     began = time.perf_counter()
-    _variants["compiled"] = compile_model(_workload.model, dynamic=False)
+    _variants["compiled"] = torch.compile(_workload.model, dynamic=False, **settings)
     for _ in range(_WARM_UP_CALLS):
         _workload.model.zero_grad()
         _workload.run(_variants["compiled"])
     _workload.synchronize()
     return time.perf_counter() - began
+
+
+def measure(variant: str) -> tuple[str, float, int | None]:
+    """One round: the seconds that a step takes, and the most GPU memory that it holds."""
+    count = _warm_up(variant)
+    return variant, _workload.time_steps(_variants[variant], count), _peak_memory()
+
+
+@cache
+def _warm_up(variant: str) -> int:
+    """Gives how many steps fill a round."""
+    if variant == "eager":  # It is not to be charged for the compiled model's memory.
+        torch.compiler.reset()
+    _workload.time_steps(_variants[variant], _WARM_UP_CALLS)
+    gc.collect()
+    gc.freeze()  # Or a full collection would scan all that compiling left behind.
+    for library in (torch.cuda, cb.cuda) if _workload.device == "cuda" else ():
+        library.empty_cache()
+        library.reset_peak_memory_stats()
+    _workload.time_steps(_variants[variant], _WARM_UP_CALLS)
+    return max(round(_ROUND_SECONDS / _workload.time_steps(_variants[variant], _WARM_UP_CALLS)), 1)
 
 
 def check() -> float:
@@ -144,6 +175,7 @@ def check() -> float:
     It may be three times eager PyTorch's own error. A model that draws random numbers is checked in `eval()`.
     """
     workload, model = _workload, _workload.model
+    torch.backends.cudnn.benchmark = False
 
     def values(model: Any, *arguments: Any) -> list[Any]:
         model.zero_grad()
@@ -169,44 +201,6 @@ def check() -> float:
             raise ValueError(f"result {position} is off by {error:.2g}, and eager PyTorch's by {usual:.2g}")
         worst = max(worst, error)
     return worst
-
-
-def measure() -> dict[str, tuple[float, int | None]]:
-    """For each variant, the seconds that a step takes and the most GPU memory that it holds."""
-    workload = _workload
-    optimizer = torch.optim.AdamW(workload.model.parameters(), 1e-5, fused=True) if workload.trains else None
-
-    def seconds(model: Any, count: int) -> float:
-        workload.synchronize()
-        began = time.perf_counter()
-        for _ in range(count):
-            if optimizer:
-                optimizer.zero_grad()
-            workload.run(model)
-            if optimizer:
-                optimizer.step()
-        workload.synchronize()
-        return (time.perf_counter() - began) / count
-
-    figures: dict[str, tuple[float, int | None]] = {}
-    for name, model in _variants.items():
-        if figures:  # Eager PyTorch is not to be charged for the compiled model's memory.
-            torch.compiler.reset()
-        seconds(model, _WARM_UP_CALLS)
-        _release_memory()
-        count = max(round(_ROUND_SECONDS / seconds(model, 2 * _WARM_UP_CALLS)), 1)
-        gc.freeze()  # Or a full collection would scan all that compiling left behind.
-        figures[name] = statistics.median(seconds(model, count) for _ in range(_ROUNDS)), _peak_memory()
-    return figures
-
-
-def _release_memory() -> None:
-    gc.unfreeze()
-    gc.collect()
-    if _workload.device == "cuda":
-        for library in (torch.cuda, cb.cuda):
-            library.empty_cache()
-            library.reset_peak_memory_stats()
 
 
 def _peak_memory() -> int | None:
