@@ -20,6 +20,7 @@ from cobia.torch.nodes import is_tensor
 
 _MOST_TRACES = 32  # Each has an arena of its own.
 _address_of, _version_of = torch.Tensor.data_ptr, attrgetter("_version")
+_addresses_are = torch._C._tensors_data_ptrs_at_indices_equal  # One call for hundreds of tensors.
 
 
 def picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], tuple[Any, ...]]:
@@ -41,15 +42,12 @@ class Constants:
         self.traces: BoundedCache[Hashable, Any] = BoundedCache(_MOST_TRACES)
         self.folded = Folded()
         self._frozen, self._counted = frozen, [at for at in frozen if not inputs[at].is_inference()]
-        self._pick_frozen, self._pick_counted = picker(frozen), picker(self._counted)
-        self._state = self._state_of(inputs)
-        self._ids, self._is_trained = set(map(id, self._pick_frozen(inputs))), False
+        self._pick_counted = picker(self._counted)
+        self._addresses = [_address_of(x) if at in fixed else None for at, x in enumerate(inputs)]
+        self._versions = list(map(_version_of, self._pick_counted(inputs)))
+        self._ids, self._is_trained = {id(inputs[at]) for at in frozen}, False
         if frozen:
             _watch_optimizers().add(self)
-
-    def _state_of(self, inputs: Sequence[Any]) -> tuple[list[int], list[int]]:
-        addresses = list(map(_address_of, self._pick_frozen(inputs)))
-        return addresses, list(map(_version_of, self._pick_counted(inputs)))
 
     def note_step(self, stepped: set[int]) -> None:
         """Of an optimiser, whose parameters have these ids."""
@@ -57,10 +55,14 @@ class Constants:
 
     def still_frozen(self, inputs: Sequence[Any]) -> list[int] | None:
         """None if nothing has changed. Else the inputs that can stay frozen."""
-        if not self._frozen or ((state := self._state_of(inputs)) == self._state and not self._is_trained):
+        if not self._frozen:
             return None
-        now, then = ([*addresses, *versions] for addresses, versions in (state, self._state))
-        changed = {at for at, a, b in zip(self._frozen + self._counted, now, then, strict=True) if a != b}
+        versions = list(map(_version_of, self._pick_counted(inputs)))
+        have_stayed = _addresses_are(list(inputs), self._addresses, self._frozen)
+        if have_stayed and versions == self._versions and not self._is_trained:
+            return None
+        changed = {at for at in self._frozen if _address_of(inputs[at]) != self._addresses[at]}
+        changed |= {at for at, a, b in zip(self._counted, versions, self._versions, strict=True) if a != b}
         # Training also moves a batch norm's statistics, and PyTorch does not count those writes.
         if self._is_trained or any(_is_parameter(inputs[at]) for at in changed):
             return []

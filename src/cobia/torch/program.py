@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ from torch import fx
 
 from cobia.core.thread_local import ThreadLocal
 from cobia.torch import whole_ops
+from cobia.torch.frozen import picker
 from cobia.torch.interpreter import RefusedError
 from cobia.torch.nodes import Boundary, outputs_of, symbols_of, traced
 from cobia.torch.segment import Segment
@@ -42,7 +43,15 @@ observer: ThreadLocal[Callable[[Program, Part, Sequence[Any]], list[Any]] | None
 
 class _Step(NamedTuple):
     part: Part
-    dead: list[fx.Node]  # The values that no later step reads.
+    inputs: Callable[[Sequence[Any]], tuple[Any, ...]]  # Picks them from the values so far.
+    dead: list[int]  # The values that no later step reads.
+
+
+class _Layout(NamedTuple):
+    """A call keeps its values in one list: the graph's inputs, its constants, and each step's results."""
+
+    steps: list[_Step]
+    outputs: Callable[[Sequence[Any]], tuple[Any, ...]]
 
 
 class Program:
@@ -52,35 +61,31 @@ class Program:
         whole_ops.draw_seeds_at_once(graph)
         self.boundary, self._config = boundary, config
         self._inputs, self._outputs = graph.find_nodes(op="placeholder"), outputs_of(graph)
-        self._constants = {
-            node: operator.attrgetter(node.target)(module) for node in graph.nodes if node.op == "get_attr"
-        }
+        attributes = [node for node in graph.nodes if node.op == "get_attr"]
+        self._given = [*self._inputs, *attributes]
+        self._constants = [operator.attrgetter(node.target)(module) for node in attributes]
+        self._constants += [each for each in self._outputs if type(each) is not fx.Node]
         sizes = (node for node in self._inputs if isinstance(traced(node), torch.SymInt))
         self._symbols = {traced(node).node.expr: node for node in sizes}
-        self._returned = set(graph.output_node().all_input_nodes)
-        self._steps = self._with_lifetimes(self._split(place_nodes(graph)))
+        self._layout = self._lay_out(self._split(place_nodes(graph)))
 
     def __call__(self, arguments: list[Any]) -> list[Any]:
         if self.boundary.kind != "backward":
             self._config.settings = Settings.current()
-        values = dict(zip(self._inputs, arguments, strict=True))
-        values |= self._constants
+        values = arguments + self._constants
         arguments.clear()
-        steps, done, observe = self._steps, 0, observer.value
-        while done < len(steps):
-            part, dead = steps[done]
-            inputs = list(map(values.__getitem__, part.inputs))
+        layout, done, observe = self._layout, 0, observer.value
+        while done < len(layout.steps):
+            part, inputs, dead = layout.steps[done]
             try:
-                results = observe(self, part, inputs) if observe else part(inputs)
+                values += observe(self, part, inputs(values)) if observe else part(inputs(values))
             except RefusedError as refusal:
-                self._steps = steps = self._without(refusal, steps, done)
+                self._layout = layout = self._without(refusal, layout.steps, done)
                 continue
-            values.update(zip(part.outputs, results, strict=True))
-            del inputs, results
-            for node in dead:
-                del values[node]
+            for position in dead:
+                values[position] = None
             done += 1
-        return [values[node] if type(node) is fx.Node else node for node in self._outputs]
+        return list(layout.outputs(values))
 
     def _split(self, places: dict[fx.Node, Place]) -> list[Part]:
         return [self._part(group) for group in group_nodes(list(places), places)]
@@ -101,21 +106,27 @@ class Program:
             self._config.leave_to_pytorch(name_of(group.nodes[0]), group.place.reason)
         return PyTorchOp(group, inputs, outputs)
 
-    def _without(self, refusal: RefusedError, steps: Sequence[_Step], position: int) -> list[_Step]:
+    def _without(self, refusal: RefusedError, steps: Sequence[_Step], position: int) -> _Layout:
         """A refusal shows only once sizes are known. From then on the node is PyTorch's, at every size."""
         parts = [step.part for step in steps]
         segment = parts[position]
         assert isinstance(segment, Segment)
         places = dict.fromkeys(segment.nodes, segment.device) | {refusal.node: Left(refusal.reason)}
         parts[position : position + 1] = self._split(places)
-        return self._with_lifetimes(parts)
+        return self._lay_out(parts)
 
-    def _with_lifetimes(self, parts: Sequence[Part]) -> list[_Step]:
-        last_reader = {node: part for part in parts[:-1] for node in part.inputs}
-        dead = defaultdict(list)
-        for node in last_reader.keys() - self._returned - set(parts[-1].inputs if parts else ()):
-            dead[last_reader[node]].append(node)
-        return [_Step(part, dead[part]) for part in parts]
+    def _lay_out(self, parts: Sequence[Part]) -> _Layout:
+        positions = {node: position for position, node in enumerate(self._given)}
+        results = (node for part in parts for node in part.outputs)
+        positions |= {node: at for at, node in enumerate(results, len(self._inputs) + len(self._constants))}
+        plain = itertools.count(len(self._given))
+        outputs = [positions[each] if type(each) is fx.Node else next(plain) for each in self._outputs]
+        steps, needed = [], set(outputs)
+        for part in reversed(parts):
+            inputs = [positions[node] for node in part.inputs]
+            steps.append(_Step(part, picker(inputs), list(set(inputs) - needed) if steps else []))
+            needed.update(inputs)
+        return _Layout(steps[::-1], picker(outputs))
 
 
 def name_of(node: fx.Node) -> str:
