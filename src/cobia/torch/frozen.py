@@ -20,7 +20,14 @@ from cobia.torch.nodes import is_tensor
 
 _MOST_TRACES = 32  # Each has an arena of its own.
 _address_of, _version_of = torch.Tensor.data_ptr, attrgetter("_version")
-_addresses_are = torch._C._tensors_data_ptrs_at_indices_equal  # One call for hundreds of tensors.
+
+
+def _compare_addresses(tensors: list[Any], addresses: list[int | None], positions: list[int]) -> bool:
+    return all(_address_of(tensors[at]) == addresses[at] for at in positions)
+
+
+# Only CUDA builds have it, and there it takes one call for hundreds of tensors.
+_addresses_are = getattr(torch._C, "_tensors_data_ptrs_at_indices_equal", _compare_addresses)
 
 
 def picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], tuple[Any, ...]]:

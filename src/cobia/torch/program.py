@@ -121,7 +121,8 @@ class Program:
         positions |= {node: at for at, node in enumerate(results, len(self._inputs) + len(self._constants))}
         plain = itertools.count(len(self._given))
         outputs = [positions[each] if type(each) is fx.Node else next(plain) for each in self._outputs]
-        steps, needed = [], set(outputs)
+        steps: list[_Step] = []
+        needed = set(outputs)
         for part in reversed(parts):
             inputs = [positions[node] for node in part.inputs]
             steps.append(_Step(part, picker(inputs), list(set(inputs) - needed) if steps else []))
