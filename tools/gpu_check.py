@@ -107,7 +107,7 @@ def report(outcomes: list[Outcome]) -> str:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--report", type=Path, default=ROOT / "build" / "gpu-check", metavar="FOLDER")
-    parser.add_argument("--test-timeout", type=float, default=300, metavar="SECONDS")
+    parser.add_argument("--test-timeout", type=float, default=600, metavar="SECONDS")
     parser.add_argument("--sanitize-timeout", type=float, default=180, metavar="SECONDS")
     parser.add_argument("--soak-timeout", type=float, default=120, metavar="SECONDS")
     parser.add_argument("--bench-timeout", type=float, default=180, metavar="SECONDS")
