@@ -8,6 +8,7 @@ statistics or attention's log-sum-exp.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, TypeAlias
 
 from cobia.autodiff.gradients import vjp
@@ -81,3 +82,8 @@ def gradients(
     seeds = [None if seed is None else seed.to(y.dtype) for y, seed in zip(results, given, strict=True)]
     found = dict(zip(chosen, pullback(trees.unflatten(structure, seeds)), strict=True))
     return [found.get(at) for at in range(len(wanted))]
+
+
+def backward_of(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The gradient by its first operand, as a function of a cotangent and then the same arguments."""
+    return lambda grad, *operands, **options: gradients(partial(function, **options), operands, grad)[0]

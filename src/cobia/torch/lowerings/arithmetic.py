@@ -13,7 +13,7 @@ from cobia.core.tensor import Tensor
 from cobia.ops.elementwise import Formula
 from cobia.ops.program import call, fit
 from cobia.torch.lowerings.table import Context, lower
-from cobia.torch.residuals import gradients
+from cobia.torch.residuals import backward_of, gradients
 
 # cobia's function of the same name takes these overloads' arguments as they come.
 _ALIKE = """
@@ -64,11 +64,11 @@ lower("elu")(
 # In parts, these would have the partitioner save masks, each by a pass of its own.
 lower("leaky_relu_backward")(lambda grad, x, slope, is_result: cb.where(x > 0, grad, grad * slope))
 lower("hardtanh_backward")(lambda grad, x, low, high: cb.where((x <= low) | (x >= high), 0, grad))
-lower("hardswish_backward")(lambda grad, x: gradients(cb.hardswish, [x], grad)[0])
-lower("hardsigmoid_backward")(lambda grad, x: gradients(cb.hardsigmoid, [x], grad)[0])
+lower("hardswish_backward")(backward_of(cb.hardswish))
+lower("hardsigmoid_backward")(backward_of(cb.hardsigmoid))
 lower("threshold_backward")(lambda grad, x, threshold: cb.where(x <= threshold, 0, grad))
-lower("silu_backward")(lambda grad, x: gradients(cb.silu, [x], grad)[0])
-lower("gelu_backward")(lambda grad, x, approximate="none": gradients(cb.gelu, [x, approximate], grad)[0])
+lower("silu_backward")(backward_of(cb.silu))
+lower("gelu_backward")(backward_of(cb.gelu))
 
 lower("any.dims")(lambda x, dim=None, keepdim=False: x.bool() if dim == [] else cb.any(x, dim, keepdim))
 lower("all.dims")(lambda x, dim=None, keepdim=False: x.bool() if dim == [] else cb.all(x, dim, keepdim))

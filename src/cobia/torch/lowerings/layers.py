@@ -12,7 +12,7 @@ from cobia.core.tensor import Tensor
 from cobia.ops.pool import MaxPool
 from cobia.ops.softmax import SoftmaxBackward
 from cobia.torch.lowerings.table import Context, lower
-from cobia.torch.residuals import gradients
+from cobia.torch.residuals import backward_of, gradients
 
 Ints = Sequence[int]
 
@@ -58,9 +58,8 @@ def _convolution_backward(grad: Tensor, x: Tensor, weight: Tensor, bias_shape: A
 
 
 def _lower_with_gradient(overload: str, function: Callable[..., Tensor]) -> None:
-    """For an op whose backward one takes a cotangent, and then the same arguments."""
     lower(overload)(function)
-    lower(f"{overload}_backward")(lambda grad, *operands: gradients(function, operands, grad)[0])
+    lower(f"{overload}_backward")(backward_of(function))
 
 
 def _lower_pools(rank: int) -> None:

@@ -16,7 +16,7 @@ from cobia.ops.creation import uninitialized
 from cobia.ops.indexed import Lookup
 from cobia.ops.indexing import Put
 from cobia.torch.lowerings.table import Context, lower
-from cobia.torch.residuals import gradients
+from cobia.torch.residuals import backward_of, gradients
 
 Ints = Sequence[int]
 
@@ -116,14 +116,10 @@ def _as_strided_scatter(x: Tensor, source: Tensor, *view: Any, context: Context)
     return _with_view_replaced(partial(_as_strided, context=context), x, source, *view, context=context)
 
 
-def _pad_backward(grad: Tensor, x: Tensor, widths: Ints, *, mode: str) -> Any:
-    return gradients(cb.pad, [x, widths, mode], grad)[0]
-
-
 for _kind, _mode in {"reflection": "reflect", "replication": "replicate"}.items():
     for _rank in (1, 2, 3):
         lower(f"{_kind}_pad{_rank}d")(partial(cb.pad, mode=_mode))
-        lower(f"{_kind}_pad{_rank}d_backward")(partial(_pad_backward, mode=_mode))
+        lower(f"{_kind}_pad{_rank}d_backward")(backward_of(partial(cb.pad, mode=_mode)))
 
 # New tensors
 
