@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from cobia.compiler import tracer
 from tests.conftest import REAL_GPU
 
 
@@ -19,3 +20,10 @@ def fresh_dynamo():
         return
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):  # So that float32 can be compared.
         yield
+
+
+@pytest.fixture
+def traces(monkeypatch):
+    log, trace = [], tracer.trace
+    monkeypatch.setattr(tracer, "trace", lambda *args: (log.append(None), trace(*args))[1])
+    return log

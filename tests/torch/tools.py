@@ -3,6 +3,7 @@
 import copy
 
 import torch
+from torch import nn
 from torch.utils import _pytree as pytree
 
 import cobia.torch
@@ -113,3 +114,22 @@ def assert_matches_eager(model, *args, compile=strict, tolerance=1e-4, **kwargs)
     if is_module:
         assert_same_state(model, reference, tolerance)
     return kinds
+
+
+def perceptron(device, *middle):
+    return perturbed(nn.Sequential(nn.Linear(4, 8), *middle, nn.Tanh(), nn.Linear(8, 3))).to(device)
+
+
+def convolutions(device):
+    layers = nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.Conv2d(4, 4, 3)
+    return perturbed(nn.Sequential(*layers)).to(device)
+
+
+def train(model, function, batches, accumulate=1):
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+    for step, x in enumerate(batches, 1):
+        function(x).square().mean().backward()
+        if step % accumulate == 0:
+            optimizer.step()
+            optimizer.zero_grad()
+    return list(model.state_dict().values())

@@ -1,0 +1,81 @@
+"""Changes of weights are seen, frozen or not."""
+
+import copy
+import gc
+import weakref
+
+import pytest
+import torch
+from torch import nn
+
+from tests.torch.tools import (
+    assert_close,
+    convolutions,
+    steps,
+    strict,
+)
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+@torch.no_grad()
+def test_new_weights_are_seen(device, freeze):
+    model, x = convolutions(device).eval(), torch.randn(2, 3, 8, 8, device=device)
+    compiled = strict(model, freeze=freeze)
+    changes = (
+        lambda: None,
+        lambda: model[1].running_mean.add_(1),
+        lambda: setattr(model[3].weight, "data", model[3].weight * 2),
+        lambda: model.load_state_dict(convolutions(device).state_dict()),
+        lambda: model.load_state_dict(convolutions(device).state_dict(), assign=True),
+    )
+    for change in changes:
+        change()
+        assert_close(compiled(x), model(x))
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_frozen_model_follows_its_training(device, fused):
+    model, x = convolutions(device), torch.randn(2, 3, 8, 8, device=device)
+    compiled, optimizer = strict(model, freeze=True), torch.optim.AdamW(model.parameters(), 0.1, fused=fused)
+    for _ in range(2):
+        with torch.no_grad():
+            assert_close(compiled.eval()(x), model(x))
+        model.train()(x).square().mean().backward()
+        optimizer.step()
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_state_is_not_frozen(device, mode, traces):
+    class Stateful(nn.Linear):
+        def forward(self, x):
+            self.state = super().forward(self.state * 0.5 + x + self.cache)
+            return self.state
+
+    with mode():
+        model, x = Stateful(4, 4, device=device), torch.randn(4, device=device)
+        for name in ("state", "cache"):
+            model.register_buffer(name, torch.zeros(4, device=device))
+        eager, compiled, fill = copy.deepcopy(model), strict(model, freeze=True), strict(lambda x: x.add_(1))
+        for _ in range(6):
+            assert_close(compiled(x), eager(x))
+            fill(model.cache), eager.cache.add_(1)
+    assert len(traces) <= 3
+
+
+@torch.no_grad()
+def test_freezing_folds_a_norm_into_the_weights(device):
+    model, x = convolutions(device).eval(), torch.randn(2, 3, 8, 8, device=device)
+    live, frozen = (steps(strict(model, freeze=freeze), x)[0].partition("(")[0] for freeze in (False, True))
+    assert "rsqrt" in live and frozen == "Conv[add, relu]"
+
+
+@torch.no_grad()
+def test_frozen_modules_share_a_graph_but_not_their_weights(device):
+    x, call = torch.randn(2, 3, 8, 8, device=device), strict(lambda model, x: model(x), freeze=True)
+    models = [convolutions(device).eval() for _ in range(3)]
+    for model in models * 2:
+        assert_close(call(model, x), model(x))
+    memory = weakref.ref(models[1][3].bias.untyped_storage())
+    del models[1]
+    gc.collect()
+    assert memory() is None
