@@ -91,7 +91,8 @@ class Workload:
 
     @cached_property
     def _optimizer(self) -> Any:
-        return torch.optim.AdamW(self.model.parameters(), 1e-5, fused=True)
+        """It does all its work and learns nothing: a fitted batch would leave only rounding to check."""
+        return torch.optim.AdamW(self.model.parameters(), lr=0, fused=True)
 
     def synchronize(self) -> None:
         if self.device == "cuda":
