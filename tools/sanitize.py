@@ -10,6 +10,7 @@ kernel that has shared memory.
 import argparse
 import contextlib
 import io
+import itertools
 import math
 import os
 import pickle
@@ -33,10 +34,12 @@ os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", MKL_NUM_THREADS
 import numpy as np
 
 import cobia as cb
+from cobia.core import dispatch
 from cobia.core.dtypes import DType, as_dtype
 from cobia.cuda import libraries
 from cobia.cuda.tuning import tuner
 from cobia.cuda.tuning.scratch import Scratch
+from cobia.ops.layer_norm import RowNorm, RowNormBackward
 from tests import emulator
 from tests.ops.candidates import on_every_candidate
 from tests.ops.layouts import INPUT_LAYOUTS, Placed, plain
@@ -105,7 +108,7 @@ def jobs(pattern: str) -> list[Job]:
 
 
 def _jobs_with_no_record() -> Iterator[Job]:
-    """Ops that make or draw their values, or that take a dict of weights."""
+    """Ops that make or draw their values or take a dict of weights, and variants that a pass makes."""
 
     def job(name: str, operands: list[Operand], *args: Any, backward: bool = False, **kwargs: Any) -> Job:
         freezer = _Freezer(file := io.BytesIO())
@@ -127,6 +130,17 @@ def _jobs_with_no_record() -> Iterator[Job]:
     for name, gates in (("lstm", 4), ("gru", 3), ("rnn", 1)):
         x, weights = ramp(5, 3, 6), {"weight_ih_l0": ramp(gates * 9, 6), "weight_hh_l0": ramp(gates * 9, 9)}
         yield job(name, [x, *weights.values()], x, weights, lengths=[2, 5, 1], backward=True)
+    for width, centers, addend in itertools.product((7, 768, 1001, 40_000), (False, True), (False, True)):
+        x, weight = ramp(5, width), ramp(width)
+        op = RowNorm(1e-5, centers, centers, True, False, statistics=True, addend=addend)
+        yield job(mixed_precision_norm.__name__, [x, weight], op, x, weight)
+
+
+def mixed_precision_norm(op: RowNorm, x: cb.Tensor, weight: cb.Tensor) -> Sequence[cb.Tensor]:
+    """A float32 norm that stores 16 bits, and its gradient, which loads them."""
+    narrow = op.storing([x.spec], cb.bfloat16)
+    y, mean, rstd, *_ = dispatch.apply_all(narrow, [x, *[x] * op.addend, weight])
+    return dispatch.apply_all(RowNormBackward(op, True, cb.float32), [x, y, mean, rstd, weight])
 
 
 class Pass:
@@ -247,7 +261,7 @@ def run(job: Job) -> None:
         thawer = _Thawer(io.BytesIO(job.call))
         thawer.operands = [given.get(position, tensor) for position, tensor in enumerate(tensors)]
         args, kwargs = thawer.load()
-        results = getattr(cb, job.name)(*args, **kwargs)
+        results = (getattr(cb, job.name, None) or globals()[job.name])(*args, **kwargs)
         return results[0] if isinstance(results, tuple | list) else results
 
     def both_ways() -> None:
