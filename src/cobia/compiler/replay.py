@@ -21,7 +21,7 @@ from cobia.core.layout import MAX_ALIGN
 from cobia.core.plan import Command, Executor, Plan, Pointer
 
 _EAGER_GRAPHS = 4  # So many are captured at first sight.
-_MOST_GRAPHS = 128
+MOST_GRAPHS = 128
 _SMALL = 2 << 20  # Bytes, which take about as long to copy as a launch does.
 _EVICT_AFTER = 64  # Misses. Capturing costs about as much as a few direct launches.
 
@@ -49,7 +49,7 @@ class Replayer:
         self._stages: dict[int, _Stage] = {}
         self._copy_in = self._copy_out = Executor(Plan(), backend.device)
         self._misses = 0
-        self._seen_once: BoundedCache[int, None] = BoundedCache(2 * _MOST_GRAPHS)  # The hashes of keys.
+        self._seen_once: BoundedCache[int, None] = BoundedCache(2 * MOST_GRAPHS)  # The hashes of keys.
         self._lock = forks.new_lock()  # Calls take turns on the arena: here, and on the GPU by its stream.
 
     def run(self, addresses: Sequence[int], stream: Stream) -> None:
@@ -82,7 +82,7 @@ class Replayer:
 
     def _miss(self, addresses: Sequence[int], stream: Stream) -> Callable[[Stream], None]:
         key = self._key(addresses)
-        capacity = _MOST_GRAPHS if hash(key) in self._seen_once else _EAGER_GRAPHS
+        capacity = MOST_GRAPHS if hash(key) in self._seen_once else _EAGER_GRAPHS
         if len(self._graphs) >= capacity:
             self._misses += 1
             self._seen_once.put(hash(key), None)

@@ -13,11 +13,11 @@ import torch
 from cobia.compiler.arena import ALIGNMENT
 from cobia.compiler.executable import Variant
 from cobia.compiler.graph import Kind, Ref
+from cobia.compiler.replay import MOST_GRAPHS
 from cobia.core import dispatch, forks
 from cobia.core.layout import Shape
 from cobia.interop.torch import TORCH_DTYPES
 
-_MOST_BLOCKS = 128  # As many as there can be CUDA graphs of a segment.
 _reinterpret = torch._C._dynamo.guards._reinterpret_tensor  # A quicker `_view`, with a count of its own.
 
 
@@ -61,7 +61,7 @@ class SavedBlocks:
             if block is None:
                 blocks[:] = [each for each in blocks if not each.is_free]  # The free ones are too small.
                 block = _Block(nbytes, self.device)
-                if len(blocks) < _MOST_BLOCKS:
+                if len(blocks) < MOST_GRAPHS:  # Each needs a CUDA graph of its own.
                     blocks.append(block)
                     self._all[block.bytes.data_ptr()] = block
             return block.bytes.view(-1)
