@@ -18,7 +18,10 @@ from cobia.core import dispatch, forks
 from cobia.core.layout import Shape
 from cobia.interop.torch import TORCH_DTYPES
 
-_reinterpret = torch._C._dynamo.guards._reinterpret_tensor  # A quicker `_view`, with a count of its own.
+# What Inductor's programs call, since it goes around the dispatcher.
+_quick = torch._C._dynamo.guards
+_reinterpret = _quick._reinterpret_tensor  # As `_view`, but with its own count of writes.
+_EMPTY_STRIDED = {"cpu": _quick._empty_strided_cpu, "cuda": _quick._empty_strided_cuda}
 
 
 class _Block:
@@ -75,7 +78,11 @@ class Results:
     ) -> None:
         """`strides` are PyTorch's for the first results, which it will see. `numbers` come after them all."""
         graph, storages = variant.graph, variant.schedule.outputs
-        self._numbers, self._blocks = numbers, blocks
+        self._numbers, self._blocks, device = numbers, blocks, blocks.device
+        self._empty, self._ordinal = (
+            _EMPTY_STRIDED[device.type],
+            device.index if device.type == "cuda" else -1,
+        )
         refs = list(itertools.starmap(_exact, itertools.zip_longest(graph.results, strides)))
 
         # Those that PyTorch sees come first. Each is allocated as the first result, if any, to fill it.
@@ -95,21 +102,21 @@ class Results:
         self._constants = [storage.memory.owner for storage in constants]
         bases = {key: base for base, key in enumerate([*own, *dtypes, *constants, *graph.arguments])}
 
-        def source(ref: Ref) -> tuple[Callable[..., Any], int, tuple[Shape, Shape, int]]:
+        def source(ref: Ref) -> tuple[Callable[..., Any], int, Shape, Shape, int]:
             """A function that makes the result, from one of the bases and a layout."""
             spec, storage = ref.spec, ref.storage
             layout = spec.shape, spec.strides, (starts.get(storage, 0) + ref.offset) // spec.dtype.itemsize
             if storage in starts:
-                return _reinterpret, bases[spec.dtype], layout
-            return _itself if filling.get(storage) is ref else _view, bases[storage], layout
+                return _reinterpret, bases[spec.dtype], *layout
+            return _itself if filling.get(storage) is ref else _view, bases[storage], *layout
 
         self._results = list(map(source, refs))
 
     def allocate(self, stream: Any) -> tuple[list[Any], list[int]]:
         """The bases that are new, and the address of each of the schedule's outputs."""
-        device, empty = self._blocks.device, torch.empty_strided
-        bases = [empty(shape, strides, dtype=dtype, device=device) for shape, strides, dtype in self._outputs]
-        addresses = [base.data_ptr() for base in bases]
+        with torch.cuda.device(self._ordinal):
+            bases = list(itertools.starmap(self._empty, self._outputs))
+        addresses = list(map(torch.Tensor.data_ptr, bases))
         if self._starts:
             block = self._blocks.take(max(self._block_bytes, ALIGNMENT), stream)
             bases += map(block.view, self._dtypes)
@@ -118,7 +125,10 @@ class Results:
 
     def views(self, arguments: Sequence[Any], bases: list[Any]) -> list[Any]:
         bases += [*self._constants, *arguments]
-        return [*[make(bases[base], *layout) for make, base, layout in self._results], *self._numbers]
+        views = [
+            make(bases[at], shape, strides, offset) for make, at, shape, strides, offset in self._results
+        ]
+        return [*views, *self._numbers]
 
 
 def _itself(base: Any, *_: Any) -> Any:

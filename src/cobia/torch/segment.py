@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._C._dynamo.guards import TensorGuards
 
 from cobia.compiler import passes, tracer
 from cobia.compiler.collector import defer_full_collections
@@ -50,6 +51,20 @@ class _Trace:
         return results.views(arguments, outputs)
 
 
+class _Layouts:
+    """Tensors' layouts as a key. They are seldom new, and Dynamo's guards check hundreds in one call."""
+
+    def __init__(self) -> None:
+        self._last: tuple[Any, Hashable] | None = None
+
+    def key(self, tensors: Sequence[Any]) -> Hashable:
+        if (last := self._last) is None or not last[0].check(*tensors):
+            guards = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+            layouts = [(x.shape, x.stride(), x.dtype, x.get_device()) for x in tensors]
+            last = self._last = guards, frozenset(enumerate(layouts))  # Unlike a tuple, it keeps its hash.
+        return last[1]
+
+
 class Segment:
     def __init__(
         self,
@@ -76,7 +91,7 @@ class Segment:
         self._on_host = positions(lambda node: _is_variable(node) and traced(node).device != self.device)
         frozen = positions(lambda node: node in boundary.frozen and traced(node).device == self.device)
         self._weights = FrozenWeights(inputs, frozen, self.device)
-        self._blocks = SavedBlocks(self.device)
+        self._layouts, self._blocks = _Layouts(), SavedBlocks(self.device)
         self._lock = forks.new_lock()
 
     def _is_guarded(self, node: fx.Node) -> bool:
@@ -114,10 +129,10 @@ class Segment:
             pool.end(previous)
 
     def _key(self, inputs: Sequence[Any], addresses: Sequence[int]) -> Hashable:
-        layouts = [(x.shape, x.stride(), x.dtype, x.get_device()) for x in self._unguarded(inputs)]
+        layouts = self._layouts.key(self._unguarded(inputs))
         is_aligned = gcd(MAX_ALIGN, *addresses) == MAX_ALIGN
         offsets = () if is_aligned else tuple([address % MAX_ALIGN for address in addresses])
-        return self._config.settings, repr(self._numbers(inputs)), offsets, *layouts
+        return self._config.settings, repr(self._numbers(inputs)), offsets, layouts
 
     def _trace(self, key: Hashable, inputs: Sequence[Any], constants: Constants) -> _Trace:
         if dispatch.is_in_foreign_capture():  # What it folds would be recorded, and not computed.
