@@ -22,19 +22,11 @@ _MOST_TRACES = 32  # Each has an arena of its own.
 _address_of, _version_of = torch.Tensor.data_ptr, attrgetter("_version")
 
 
-def _compare_addresses(tensors: list[Any], addresses: list[int | None], positions: list[int]) -> bool:
-    return all(_address_of(tensors[at]) == addresses[at] for at in positions)
-
-
-# Only CUDA builds have it, and there it takes one call for hundreds of tensors.
-_addresses_are = getattr(torch._C, "_tensors_data_ptrs_at_indices_equal", _compare_addresses)
-
-
 def picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], tuple[Any, ...]]:
     """`itemgetter`, but with a tuple for any number of positions."""
     if len(positions) > 1:
         return itemgetter(*positions)
-    return lambda items: tuple(items[at] for at in positions)
+    return (lambda items: (items[positions[0]],)) if positions else lambda _: ()
 
 
 class Constants:
@@ -49,12 +41,15 @@ class Constants:
         self.traces: BoundedCache[Hashable, Any] = BoundedCache(_MOST_TRACES)
         self.folded = Folded()
         self._frozen, self._counted = frozen, [at for at in frozen if not inputs[at].is_inference()]
-        self._pick_counted = picker(self._counted)
-        self._addresses = [_address_of(x) if at in fixed else None for at, x in enumerate(inputs)]
-        self._versions = list(map(_version_of, self._pick_counted(inputs)))
+        self._pick_frozen, self._pick_counted = picker(frozen), picker(self._counted)
+        self._state = self._state_of(inputs)
         self._ids, self._is_trained = {id(inputs[at]) for at in frozen}, False
         if frozen:
             _watch_optimizers().add(self)
+
+    def _state_of(self, inputs: Sequence[Any]) -> list[int]:
+        """The addresses of those that are frozen, and then the versions of those whose writes are counted."""
+        return [*map(_address_of, self._pick_frozen(inputs)), *map(_version_of, self._pick_counted(inputs))]
 
     def note_step(self, stepped: set[int]) -> None:
         """Of an optimiser, whose parameters have these ids."""
@@ -62,14 +57,10 @@ class Constants:
 
     def still_frozen(self, inputs: Sequence[Any]) -> list[int] | None:
         """None if nothing has changed. Else the inputs that can stay frozen."""
-        if not self._frozen:
+        if (state := self._state_of(inputs)) == self._state and not self._is_trained:
             return None
-        versions = list(map(_version_of, self._pick_counted(inputs)))
-        have_stayed = _addresses_are(list(inputs), self._addresses, self._frozen)
-        if have_stayed and versions == self._versions and not self._is_trained:
-            return None
-        changed = {at for at in self._frozen if _address_of(inputs[at]) != self._addresses[at]}
-        changed |= {at for at, a, b in zip(self._counted, versions, self._versions, strict=True) if a != b}
+        entries = zip(self._frozen + self._counted, state, self._state, strict=True)
+        changed = {at for at, now, before in entries if now != before}
         # Training also moves a batch norm's statistics, and PyTorch does not count those writes.
         if self._is_trained or any(_is_parameter(inputs[at]) for at in changed):
             return []
