@@ -40,6 +40,7 @@ from cobia.cuda import libraries
 from cobia.cuda.tuning import tuner
 from cobia.cuda.tuning.scratch import Scratch
 from cobia.ops.layer_norm import RowNorm, RowNormBackward
+from cobia.ops.reduce import softmax_normalizer
 from tests import emulator
 from tests.ops.candidates import on_every_candidate
 from tests.ops.layouts import INPUT_LAYOUTS, Placed, plain
@@ -108,7 +109,7 @@ def jobs(pattern: str) -> list[Job]:
 
 
 def _jobs_with_no_record() -> Iterator[Job]:
-    """Ops that make or draw their values or take a dict of weights, and variants that a pass makes."""
+    """Ops that make or draw their values or take a dict of weights, and those that have no public name."""
 
     def job(name: str, operands: list[Operand], *args: Any, backward: bool = False, **kwargs: Any) -> Job:
         freezer = _Freezer(file := io.BytesIO())
@@ -130,6 +131,8 @@ def _jobs_with_no_record() -> Iterator[Job]:
     for name, gates in (("lstm", 4), ("gru", 3), ("rnn", 1)):
         x, weights = ramp(5, 3, 6), {"weight_ih_l0": ramp(gates * 9, 6), "weight_hh_l0": ramp(gates * 9, 9)}
         yield job(name, [x, *weights.values()], x, weights, lengths=[2, 5, 1], backward=True)
+    for logits in (ramp(5, 7), ramp(2, 40_001), ramp(1, 3000, 8)):
+        yield job(softmax_normalizer.__name__, [logits], logits, 1)
     for width, centers, addend in itertools.product((7, 768, 1001, 40_000), (False, True), (False, True)):
         x, weight = ramp(5, width), ramp(width)
         op = RowNorm(1e-5, centers, centers, True, False, statistics=True, addend=addend)

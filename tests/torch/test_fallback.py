@@ -78,6 +78,16 @@ def test_an_op_that_cobia_refuses_is_named_with_the_reason(device):
     assert split_of(function, x) == [1, "aten.native_layer_norm.default", 1]
 
 
+def test_a_write_whose_size_depends_on_data(device):
+    def function(x, mask, columns):
+        (y := x.clone())[mask, columns] = 5.0
+        return y
+
+    operands = torch.zeros(2, 2), torch.tensor([True, False]), torch.tensor([1])
+    (warning,) = left_by(function, *(each.to(device) for each in operands))
+    assert warning.endswith("how many elements it writes depends on data")
+
+
 def test_dtypes_that_cobia_lacks(device):
     def function(x):
         return (torch.fft.rfft(x.tanh()).mT * 2).abs().log1p()

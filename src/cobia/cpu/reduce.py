@@ -7,7 +7,7 @@ import numpy as np
 from cobia.core.host import NDArray
 from cobia.core.layout import Shape
 from cobia.cpu.registry import run, store, widened
-from cobia.ops.reduce import Reduce
+from cobia.ops.reduce import Reduce, SoftmaxNormalizer
 
 
 @run.register
@@ -35,7 +35,9 @@ def _reduce(op: Reduce, x: NDArray, out: NDArray) -> None:
         case "logsumexp":
             x = x.astype(wide)
             maximum = np.nan_to_num(np.amax(x, op.dims, keepdims=True, initial=-np.inf), posinf=0, neginf=0)
-            result = np.log(fold(np.add, np.exp(x - maximum))) + maximum
+            total = fold(np.add, np.exp(x - maximum))
+            is_split = isinstance(op, SoftmaxNormalizer)
+            result = np.stack([maximum, total], -1) if is_split else np.log(total) + maximum
         case "l1_norm":
             result = fold(np.add, np.abs(x))
         case "l2_norm":

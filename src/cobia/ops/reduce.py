@@ -107,6 +107,26 @@ class Reduce(Op):
                 return [PROD_BACKWARD(x, over_dims("prod", x + zero), over_dims("sum", zero), dy)]
 
 
+@dataclass(frozen=True)
+class SoftmaxNormalizer(Reduce):
+    """A log-sum-exp in two parts, along a new last dimension: the maximum, and the sum of exp(x - maximum).
+
+    Joined, they would be rounded at the maximum's magnitude, which a log-probability cannot afford.
+    """
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__
+
+    def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
+        (y,) = super().infer(*inputs)
+        return (y.fresh((*y.shape, 2)),)
+
+
+def softmax_normalizer(x: Tensor, dim: int) -> Tensor:
+    return dispatch.apply(SoftmaxNormalizer("logsumexp", (dim,), x.dtype.accumulator), x)
+
+
 def _product_of_the_others(x: Value, nonzero_product: Value, zeros: Value) -> Value:
     is_zero = call("eq", x, 0)
     return where(is_zero, where(zeros > 1, 0, nonzero_product), where(zeros > 0, 0, nonzero_product / x))

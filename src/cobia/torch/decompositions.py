@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch._decomp import core_aten_decompositions, get_decompositions
+from torch._inductor import inductor_prims
 
 from cobia.torch.lowerings import TABLE
 from cobia.torch.lowerings.table import Function, find_op
@@ -19,7 +20,8 @@ _MORE = """
     unbind_copy unsafe_chunk view_copy
 """
 
-_own: dict[Any, Callable[..., Any]] = {}
+# Dynamo writes `addcmul_` and its kin with this op of Inductor's.
+_own: dict[Any, Callable[..., Any]] = {inductor_prims.fma: lambda a, b, c: a * b + c}
 
 
 def decompose(overloads: str) -> Callable[[Function], Function]:

@@ -30,6 +30,11 @@ def is_tensor(node: fx.Node) -> bool:
     return isinstance(traced(node), torch.Tensor)
 
 
+def wide_dtype(x: Any) -> Any:
+    """That of arithmetic on a floating-point tensor."""
+    return torch.promote_types(x.dtype, torch.float32)
+
+
 def tensors_of(node: fx.Node) -> list[Any]:
     """Its value, or the tensors among its several."""
     value = traced(node)

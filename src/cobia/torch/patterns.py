@@ -16,6 +16,7 @@ from torch.nn import functional
 
 from cobia.compiler import idioms
 from cobia.core.layout import inverse
+from cobia.torch.nodes import wide_dtype
 from cobia.torch.terms import NodeTerm, example, terms_of
 
 
@@ -157,7 +158,7 @@ class _Scores:
 
     @property
     def _wide(self) -> Any:
-        return torch.promote_types(self._q.dtype, torch.float32)
+        return wide_dtype(self._q)
 
     def attend(self, v: Any, dropout_p: Any) -> Any:
         q, bias, batch = self._q, self._bias, self._next_batch

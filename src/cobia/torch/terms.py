@@ -125,8 +125,10 @@ def _var(
     )
 
 
-def _einsum(_: str, equation: str, a: NodeTerm, b: NodeTerm) -> Call:
+def _einsum(_: str, equation: Any, a: NodeTerm, b: NodeTerm) -> Call:
     """Those that are a batch of matrix products."""
+    if not isinstance(equation, str):  # It is an operand, with its labels in a list.
+        return None
     match = re.fullmatch(r"(.*)(\w)(\w),\1(\w)(\w)->\1\2(\w)", equation.replace(" ", ""))
     if match is None:
         return None

@@ -10,8 +10,10 @@ import torch
 import cobia as cb
 from cobia.core.tensor import Tensor
 from cobia.ops.layer_norm import RowNorm
+from cobia.ops.reduce import softmax_normalizer
+from cobia.torch.nodes import wide_dtype
 from cobia.torch.overrides import original, override
-from cobia.torch.whole_ops import WholeOp
+from cobia.torch.whole_ops import WholeOp, define
 
 _RMS_NORM = WholeOp(
     "rms_norm",
@@ -25,7 +27,7 @@ _RMS_NORM = WholeOp(
 
 @override("rms_norm")
 def _rms_norm(x: Any, shape: Sequence[int], weight: Any = None, eps: float | None = None) -> Any:
-    dtypes = x.dtype, torch.promote_types(x.dtype, torch.float32)
+    dtypes = x.dtype, wide_dtype(x)
     if (weight is not None and weight.dtype not in dtypes) or (eps or 0) < 0:
         return NotImplemented
     return _RMS_NORM(x, weight, shape, eps)[0]
@@ -41,35 +43,43 @@ def _instance_norm(x: Any, weight: Any, bias: Any, running_mean: Any, *rest: Any
         return torch.group_norm(x, x.shape[1], weight, bias, eps).contiguous()
 
 
+_NORMALIZER = define(
+    "softmax_normalizer(Tensor logits) -> Tensor",
+    lambda x: softmax_normalizer(x, 1),
+    lambda x: x.new_empty(x.shape[0], 1, *x.shape[2:], 2, dtype=wide_dtype(x)),
+)
+
+
 class _CrossEntropy(torch.autograd.Function):  # type: ignore[misc]
-    """Of each row, as its log-sum-exp less its target's logit. The log-probabilities never reach memory."""
+    """Of each row, from its softmax's normaliser and one logit. The log-probabilities never reach memory."""
 
     @staticmethod
     def forward(ctx: Any, logits: Any, classes: Any) -> Any:
-        total = logits.logsumexp(1, keepdim=True)
-        ctx.save_for_backward(logits, classes, total)
-        return total - logits.gather(1, classes)
+        normalizer = _NORMALIZER(logits)
+        ctx.save_for_backward(logits, classes, normalizer)
+        maximum, total = normalizer.unbind(-1)
+        return total.log() - (logits.gather(1, classes) - maximum)
 
     @staticmethod
     def backward(ctx: Any, cotangent: Any) -> Any:
-        logits, classes, total = ctx.saved_tensors
+        logits, classes, normalizer = ctx.saved_tensors
+        maximum, total = normalizer.unbind(-1)
         each = torch.arange(logits.shape[1], device=logits.device).view(-1, *[1] * (logits.ndim - 2))
-        return ((logits - total).exp() - (each == classes).to(logits.dtype)) * cotangent, None
+        gradient = (logits - maximum).exp() * (cotangent / total) - cotangent.where(each == classes, 0)
+        return gradient.to(logits.dtype), None
 
 
 @override("cross_entropy_loss")
 def _cross_entropy(
     x: Any, target: Any, weight: Any = None, reduction: int = 1, ignored: int = -100, smoothing: float = 0.0
 ) -> Any:
-    if weight is not None or smoothing or target.dtype is not torch.int64 or x.ndim < 2:
+    has_classes = target.dtype is torch.int64 and x.ndim > 1 and target.shape == (x.shape[0], *x.shape[2:])
+    if weight is not None or smoothing or not has_classes:
         return NotImplemented
     counts = target != ignored
-    wide = torch.promote_types(x.dtype, torch.float32)
-    losses = _CrossEntropy.apply(x.to(wide), target.where(counts, 0).unsqueeze(1)).squeeze(1).where(counts, 0)
+    losses = _CrossEntropy.apply(x, target.where(counts, 0).unsqueeze(1)).squeeze(1).where(counts, 0)
     loss = losses.contiguous() if not reduction else losses.sum() / (counts.sum() if reduction == 1 else 1)
-    return loss.to(
-        wide if torch.is_autocast_enabled(x.device.type) else x.dtype
-    )  # Its `nll_loss` would widen.
+    return loss if torch.is_autocast_enabled(x.device.type) else loss.to(x.dtype)  # Autocast would widen it.
 
 
 def _bag(

@@ -12,6 +12,7 @@ from cobia.core.dtypes import as_dtype
 from cobia.ops.dropout import Dropout
 from cobia.ops.random import Random
 from cobia.torch.decompositions import decompose
+from cobia.torch.nodes import wide_dtype
 from cobia.torch.overrides import override
 from cobia.torch.split import why_unreadable
 from cobia.torch.whole_ops import LinearMap, define, seed
@@ -56,17 +57,19 @@ def _draw(shape: Any, *, normal: bool, **settings: Any) -> Any:
 
 @decompose("bernoulli bernoulli.p bernoulli.Tensor")
 def _bernoulli(x: Any, p: Any = None, *, generator: Any = None) -> Any:
-    if generator is not None:
+    if generator is not None or why_unreadable(x):
         return NotImplemented
-    draws = _draw_like(x, normal=False, dtype=torch.promote_types(x.dtype, torch.float32))
+    draws = _draw_like(x, normal=False, dtype=wide_dtype(x))
     return aten.copy(x, draws < (x if p is None else p))
 
 
 def _shifted(x: Any, a: float = 0.0, b: float = 1.0, *, normal: bool, generator: Any = None) -> Any:
     """`a` and `b` are the mean and the deviation, or else the bounds."""
-    if generator is not None or not x.is_floating_point():
+    if generator is not None or not x.is_floating_point() or why_unreadable(x):
         return NotImplemented
-    return _draw_like(x, normal=normal) * (b if normal else b - a) + a
+    draws = _draw_like(x, normal=normal, dtype=wide_dtype(x))
+    values = (draws * (b if normal else b - a) + a).to(x.dtype)
+    return values if normal else values.where(values < b, a)  # Rounding may reach the bound that is left out.
 
 
 for _normal, _name, _shift in ((False, "rand", "uniform"), (True, "randn", "normal_functional")):

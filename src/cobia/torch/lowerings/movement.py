@@ -8,7 +8,7 @@ from typing import Any
 
 import cobia as cb
 from cobia.core import dispatch
-from cobia.core.errors import ArgumentError
+from cobia.core.errors import ArgumentError, TraceError
 from cobia.core.layout import broadcast_shapes
 from cobia.core.tensor import Tensor
 from cobia.ops.conversion import filled
@@ -167,7 +167,10 @@ def _index_put(
     arrays = {dim: index for dim, index in enumerate(indices) if index is not None}
     if any(index.dtype is cb.bool for index in arrays.values()) and not accumulate:
         result = x.clone()
-        result[_subscript(indices)] = values.squeeze() if values.numel() == 1 else values
+        try:
+            result[_subscript(indices)] = values.squeeze() if values.numel() == 1 else values
+        except TraceError:
+            raise ArgumentError("how many elements it writes depends on data") from None
         return result
     # One op, and no copy and write, so that the compiler can do it in place.
     dims = tuple(arrays)

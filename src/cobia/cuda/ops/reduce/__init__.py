@@ -14,7 +14,7 @@ from cobia.cuda.plan.kernel import THREADS, ceil_div, kernel_plan, power_of_two,
 from cobia.cuda.plan.params import Constant, View, views
 from cobia.cuda.tuning.candidates import Candidate, Provider, Task, providers
 from cobia.driver.context import Context
-from cobia.ops.reduce import POSITIONS, Reduce
+from cobia.ops.reduce import POSITIONS, Reduce, SoftmaxNormalizer
 
 _SM_THREADS = 1024  # As many as the kernel's launch bounds promise room for.
 _FEWEST_LOADS = 8  # A thread's, below which a second launch costs more than it saves.
@@ -42,6 +42,7 @@ class _Reduction:
     def __init__(self, op: Reduce, x: Spec, divisor: float) -> None:
         self.kind = _SAME_STATE.get(op.kind, op.kind)
         self.divisor = divisor
+        self.gives_states = isinstance(op, SoftmaxNormalizer)
         self.ordered = op.kind in POSITIONS
         accumulator = x.dtype.accumulator if self.ordered else op.dtype.accumulator
         accumulator = dtypes.bool if op.kind in ("any", "all") else accumulator
@@ -127,7 +128,7 @@ class _Layout:
                 "T": self.x.dtype,
                 "Out": self.y.dtype,
                 "FROM_STATES": self.from_states,
-                "TO_STATES": parts > 1,
+                "TO_STATES": parts > 1 or self.reduction.gives_states,
                 "KEPT": len(self.kept),
                 "REDUCED": len(self.reduced),
                 "INNER": self.inner,
@@ -190,6 +191,8 @@ def teams(task: Task) -> Iterator[Candidate]:
     op, (x,), (y,), _ = task.problem
     assert isinstance(op, Reduce)
     reduction = _Reduction(op, x, op.divisor(x.shape))
+    if reduction.gives_states:  # The kernel addresses them whole.
+        y = y.fresh(y.shape[:-1])
     layout = partial(_Layout, reduction, x, dims=op.dims, context=task.context)
     whole = layout(y)
     if whole.parts() > 1:
