@@ -54,6 +54,7 @@ def overloads_without_samples(x, n):
     )
     layers += torch.rnn_tanh(x, x[:1], [x[0].T @ x[1]] * 2, False, 1, 0.0, True, False, False)
     layers += aten._native_batch_norm_legit.no_stats(x, None, None, True, 0.1, 1e-3)[:1]
+    layers += (functional.cross_entropy(x, n[:, 0] % 2),)
     images = {1: x, 2: x, 3: x[None]}
     pads = [
         functional.pad(images[rank], (1, 1) * rank, mode)
