@@ -111,7 +111,12 @@ def layouts_for(device, name):
 def test_all_operands_in_an_awkward_layout(device, name, layout):
     batch = batch_of(name)
     wanted = batch.both_ways(batch.place("cpu"))
-    for key, found in batch.both_ways(batch.place(device, INPUT_LAYOUTS[layout])).items():
+
+    def cotangent(_):
+        """The same for both: the cosine of a large result would magnify a difference in its last bit."""
+        return cb.cos(wanted[None]).to(device)
+
+    for key, found in batch.both_ways(batch.place(device, INPUT_LAYOUTS[layout]), cotangent).items():
         assert_agree(found, wanted[key], key)
 
 
