@@ -33,6 +33,7 @@ def has_real_gpu():
 @functools.cache
 def install():
     """Make "cuda" mean the emulator in this process. Call it before cobia first uses a GPU."""
+    from cobia.cuda.ops import tensor_cores
     from cobia.cuda.tuning import budget
     from cobia.driver import allocator, api, kernel
     from tests.emulator.driver import Driver
@@ -55,6 +56,7 @@ def install():
 
     # Compiling is slow here, and a kernel runs on the host while it is launched.
     budget.BUILD_SECONDS = budget.RACE_SECONDS = budget.RUN_SECONDS = budget.HOST_SECONDS = math.inf
+    tensor_cores.has_wgmma = lambda context: False  # Nor TMA, nor clusters.
     api._initialise = lambda: driver
     allocator.Allocator.allocate = allocate_guarded
     # Only the loader is redirected. `nvrtc` itself stays real, so its disk cache never holds our images.

@@ -58,6 +58,7 @@ FUNCTIONS: dict[str, Callable[..., NDArray]] = {
     "sigmoid": sigmoid,
     "relu": _relu,
     "silu": lambda x: x / (1 + np.exp(-x)),
+    "normal_cdf": lambda x: 0.5 * erfc(x * -(0.5**0.5)),
     "gelu": lambda x: 0.5 * x * erfc(x * -(0.5**0.5)),
     "gelu_tanh": lambda x: x * sigmoid((8 / math.pi) ** 0.5 * x * (1 + 0.044715 * x * x)),
     "bitwise_not": np.invert,

@@ -17,6 +17,7 @@ from cobia.driver.api import check
 from cobia.driver.context import Context
 from cobia.driver.nvrtc import Source
 from cobia.driver.streams import Stream
+from cobia.driver.tensor_map import NBYTES, MovableMap, TensorMap
 
 MAX_GRID = (2**31 - 1, 65535, 65535)
 MAX_BLOCK = (1024, 1024, 64)
@@ -65,13 +66,12 @@ class Kernel:
             if result[0]:
                 raise CudaError(f"cannot load the kernel {name}: {api.describe(driver, result[0])}")
             self.function = result[1]
-            self.parameter_bytes = 0
+            self.parameter_ends: list[int] = []  # In bytes.
             for index in itertools.count():
                 result = driver.cuFuncGetParamInfo(self.function, index)
                 if result[0].name == "CUDA_ERROR_INVALID_VALUE":  # The only way to learn their number.
                     break
-                offset, size = check(result)
-                self.parameter_bytes = offset + size
+                self.parameter_ends.append(sum(check(result)))
 
     def __del__(self) -> None:
         if self._module is not None:
@@ -96,7 +96,8 @@ class Kernel:
 class Launch:
     """A kernel call with all but its addresses and its stream fixed.
 
-    The kernel's parameters are `pointers` addresses followed by `scalars`, which are already packed.
+    The kernel's parameters are `pointers` addresses, then `scalars`, which are already packed, and last
+    `tensor_maps`. Each of those comes with the position of its address.
     """
 
     def __init__(
@@ -108,6 +109,7 @@ class Launch:
         scalars: bytes = b"",
         shared: int = 0,
         attributes: Sequence[Attribute] = (),
+        tensor_maps: Sequence[tuple[int, TensorMap]] = (),
     ) -> None:
         self.kernel = kernel
         self.grid = _dimensions(kernel, "grid", grid, MAX_GRID)
@@ -115,12 +117,16 @@ class Launch:
         if math.prod(self.block) > MAX_THREADS:
             raise ArgumentError(f"the block {self.block} of {kernel.name} has over {MAX_THREADS} threads")
         kernel.allow_shared(shared)
-        self._parameters = bytes(8 * pointers) + scalars
-        if len(self._parameters) != kernel.parameter_bytes:
-            raise CudaError(
-                f"the kernel {kernel.name} takes {kernel.parameter_bytes} bytes of parameters, "
-                f"not {len(self._parameters)}"
-            )
+        ends = [0, *kernel.parameter_ends]
+        before_maps, *map_ends = ends[-1 - len(tensor_maps) :]  # The driver says how those are aligned.
+        if (given := 8 * pointers + len(scalars)) != before_maps:
+            raise CudaError(f"the kernel {kernel.name} takes {before_maps} bytes of parameters, not {given}")
+        self._parameters = (bytes(8 * pointers) + scalars).ljust(ends[-1], b"\0")
+        with kernel.context:
+            self._maps = [
+                (slice(_CONFIG.size + end - NBYTES, _CONFIG.size + end), position, each.encode())
+                for end, (position, each) in zip(map_ends, tensor_maps, strict=True)
+            ]
         self._pack = struct.Struct(f"{pointers}Q").pack_into
         self._shared, self._attributes = shared, attributes
         self._launch, self._function = kernel.context.guard(api.load().cuLaunchKernelEx), kernel.function
@@ -130,11 +136,13 @@ class Launch:
         if api.forked:
             api.refuse_fork()
         try:
-            packet, config, extra = self._local.packet
+            packet, config, extra, maps = self._local.packet
         except AttributeError:
-            packet, config, extra = self._local.packet = self._new_packet()
+            packet, config, extra, maps = self._local.packet = self._new_packet()
         _put_stream(packet, _STREAM_OFFSET, stream.handle)
         self._pack(packet, _CONFIG.size, *addresses)
+        for place, position, encoded_at in maps:
+            packet[place] = encoded_at(addresses[position])
         (status,) = self._launch(config, self._function, 0, extra)
         if status:
             raise CudaError(
@@ -142,8 +150,8 @@ class Launch:
                 f"{api.describe(api.load(), status)}"
             )
 
-    def _new_packet(self) -> tuple[bytearray, Any, int]:
-        """This thread's configuration, parameters, attributes and `extra`, in one piece; and its pointers."""
+    def _new_packet(self) -> tuple[bytearray, Any, int, list[Any]]:
+        """This thread's configuration, parameters, attributes and `extra` as one piece, pointers and maps."""
         self.kernel.context.bind()
         size = len(self._parameters)
         attributes_at = _CONFIG.size + size + -size % 8
@@ -157,7 +165,9 @@ class Launch:
         _CONFIG.pack_into(packet, 0, *self.grid, *self.block, self._shared, 0, *attributes)
         extra, parameters = start + extra_at, start + _CONFIG.size
         _EXTRA.pack_into(packet, extra_at, _BUFFER_POINTER, parameters, _BUFFER_SIZE, extra + 40, _END, size)
-        return packet, api.load().CUlaunchConfig(_ptr=start), extra if size else 0
+        guard = self.kernel.context.guard
+        maps = [(place, position, guard(MovableMap(encoded).at)) for place, position, encoded in self._maps]
+        return packet, api.load().CUlaunchConfig(_ptr=start), extra if size else 0, maps
 
 
 _kernels: BoundedCache[tuple[Context, Source], Kernel] = BoundedCache(2048)

@@ -27,15 +27,18 @@ def _silu(g: Value, y: Value, x: Value) -> tuple[Value]:
     return (g * gate * (1 + x * (1 - gate)),)
 
 
+def _normal_density(x: Value) -> Value:
+    return call("exp", -0.5 * x * x) * (2 * math.pi) ** -0.5
+
+
 def _gelu(g: Value, y: Value, x: Value) -> tuple[Value]:
-    density = call("exp", -0.5 * x * x) * (2 * math.pi) ** -0.5
-    return (g * (0.5 * call("erfc", x * -(0.5**0.5)) + x * density),)
+    return (g * (call("normal_cdf", x) + x * _normal_density(x)),)
 
 
 def _gelu_tanh(g: Value, y: Value, x: Value) -> tuple[Value]:
-    scale, cubic = (2 / math.pi) ** 0.5, 0.044715
-    t = call("tanh", scale * x * (1 + cubic * x * x))
-    return (g * 0.5 * (1 + t + x * (1 - t * t) * scale * (1 + 3 * cubic * x * x)),)
+    scale, cubic = (8 / math.pi) ** 0.5, 0.044715
+    gate = call("sigmoid", scale * x * (1 + cubic * x * x))
+    return (g * (gate + gate * (1 - gate) * x * scale * (1 + 3 * cubic * x * x)),)
 
 
 def _atan2(g: Value, angle: Value, y: Value, x: Value) -> tuple[Value, Value]:
@@ -83,6 +86,7 @@ _RULES: dict[str, Rule] = {
     "softplus": lambda g, y, x: (g * call("sigmoid", x),),
     "relu": lambda g, y, x: (where(y <= 0, 0, g),),
     "silu": _silu,
+    "normal_cdf": lambda g, y, x: (g * _normal_density(x),),
     "gelu": _gelu,
     "gelu_tanh": _gelu_tanh,
     "add": lambda g, y, a, b: (g, g),

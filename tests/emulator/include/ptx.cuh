@@ -28,6 +28,7 @@ inline void pdl_wait() {}
 inline void* dynamic_shared() { return emulator::dynamic_shared(); }
 
 inline float exp2_approx(float x) { return x < -126 ? 0 : exp2f(x); }
+inline float rcp_approx(float x) { return fabsf(x) > 0x1p126f ? copysignf(0, x) : 1 / x; }
 
 inline void prefetch_l2(const void*) {}
 

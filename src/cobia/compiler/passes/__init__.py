@@ -10,6 +10,7 @@ from cobia.compiler.passes.constants import Folded, fold_constants
 from cobia.compiler.passes.epilogues import fuse_biases, fuse_epilogues
 from cobia.compiler.passes.layout import prefer_channels_last
 from cobia.compiler.passes.padding import fuse_padding
+from cobia.compiler.passes.products import fuse_into_products
 from cobia.compiler.passes.redundancy import drop_common_subexpressions, drop_dead_code
 from cobia.compiler.passes.residuals import fuse_residuals
 from cobia.compiler.passes.scatters import fuse_prologues, scatter_in_place
@@ -25,4 +26,4 @@ def optimize(graph: OpGraph, folded: Folded) -> OpGraph:
     graph = fold_constants(prefer_channels_last(graph), folded)
     # Biases go first: in a chain they would all end up behind one of the products that feed it.
     graph = fuse_epilogues(fuse_casts(fuse_chains(fuse_biases(graph))))
-    return drop_dead_code(fuse_residuals(fuse_prologues(graph)))
+    return fuse_into_products(drop_dead_code(fuse_residuals(fuse_prologues(graph))))

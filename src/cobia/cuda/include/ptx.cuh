@@ -1,4 +1,5 @@
-// All inline PTX lives here, behind small functions, so that the emulator can replace this one file.
+// Inline PTX lives here, behind small functions, so that the emulator can replace this one file. Only what is Hopper's
+// alone is in ptx_sm90.cuh.
 // The conversions replace cuda_fp16.h and cuda_bf16.h, which users then need not have.
 #pragma once
 
@@ -76,6 +77,13 @@ __device__ inline void* dynamic_shared() {
 __device__ inline float exp2_approx(float x) {
   float result;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
+// Likewise, right to one unit.
+__device__ inline float rcp_approx(float x) {
+  float result;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
   return result;
 }
 

@@ -107,20 +107,42 @@ FROM_LIBM(erf) FROM_LIBM(erfc) FROM_LIBM(erfinv)
 #undef FROM_LIBM
 template <class T> INLINE T atan2(T y, T x) { return ::atan2(y, x); }
 
-// Right to five digits, for a program on 16-bit arrays alone. The full one takes longer than their loads and stores.
-INLINE float expm1_approx(float x) {
-  const float series = x * (1 + x * (0.5f + x * (1 / 6.0f + x * (1 / 24.0f))));
-  return ::fabs(x) < 0.125f ? series : exp2_approx(x * 1.44269504f) - 1;
-}
-
 template <class T> INLINE T relu(T x) { return maximum(x, T(0)); }
 template <class T> INLINE T sigmoid(T x) { return 1 / (1 + ::exp(-x)); }
 template <class T> INLINE T softplus(T x) { return relu(x) + ::log1p(::exp(-::fabs(x))); }
 template <class T> INLINE T silu(T x) { return x / (1 + ::exp(-x)); }
 template <class T> INLINE T gelu(T x) { return T(0.5) * x * (1 + ::erf(x * T(0.70710678118654752))); }
+template <class T> INLINE T normal_cdf(T x) { return T(0.5) * ::erfc(x * T(-0.70710678118654752)); }
 
 // (1 + tanh(u)) / 2 is sigmoid(2 u), which is cheaper and does not cancel.
 template <class T>
 INLINE T gelu_tanh(T x) { return x * sigmoid(T(1.5957691216057308) * x * (1 + T(0.044715) * x * x)); }
 
+// For a program on 16-bit arrays alone, whose roundings hide these errors. The full functions take longer than such
+// arrays' loads and stores, and in an epilogue longer than the product.
+namespace approximate {
+
+INLINE float exp(float x) { return exp2_approx(x * 1.44269504f); }
+
+INLINE float expm1(float x) {
+  const float series = x * (1 + x * (0.5f + x * (1 / 6.0f + x * (1 / 24.0f))));
+  return ::fabs(x) < 0.125f ? series : exp(x) - 1;
+}
+
+INLINE float sigmoid(float x) { return rcp_approx(1 + exp(-x)); }
+INLINE float silu(float x) { return x * sigmoid(x); }
+INLINE float gelu_tanh(float x) { return x * sigmoid(x * (1.59576912f + 0.0713548163f * x * x)); }
+
+// A minimax polynomial for the logarithm of the tail, which so keeps its digits where 1 + erf cancels. The relative error
+// is below 2e-4 from -4 up, and below -4 the absolute one is under 1e-8.
+INLINE float normal_cdf(float x) {
+  const float t = ::fabs(x);
+  const float tail = exp2_approx(
+      -1 + t * (-1.14982925f + t * (-0.463184599f + t * (-0.0487674f + t * (0.00595483627f + t * -0.000331323144f)))));
+  return x > 0 ? 1 - tail : tail;
+}
+
+INLINE float gelu(float x) { return x * normal_cdf(x); }
+
+}  // namespace approximate
 }  // namespace fn

@@ -21,6 +21,7 @@ from cobia.cuda.ops import (  # noqa: F401
     softmax,
     sort,
 )
+from cobia.cuda.ops.tensor_cores import compound  # noqa: F401
 from cobia.cuda.tuning.candidates import Provider
 
 # A stored winner holds only for the versions of the libraries that it raced.

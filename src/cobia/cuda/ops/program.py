@@ -16,6 +16,10 @@ from cobia.cuda.plan.params import Constant, Params, View, views
 from cobia.ops import fused
 from cobia.ops.program import Builder, Program, parse
 
+_APPROXIMATE = frozenset(
+    {"exp", "expm1", "sigmoid", "silu", "normal_cdf", "gelu", "gelu_tanh"}
+)  # In scalar.cuh.
+
 
 class Binding(NamedTuple):
     """What a program adds to a kernel's launch."""
@@ -32,26 +36,35 @@ def bind(
     strides: Sequence[Sequence[int]],
     *,
     given: int = 0,
+    middle: Program | None = None,
 ) -> Binding:
-    """`data`, `access` and `strides` have an entry an array. If `given`, input 0 is the kernel's result."""
-    with np.errstate(over="ignore"):
-        numbers = [
-            {f"as_{node.dtype}": np.array(parse(node.text), node.dtype.numpy).item()}
-            for node in program.nodes
-            if node.function == "number"
-        ] or [{"as_int64": 0}]  # C++ has no empty arrays.
+    """`data`, `access` and `strides` have an entry an array. The first `given` inputs are the kernel's results.
+
+    `middle` is a second program, on a result of its own, which the kernel keeps. Its further inputs come last.
+    """
+    numbers, code, arrays = _numbers(program), "", len(access)
+    if middle:
+        arrays -= sum(node.function == "input" for node in middle.nodes) - 1
+        code = _source(middle, 1, len(access), "middle", arrays, len(numbers))
+        numbers += _numbers(middle)
+    numbers = numbers or [{"as_int64": 0}]  # C++ has no empty arrays.
     constants: dict[str, Constant] = {
         "OPERANDS": len(access),
         "NUMBERS": len(numbers),
         "COORD_RANK": len(strides[0]),
         "ACCESS": access,
     }
-    first_output = len(access) - len(program.results)
-    return Binding(
-        constants,
-        {"data": data, "numbers": numbers, "strides": strides},
-        _source(program, given, first_output),
-    )
+    code += _source(program, given, arrays - len(program.results))
+    return Binding(constants, {"data": data, "numbers": numbers, "strides": strides}, code)
+
+
+def _numbers(program: Program) -> list[Params]:
+    with np.errstate(over="ignore"):
+        return [
+            {f"as_{node.dtype}": np.array(parse(node.text), node.dtype.numpy).item()}
+            for node in program.nodes
+            if node.function == "number"
+        ]
 
 
 def access_of(spec: Spec, shape: Sequence[int], strides: Sequence[int], length: int) -> str:
@@ -71,7 +84,7 @@ def epilogue_operands(problem: Problem) -> list[Spec]:
 
 def bind_epilogue(problem: Problem, operands: Sequence[Spec], length: int = 1) -> Binding:
     """`operands` are views of `epilogue_operands` by the kernel's coordinates, with runs along the last."""
-    program = fused.split(problem.op, problem.inputs).epilogue or _identity(operands[-1].dtype)
+    program = fused.split(problem.op, problem.inputs).epilogue or identity(operands[-1].dtype)
     access = [
         access_of(spec, spec.shape, spec.strides, length) if length > 1 else "STRIDED" for spec in operands
     ]
@@ -85,21 +98,29 @@ def bind_epilogue(problem: Problem, operands: Sequence[Spec], length: int = 1) -
 
 
 @cache
-def _identity(dtype: DType) -> Program:
+def identity(dtype: DType) -> Program:
     builder = Builder()
     return builder.finish([builder.input(0, dtype)])
 
 
 @lru_cache(maxsize=1024)
-def _source(program: Program, given: int, first_output: int) -> str:
+def _source(
+    program: Program,
+    given: int,
+    first_output: int,
+    name: str = "program",
+    first_input: int = 0,
+    numbers: int = 0,
+) -> str:
+    """`first_input` and `numbers` say where its own start among the kernel's operands and numbers."""
     before, body, after = [], [], []
-    numbers = 0
     arrays = [node.dtype for node in program.nodes if node.function == "input"] + list(program.dtypes)
     approximate = all(dtype.is_low_precision for dtype in arrays)
     for index, node in enumerate(program.nodes):
         if node.function == "input":
-            operand = int(node.text) - given
-            source = "result" if operand < 0 else f"template load<{operand}, {node.dtype}>()"
+            position = int(node.text)
+            source = f"template load<{first_input + position - given}, {node.dtype}>()"
+            source = ("result", "second_result")[position] if position < given else source
             before.append(f"const auto in{index} = accessor.{source};")
             value = f"in{index}[i]"
         elif node.function == "number":
@@ -108,10 +129,10 @@ def _source(program: Program, given: int, first_output: int) -> str:
         elif node.function == "literal":
             value = f"{node.dtype}({node.text.lower().replace('inf', 'infinity<double>()')})"
         else:
-            name = f"cast<{node.dtype}>" if node.function == "cast" else node.function
-            if name == "expm1" and approximate and node.dtype is float32:
-                name = "expm1_approx"
-            value = f"fn::{name}({', '.join(f'v{arg}' for arg in node.args)})"
+            function = f"cast<{node.dtype}>" if node.function == "cast" else node.function
+            if function in _APPROXIMATE and approximate and node.dtype is float32:
+                function = f"approximate::{function}"
+            value = f"fn::{function}({', '.join(f'v{arg}' for arg in node.args)})"
         body.append(f"  const auto v{index} = {value};")
     for operand, result in enumerate(program.results, first_output):
         node = program.nodes[result]
@@ -121,5 +142,5 @@ def _source(program: Program, given: int, first_output: int) -> str:
         body.append(f"  out{operand}[i] = v{result};")
         after.append(f"accessor.template store<{operand}, {node.dtype}>(out{operand});")
     lines = [*before, "#pragma unroll", "for (int i = 0; i < Accessor::WIDTH; ++i) {", *body, "}", *after]
-    signature = "template <class Accessor>\nINLINE void program(const Accessor& accessor) {"
+    signature = f"template <class Accessor>\nINLINE void {name}(const Accessor& accessor) {{"
     return "\n  ".join([signature, *lines]) + "\n}\n"

@@ -13,6 +13,7 @@ from cobia.driver.context import get_context
 from cobia.driver.kernel import Attribute, Launch, load_kernel
 from cobia.driver.nvrtc import Source
 from cobia.driver.streams import Stream
+from cobia.driver.tensor_map import TensorMap
 
 
 class KernelError(CudaError):
@@ -21,7 +22,7 @@ class KernelError(CudaError):
 
 @dataclass(frozen=True)
 class KernelLaunch(Call[Stream]):
-    """The kernel's parameters are the addresses of the command's operands, and then `scalars`."""
+    """The kernel's parameters are the addresses of the command's operands, `scalars` and `tensor_maps`."""
 
     kernel: str
     source: str
@@ -33,6 +34,7 @@ class KernelLaunch(Call[Stream]):
     scalars: bytes
     bad_index_at: int | None = None  # Where in `scalars` the kernel wants the address of `driver.bad_index`.
     read_only_flags: tuple[tuple[int, int], ...] = ()  # An operand, and where in `scalars` its flag is.
+    tensor_maps: tuple[tuple[int, TensorMap], ...] = ()  # Each after the operand that it describes.
 
     def load(self, device: Device) -> Launcher[Stream]:
         context, scalars = get_context(device.ordinal), bytearray(self.scalars)
@@ -40,9 +42,8 @@ class KernelLaunch(Call[Stream]):
             scalars[at : at + 8] = context.bad_index.address().to_bytes(8, "little")
         try:
             kernel = load_kernel(context, Source(self.kernel, self.source, include_path(self.kernel)))
-            return Launch(
-                kernel, self.grid, self.block, self.operands, bytes(scalars), self.shared, self.attributes
-            ).__call__
+            settings = bytes(scalars), self.shared, self.attributes, self.tensor_maps
+            return Launch(kernel, self.grid, self.block, self.operands, *settings).__call__
         except CudaError as error:
             raise KernelError(*error.args) from error
 

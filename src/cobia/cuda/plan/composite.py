@@ -65,6 +65,13 @@ def composite(name: str, task: Task, body: Callable[..., None]) -> Candidate:
     return Candidate(name, build, composite=True)
 
 
+def write_all(op: Op, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+    """`dispatch.write` with several outputs, in a composite's body."""
+    recorder = current_interceptor.value
+    assert isinstance(recorder, _Recorder)
+    recorder.add(op, inputs, outputs)
+
+
 def is_packed(tensor: Tensor | Spec, order: Sequence[int]) -> bool:
     """Whether a tensor or a spec is as the libraries like it best: dense in `order`, and aligned."""
     spec = tensor.spec if isinstance(tensor, Tensor) else tensor
@@ -107,9 +114,7 @@ def in_input_layout(task: Task) -> Iterator[Candidate]:
     def body(*tensors: Tensor) -> None:
         out, *others = tensors[arity:]
         result = uninitialized(y.fresh(order=x.order))
-        recorder = current_interceptor.value
-        assert isinstance(recorder, _Recorder)
-        recorder.add(op, tensors[:arity], [result, *others])
+        write_all(op, tensors[:arity], [result, *others])
         out.copy_(result)
 
     inner = [[dim for dim in spec.order if dim in x.moving_dims][-1:] for spec in (x, y)]

@@ -18,7 +18,7 @@ POINTER = "*"
 
 _COMMENT = re.compile(r"//.*")
 _BLOCK = re.compile(r"\{[^{}]*\}")
-_QUALIFIER = re.compile(r"\b(?:const|__restrict__)\b")
+_QUALIFIER = re.compile(r"\b(?:const|__restrict__|__grid_constant__)\b")
 _DECLARATION = re.compile(
     r"\s*(\w+(?:<\w+>)?|long long|unsigned \w+)(\s*\*.*|\s+\w+\s*(?:[\[,].*)?)", re.DOTALL
 )

@@ -16,6 +16,7 @@ from cobia.cuda.plan import declarations
 from cobia.cuda.plan.commands import KernelError
 from cobia.cuda.plan.declarations import POINTER, Field, Struct
 from cobia.driver.allocator import ALIGNMENT
+from cobia.driver.tensor_map import TensorMap
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,14 @@ class IsReadOnly:
     view: View
 
 
+@dataclass(frozen=True)
+class MapOf:
+    """For a `TensorMap`, which is among the last parameters. The kernel takes its array as an operand too."""
+
+    view: View
+    tensor_map: TensorMap
+
+
 class BadIndexReport:
     """For the pointer through which a kernel reports an index that is out of range."""
 
@@ -60,9 +69,7 @@ class BadIndexReport:
 Constant: TypeAlias = bool | int | DType | Sequence[int] | Sequence[str]
 # A struct takes a mapping, an array a sequence, a `Divisor` an int, and a pointer a `View` or None.
 # A `Pointer` is for a 64-bit integer that is passed as an operand, so that commands can share their call.
-Value: TypeAlias = (
-    "float | View | Pointer | IsReadOnly | BadIndexReport | Sequence[Value] | Mapping[str, Value] | None"
-)
+Value: TypeAlias = "float | View | Pointer | IsReadOnly | MapOf | BadIndexReport | Sequence[Value] | Mapping[str, Value] | None"
 Params: TypeAlias = Mapping[str, Value]
 
 _INDEX = "n"  # In place of the format of `Index`, until its width is known.
@@ -79,6 +86,7 @@ class Packed(NamedTuple):
     scalars: bytes
     bad_index_at: int | None
     read_only_flags: tuple[tuple[int, int], ...]
+    tensor_maps: tuple[tuple[int, TensorMap], ...]
 
 
 class Arguments:
@@ -92,6 +100,7 @@ class Arguments:
         self._formats: list[str] = []  # For `struct`, which aligns as C does. "0q" only aligns.
         self._values: list[float] = []
         self._filled_later: list[tuple[int, IsReadOnly | BadIndexReport]] = []  # By position in `_formats`.
+        self._maps: list[tuple[int, TensorMap]] = []
         self._add_fields(kernel, declarations.parameters(kernel), params)
 
     def pack(self, *, wide: bool) -> Packed:
@@ -106,9 +115,10 @@ class Arguments:
             else:
                 bad_index_at = at - 8
         try:
-            return Packed(struct.pack(layout(), *self._values)[start:], bad_index_at, tuple(flags))
+            scalars = struct.pack(layout(), *self._values)[start:]
         except struct.error as error:
             raise KernelError(f"a parameter of {self._kernel} does not fit its type: {error}") from None
+        return Packed(scalars, bad_index_at, tuple(flags), tuple(self._maps))
 
     def _add_fields(self, path: str, fields: Sequence[Field], given: Value) -> None:
         names = [field.name for field in fields]
@@ -125,6 +135,8 @@ class Arguments:
                 raise KernelError(f"{path} has {size} elements, but was given {value!r}")
             for each in value:
                 self._add(path, kind, sizes[1:], each)
+        elif kind == "TensorMap" and isinstance(value, MapOf):
+            self._maps.append((self.operands.index(value.view.pointer), value.tensor_map))
         elif kind in _FORMATS:
             self._add_scalar(path, kind, value)
         elif isinstance(dtype := self._constants.get(kind.removeprefix("Wide<").removesuffix(">")), DType):

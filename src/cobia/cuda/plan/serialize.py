@@ -14,12 +14,13 @@ from cobia.cuda.libraries.rnn import CudnnRnnBackward, CudnnRnnForward, RnnLayer
 from cobia.cuda.plan.commands import KernelLaunch, Memcpy, Memset
 from cobia.cudnn.description import GraphDescription, Record, Setting, Signature
 from cobia.driver.kernel import Attribute
+from cobia.driver.tensor_map import TensorMap
 
 # All that a plan on a GPU is made of, besides tuples, bytes, strings and numbers.
 _RECORDS: dict[str, Any] = {
     kind.__name__: kind
     for kind in (
-        *(Plan, Command, Pointer, KernelLaunch, Attribute, Memcpy, Memset),
+        *(Plan, Command, Pointer, KernelLaunch, Attribute, TensorMap, Memcpy, Memset),
         *(CublasLtMatmul, Product, Matrix),
         *(CudnnExecute, GraphDescription, Record, Setting, Signature),
         *(CudnnRnnForward, CudnnRnnBackward, RnnLayer),

@@ -11,6 +11,7 @@ from cobia.cuda.ops.conv.graphs import cudnn
 from cobia.cuda.ops.conv.operands import operands_of
 from cobia.cuda.ops.conv.rewrites import as_forward, as_gemv, as_matmul, padded, repacked
 from cobia.cuda.ops.conv.unfolding import col2im, unfolded
+from cobia.cuda.ops.tensor_cores import tensor_cores
 from cobia.cuda.plan.composite import unfused
 from cobia.cuda.tuning.candidates import Provider, providers
 from cobia.ops.conv import ConvBackwardData, Convolution
@@ -23,5 +24,16 @@ def _(op: Convolution, problem: Problem) -> Sequence[Provider]:
     if is_depthwise(problem):
         return [depthwise, cudnn, unfused, implicit_gemm]
     if isinstance(op, ConvBackwardData):
-        return [cudnn, as_matmul, padded, unfused, repacked, as_forward, col2im, implicit_gemm]
-    return [cudnn, as_matmul, padded, unfused, repacked, unfolded, as_gemv, narrow, implicit_gemm]
+        return [cudnn, as_matmul, tensor_cores, padded, unfused, repacked, as_forward, col2im, implicit_gemm]
+    return [
+        cudnn,
+        as_matmul,
+        tensor_cores,
+        padded,
+        unfused,
+        repacked,
+        unfolded,
+        as_gemv,
+        narrow,
+        implicit_gemm,
+    ]

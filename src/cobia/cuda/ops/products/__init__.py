@@ -16,6 +16,7 @@ from cobia.core.tensor import Tensor
 from cobia.cuda import libraries
 from cobia.cuda.ops.products import gemv
 from cobia.cuda.ops.program import bind_epilogue, epilogue_operands
+from cobia.cuda.ops.tensor_cores import tensor_cores
 from cobia.cuda.plan.composite import composite, finish, is_packed, packed, unfused, write_by_way_of
 from cobia.cuda.plan.kernel import ceil_div, kernel_plan
 from cobia.cuda.plan.params import named
@@ -41,7 +42,7 @@ def _(op: Matmul, problem: Problem) -> Sequence[Provider]:
         return [tiled]
     rows = _matrices(problem)[0].shape[-2]
     if rows > gemv.MOST_ROWS:
-        return [cublaslt, unfused, repacked, padded, tiled]
+        return [cublaslt, tensor_cores, unfused, repacked, padded, tiled]
     # From three rows on, tensor cores begin to pay.
     return [*([few_rows, cublaslt] if rows < 3 else [cublaslt, few_rows]), unfused, repacked, tiled]
 

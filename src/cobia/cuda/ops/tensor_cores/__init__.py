@@ -1,0 +1,77 @@
+"""Our own products and convolutions on tensor cores, with any epilogue. docs/tensor-cores.md has the design."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from math import prod
+
+from cobia.core.backend import Problem
+from cobia.core.dtypes import float32
+from cobia.core.plan import Plan, concatenate
+from cobia.cuda.ops.tensor_cores import configs
+from cobia.cuda.ops.tensor_cores.configs import Config
+from cobia.cuda.ops.tensor_cores.epilogue import CHUNK_ROWS, RUN, flattened
+from cobia.cuda.ops.tensor_cores.gemm import Gemm, gemms_of
+from cobia.cuda.ops.tensor_cores.plans import gemm_plan
+from cobia.cuda.ops.tensor_cores.tensor_maps import suits_im2col
+from cobia.cuda.plan.kernel import ceil_div
+from cobia.cuda.plan.params import temporary, views, workspace_layout
+from cobia.cuda.tuning.candidates import Candidate, Refused, Task
+from cobia.driver.context import Context
+from cobia.ops.compound import ExtendedEpilogue, column_dim
+from cobia.ops.reduce import Reduce
+
+_MOST_RACED = 3  # Each is a compile.
+
+
+def has_wgmma(context: Context) -> bool:
+    return context.arch == "sm_90a"
+
+
+def tensor_cores(task: Task) -> Iterator[Candidate]:
+    op, inputs, *_ = task.problem
+    if not isinstance(op, ExtendedEpilogue) and column_dim(op, inputs) is None:
+        return
+    gemms = gemms_for(task.problem)
+    gemm, context = gemms[0], task.context
+    on_hopper = has_wgmma(context) and all(suits_im2col(each) for each in gemms if each.windows)
+    for config in configs.ranked(gemm, context, configs.WGMMA if on_hopper else configs.MMA)[:_MOST_RACED]:
+        yield candidate(task, gemms, config)
+    if on_hopper:  # It never wins there, but so the tests on Hopper run it.
+        yield candidate(task, gemms, configs.ranked(gemm, context, configs.MMA)[0])._replace(last_resort=True)
+
+
+def gemms_for(problem: Problem) -> list[Gemm]:
+    op, operands, arity = problem.op, views(problem.operands), len(problem.inputs)
+    if not isinstance(op, ExtendedEpilogue):
+        return gemms_of(*flattened(op, operands[:arity], operands[arity:]))
+    core, factors, epilogue = flattened(op, operands[:arity], operands[arity : len(operands) - len(op.sums)])
+    columns = epilogue.shape[op.dim]
+    if op.halves and columns % RUN:
+        raise Refused("the second half is not aligned")
+    # Each chunk's sums go to the workspace, and a reduction adds them up. Atomics would not be deterministic.
+    partials = problem.inputs[0].fresh(
+        (ceil_div(prod(epilogue.shape) // columns, CHUNK_ROWS), columns), float32
+    )
+    offsets, _ = workspace_layout([partials.nbytes] * len(op.sums))
+    gemms = gemms_of(core, factors, epilogue._replace(sums=[temporary(partials, at) for at in offsets]))
+    if op.sums and (len(gemms) > 1 or gemms[0].batch > 1):
+        raise Refused("it sums the columns of one matrix only")
+    return gemms
+
+
+def candidate(task: Task, gemms: Sequence[Gemm], config: Config) -> Candidate:
+    return Candidate(str(config), partial(_plan, task, gemms, config), composite=bool(gemms[0].epilogue.sums))
+
+
+def _plan(task: Task, gemms: Sequence[Gemm], config: Config) -> Plan:
+    sums, operands = gemms[0].epilogue.sums, views(task.problem.operands)
+    _, workspace = workspace_layout(partials.spec.nbytes for partials in sums)
+    parts = [gemm_plan(task.context, gemm, config, workspace) for gemm in gemms]
+    for partials, out in zip(sums, operands[len(operands) - len(sums) :], strict=True):
+        row = out.spec.reshape((1, out.spec.numel))
+        assert row is not None
+        total = task.plan_op(Reduce("sum", (0,), row.dtype), [partials.spec], [row])
+        parts.append(total.rebased([partials.pointer, out.pointer], workspace))
+    return concatenate(str(config), parts, workspace)

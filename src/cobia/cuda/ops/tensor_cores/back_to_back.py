@@ -1,0 +1,78 @@
+"""Hopper's kernel for two products back to back."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+
+from cobia.core.plan import Plan, Pointer
+from cobia.cuda.ops import tensor_cores
+from cobia.cuda.ops.tensor_cores.configs import stages_within
+from cobia.cuda.ops.tensor_cores.epilogue import CHUNK_COLUMNS, bind_chunks, flattened
+from cobia.cuda.ops.tensor_cores.gemm import TILE_K, Gemm, gemms_of, is_along_k
+from cobia.cuda.ops.tensor_cores.tensor_maps import panel_map
+from cobia.cuda.plan.kernel import ceil_div, kernel_plan
+from cobia.cuda.plan.params import View, views
+from cobia.cuda.tuning.candidates import Candidate, Refused, Task
+from cobia.driver.context import Context
+from cobia.ops.compound import BackToBack
+
+_HIDDEN = 64  # As in back_to_back.cu.
+_PANEL_BYTES = 64 * TILE_K * 2
+_WIDEST_FOR_THREE = 160  # Three warpgroups have 160 registers a thread.
+
+
+def back_to_back(task: Task) -> Iterator[Candidate]:
+    op, operands = task.problem.op, views(task.problem.operands)
+    assert isinstance(op, BackToBack)
+    if not tensor_cores.has_wgmma(task.context):
+        raise Refused("it needs Hopper's wgmma")
+    (made,) = op.first.infer(*task.problem.inputs[: op.arity])
+    hidden = View(Pointer(0), made.fresh(op.hidden))  # It is never addressed.
+    (first,) = gemms_of(*flattened(op.first, operands[: op.arity], []))
+    (second,) = gemms_of(*flattened(op.second, [hidden, *operands[op.arity : -1]], operands[-1:]))
+    if first.batch > 1 or not is_along_k(first.a) or second.b.pointer != operands[op.arity].pointer:
+        raise Refused("the rows of the input or of the output are not evenly spaced and contiguous")
+    for warpgroups in (3, 2) if second.columns <= _WIDEST_FOR_THREE else (2,):
+        name = f"back to back, {64 * warpgroups} rows"
+        yield Candidate(name, partial(_plan, task.context, name, first, second, warpgroups))
+
+
+def _plan(context: Context, name: str, first: Gemm, second: Gemm, warpgroups: int) -> Plan:
+    x, w1, w2, rows = first.a, first.b, second.b, first.rows
+    width = second.columns + -second.columns % (32 if is_along_k(w2) else 64)
+    binding, extent = bind_chunks(second.epilogue, rows, width // CHUNK_COLUMNS, middle=first.epilogue)
+    (panels,) = first.steps
+    stage_bytes = panels * _PANEL_BYTES + width * _HIDDEN * 2
+    stages, shared = stages_within(context, stage_bytes, warpgroups, warpgroups * panels * _PANEL_BYTES)
+    if stages < 2:
+        raise Refused("two stages of the weights do not fit in shared memory")
+    return kernel_plan(
+        context,
+        "back_to_back",
+        constants={
+            **binding.constants,
+            "T": x.spec.dtype,
+            "DEPTH": x.spec.shape[2] + -x.spec.shape[2] % 16,
+            "WIDTH": width,
+            "RAGGED": bool(first.columns % _HIDDEN),
+            "W1_ALONG_K": is_along_k(w1),
+            "W2_ALONG_K": is_along_k(w2),
+            "STAGES": stages,
+        },
+        params={
+            "x": x,
+            "w1": w1,
+            "w2": w2,
+            "epilogue": binding.operands,
+            "p": {"extent": extent, "hidden": first.columns},
+            "x_map": panel_map(x, 64),
+            "w1_map": panel_map(w1, _HIDDEN),
+            "w2_map": panel_map(w2, width),
+        },
+        grid=min(ceil_div(rows, 64 * warpgroups), context.sm_count),
+        threads=128 * (warpgroups + 1),
+        shared=shared,
+        code=binding.code,
+        name=name,
+    )

@@ -1,0 +1,88 @@
+"""The kernels' configurations, and a model of their times by which a few are picked for each problem."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from math import prod
+from typing import NamedTuple
+
+from cobia.cuda.ops.tensor_cores.epilogue import STAGING_BYTES
+from cobia.cuda.ops.tensor_cores.gemm import Gemm, is_along_k
+from cobia.cuda.plan.kernel import ceil_div
+from cobia.driver.context import Context
+
+_MOST_STAGES = 12
+_BARRIER_BYTES = 256
+
+
+class Config(NamedTuple):
+    m: int
+    n: int
+    warps: int  # That share a tile.
+    teams: int = 0  # Of so many warps, which take turns. 0 is for the main loop on mma.
+    cluster_m: int = 1
+    cluster_n: int = 1
+    splits: int = 1
+
+    @property
+    def wgmma(self) -> bool:
+        return self.teams > 0
+
+    def __str__(self) -> str:
+        words = [f"{'wgmma' if self.wgmma else 'mma'} {self.m}x{self.n}"]
+        words += [f"{self.teams} teams"] * (self.teams > 1)
+        words += [f"cluster {self.cluster_m}x{self.cluster_n}"] * (self.cluster_m * self.cluster_n > 1)
+        return ", ".join(words + [f"split-K {self.splits}"] * (self.splits > 1))
+
+
+WGMMA = [
+    *(
+        Config(m, n, 8, 1)
+        for m, n in [
+            (128, 256),
+            (256, 128),
+            (128, 192),
+            (128, 160),
+            (128, 128),
+            (128, 96),
+            (128, 64),
+            (256, 160),
+            (256, 192),
+        ]
+    ),
+    *(
+        Config(m, n, 4, 2)
+        for m, n in [
+            (128, 192),
+            (128, 160),
+            (128, 128),
+            (128, 96),
+            (64, 256),
+            (256, 64),
+            (128, 64),
+            (192, 128),
+        ]
+    ),
+    *(Config(m, n, 4, 3) for m, n in [(128, 96), (64, 192), (128, 64)]),
+    *(Config(m, n, 4, 1) for m, n in [(64, 128), (64, 64), (64, 32)]),
+    Config(192, 192, 12, 1),
+]
+MMA = [Config(128, 128, 8), Config(128, 64, 4), Config(64, 64, 4)]
+
+
+def stages_within(context: Context, stage_bytes: int, consumers: int, fixed: int = 0) -> tuple[int, int]:
+    """How many stages fit beside `fixed` bytes and the epilogue's staging, and the bytes of them all."""
+    fixed += 4 * consumers * STAGING_BYTES + _BARRIER_BYTES
+    stages = min((context.max_shared - fixed) // stage_bytes, _MOST_STAGES)
+    return stages, fixed + stages * stage_bytes
+
+
+def fits(config: Config, gemm: Gemm) -> bool:
+    parts = 1 + gemm.epilogue.halves
+    per_warp = config.n if config.wgmma else config.n * config.m // (32 * config.warps)
+    return not (per_warp % (32 * parts) or (config.n % (64 * parts) and not is_along_k(gemm.b)))
+
+
+def ranked(gemm: Gemm, context: Context, tiles: list[Config]) -> list[Config]:
+    """The best variant of each tile, the likely fastest first."""
+    return [tile for tile in tiles if fits(tile, gemm)]

@@ -1,0 +1,125 @@
+"""Whatever follows a product, as one program and its operands, and as `epilogue.cuh` wants them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from cobia.core.layout import Spec, alignment, collapse
+from cobia.core.op import Op
+from cobia.core.plan import Pointer
+from cobia.cuda.ops.program import Binding, access_of, bind, identity
+from cobia.cuda.plan.params import Params, View
+from cobia.ops import fused
+from cobia.ops.compound import ExtendedEpilogue
+from cobia.ops.program import Builder, Program, Value
+
+CHUNK_ROWS, CHUNK_COLUMNS, RUN = 16, 32, 8  # As in epilogue.cuh.
+STAGING_BYTES = 4 * 33 * 16
+_MOST_UNROLLED = 1000  # Nodes, times the chunks. Beyond it the code would outgrow the instruction cache.
+
+
+class Epilogue(NamedTuple):
+    program: Program  # On the product's result, or its two halves, and then on `operands`.
+    operands: Sequence[View]  # Further inputs, and then stored outputs.
+    shape: tuple[int, ...]  # Of them all.
+    halves: bool = False
+    sums: Sequence[View] = ()  # For the last results: a row for each chunk's rows, in float32.
+
+    def permute(self, dims: Sequence[int]) -> Epilogue:
+        operands = [permuted(view, dims) for view in self.operands]
+        return self._replace(operands=operands, shape=tuple(self.shape[dim] for dim in dims))
+
+    def select(self, dim: int, part: slice) -> Epilogue:
+        shape = (*self.shape[:dim], len(range(self.shape[dim])[part]), *self.shape[dim + 1 :])
+        return self._replace(operands=[sliced(view, dim, part) for view in self.operands], shape=shape)
+
+
+def permuted(view: View, dims: Sequence[int]) -> View:
+    return View(view.pointer, view.spec.permute(dims))
+
+
+def sliced(view: View, dim: int, part: slice) -> View:
+    spec, picked = view.spec, range(view.spec.shape[dim])[part]
+    shape, strides = list(spec.shape), list(spec.strides)
+    shift = picked.start * strides[dim] * spec.dtype.itemsize
+    shape[dim], strides[dim] = len(picked), strides[dim] * picked.step
+    pointer = Pointer(view.pointer.base, view.pointer.offset + shift)
+    return View(pointer, spec.view(shape, strides)._replace(align=alignment(spec.align | shift)))
+
+
+def broadcast(view: View, shape: Sequence[int]) -> View:
+    return View(view.pointer, view.spec.broadcast(shape))
+
+
+def flattened(op: Op, inputs: Sequence[View], outputs: Sequence[View]) -> tuple[Op, Sequence[View], Epilogue]:
+    """The bare product, its two factors and all that follows. `outputs` leave out any sums."""
+    outer = op if isinstance(op, ExtendedEpilogue) else None
+    arity = outer.arity if outer else len(inputs)
+    product = outer.op if outer else op
+    core, factors, program, extras = fused.split(product, inputs[:arity])
+    (result,) = product.infer(*(view.spec for view in inputs[:arity]))
+    program, extras = program or identity(result.dtype), [broadcast(view, result.shape) for view in extras]
+    if not outer:
+        return core, factors, Epilogue(program, [*extras, *outputs], result.shape)
+
+    # The first epilogue runs once on each half.
+    builder, parts = Builder(), 1 + outer.halves
+    operands: list[View] = []
+    width = result.shape[outer.dim] // parts
+
+    def halves_of(view: View) -> list[View]:
+        return [sliced(view, outer.dim, slice(part * width, (part + 1) * width)) for part in range(parts)]
+
+    def read(view: View) -> Value:
+        operands.append(view)
+        return builder.input(parts + len(operands) - 1, view.spec.dtype)
+
+    dtype = next(node.dtype for node in program.nodes if node.function == "input" and node.text == "0")
+    values = [
+        builder.inline(program, [builder.input(part, dtype), *(read(halves_of(x)[part]) for x in extras)])[0]
+        for part in range(parts)
+    ]
+    shape = halves_of(View(Pointer(0), result))[0].spec.shape
+    results = builder.inline(outer.program, [*values, *(read(broadcast(x, shape)) for x in inputs[arity:])])
+    operands += [*(halves_of(outputs[0]) if outer.keeps else ()), *outputs[outer.keeps :]]
+    return (
+        core,
+        factors,
+        Epilogue(builder.finish(values * outer.keeps + results), operands, shape, outer.halves),
+    )
+
+
+def bind_chunks(
+    epilogue: Epilogue, rows: int, chunks: int, middle: Epilogue | None = None
+) -> tuple[Binding, Params]:
+    """The binding, and the `Extent` of matrices with so many rows. A warp has so many chunks in a tile."""
+    *outer, columns = epilogue.shape
+    specs = [view.spec for view in epilogue.operands]
+    sizes, row_strides = collapse(outer, [spec.strides[:-1] for spec in specs])
+    strides = [(*row, spec.strides[-1]) for row, spec in zip(row_strides, specs, strict=True)]
+    access = [_access(spec, RUN) for spec in specs] + ["SUMMED"] * len(epilogue.sums)
+    strides += [(columns, *[0] * len(sizes))] * len(epilogue.sums)
+    vectors = middle.operands if middle else ()
+    access += [_access(view.spec, 2) for view in vectors]
+    strides += [(*[0] * len(sizes), view.spec.strides[-1]) for view in vectors]
+    binding = bind(
+        epilogue.program,
+        [*epilogue.operands, *epilogue.sums, *vectors],
+        access,
+        strides,
+        given=1 + epilogue.halves,
+        middle=middle.program if middle else None,
+    )
+    binding.constants.update(
+        ROW_RANK=len(sizes),
+        PER_COLUMN=[int(not any(each[:-1])) for each in strides],
+        HALVES=epilogue.halves,
+        UNROLL=chunks if chunks * len(epilogue.program.nodes) <= _MOST_UNROLLED else 1,
+    )
+    return binding, {"rows": rows, "columns": columns, "row_sizes": sizes}
+
+
+def _access(spec: Spec, run: int) -> str:
+    found = access_of(spec, spec.shape, spec.strides, run)
+    return "STRIDED" if found == "VECTOR" and spec.shape[-1] % run else found

@@ -1,0 +1,156 @@
+"""Matrix products and convolutions, restated as the one problem that the kernels on tensor cores solve."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from math import gcd, prod
+from typing import NamedTuple
+
+from cobia.core.layout import MAX_ALIGN, Shape, channels_last, collapse
+from cobia.core.op import Op
+from cobia.cuda.ops.tensor_cores.epilogue import Epilogue, broadcast, permuted
+from cobia.cuda.plan.kernel import NARROW_LIMIT, ceil_div
+from cobia.cuda.plan.params import View
+from cobia.cuda.tuning.candidates import Refused
+from cobia.ops.conv import Conv, Convolution
+
+TILE_K = 64  # As in tiles.cuh.
+_FEWEST_CHANNELS = 32  # A tap's channels take whole steps, which fewer would leave mostly empty.
+_MOST_PHASES = 16
+
+
+class Window(NamedTuple):
+    """How windows move along one dimension of an image, and which taps of the filter they have."""
+
+    count: int
+    stride: int
+    lower: int  # Where the first one starts.
+    dilation: int
+    taps: range
+
+
+class Gemm(NamedTuple):
+    """Each result is the dot product of a row of `a` with a row of `b`.
+
+    Both are (batch, rows, depth). For a convolution `a` is (images, pixels..., channels), each of its windows is a
+    row, and `b` has a matrix for each tap. The epilogue's operands have the columns last.
+    """
+
+    a: View
+    b: View
+    epilogue: Epilogue
+    windows: Sequence[Window] = ()
+    kernel: Shape = ()  # The filter's size, of which the windows may have some taps only.
+
+    @property
+    def batch(self) -> int:
+        return 1 if self.windows else self.a.spec.shape[0]
+
+    @property
+    def rows(self) -> int:
+        return prod(self.epilogue.shape[:-1]) // self.batch
+
+    @property
+    def columns(self) -> int:
+        return self.epilogue.shape[-1]
+
+    @property
+    def steps(self) -> list[int]:
+        """The taps in each dimension, and the steps that one takes."""
+        return [*(len(window.taps) for window in self.windows), ceil_div(self.b.spec.shape[2], TILE_K)]
+
+
+def gemms_of(op: Op, factors: Sequence[View], epilogue: Epilogue) -> list[Gemm]:
+    """Those that make up `op`, which has no epilogue of its own. It raises `Refused` if the kernels cannot."""
+    a, b = factors
+    found = _convolution(op, a, b, epilogue) if isinstance(op, Convolution) else [product(a, b, epilogue)]
+    for gemm in found:
+        is_along_k(gemm.b)
+        if not is_along_k(gemm.a) and gemm.windows:
+            raise Refused("the image is not channels-last")
+        if max(gemm.rows, *gemm.a.spec.shape, *gemm.b.spec.shape) >= NARROW_LIMIT:
+            raise Refused("a size does not fit in 32 bits")
+    return found
+
+
+def is_along_k(factor: View) -> bool:
+    """Whether its depth is contiguous, and not its rows. Both TMA and cp.async move aligned runs of 16 bytes."""
+    spec, run = factor.spec, MAX_ALIGN // factor.spec.dtype.itemsize
+    for inner in (spec.ndim - 1, spec.ndim - 2):
+        others = [spec.strides[dim] for dim in range(spec.ndim) if dim != inner and spec.shape[dim] > 1]
+        is_aligned = spec.align == MAX_ALIGN and not any(step % run for step in (spec.shape[inner], *others))
+        is_forwards = all(spec.strides[dim] > 0 or spec.shape[dim] == 1 for dim in range(1, spec.ndim))
+        if spec.strides[inner] == 1 and is_aligned and is_forwards and spec.strides[0] >= 0:
+            return inner == spec.ndim - 1
+    raise Refused(f"an operand does not lie in aligned runs of {MAX_ALIGN} bytes")
+
+
+def product(a: View, b: View, epilogue: Epilogue) -> Gemm:
+    *batch, _, _ = epilogue.shape
+    swap = (*range(len(batch)), len(batch) + 1, len(batch))
+    a, b = (broadcast(view, (*batch, *view.spec.shape[-2:])) for view in (a, b))
+    b = permuted(b, swap)
+    steps = epilogue.operands[-1].spec.strides[-2:] if epilogue.operands else (0, 1)
+    if steps[0] == 1 != steps[1] and not (epilogue.halves or epilogue.sums):  # Stores run along the columns.
+        a, b, epilogue = b, a, epilogue.permute(swap)
+
+    rows, depth = a.spec.shape[-2:]
+    sizes, (a_steps, b_steps) = collapse(batch, [a.spec.strides[:-2], b.spec.strides[:-2]])
+    if len(sizes) > 1:
+        raise Refused("the batch dimensions do not merge into one")
+    tall, (row_steps,) = collapse((*sizes, rows), [(*a_steps, a.spec.strides[-2])])
+    if len(tall) == 1 and (sizes == [1] or b_steps == [0]):  # All share `b`, so they are one tall matrix.
+        sizes, left = [1], a.spec.view((1, *tall, depth), (0, *row_steps, a.spec.strides[-1]))
+    else:
+        left = a.spec.view((*sizes, rows, depth), (*a_steps, *a.spec.strides[-2:]))
+    right = b.spec.view((*sizes, *b.spec.shape[-2:]), (*b_steps, *b.spec.strides[-2:]))
+    return Gemm(View(a.pointer, left), View(b.pointer, right), epilogue)
+
+
+def _convolution(op: Convolution, image: View, weights: View, epilogue: Epilogue) -> list[Gemm]:
+    geometry, order, kernel = op.geometry, channels_last(image.spec.ndim), weights.spec.shape[2:]
+    image, epilogue = permuted(image, order), epilogue.permute(order)
+    taps, (tap_steps,) = collapse(kernel, [weights.spec.strides[2:]])
+    if len(taps) > 1:
+        raise Refused("the filter's taps are not evenly spaced")
+    if taps != [1] and image.spec.shape[-1] < _FEWEST_CHANNELS:
+        raise Refused(f"there are fewer than {_FEWEST_CHANNELS} channels")
+    if not image.spec.strides[0] and image.spec.shape[0] > 1:
+        raise Refused("the images are all one")
+    matrix = weights.spec.permute((0, 1) if isinstance(op, Conv) else (1, 0))
+    filters = View(weights.pointer, matrix.view((*taps, *matrix.shape), (*tap_steps, *matrix.strides)))
+    dims = list(
+        zip(epilogue.shape[1:-1], geometry.stride, geometry.before, geometry.dilation, kernel, strict=True)
+    )
+    if isinstance(op, Conv):
+        windows = [
+            Window(n, stride, -before, dilation, range(size)) for n, stride, before, dilation, size in dims
+        ]
+        return [Gemm(image, filters, epilogue, windows, kernel)]
+
+    # Backwards, the pixels that are a stride apart form a phase: a convolution of stride 1 by some of the taps.
+    if prod(geometry.stride) > _MOST_PHASES:
+        raise Refused(f"the strides make over {_MOST_PHASES} phases")
+    found = []
+    for phase in itertools.product(*(range(min(n, stride)) for n, stride, *_ in dims)):
+        part = epilogue
+        for dim, (first, stride) in enumerate(zip(phase, geometry.stride, strict=True), 1):
+            part = part.select(dim, slice(first, None, stride))
+        windows = [_phase(first, *each) for first, each in zip(phase, dims, strict=True)]
+        found.append(Gemm(image, filters, part, windows, kernel))
+    return found
+
+
+def _phase(first: int, pixels: int, stride: int, before: int, dilation: int, size: int) -> Window:
+    """Pixel i takes tap t from (i + before - t dilation) / stride, where that is whole."""
+    common = gcd(stride, dilation)
+    last = next(
+        (t for t in range(size)[::-1][:stride] if (first + before - t * dilation) % stride == 0), None
+    )
+    if last is None:
+        raise Refused("no tap reaches some of the pixels")
+    lower = (first + before - last * dilation) // stride
+    return Window(
+        ceil_div(pixels - first, stride), 1, lower, dilation // common, range(last, -1, -stride // common)
+    )

@@ -1,0 +1,131 @@
+// Hopper's GEMM and implicit-GEMM convolution: persistent and warp-specialized, as CUTLASS's are. One thread feeds a
+// pipeline by TMA, and warpgroups multiply from it by wgmma.
+//
+// A team of warpgroups shares the rows of a tile, which is CUTLASS's cooperative schedule. Several TEAMS take turns at
+// the tensor cores, so that the epilogue of one overlaps the main loop of the next: its ping-pong schedule.
+//
+// T: the operands' dtype. A_ALONG_K, B_ALONG_K: whether the summed dimension is the contiguous one.
+// CLUSTER_M, CLUSTER_N: so many blocks have neighbouring tiles, and share `b` or `a` by multicast. One of them is 1.
+#include "epilogue.cuh"
+#include "pipeline.cuh"
+#include "tiles.cuh"
+
+constexpr int CLUSTER = CLUSTER_M * CLUSTER_N;
+constexpr int TEAM_WARPGROUPS = CONSUMERS / TEAMS, WARPGROUP_ROWS = TILE_M / TEAM_WARPGROUPS;
+constexpr int BLOCKS = WARPGROUP_ROWS / 64;
+
+using PanelA = Panel<TILE_M, A_ALONG_K>;
+using PanelB = Panel<TILE_COLUMNS, B_ALONG_K>;  // With HALVES, a second one follows it.
+constexpr int STAGE_BYTES = (TILE_M + TILE_N) * PanelA::LINE;
+
+struct Params {
+  Scheduler scheduler;  // Of clusters' tiles.
+  Windows windows;
+  Extent extent;
+  Index a_batches, b_batches;  // 0 for an operand that the whole batch shares, and else 1.
+};
+
+struct Shared {
+  char* start = aligned_shared();
+
+  INLINE PanelA a(int stage) const { return {shared_address(start) + stage * STAGE_BYTES}; }
+  INLINE PanelB b(int stage, int half = 0) const { return {a(stage).address + PanelA::BYTES + half * PanelB::BYTES}; }
+  INLINE char* staging(int warp) const { return start + STAGES * STAGE_BYTES + warp * STAGING_BYTES; }
+  INLINE Mbarrier turn(int team) const { return {shared_address(staging(4 * CONSUMERS)) + 8 * team}; }
+  INLINE Pipeline<STAGES, CLUSTER> pipeline() const { return {turn(TEAMS).address}; }
+};
+
+INLINE int block_m() { return blockIdx.x % CLUSTER_M; }
+INLINE int block_n() { return blockIdx.x % CLUSTER_N; }
+INLINE Index first_row(const Tile& tile) { return (tile.m * CLUSTER_M + block_m()) * TILE_M; }
+INLINE Index first_column(const Tile& tile) { return (tile.n * CLUSTER_N + block_n()) * TILE_COLUMNS; }
+
+INLINE void produce(const Params& p, const Shared& shared, const TensorMap& a, const TensorMap& b) {
+  auto pipeline = shared.pipeline();
+  for (Index number = blockIdx.x / CLUSTER; number < p.scheduler.count; number += gridDim.x / CLUSTER) {
+    const Tile tile = p.scheduler.tile(number);
+    const int share = block_n() * (TILE_M / CLUSTER_N);
+    const auto corner = p.windows.corner(first_row(tile) + share);
+#pragma unroll 1
+    for (Index i = tile.first_step; i < tile.end_step; ++i, ++pipeline.position) {
+      const Step step = p.windows.step(i);
+      const PanelA panel = shared.a(pipeline.stage());
+      pipeline.producer_acquire(STAGE_BYTES);
+      if constexpr (RANK)
+        tma_load_im2col<CLUSTER_N>(panel.address + share * panel.LINE, a, pipeline.full(), step.k, corner, step.tap);
+      else
+        panel.load<CLUSTER_N>(a, pipeline.full(), first_row(tile), step.k, tile.batch * p.a_batches, block_n());
+#pragma unroll
+      for (int half = 0; half <= HALVES; ++half) {
+        const Index column = first_column(tile) + half * p.extent.columns;
+        const Index matrix = RANK ? step.filter : tile.batch * p.b_batches;
+        shared.b(pipeline.stage(), half).load<CLUSTER_M>(b, pipeline.full(), column, step.k, matrix, block_m());
+      }
+    }
+  }
+  pipeline.producer_tail();
+}
+
+INLINE void consume(const Params& p, const Shared& shared, const Operands& operands, int warp) {
+  const int team = warp / 4 / TEAM_WARPGROUPS, row = warp / 4 % TEAM_WARPGROUPS * WARPGROUP_ROWS;
+  auto pipeline = shared.pipeline();
+  unsigned turns = 0;  // Of all teams.
+  for (Index number = blockIdx.x / CLUSTER; number < p.scheduler.count; number += gridDim.x / CLUSTER, ++turns) {
+    const Tile tile = p.scheduler.tile(number);
+    const int steps = tile.end_step - tile.first_step;
+    if (turns % TEAMS != team) {
+      pipeline.position += steps;
+      continue;
+    }
+    const WarpEpilogue<BLOCKS, TILE_N, 64, HALVES> epilogue{
+        operands, p.extent, tile.matrix, first_row(tile) + row + warp % 4 * 16, first_column(tile)};
+    const Fetched first = epilogue.prefetch();
+
+    float accumulators[BLOCKS][TILE_N / 2];
+    if constexpr (TEAMS > 1) shared.turn(team).wait((turns / TEAMS + (team == 0)) % 2);
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step, ++pipeline.position) {
+      const PanelA a = shared.a(pipeline.stage());
+      const PanelB b = shared.b(pipeline.stage());
+      pipeline.consumer_wait();
+      wgmma_fence();
+#pragma unroll
+      for (int k = 0; k < TILE_K; k += 16) {
+#pragma unroll
+        for (int i = 0; i < BLOCKS; ++i) wgmma<T>(accumulators[i], a.descriptor(row + 64 * i, k), b.descriptor(0, k), step || k);
+      }
+      wgmma_commit_group();
+      if (TEAMS > 1 && step == steps - 1 && threadIdx.x % 32 == 0) shared.turn((team + 1) % TEAMS).arrive();
+      wgmma_wait_group<1>();  // One step stays in flight, and the one before it is done with its stage.
+      if (step) pipeline.previous().consumer_release();
+    }
+    wgmma_wait_group<0>();
+    pipeline.previous().consumer_release();
+#pragma unroll
+    for (int i = 0; i < BLOCKS; ++i) fence_registers(accumulators[i]);
+    epilogue.run(accumulators, first, shared.staging(warp));
+  }
+}
+
+KERNEL(THREADS, 1) gemm_wgmma(const T* a, const T* b, const Operands epilogue, const Params p,
+                              const __grid_constant__ TensorMap a_map, const __grid_constant__ TensorMap b_map) {
+  const Shared shared;
+  const int warp = warp_index();
+  if (warp == 0 && elect_one()) {
+    a_map.prefetch();
+    b_map.prefetch();
+    shared.pipeline().init(4 * TEAM_WARPGROUPS);
+    for (int team = 0; team < TEAMS; ++team) shared.turn(team).init(4 * TEAM_WARPGROUPS);
+    fence_barrier_init();
+  }
+  CLUSTER > 1 ? cluster_sync() : __syncthreads();
+  pdl_wait();  // Nothing above touches an operand, so it overlaps the kernel before.
+
+  if (warp / 4 == CONSUMERS) {
+    become_producer();
+    if (warp % 4 == 0 && elect_one()) produce(p, shared, a_map, b_map);
+  } else {
+    become_consumer();
+    consume(p, shared, epilogue, warp);
+  }
+}

@@ -1,0 +1,83 @@
+// What Hopper's main loops share: a ring of stages that TMA fills and wgmma reads, and the operands' layout in it.
+#pragma once
+#include "ptx_sm90.cuh"
+
+// Each stage has two barriers: `full` counts the bytes that arrive, and `empty` the warps that are done with them.
+// In a cluster, blocks fill parts of one another's stages, so a stage is empty only when it is in all BLOCKS.
+template <int STAGES, int BLOCKS = 1>
+struct Pipeline {
+  static constexpr int BARRIER_BYTES = 16 * STAGES;
+  unsigned barriers;
+  unsigned position = 0;  // Steps so far. It says which stage is next, and which phase its barriers are in.
+
+  INLINE int stage() const { return position % STAGES; }
+  INLINE Mbarrier full() const { return {barriers + 16 * stage()}; }
+  INLINE Mbarrier empty() const { return {barriers + 16 * stage() + 8}; }
+  INLINE unsigned parity() const { return position / STAGES % 2; }
+  INLINE Pipeline previous() const { return {barriers, position - 1}; }
+
+  INLINE void init(int consumer_warps) const {
+    for (Pipeline each{barriers}; each.position < STAGES; ++each.position) {
+      each.full().init(1);
+      each.empty().init(consumer_warps * BLOCKS);
+    }
+  }
+
+  INLINE void producer_acquire(int bytes) const {
+    empty().wait(parity() ^ 1);
+    full().arrive_expecting(bytes);
+  }
+  // A block must outlive the arrivals that others make at its barriers.
+  INLINE void producer_tail() {
+    for (int i = 0; i < (BLOCKS > 1 ? STAGES : 0); ++i, ++position) empty().wait(parity() ^ 1);
+  }
+
+  INLINE void consumer_wait() const { full().wait(parity()); }
+  INLINE void consumer_release() const {
+    const int lane = threadIdx.x % 32;
+    if (lane < BLOCKS) BLOCKS > 1 ? empty().arrive_in(lane) : empty().arrive();
+  }
+};
+
+// ROWS x 64 of an operand, whose map has the dimensions (batch, row, k) if it is ALONG_K, and else (batch, k, row).
+// Shared memory holds lines of 64 contiguous elements under the 128-byte swizzle. A line is a row, or one k of 64 rows.
+template <int ROWS, bool ALONG_K>
+struct Panel {
+  static constexpr int LINE = 128, BYTES = ROWS * LINE;
+  unsigned address;
+
+  // BLOCKS of a cluster need the same panel. Each loads its share of the lines for them all.
+  template <int BLOCKS = 1>
+  INLINE void load(const TensorMap& map, Mbarrier full, int row, int k, int batch, int block = 0) const {
+    const int line = block * ((ALONG_K ? ROWS : 64) / BLOCKS);
+    if constexpr (ALONG_K) {
+      tma_load_3d<BLOCKS>(address + line * LINE, map, full, k, row + line, batch);
+    } else {
+#pragma unroll
+      for (int i = 0; i < ROWS; i += 64) tma_load_3d<BLOCKS>(address + (i + line) * LINE, map, full, row + i, k + line, batch);
+    }
+  }
+
+  // From this row on, which is a multiple of 64, and 16 deep from this k.
+  INLINE Descriptor<!ALONG_K> descriptor(int row, int k) const {
+    // In units of 16 bytes: the start, from 64 rows to the next (unused if ALONG_K), and from 8 lines to the next.
+    constexpr unsigned long long LEADING = 64 * LINE / 16, STRIDE = 8 * LINE / 16, SWIZZLE_128B = 1;
+    const unsigned start = (address & 0x3ffff) / 16 + (row * LINE + k * (ALONG_K ? 2 : LINE)) / 16;
+    return {(start + unsigned(LEADING << 16)) | STRIDE << 32 | SWIZZLE_128B << 62};
+  }
+};
+
+// Broadcast, so that the compiler knows it for uniform, and computes descriptors in uniform registers.
+INLINE int warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
+
+// The producer is the last warpgroup, and needs few registers. The others take the rest.
+constexpr int CONSUMERS = THREADS / 128 - 1;
+constexpr int PRODUCER_REGISTERS = CONSUMERS == 3 ? 32 : 24;
+constexpr int CONSUMER_REGISTERS = (512 / (CONSUMERS + 1) / 8 * 8 * (CONSUMERS + 1) - PRODUCER_REGISTERS) / CONSUMERS / 8 * 8;
+
+INLINE void become_producer() {
+  if constexpr (CONSUMERS > 1) setmaxnreg_dec<PRODUCER_REGISTERS>();
+}
+INLINE void become_consumer() {
+  if constexpr (CONSUMERS > 1) setmaxnreg_inc<CONSUMER_REGISTERS>();
+}

@@ -1,0 +1,157 @@
+"""A `Gemm` and a configuration, as launches."""
+
+from __future__ import annotations
+
+from math import prod
+
+from cobia.core.dtypes import float32
+from cobia.core.layout import dense_strides
+from cobia.core.plan import WORKSPACE, Plan, Pointer, concatenate
+from cobia.cuda.ops.program import identity
+from cobia.cuda.ops.tensor_cores.configs import Config, stages_within
+from cobia.cuda.ops.tensor_cores.epilogue import CHUNK_COLUMNS, CHUNK_ROWS, RUN, Epilogue, bind_chunks
+from cobia.cuda.ops.tensor_cores.gemm import TILE_K, Gemm, is_along_k
+from cobia.cuda.ops.tensor_cores.tensor_maps import im2col_map, panel_map
+from cobia.cuda.plan.kernel import ceil_div, kernel_plan
+from cobia.cuda.plan.params import Params, View
+from cobia.driver.context import Context
+from cobia.driver.kernel import cluster
+
+_MMA_STAGES = 3
+_BAND_COLUMNS = 2048  # So that a wave of tiles is about square.
+
+
+def gemm_plan(context: Context, gemm: Gemm, config: Config, workspace_offset: int = 0) -> Plan:
+    """Under split-K, the workspace from that offset on holds each split's product."""
+    per_split = ceil_div(prod(gemm.steps), config.splits)
+    splits = ceil_div(prod(gemm.steps), per_split)
+    if splits == 1:
+        return _multiply(context, gemm, config, 1)
+    columns = gemm.b.spec.shape[1]
+    pitch = columns + -columns % RUN
+    spec = gemm.a.spec.fresh((splits, gemm.batch, gemm.rows, pitch), float32)
+    partials = View(Pointer(WORKSPACE, workspace_offset), spec)
+    # The padding gets the zeros that lie beyond `b`.
+    first = gemm._replace(epilogue=Epilogue(identity(float32), [partials], spec.shape))
+    parts = _multiply(context, first, config, splits), _sum_splits(context, gemm, partials)
+    return concatenate("split-K", parts, workspace_offset + spec.nbytes)
+
+
+def _multiply(context: Context, gemm: Gemm, config: Config, splits: int) -> Plan:
+    a, b, epilogue = gemm.a, gemm.b, gemm.epilogue
+    rows, columns = prod(epilogue.shape[:-1]) // (gemm.batch * splits), config.n // (1 + epilogue.halves)
+    chunks = config.m * columns // (CHUNK_ROWS * CHUNK_COLUMNS * config.warps)
+    binding, extent = bind_chunks(epilogue, rows, chunks)
+    down = ceil_div(rows, config.m * config.cluster_m)
+    across = ceil_div(gemm.columns, columns * config.cluster_n)
+    scheduler = _scheduler(gemm, down, across, _BAND_COLUMNS // (config.n * config.cluster_n), splits)
+    constants = {
+        **binding.constants,
+        "T": a.spec.dtype,
+        "RANK": len(gemm.windows),
+        "TILE_M": config.m,
+        "TILE_N": config.n,
+        "A_ALONG_K": is_along_k(a),
+        "B_ALONG_K": is_along_k(b),
+    }
+    params = {"a": a, "b": b, "epilogue": binding.operands}
+    p = {"scheduler": scheduler, "windows": _windows(gemm, rows), "extent": extent}
+    tiles, stage_bytes = down * across * gemm.batch * splits, (config.m + config.n) * TILE_K * 2
+    if not config.wgmma:
+        return kernel_plan(
+            context,
+            "gemm_mma",
+            constants={**constants, "STAGES": _MMA_STAGES},
+            params={**params, "p": {**p, **_addressing(gemm)}},
+            grid=tiles,
+            threads=32 * config.warps,
+            shared=_MMA_STAGES * stage_bytes,
+            code=binding.code,
+        )
+    blocks, consumers = config.cluster_m * config.cluster_n, config.warps // 4 * config.teams
+    stages, shared = stages_within(context, stage_bytes, consumers)
+    share = config.m // config.cluster_n
+    return kernel_plan(
+        context,
+        "gemm_wgmma",
+        constants={
+            **constants,
+            "STAGES": stages,
+            "TEAMS": config.teams,
+            "CLUSTER_M": config.cluster_m,
+            "CLUSTER_N": config.cluster_n,
+        },
+        params={
+            **params,
+            "p": {**p, "a_batches": bool(a.spec.strides[0]), "b_batches": bool(b.spec.strides[0])},
+            "a_map": im2col_map(gemm, share) if gemm.windows else panel_map(a, config.m, config.cluster_n),
+            "b_map": panel_map(b, columns, config.cluster_m),
+        },
+        grid=min(tiles, context.sm_count // blocks) * blocks,
+        threads=128 * (consumers + 1),
+        shared=shared,
+        attributes=[cluster(blocks)] * (blocks > 1),
+        code=binding.code,
+    )
+
+
+def _scheduler(gemm: Gemm, down: int, across: int, widest_band: int, splits: int) -> Params:
+    band = ceil_div(across, ceil_div(across, widest_band))
+    return {
+        "count": down * across * gemm.batch * splits,
+        "per_matrix": down * across,
+        "batch": gemm.batch,
+        "per_band": down * band,
+        "band": band,
+        "last_band": across % band,
+        "full_bands": across // band,
+        "steps": prod(gemm.steps),
+        "steps_per_split": ceil_div(prod(gemm.steps), splits),
+    }
+
+
+def _windows(gemm: Gemm, rows: int) -> Params:
+    windows, pairs = gemm.windows, list(zip(gemm.windows, dense_strides(gemm.kernel), strict=True))
+    return {
+        "rows": [rows, *(window.count for window in windows)],
+        "strides": [1, *(window.stride for window in windows)],
+        "lower": [0, *(window.lower for window in windows)],
+        "steps": gemm.steps,
+        "dilations": [0, *(window.dilation for window in windows)],
+        "filter_strides": [0, *(window.taps.step * stride for window, stride in pairs)],
+        "first_filter": sum(window.taps.start * stride for window, stride in pairs),
+    }
+
+
+def _addressing(gemm: Gemm) -> Params:
+    """What the tensor maps would hold."""
+    a, b = gemm.a.spec, gemm.b.spec
+    return {
+        "depth": b.shape[2],
+        "image": a.shape[:-1] if gemm.windows else a.shape[1:2],
+        "a_strides": a.strides[:-1] if gemm.windows else [a.strides[1 if is_along_k(gemm.a) else 2]],
+        "b_rows": b.shape[1],
+        "b_stride": b.strides[1 if is_along_k(gemm.b) else 2],
+        "a_batch_stride": a.strides[0],
+        "b_batch_stride": b.strides[0],
+    }
+
+
+def _sum_splits(context: Context, gemm: Gemm, partials: View) -> Plan:
+    binding, extent = bind_chunks(gemm.epilogue, gemm.rows, 1)
+    chunks, warps = [gemm.batch, ceil_div(gemm.rows, CHUNK_ROWS), ceil_div(gemm.columns, CHUNK_COLUMNS)], 4
+    spec = partials.spec
+    p = {"splits": spec.shape[0], "split_stride": spec.strides[0], "pitch": spec.shape[-1]}
+    return kernel_plan(
+        context,
+        "split_k",
+        constants=binding.constants,
+        params={
+            "partials": partials,
+            "epilogue": binding.operands,
+            "p": {"extent": extent, "chunks": chunks, **p},
+        },
+        grid=ceil_div(prod(chunks), warps),
+        threads=32 * warps,
+        code=binding.code,
+    )

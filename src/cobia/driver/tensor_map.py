@@ -1,0 +1,64 @@
+"""Tensor maps: the descriptors through which Hopper's tensor memory accelerator (TMA) reads an array."""
+
+from __future__ import annotations
+
+import ctypes
+from typing import NamedTuple
+
+from cobia.driver import api
+from cobia.driver.api import check
+
+NBYTES, _ALIGNMENT = 128, 64
+_SOME_ADDRESS = 1 << 32  # Encoding reads nothing there.
+
+
+class TensorMap(NamedTuple):
+    """All of a CUtensorMap but its address: 16-bit elements, under the 128-byte swizzle, with zeros around.
+
+    Dimensions go from the innermost outwards, as the driver has them.
+    """
+
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]  # In bytes, from the second dimension on.
+    box: tuple[int, ...]  # In im2col mode, its channels and its pixels.
+    # For im2col mode, in each spatial dimension: how far from the image's first and last pixels the corners
+    # of the windows start and end, and their stride.
+    lower: tuple[int, ...] = ()
+    upper: tuple[int, ...] = ()
+    steps: tuple[int, ...] = ()
+
+    def encode(self) -> bytes:
+        driver = api.load()
+        sizes, strides = ([driver.cuuint64_t(n) for n in each] for each in (self.sizes, self.strides))
+        array = driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16, len(sizes), _SOME_ADDRESS
+        steps = [driver.cuuint32_t(n) for n in ((1, *self.steps, 1) if self.steps else [1] * len(sizes))]
+        modes = (
+            driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+            driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+        if self.steps:
+            box = list(self.lower), list(self.upper), *self.box
+            result = driver.cuTensorMapEncodeIm2col(*array, sizes, strides, *box, steps, *modes)
+        else:
+            tile = [driver.cuuint32_t(n) for n in self.box]
+            result = driver.cuTensorMapEncodeTiled(*array, sizes, strides, tile, steps, *modes)
+        return ctypes.string_at(check(result).getPtr(), NBYTES)
+
+
+class MovableMap:
+    """An encoded map in aligned host memory, where its address can be replaced. It is for one thread."""
+
+    def __init__(self, encoded: bytes) -> None:
+        memory = bytearray(NBYTES + _ALIGNMENT)
+        start = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+        self._bytes = memoryview(memory)[-start % _ALIGNMENT :][:NBYTES]
+        self._bytes[:] = encoded
+        self._map, self._address = api.load().CUtensorMap(_ptr=start + -start % _ALIGNMENT), _SOME_ADDRESS
+
+    def at(self, address: int) -> memoryview:
+        if address != self._address:
+            check(api.load().cuTensorMapReplaceAddress(self._map, address))
+            self._address = address
+        return self._bytes

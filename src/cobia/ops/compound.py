@@ -1,0 +1,91 @@
+"""Products together with more than `Fused` can hold. Only the compiler makes them, and only for a GPU.
+
+One kernel on tensor cores may run the whole. It races the ops that the whole was made of.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+from cobia.core.dtypes import DType
+from cobia.core.layout import Spec
+from cobia.core.op import Op
+from cobia.ops import fused
+from cobia.ops.conv import Convolution
+from cobia.ops.program import Program
+
+_FEWEST_ROWS = 9  # With fewer, the matrix-vector kernel is faster.
+_FEWEST_MULTIPLICATIONS = 1 << 20  # With fewer, the launch is all the time.
+
+
+def column_dim(op: Op, inputs: Sequence[Spec]) -> int | None:
+    """If `op`, under any epilogue, is a product for tensor cores: the dimension of its result's columns."""
+    core, operands, _, _ = fused.split(op, inputs)
+    dims = core.channel_dims(operands) if core.takes_epilogue else None
+    if not dims or not operands[0].dtype.is_low_precision or not all(spec.numel for spec in operands):
+        return None
+    if isinstance(core, Convolution) and core.geometry.groups > 1:
+        return None
+    (result,), weights = core.infer(*operands), operands[1]
+    depth = weights.numel // weights.shape[dims[1]] if isinstance(core, Convolution) else weights.shape[-2]
+    is_large = result.numel >= max(_FEWEST_ROWS * result.shape[dims[0]], _FEWEST_MULTIPLICATIONS / depth)
+    return dims[0] if is_large else None
+
+
+@dataclass(frozen=True)
+class ExtendedEpilogue(Op):
+    """`op` takes the first `arity` inputs. `program` takes its result, and then the rest.
+
+    The outputs are the result of `op` if it is kept, those of `program` that are stored, and the sums.
+    """
+
+    op: Op  # A product, which may have an epilogue of its own.
+    arity: int
+    dim: int  # That of the columns.
+    program: Program
+    keeps: bool = False
+    halves: bool = False  # The program takes the two halves of the columns as two inputs, as a gate does.
+    sums: tuple[DType, ...] = ()  # So many of the program's last results are only summed, over all but `dim`.
+
+    @property
+    def name(self) -> str:
+        notes = (
+            ["kept"] * self.keeps + ["halves"] * self.halves + [str(self.program)] + ["sum"] * len(self.sums)
+        )
+        return f"{self.op.name}[{', '.join(notes)}]"
+
+    @property
+    def stored(self) -> int:
+        return len(self.program.results) - len(self.sums)
+
+    def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
+        (result,) = self.op.infer(*inputs[: self.arity])
+        shape = list(result.shape)
+        shape[self.dim] //= 1 + self.halves
+        stored = (result.fresh(shape, dtype, result.order) for dtype in self.program.dtypes[: self.stored])
+        row = [size if dim == self.dim else 1 for dim, size in enumerate(shape)]
+        return (*[result] * self.keeps, *stored, *(result.fresh(row, dtype) for dtype in self.sums))
+
+
+@dataclass(frozen=True)
+class BackToBack(Op):
+    """Two matrix products, each with any epilogue. `first` takes the first `arity` inputs.
+
+    `second` takes its result, contiguous and seen with the shape `hidden`, and then the rest.
+    """
+
+    first: Op
+    arity: int
+    hidden: tuple[int, ...]
+    second: Op
+
+    WIDEST: ClassVar[int] = 256  # Of the input and the output. A thread's accumulators must hold its share.
+
+    @property
+    def name(self) -> str:
+        return f"{self.first.name} then {self.second.name}"
+
+    def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
+        return self.second.infer(inputs[0].fresh(self.hidden), *inputs[self.arity :])
