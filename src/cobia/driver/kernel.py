@@ -97,7 +97,7 @@ class Launch:
     """A kernel call with all but its addresses and its stream fixed.
 
     The kernel's parameters are `pointers` addresses, then `scalars`, which are already packed, and last
-    `tensor_maps`. Each of those comes with the position of its address.
+    one array of `tensor_maps`. Each of those comes with the position of its address.
     """
 
     def __init__(
@@ -118,14 +118,15 @@ class Launch:
             raise ArgumentError(f"the block {self.block} of {kernel.name} has over {MAX_THREADS} threads")
         kernel.allow_shared(shared)
         ends = [0, *kernel.parameter_ends]
-        before_maps, *map_ends = ends[-1 - len(tensor_maps) :]  # The driver says how those are aligned.
+        before_maps = ends[-2 if tensor_maps else -1]  # The driver says how that array is aligned.
         if (given := 8 * pointers + len(scalars)) != before_maps:
             raise CudaError(f"the kernel {kernel.name} takes {before_maps} bytes of parameters, not {given}")
         self._parameters = (bytes(8 * pointers) + scalars).ljust(ends[-1], b"\0")
+        starts = itertools.count(_CONFIG.size + ends[-1] - NBYTES * len(tensor_maps), NBYTES)
         with kernel.context:
             self._maps = [
-                (slice(_CONFIG.size + end - NBYTES, _CONFIG.size + end), position, each.encode())
-                for end, (position, each) in zip(map_ends, tensor_maps, strict=True)
+                (slice(start, start + NBYTES), position, each.encode())
+                for start, (position, each) in zip(starts, tensor_maps, strict=False)
             ]
         self._pack = struct.Struct(f"{pointers}Q").pack_into
         self._shared, self._attributes = shared, attributes

@@ -1,4 +1,4 @@
-"""Tensor maps: the descriptors through which Hopper's tensor memory accelerator (TMA) reads an array."""
+"""Tensor maps: the descriptors through which Hopper's tensor memory accelerator (TMA) moves an array."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _SOME_ADDRESS = 1 << 32  # Encoding reads nothing there.
 
 
 class TensorMap(NamedTuple):
-    """All of a CUtensorMap but its address: 16-bit elements, under the 128-byte swizzle, with zeros around.
+    """All of a CUtensorMap but its address: 16-bit elements, with zeros around, swizzled as wide as the box.
 
     Dimensions go from the innermost outwards, as the driver has them.
     """
@@ -34,7 +34,7 @@ class TensorMap(NamedTuple):
         steps = [driver.cuuint32_t(n) for n in ((1, *self.steps, 1) if self.steps else [1] * len(sizes))]
         modes = (
             driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+            getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{2 * self.box[0]}B"),
             driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
             driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )

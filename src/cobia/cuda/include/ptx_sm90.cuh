@@ -98,6 +98,26 @@ INLINE void tma_load_im2col(unsigned box, const TensorMap& map, Mbarrier full, i
 }
 #undef TMA_LOAD
 
+// The inverse of ldmatrix_x4.
+INLINE void stmatrix_x4(void* row, const unsigned* pairs) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+               : : "r"(shared_address(row)), "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3]) : "memory");
+}
+
+// Between a thread's writes to shared memory and the synchronisation after which TMA reads them.
+INLINE void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// As a group of its own. What lies outside the array is dropped.
+INLINE void tma_store_3d(const void* box, const TensorMap& map, int inner, int outer, int batch) {
+  asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.tile.bulk_group [%1, {%2, %3, %4}], [%0];"
+               "cp.async.bulk.commit_group;"
+               : : "r"(shared_address(box)), "l"(&map), "r"(inner), "r"(outer), "r"(batch) : "memory");
+}
+
+// Until all of this thread's stores but the latest PENDING have read their boxes.
+template <int PENDING>
+INLINE void tma_store_wait() { asm volatile("cp.async.bulk.wait_group.read %0;" : : "n"(PENDING) : "memory"); }
+
 // wgmma is asynchronous. A fence comes before the first of a batch, a commit makes the batch a group, and its
 // registers may be touched only after a wait for all groups but the latest PENDING.
 INLINE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -105,11 +125,17 @@ INLINE void wgmma_commit_group() { asm volatile("wgmma.commit_group.sync.aligned
 template <int PENDING>
 INLINE void wgmma_wait_group() { asm volatile("wgmma.wait_group.sync.aligned %0;" : : "n"(PENDING) : "memory"); }
 
-// Keeps the compiler from moving a use of these accumulators above the wait that comes before.
+// Keeps the compiler from moving what reads or writes these registers across this point, and so across a wait.
 template <int N>
 INLINE void fence_registers(float (&d)[N]) {
 #pragma unroll
   for (int i = 0; i < N; ++i) asm volatile("" : "+f"(d[i]) : : "memory");
+}
+
+template <int N>
+INLINE void fence_registers(unsigned (&a)[N][4]) {
+#pragma unroll
+  for (int i = 0; i < 4 * N; ++i) asm volatile("" : "+r"(a[i / 4][i % 4]) : : "memory");
 }
 
 // A matrix in shared memory, as wgmma takes it. It is TRANSPOSED if the summed dimension is not the contiguous one.

@@ -19,6 +19,8 @@ from cobia.ops.program import Builder, Program, parse
 _APPROXIMATE = frozenset(
     {"exp", "expm1", "sigmoid", "silu", "normal_cdf", "gelu", "gelu_tanh"}
 )  # In scalar.cuh.
+# In an epilogue, these take their argument before its rounding to 16 bits, as they do in the libraries.
+_ACTIVATIONS = frozenset({"relu", "sigmoid", "tanh", "silu", "gelu", "gelu_tanh"})
 
 
 class Binding(NamedTuple):
@@ -132,7 +134,9 @@ def _source(
             function = f"cast<{node.dtype}>" if node.function == "cast" else node.function
             if function in _APPROXIMATE and approximate and node.dtype is float32:
                 function = f"approximate::{function}"
-            value = f"fn::{function}({', '.join(f'v{arg}' for arg in node.args)})"
+            is_activation = given and node.function in _ACTIVATIONS
+            args = [_unrounded(program, arg) if is_activation else arg for arg in node.args]
+            value = f"fn::{function}({', '.join(f'v{arg}' for arg in args)})"
         body.append(f"  const auto v{index} = {value};")
     for operand, result in enumerate(program.results, first_output):
         node = program.nodes[result]
@@ -144,3 +148,17 @@ def _source(
     lines = [*before, "#pragma unroll", "for (int i = 0; i < Accessor::WIDTH; ++i) {", *body, "}", *after]
     signature = f"template <class Accessor>\nINLINE void {name}(const Accessor& accessor) {{"
     return "\n  ".join([signature, *lines]) + "\n}\n"
+
+
+def _unrounded(program: Program, index: int) -> int:
+    """The float32 value that a node is, but for a cast to 16 bits and back."""
+    outer = program.nodes[index]
+    if outer.function == "cast" and outer.dtype is float32:
+        inner = program.nodes[outer.args[0]]
+        if (
+            inner.function == "cast"
+            and inner.dtype.is_low_precision
+            and program.nodes[inner.args[0]].dtype is float32
+        ):
+            return inner.args[0]
+    return index

@@ -56,7 +56,7 @@ class IsReadOnly:
 
 @dataclass(frozen=True)
 class MapOf:
-    """For a `TensorMap`, which is among the last parameters. The kernel takes its array as an operand too."""
+    """For a `TensorMap`, which is in the last parameter. The kernel takes its array as an operand too."""
 
     view: View
     tensor_map: TensorMap

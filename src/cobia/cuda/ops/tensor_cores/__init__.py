@@ -10,8 +10,9 @@ from cobia.core.backend import Problem
 from cobia.core.dtypes import float32
 from cobia.core.plan import Plan, concatenate
 from cobia.cuda.ops.tensor_cores import configs
+from cobia.cuda.ops.tensor_cores.chunks import CHUNK_ROWS, RUN
 from cobia.cuda.ops.tensor_cores.configs import Config
-from cobia.cuda.ops.tensor_cores.epilogue import CHUNK_ROWS, RUN, flattened
+from cobia.cuda.ops.tensor_cores.epilogue import flattened
 from cobia.cuda.ops.tensor_cores.gemm import Gemm, gemms_of
 from cobia.cuda.ops.tensor_cores.plans import gemm_plan
 from cobia.cuda.ops.tensor_cores.tensor_maps import suits_im2col

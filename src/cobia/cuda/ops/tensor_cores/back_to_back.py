@@ -7,8 +7,9 @@ from functools import partial
 
 from cobia.core.plan import Plan, Pointer
 from cobia.cuda.ops import tensor_cores
+from cobia.cuda.ops.tensor_cores.chunks import CHUNK_ROWS, bind_chunks
 from cobia.cuda.ops.tensor_cores.configs import stages_within
-from cobia.cuda.ops.tensor_cores.epilogue import CHUNK_COLUMNS, bind_chunks, flattened
+from cobia.cuda.ops.tensor_cores.epilogue import flattened
 from cobia.cuda.ops.tensor_cores.gemm import TILE_K, Gemm, gemms_of, is_along_k
 from cobia.cuda.ops.tensor_cores.tensor_maps import panel_map
 from cobia.cuda.plan.kernel import ceil_div, kernel_plan
@@ -41,38 +42,37 @@ def back_to_back(task: Task) -> Iterator[Candidate]:
 def _plan(context: Context, name: str, first: Gemm, second: Gemm, warpgroups: int) -> Plan:
     x, w1, w2, rows = first.a, first.b, second.b, first.rows
     width = second.columns + -second.columns % (32 if is_along_k(w2) else 64)
-    binding, extent = bind_chunks(second.epilogue, rows, width // CHUNK_COLUMNS, middle=first.epilogue)
+    chunks = bind_chunks(second.epilogue, rows, (CHUNK_ROWS, width), tma=True, middle=first.epilogue)
     (panels,) = first.steps
     stage_bytes = panels * _PANEL_BYTES + width * _HIDDEN * 2
-    stages, shared = stages_within(context, stage_bytes, warpgroups, warpgroups * panels * _PANEL_BYTES)
-    if stages < 2:
-        raise Refused("two stages of the weights do not fit in shared memory")
+    stages, shared = stages_within(
+        context, stage_bytes, warpgroups * (panels * _PANEL_BYTES + 4 * chunks.staging)
+    )
     return kernel_plan(
         context,
         "back_to_back",
         constants={
-            **binding.constants,
+            **chunks.constants,
             "T": x.spec.dtype,
             "DEPTH": x.spec.shape[2] + -x.spec.shape[2] % 16,
             "WIDTH": width,
             "RAGGED": bool(first.columns % _HIDDEN),
             "W1_ALONG_K": is_along_k(w1),
             "W2_ALONG_K": is_along_k(w2),
+            "FACTORS": 3,
             "STAGES": stages,
         },
         params={
             "x": x,
             "w1": w1,
             "w2": w2,
-            "epilogue": binding.operands,
-            "p": {"extent": extent, "hidden": first.columns},
-            "x_map": panel_map(x, 64),
-            "w1_map": panel_map(w1, _HIDDEN),
-            "w2_map": panel_map(w2, width),
+            "operands": chunks.operands,
+            "p": {"extent": chunks.extent, "hidden": first.columns},
+            "maps": {"all": [panel_map(x, 64), panel_map(w1, _HIDDEN), panel_map(w2, width), *chunks.maps]},
         },
         grid=min(ceil_div(rows, 64 * warpgroups), context.sm_count),
         threads=128 * (warpgroups + 1),
         shared=shared,
-        code=binding.code,
+        code=chunks.code,
         name=name,
     )

@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from math import prod
 from typing import NamedTuple
 
-from cobia.cuda.ops.tensor_cores.epilogue import STAGING_BYTES
 from cobia.cuda.ops.tensor_cores.gemm import Gemm, is_along_k
-from cobia.cuda.plan.kernel import ceil_div
+from cobia.cuda.tuning.candidates import Refused
 from cobia.driver.context import Context
 
 _MOST_STAGES = 12
@@ -27,6 +24,11 @@ class Config(NamedTuple):
     @property
     def wgmma(self) -> bool:
         return self.teams > 0
+
+    @property
+    def share(self) -> tuple[int, int]:
+        """A warp's rows and columns."""
+        return (self.m // self.warps, self.n) if self.wgmma else (32, self.m * self.n // (32 * self.warps))
 
     def __str__(self) -> str:
         words = [f"{'wgmma' if self.wgmma else 'mma'} {self.m}x{self.n}"]
@@ -66,21 +68,25 @@ WGMMA = [
     *(Config(m, n, 4, 3) for m, n in [(128, 96), (64, 192), (128, 64)]),
     *(Config(m, n, 4, 1) for m, n in [(64, 128), (64, 64), (64, 32)]),
     Config(192, 192, 12, 1),
+    Config(192, 128, 12, 1),
+    Config(64, 128, 4, 4),
+    Config(64, 128, 4, 3),
 ]
 MMA = [Config(128, 128, 8), Config(128, 64, 4), Config(64, 64, 4)]
 
 
-def stages_within(context: Context, stage_bytes: int, consumers: int, fixed: int = 0) -> tuple[int, int]:
-    """How many stages fit beside `fixed` bytes and the epilogue's staging, and the bytes of them all."""
-    fixed += 4 * consumers * STAGING_BYTES + _BARRIER_BYTES
+def stages_within(context: Context, stage_bytes: int, fixed: int) -> tuple[int, int]:
+    """How many stages fit beside `fixed` bytes, and the bytes of them all."""
+    fixed += _BARRIER_BYTES
     stages = min((context.max_shared - fixed) // stage_bytes, _MOST_STAGES)
+    if stages < 2:
+        raise Refused("two stages do not fit in shared memory")
     return stages, fixed + stages * stage_bytes
 
 
 def fits(config: Config, gemm: Gemm) -> bool:
     parts = 1 + gemm.epilogue.halves
-    per_warp = config.n if config.wgmma else config.n * config.m // (32 * config.warps)
-    return not (per_warp % (32 * parts) or (config.n % (64 * parts) and not is_along_k(gemm.b)))
+    return not (config.share[1] % (32 * parts) or (config.n % (64 * parts) and not is_along_k(gemm.b)))
 
 
 def ranked(gemm: Gemm, context: Context, tiles: list[Config]) -> list[Config]:

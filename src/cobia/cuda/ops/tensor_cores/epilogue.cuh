@@ -1,222 +1,309 @@
-// Any program as the epilogue of a product on tensor cores.
+// Any program as the epilogue of a product on tensor cores. A warp runs it on a chunk at a time, 16 rows by 32 or 64
+// columns, in the accumulators' own layout: a thread has a pair of columns in every eight, of two rows.
 //
-// mma and wgmma leave a thread two columns in every eight, which would make its loads and stores 4 bytes wide. So a
-// warp takes 16 x 32 results at a time, a chunk, and transposes it within each quad of lanes through shared memory.
-// Each thread then has eight neighbouring columns of two rows.
+// Pairs would make narrow accesses, so whole 16-bit matrices pass through a buffer in shared memory. They do so in 16
+// bits, since wgmma's operands take most of that memory's bandwidth. Other operands are accessed where they lie.
 //
-// An element's coordinates are its row, unravelled into ROW_RANK, and then its column.
-// PER_COLUMN[OPERANDS]: whether an operand is the same in all rows, like a bias.
-// ACCESS is SUMMED for an output that gets the sums of each chunk's 16 rows. UNROLL: how many chunks' code to repeat.
+// An element's coordinates are its row, unravelled into ROW_RANK, and then its column. For each operand:
+//   PER_COLUMN: whether it is an input that is the same in all rows, like a bias.
+//   BUFFER: which of a warp's BUFFERS it has, or -1.
+//   MAP: which tensor map stores it from there, or -1.
+//   ACCESS: VECTOR if runs of 8 are aligned; SUMMED for an output that gets the sums of each chunk's rows.
+// UNROLL: how many chunks' code to repeat.
 #pragma once
 #include "program.cuh"
 
-constexpr int CHUNK_ROWS = 16, CHUNK_COLUMNS = 32, RUN = 8;
-constexpr int COLUMN = ROW_RANK;
-constexpr int STAGING_BYTES = 4 * 33 * 16;  // Of a warp: four fragments, each padded against bank conflicts.
+constexpr int CHUNK_ROWS = 16, COLUMN = ROW_RANK;
+constexpr int BUFFER_BYTES = CHUNK_ROWS * CHUNK_COLUMNS * 2, STAGING_BYTES = BUFFERS * BUFFER_BYTES;  // Of a warp.
 
 struct Extent {
   Index rows, columns;  // Of one matrix.
   Divisor row_sizes[ROW_RANK];
 };
 
-// The part of a chunk that one thread has. What lies outside the matrix is read from its edge, and never written.
-struct Place {
-  Index rows[2];                  // Of its two runs, counting through all matrices.
-  Pack<Index, COORD_RANK> at[2];
-  bool is_inside[2];
-  Index columns_left, chunk_row;
+INLINE int lane() { return threadIdx.x % 32; }
 
-  INLINE Place(const Extent& extent, Index matrix, Index first_row, Index first_column) {
-    const int lane = threadIdx.x % 32;
-    const Index column = first_column + lane % 4 * RUN;
-    columns_left = extent.columns - column;
-    chunk_row = first_row < extent.rows ? first_row / CHUNK_ROWS : -1;
+// Where a thread's ith accumulator lies in a chunk.
+INLINE int row_of(int i) { return lane() / 4 + i / 2 % 2 * 8; }
+INLINE int column_of(int i) { return lane() % 4 * 2 + i / 4 * 8 + i % 2; }
+
+struct Chunk {
+  const Operands& operands;
+  const Extent& extent;
+  Index matrix, first_row, first_column;
+
+  INLINE bool has_row(int row) const { return row < extent.rows - first_row; }
+  INLINE bool has_column(int column) const { return column < extent.columns - first_column; }
+
+  template <int I, class T>
+  INLINE T* address(int row, int column) const {
+    Index offset = 0;
+    if constexpr (!PER_COLUMN[I]) {
+      Index rest = matrix * extent.rows + min(first_row + row, extent.rows - 1);
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const Index row = first_row + half * 8 + lane / 4;
-      is_inside[half] = row < extent.rows && columns_left > 0;
-      rows[half] = matrix * extent.rows + min(row, extent.rows - 1);
-      Index rest = rows[half];
+      for (int d = COLUMN - 1; d >= 0; --d) offset += (d ? extent.row_sizes[d].divmod(rest) : rest) * operands.strides[I][d];
+    }
+    const Index step = ACCESS[I] == VECTOR ? 1 : ACCESS[I] == SPLAT ? 0 : operands.strides[I][COLUMN];
+    return static_cast<T*>(operands.data[I]) + offset + (first_column + column) * step;
+  }
+
+  // The pair that starts with the ith accumulator. Columns that do not exist are zero.
+  template <int I, class T>
+  INLINE Vector<T, 2> read_pair(int i) const {
+    const int row = row_of(i), column = column_of(i);
+    if constexpr (ACCESS[I] == VECTOR) {
+      return has_column(column) ? fetch<2>(address<I, T>(row, column)) : Vector<T, 2>{};
+    } else {
+      Pack<T, 2> pair;
 #pragma unroll
-      for (int d = COLUMN - 1; d > 0; --d) at[half][d] = extent.row_sizes[d].divmod(rest);
-      at[half][0] = rest;
-      at[half][COLUMN] = columns_left > 0 ? column : 0;
+      for (int j = 0; j < 2; ++j) pair[j] = has_column(column + j) ? *address<I, T>(row, column + j) : T{};
+      return bit_cast<Vector<T, 2>>(pair);
     }
   }
 
   template <int I, class T>
-  INLINE T* address(const Operands& operands, int half) const {
-    T* data = static_cast<T*>(operands.data[I]);
-    Index offset = at[half][COLUMN] * (ACCESS[I] == VECTOR ? 1 : operands.strides[I][COLUMN]);
+  INLINE void write_pair(int i, const Wide<T>* pair) const {
+    const int row = row_of(i), column = column_of(i);
+    if constexpr (ACCESS[I] == VECTOR) {
+      if (has_row(row) && has_column(column)) store<2>(address<I, T>(row, column), pair);
+    } else {
 #pragma unroll
-    for (int d = 0; d < (PER_COLUMN[I] ? 0 : COLUMN); ++d) offset += at[half][d] * operands.strides[I][d];
-    return data + offset;
+      for (int j = 0; j < 2; ++j) {
+        if (has_row(row) && has_column(column + j)) *address<I, T>(row, column + j) = narrow<T>(pair[j]);
+      }
+    }
   }
 };
 
-// A thread's runs of each input, as they lie in memory. Only what the program reads takes registers.
-struct Fetched {
-  struct alignas(16) Bytes {
-    unsigned words[2 * RUN];
-  } runs[OPERANDS][2];
+// A chunk of one operand. Each row's runs of 16 bytes are permuted as TMA's 64-byte or 128-byte swizzle has them.
+struct Buffer {
+  static constexpr int RUNS = CHUNK_COLUMNS / 8, COPIES = CHUNK_ROWS * RUNS / 32;
+  char* start;
 
-  template <class T>
-  INLINE void put(int operand, int half, const Vector<T, RUN>& run) { memcpy(&runs[operand][half], &run, sizeof run); }
-  template <class T>
-  INLINE Vector<T, RUN> get(int operand, int half) const {
-    Vector<T, RUN> run;
-    memcpy(&run, &runs[operand][half], sizeof run);
-    return run;
+  INLINE char* at(int row, int column) const {
+    return start + (row * RUNS + (column / 8 ^ row * RUNS / 8 % RUNS)) * 16 + column % 8 * 2;
+  }
+  // For ldmatrix and stmatrix, on the four fragments that start with the ith accumulator.
+  INLINE char* fragments(int i) const { return at(lane() % 16, 2 * i + lane() / 16 * 8); }
+
+  // Where the run starts that a thread moves in its nth copy.
+  static INLINE int row(int n) { return (32 * n + lane()) / RUNS; }
+  static INLINE int column() { return lane() % RUNS * 8; }
+};
+
+// The per-column inputs of a chunk with so many COLUMNS. Only those that the program has take registers.
+template <int COLUMNS>
+struct ColumnInputs {
+  unsigned words[OPERANDS][COLUMNS / 8][4];
+
+  template <int I, class T>
+  INLINE void read(const Chunk& chunk) {
+#pragma unroll
+    for (int i = 0; i < COLUMNS / 8; ++i) {
+      const auto pair = chunk.read_pair<I, T>(4 * i);
+      memcpy(words[I][i], &pair, sizeof pair);
+    }
+  }
+
+  template <int I, class T>
+  INLINE Pack<Wide<T>, COLUMNS / 2> unpack() const {
+    Pack<Wide<T>, COLUMNS / 2> pack;
+#pragma unroll
+    for (int i = 0; i < COLUMNS / 2; ++i) {
+      Vector<T, 2> pair;
+      memcpy(&pair, words[I][i / 4], sizeof pair);
+      pack[i] = pair.get(i % 2);
+    }
+    return pack;
   }
 };
 
-// Runs the program for its loads alone: nothing is stored, so the compiler drops the arithmetic.
-// With `fetched` they go there. Without, those of whole matrices go as far as L2.
-struct FetchAccessor {
+// Calls `visit` on each input of a program. Nothing is stored, so the compiler drops the arithmetic.
+template <class Visit>
+struct InputVisitor {
   static constexpr int WIDTH = 1;
   const Operands& operands;
-  Place place;
-  Fetched* fetched;
+  Visit visit;
   Pack<float, 1> result{}, second_result{};
 
   template <int I, class T>
   INLINE Pack<Wide<T>, 1> load() const {
-#pragma unroll
-    for (int half = 0; half < (PER_COLUMN[I] ? 1 : 2); ++half) {
-      const T* source = place.address<I, T>(operands, half);
-      if (!fetched) {
-        if (ACCESS[I] == VECTOR && !PER_COLUMN[I]) prefetch_l2(source);
-      } else if constexpr (ACCESS[I] == VECTOR) {
-        fetched->put(I, half, fetch<RUN>(source));
-      } else {
-        const Index step = ACCESS[I] == SPLAT ? 0 : operands.strides[I][COLUMN];
-        Pack<T, RUN> run;
-#pragma unroll
-        for (int i = 0; i < RUN; ++i) run[i] = source[i < place.columns_left ? i * step : 0];
-        fetched->put(I, half, bit_cast<Vector<T, RUN>>(run));
-      }
-    }
+    visit.template operator()<I, T>();
     return {};
   }
   template <int I, class T>
   INLINE void store(const Pack<Wide<T>, 1>&) const {}
 };
 
-// The sum over the warp's eight quads of the element that has the number of this lane's quad.
-// Each of three exchanges halves the elements that a lane answers for: a reduce-scatter by recursive halving.
-INLINE float sum_over_quads(Pack<float, RUN> run) {
-#pragma unroll
-  for (int kept = RUN / 2; kept; kept /= 2) {
-    const bool upper = threadIdx.x & 4 * kept;
-#pragma unroll
-    for (int i = 0; i < kept; ++i) {
-      const float mine = upper ? run[i + kept] : run[i], theirs = upper ? run[i] : run[i + kept];
-      run[i] = mine + __shfl_xor_sync(~0u, theirs, 4 * kept);
-    }
-  }
-  return run[0];
-}
+template <class Visit>
+INLINE InputVisitor<Visit> each_input(const Operands& operands, Visit visit) { return {operands, visit}; }
 
+// For a kernel in which no output has a MAP.
+struct NoTma {};
+
+template <class Tma>
 struct ChunkAccessor {
-  static constexpr int WIDTH = 2 * RUN;
+  static constexpr int WIDTH = CHUNK_COLUMNS / 2;
+  using Pairs = unsigned[WIDTH / 8][4];
   const Operands& operands;
-  Place place;
-  const Fetched& fetched;
+  Chunk chunk;
+  char* staging;
+  Tma tma;
+  ColumnInputs<CHUNK_COLUMNS> columns;
+  Pairs buffered[OPERANDS];  // The inputs that came through buffers.
   Pack<float, WIDTH> result, second_result;
 
   template <int I, class T>
   INLINE Pack<Wide<T>, WIDTH> load() const {
-    Pack<Wide<T>, WIDTH> pack;
+    if constexpr (PER_COLUMN[I]) {
+      return columns.template unpack<I, T>();
+    } else if constexpr (BUFFER[I] >= 0) {
+      return unpack(bit_cast<Vector<T, WIDTH>>(*reinterpret_cast<const Pack<unsigned, WIDTH / 2>*>(buffered[I])));
+    } else {
+      Pack<Wide<T>, WIDTH> pack;
 #pragma unroll
-    for (int i = 0; i < WIDTH; ++i) pack[i] = fetched.get<T>(I, PER_COLUMN[I] ? 0 : i / RUN).get(i % RUN);
-    return pack;
+      for (int i = 0; i < WIDTH; i += 2) {
+        const auto pair = chunk.read_pair<I, T>(i);
+        pack[i] = pair.get(0), pack[i + 1] = pair.get(1);
+      }
+      return pack;
+    }
   }
 
   template <int I, class T>
   INLINE void store(const Pack<Wide<T>, WIDTH>& pack) const {
     if constexpr (ACCESS[I] == SUMMED) {
-      Pack<float, RUN> pairs;
-#pragma unroll
-      for (int i = 0; i < RUN; ++i) pairs[i] = (place.is_inside[0] ? pack[i] : 0) + (place.is_inside[1] ? pack[RUN + i] : 0);
-      const float sum = sum_over_quads(pairs);
-      const int i = threadIdx.x % 32 / 4;
-      float* sums = static_cast<float*>(operands.data[I]) + place.chunk_row * operands.strides[I][0];
-      if (place.chunk_row >= 0 && i < place.columns_left) sums[place.at[0][COLUMN] + i] = sum;
+      store_sums(static_cast<float*>(operands.data[I]) + chunk.first_row / CHUNK_ROWS * chunk.extent.columns, pack);
+    } else if constexpr (BUFFER[I] >= 0) {
+      Vector<T, WIDTH> rounded;
+      rounded.set(pack.values);
+      const Buffer buffer{staging + BUFFER[I] * BUFFER_BYTES};
+      if constexpr (MAP[I] >= 0) tma.store(MAP[I], chunk, buffer, rounded.pairs);
+      else store_runs<I, T>(buffer, rounded.pairs);
     } else {
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        T* destination = place.address<I, T>(operands, half);
-        if constexpr (ACCESS[I] == VECTOR) {
-          Vector<T, RUN> run;
-          run.set(&pack[half * RUN]);
-          if (place.is_inside[half]) *reinterpret_cast<Vector<T, RUN>*>(destination) = run;
-        } else {
+      for (int i = 0; i < WIDTH; i += 2) chunk.write_pair<I, T>(i, &pack[i]);
+    }
+  }
+
+  template <int I, class T>
+  INLINE void store_runs(Buffer buffer, const unsigned* pairs) const {
+    __syncwarp();
 #pragma unroll
-          for (int i = 0; i < RUN; ++i) {
-            if (place.is_inside[half] && i < place.columns_left)
-              destination[i * operands.strides[I][COLUMN]] = narrow<T>(pack[half * RUN + i]);
-          }
-        }
+    for (int i = 0; i < WIDTH; i += 2) *reinterpret_cast<unsigned*>(buffer.at(row_of(i), column_of(i))) = pairs[i / 2];
+    __syncwarp();
+#pragma unroll
+    for (int n = 0; n < Buffer::COPIES; ++n) {
+      const int row = Buffer::row(n), column = Buffer::column();
+      const uint4 run = *reinterpret_cast<const uint4*>(buffer.at(row, column));
+      if (chunk.has_row(row) && chunk.has_column(column)) *reinterpret_cast<uint4*>(chunk.address<I, T>(row, column)) = run;
+    }
+  }
+
+  // A reduce-scatter over the eight quads, by recursive halving: each exchange halves the columns that a lane has.
+  INLINE void store_sums(float* row, const Pack<float, WIDTH>& pack) const {
+    constexpr int LEFT = WIDTH / 16;
+    float sums[WIDTH / 2];
+#pragma unroll
+    for (int j = 0; j < WIDTH / 2; ++j) {
+      const int i = j / 2 * 4 + j % 2;
+      sums[j] = (chunk.has_row(row_of(0)) ? pack[i] : 0) + (chunk.has_row(row_of(2)) ? pack[i + 2] : 0);
+    }
+#pragma unroll
+    for (int quads = 4; quads; quads /= 2) {
+      const bool is_upper = lane() & 4 * quads;
+#pragma unroll
+      for (int j = 0; j < 4 * LEFT; ++j) {
+        if (j >= quads * LEFT) continue;
+        const float lower = sums[j], upper = sums[j + quads * LEFT];
+        sums[j] = (is_upper ? upper : lower) + __shfl_xor_sync(~0u, is_upper ? lower : upper, 4 * quads);
       }
+    }
+#pragma unroll
+    for (int n = 0; n < LEFT; ++n) {
+      const int j = lane() / 4 * LEFT + n, column = column_of(j / 2 * 4 + j % 2);
+      if (chunk.has_row(0) && chunk.has_column(column)) row[chunk.first_column + column] = sums[n];
     }
   }
 };
 
 // A warp's share of a tile: BLOCKS of 16 rows that start ROW_STEP apart, each with N columns of accumulators.
-template <int BLOCKS, int N, int ROW_STEP, bool TWO_HALVES = false>
+// With HALVES, the second half of those go to the program together with the first.
+template <int BLOCKS, int N, int ROW_STEP, class Tma = NoTma>
 struct WarpEpilogue {
-  static constexpr int CHUNKS = BLOCKS * N / CHUNK_COLUMNS / (TWO_HALVES ? 2 : 1);
-  using Accumulators = float[BLOCKS][N / 2];
-  const Operands& operands;
-  const Extent& extent;
-  Index matrix, first_row, first_column;
+  static constexpr int CHUNKS = BLOCKS * N / CHUNK_COLUMNS / (HALVES ? 2 : 1), WIDTH = CHUNK_COLUMNS / 2;
+  Chunk first;
+  char* staging;
+  Tma tma;
+  ColumnInputs<CHUNK_COLUMNS> columns;  // Of the next chunk.
 
-  // Before the main loop. It gives the inputs of the first chunk, and brings the others' as far as L2.
-  INLINE Fetched prefetch() const {
-    Fetched first;
-    program(FetchAccessor{operands, place(0), &first});
+  // Before the main loop. It starts to load the first chunk's inputs, and brings the others' as far as L2.
+  INLINE void prefetch() {
+    start_loads(0);
+    program(each_input(first.operands, [&]<int I, class T>() {
+      if constexpr (ACCESS[I] == VECTOR && !PER_COLUMN[I]) {
 #pragma unroll 1
-    for (int chunk = 1; chunk < CHUNKS; ++chunk) program(FetchAccessor{operands, place(chunk), nullptr});
-    return first;
+        for (int number = 0; number < CHUNKS; ++number) {
+          const int column = lane() / 16 * CHUNK_COLUMNS / 2;
+          if (chunk(number).has_column(column)) prefetch_l2(chunk(number).template address<I, T>(lane() % 16, column));
+        }
+      }
+    }));
   }
 
-  INLINE void run(const Accumulators& accumulators, Fetched next, void* staging) const {
+  INLINE void run(const float (&accumulators)[BLOCKS][N / 2]) {
 #pragma unroll UNROLL
-    for (int chunk = 0; chunk < CHUNKS; ++chunk) {
-      const Fetched fetched = next;
-      if (chunk + 1 < CHUNKS) program(FetchAccessor{operands, place(chunk + 1), &next});
-      ChunkAccessor accessor{operands, place(chunk), fetched};
-      accessor.result = transposed<0>(accumulators, chunk, static_cast<float4*>(staging));
-      if constexpr (TWO_HALVES) accessor.second_result = transposed<N / 4>(accumulators, chunk, static_cast<float4*>(staging));
+    for (int number = 0; number < CHUNKS; ++number) {
+      ChunkAccessor<Tma> accessor{first.operands, chunk(number), staging, tma, columns};
+      finish_loads(accessor);
+      if (number + 1 < CHUNKS) start_loads(number + 1);
+#pragma unroll
+      for (int each = 0; each < CHUNKS; ++each) {  // Registers have no run-time index.
+        if (each != number) continue;
+#pragma unroll
+        for (int i = 0; i < WIDTH; ++i) {
+          accessor.result[i] = accumulators[each % BLOCKS][each / BLOCKS * WIDTH + i];
+          if constexpr (HALVES) accessor.second_result[i] = accumulators[each % BLOCKS][N / 4 + each / BLOCKS * WIDTH + i];
+        }
+      }
       program(accessor);
     }
   }
 
-  INLINE Place place(int chunk) const {
-    return {extent, matrix, first_row + chunk % BLOCKS * ROW_STEP, first_column + chunk / BLOCKS * CHUNK_COLUMNS};
+  INLINE Chunk chunk(int number) const {
+    Chunk found = first;
+    found.first_row += number % BLOCKS * ROW_STEP;
+    found.first_column += number / BLOCKS * CHUNK_COLUMNS;
+    return found;
   }
 
-  // Lane t of a quad gets fragment t from all four.
-  template <int FIRST>
-  static INLINE Pack<float, 2 * RUN> transposed(const Accumulators& accumulators, int chunk, float4* staging) {
-    const int lane = threadIdx.x % 32;
-    __syncwarp();
+  INLINE void start_loads(int number) {
+    const Chunk next = chunk(number);
+    program(each_input(first.operands, [&]<int I, class T>() {
+      if constexpr (PER_COLUMN[I]) {
+        if (number % BLOCKS == 0) columns.template read<I, T>(next);
+      } else if constexpr (BUFFER[I] >= 0) {
 #pragma unroll
-    for (int each = 0; each < CHUNKS; ++each) {  // Registers have no run-time index.
-      if (each != chunk) continue;
-#pragma unroll
-      for (int fragment = 0; fragment < 4; ++fragment) {
-        const float* c = &accumulators[each % BLOCKS][FIRST + each / BLOCKS * 16 + fragment * 4];
-        staging[fragment * 33 + lane] = {c[0], c[1], c[2], c[3]};
+        for (int n = 0; n < Buffer::COPIES; ++n) {
+          const int row = Buffer::row(n), column = Buffer::column();
+          const void* source = next.has_column(column) ? next.address<I, T>(row, column) : next.operands.data[I];
+          cp_async_16(Buffer{staging + BUFFER[I] * BUFFER_BYTES}.at(row, column), source, true);
+        }
+        cp_async_commit_group();
       }
-    }
-    __syncwarp();
-    Pack<float, 2 * RUN> runs;
+    }));
+  }
+
+  INLINE void finish_loads(ChunkAccessor<Tma>& accessor) const {
+    program(each_input(first.operands, [&]<int I, class T>() {
+      if constexpr (BUFFER[I] >= 0) {
+        cp_async_wait_group<0>();
+        __syncwarp();
 #pragma unroll
-    for (int t = 0; t < 4; ++t) {
-      const float4 c = staging[lane % 4 * 33 + lane / 4 * 4 + t];
-      runs[2 * t] = c.x, runs[2 * t + 1] = c.y, runs[RUN + 2 * t] = c.z, runs[RUN + 2 * t + 1] = c.w;
-    }
-    return runs;
+        for (int i = 0; i < WIDTH; i += 8)
+          ldmatrix_x4<false>(accessor.buffered[I][i / 8], Buffer{staging + BUFFER[I] * BUFFER_BYTES}.fragments(i));
+        __syncwarp();
+      }
+    }));
   }
 };

@@ -1,22 +1,18 @@
-"""Whatever follows a product, as one program and its operands, and as `epilogue.cuh` wants them."""
+"""Whatever follows a product, as one program and its operands."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from cobia.core.layout import Spec, alignment, collapse
+from cobia.core.layout import alignment
 from cobia.core.op import Op
 from cobia.core.plan import Pointer
-from cobia.cuda.ops.program import Binding, access_of, bind, identity
-from cobia.cuda.plan.params import Params, View
+from cobia.cuda.ops.program import identity
+from cobia.cuda.plan.params import View
 from cobia.ops import fused
 from cobia.ops.compound import ExtendedEpilogue
 from cobia.ops.program import Builder, Program, Value
-
-CHUNK_ROWS, CHUNK_COLUMNS, RUN = 16, 32, 8  # As in epilogue.cuh.
-STAGING_BYTES = 4 * 33 * 16
-_MOST_UNROLLED = 1000  # Nodes, times the chunks. Beyond it the code would outgrow the instruction cache.
 
 
 class Epilogue(NamedTuple):
@@ -88,38 +84,3 @@ def flattened(op: Op, inputs: Sequence[View], outputs: Sequence[View]) -> tuple[
         factors,
         Epilogue(builder.finish(values * outer.keeps + results), operands, shape, outer.halves),
     )
-
-
-def bind_chunks(
-    epilogue: Epilogue, rows: int, chunks: int, middle: Epilogue | None = None
-) -> tuple[Binding, Params]:
-    """The binding, and the `Extent` of matrices with so many rows. A warp has so many chunks in a tile."""
-    *outer, columns = epilogue.shape
-    specs = [view.spec for view in epilogue.operands]
-    sizes, row_strides = collapse(outer, [spec.strides[:-1] for spec in specs])
-    strides = [(*row, spec.strides[-1]) for row, spec in zip(row_strides, specs, strict=True)]
-    access = [_access(spec, RUN) for spec in specs] + ["SUMMED"] * len(epilogue.sums)
-    strides += [(columns, *[0] * len(sizes))] * len(epilogue.sums)
-    vectors = middle.operands if middle else ()
-    access += [_access(view.spec, 2) for view in vectors]
-    strides += [(*[0] * len(sizes), view.spec.strides[-1]) for view in vectors]
-    binding = bind(
-        epilogue.program,
-        [*epilogue.operands, *epilogue.sums, *vectors],
-        access,
-        strides,
-        given=1 + epilogue.halves,
-        middle=middle.program if middle else None,
-    )
-    binding.constants.update(
-        ROW_RANK=len(sizes),
-        PER_COLUMN=[int(not any(each[:-1])) for each in strides],
-        HALVES=epilogue.halves,
-        UNROLL=chunks if chunks * len(epilogue.program.nodes) <= _MOST_UNROLLED else 1,
-    )
-    return binding, {"rows": rows, "columns": columns, "row_sizes": sizes}
-
-
-def _access(spec: Spec, run: int) -> str:
-    found = access_of(spec, spec.shape, spec.strides, run)
-    return "STRIDED" if found == "VECTOR" and spec.shape[-1] % run else found

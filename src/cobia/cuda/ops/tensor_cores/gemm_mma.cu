@@ -49,10 +49,10 @@ struct Panel {
   // 16 x 16 from (row, k) on, as four fragments. They go down and then across if DOWN, as mma wants its `a`.
   template <bool DOWN>
   INLINE void load(unsigned (&fragments)[4], int row, int k) const {
-    const int lane = threadIdx.x % 32, fast = lane / 8 % 2 * 8, slow = lane / 16 * 8;
+    const int fast = lane() / 8 % 2 * 8, slow = lane() / 16 * 8;
     row += DOWN ? fast : slow;
     k += DOWN ? slow : fast;
-    ldmatrix_x4<!ALONG_K>(fragments, ALONG_K ? at(row + lane % 8, k) : at(row, k + lane % 8));
+    ldmatrix_x4<!ALONG_K>(fragments, ALONG_K ? at(row + lane() % 8, k) : at(row, k + lane() % 8));
   }
 };
 
@@ -78,7 +78,7 @@ INLINE void copy_pixels(PanelA panel, const T* a, const Params& p, const Pack<In
   }
 }
 
-KERNEL(THREADS) gemm_mma(const T* a, const T* b, const Operands epilogue, const Params p) {
+KERNEL(THREADS) gemm_mma(const T* a, const T* b, const Operands operands, const Params p) {
   pdl_wait();
   const Tile tile = p.scheduler.tile(blockIdx.x);
   const Index first_row = tile.m * TILE_M, first_column = tile.n * TILE_COLUMNS;
@@ -105,8 +105,6 @@ KERNEL(THREADS) gemm_mma(const T* a, const T* b, const Operands epilogue, const 
     cp_async_commit_group();
   };
 
-  const WarpEpilogue<BLOCKS, WARP_N, 16, HALVES> chunks{epilogue, p.extent, tile.matrix, first_row + row, first_column + column};
-  const Fetched first = chunks.prefetch();
   float accumulators[BLOCKS][WARP_N / 2] = {};
 #pragma unroll 1
   for (int step = 1 - STAGES; step < steps; ++step) {
@@ -132,5 +130,8 @@ KERNEL(THREADS) gemm_mma(const T* a, const T* b, const Operands epilogue, const 
   }
 
   __syncthreads();  // The stages become the epilogue's.
-  chunks.run(accumulators, first, static_cast<char*>(dynamic_shared()) + warp * STAGING_BYTES);
+  const Chunk first{operands, p.extent, tile.matrix, first_row + row, first_column + column};
+  WarpEpilogue<BLOCKS, WARP_N, 16> epilogue{first, static_cast<char*>(dynamic_shared()) + warp * STAGING_BYTES};
+  epilogue.prefetch();
+  epilogue.run(accumulators);
 }

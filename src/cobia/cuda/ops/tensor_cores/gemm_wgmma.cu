@@ -6,7 +6,6 @@
 //
 // T: the operands' dtype. A_ALONG_K, B_ALONG_K: whether the summed dimension is the contiguous one.
 // CLUSTER_M, CLUSTER_N: so many blocks have neighbouring tiles, and share `b` or `a` by multicast. One of them is 1.
-#include "epilogue.cuh"
 #include "pipeline.cuh"
 #include "tiles.cuh"
 
@@ -31,8 +30,8 @@ struct Shared {
   INLINE PanelA a(int stage) const { return {shared_address(start) + stage * STAGE_BYTES}; }
   INLINE PanelB b(int stage, int half = 0) const { return {a(stage).address + PanelA::BYTES + half * PanelB::BYTES}; }
   INLINE char* staging(int warp) const { return start + STAGES * STAGE_BYTES + warp * STAGING_BYTES; }
-  INLINE Mbarrier turn(int team) const { return {shared_address(staging(4 * CONSUMERS)) + 8 * team}; }
-  INLINE Pipeline<STAGES, CLUSTER> pipeline() const { return {turn(TEAMS).address}; }
+  INLINE Turns<TEAMS> turns(int team = 0) const { return {shared_address(staging(4 * CONSUMERS)), team}; }
+  INLINE Pipeline<STAGES, CLUSTER> pipeline() const { return {turns().barriers + 8 * TEAMS}; }
 };
 
 INLINE int block_m() { return blockIdx.x % CLUSTER_M; }
@@ -66,23 +65,24 @@ INLINE void produce(const Params& p, const Shared& shared, const TensorMap& a, c
   pipeline.producer_tail();
 }
 
-INLINE void consume(const Params& p, const Shared& shared, const Operands& operands, int warp) {
+INLINE void consume(const Params& p, const Shared& shared, const Operands& operands, const TensorMaps& maps, int warp) {
   const int team = warp / 4 / TEAM_WARPGROUPS, row = warp / 4 % TEAM_WARPGROUPS * WARPGROUP_ROWS;
   auto pipeline = shared.pipeline();
-  unsigned turns = 0;  // Of all teams.
-  for (Index number = blockIdx.x / CLUSTER; number < p.scheduler.count; number += gridDim.x / CLUSTER, ++turns) {
+  auto turns = shared.turns(team);
+  unsigned tiles = 0;  // Of all teams.
+  for (Index number = blockIdx.x / CLUSTER; number < p.scheduler.count; number += gridDim.x / CLUSTER, ++tiles) {
     const Tile tile = p.scheduler.tile(number);
     const int steps = tile.end_step - tile.first_step;
-    if (turns % TEAMS != team) {
+    if (tiles % TEAMS != team) {
       pipeline.position += steps;
       continue;
     }
-    const WarpEpilogue<BLOCKS, TILE_N, 64, HALVES> epilogue{
-        operands, p.extent, tile.matrix, first_row(tile) + row + warp % 4 * 16, first_column(tile)};
-    const Fetched first = epilogue.prefetch();
+    const Chunk first{operands, p.extent, tile.matrix, first_row(tile) + row + warp % 4 * 16, first_column(tile)};
+    WarpEpilogue<BLOCKS, TILE_N, 64, TmaStores> epilogue{first, shared.staging(warp), {maps}};
+    epilogue.prefetch();
 
     float accumulators[BLOCKS][TILE_N / 2];
-    if constexpr (TEAMS > 1) shared.turn(team).wait((turns / TEAMS + (team == 0)) % 2);
+    turns.take();
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, ++pipeline.position) {
       const PanelA a = shared.a(pipeline.stage());
@@ -95,7 +95,7 @@ INLINE void consume(const Params& p, const Shared& shared, const Operands& opera
         for (int i = 0; i < BLOCKS; ++i) wgmma<T>(accumulators[i], a.descriptor(row + 64 * i, k), b.descriptor(0, k), step || k);
       }
       wgmma_commit_group();
-      if (TEAMS > 1 && step == steps - 1 && threadIdx.x % 32 == 0) shared.turn((team + 1) % TEAMS).arrive();
+      if (step == steps - 1) turns.pass();
       wgmma_wait_group<1>();  // One step stays in flight, and the one before it is done with its stage.
       if (step) pipeline.previous().consumer_release();
     }
@@ -103,19 +103,19 @@ INLINE void consume(const Params& p, const Shared& shared, const Operands& opera
     pipeline.previous().consumer_release();
 #pragma unroll
     for (int i = 0; i < BLOCKS; ++i) fence_registers(accumulators[i]);
-    epilogue.run(accumulators, first, shared.staging(warp));
+    epilogue.run(accumulators);
   }
+  TmaStores::finish();
 }
 
-KERNEL(THREADS, 1) gemm_wgmma(const T* a, const T* b, const Operands epilogue, const Params p,
-                              const __grid_constant__ TensorMap a_map, const __grid_constant__ TensorMap b_map) {
+KERNEL(THREADS, 1) gemm_wgmma(const T* a, const T* b, const Operands operands, const Params p,
+                              const __grid_constant__ TensorMaps maps) {
   const Shared shared;
   const int warp = warp_index();
   if (warp == 0 && elect_one()) {
-    a_map.prefetch();
-    b_map.prefetch();
+    maps.prefetch();
     shared.pipeline().init(4 * TEAM_WARPGROUPS);
-    for (int team = 0; team < TEAMS; ++team) shared.turn(team).init(4 * TEAM_WARPGROUPS);
+    shared.turns().init(4 * TEAM_WARPGROUPS);
     fence_barrier_init();
   }
   CLUSTER > 1 ? cluster_sync() : __syncthreads();
@@ -123,9 +123,9 @@ KERNEL(THREADS, 1) gemm_wgmma(const T* a, const T* b, const Operands epilogue, c
 
   if (warp / 4 == CONSUMERS) {
     become_producer();
-    if (warp % 4 == 0 && elect_one()) produce(p, shared, a_map, b_map);
+    if (warp % 4 == 0 && elect_one()) produce(p, shared, maps.all[0], maps.all[1]);
   } else {
     become_consumer();
-    consume(p, shared, epilogue, warp);
+    consume(p, shared, operands, maps, warp);
   }
 }

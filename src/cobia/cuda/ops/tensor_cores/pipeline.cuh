@@ -1,12 +1,12 @@
 // What Hopper's main loops share: a ring of stages that TMA fills and wgmma reads, and the operands' layout in it.
 #pragma once
+#include "epilogue.cuh"
 #include "ptx_sm90.cuh"
 
 // Each stage has two barriers: `full` counts the bytes that arrive, and `empty` the warps that are done with them.
 // In a cluster, blocks fill parts of one another's stages, so a stage is empty only when it is in all BLOCKS.
 template <int STAGES, int BLOCKS = 1>
 struct Pipeline {
-  static constexpr int BARRIER_BYTES = 16 * STAGES;
   unsigned barriers;
   unsigned position = 0;  // Steps so far. It says which stage is next, and which phase its barriers are in.
 
@@ -34,8 +34,7 @@ struct Pipeline {
 
   INLINE void consumer_wait() const { full().wait(parity()); }
   INLINE void consumer_release() const {
-    const int lane = threadIdx.x % 32;
-    if (lane < BLOCKS) BLOCKS > 1 ? empty().arrive_in(lane) : empty().arrive();
+    if (lane() < BLOCKS) BLOCKS > 1 ? empty().arrive_in(lane()) : empty().arrive();
   }
 };
 
@@ -64,6 +63,54 @@ struct Panel {
     constexpr unsigned long long LEADING = 64 * LINE / 16, STRIDE = 8 * LINE / 16, SWIZZLE_128B = 1;
     const unsigned start = (address & 0x3ffff) / 16 + (row * LINE + k * (ALONG_K ? 2 : LINE)) / 16;
     return {(start + unsigned(LEADING << 16)) | STRIDE << 32 | SWIZZLE_128B << 62};
+  }
+};
+
+// Those of the FACTORS, and then those of the outputs.
+struct TensorMaps {
+  TensorMap all[FACTORS + STORED_BY_TMA];
+
+  INLINE void prefetch() const {
+#pragma unroll
+    for (const TensorMap& map : all) map.prefetch();
+  }
+};
+
+// Stores the epilogue's chunks asynchronously, and with no address or bound to compute.
+struct TmaStores {
+  const TensorMaps& maps;
+
+  INLINE void store(int map, const Chunk& chunk, Buffer buffer, const unsigned* pairs) const {
+    if (elect_one()) tma_store_wait<STORED_BY_TMA ? STORED_BY_TMA - 1 : 0>();  // The outputs take turns.
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < CHUNK_COLUMNS / 2; i += 8) stmatrix_x4(buffer.fragments(i), pairs + i / 2);
+    fence_proxy_async();
+    __syncwarp();
+    if (elect_one()) tma_store_3d(buffer.start, maps.all[FACTORS + map], chunk.first_column, chunk.first_row, chunk.matrix);
+  }
+
+  // The block's shared memory must outlive them.
+  static INLINE void finish() {
+    if (STORED_BY_TMA && elect_one()) tma_store_wait<0>();
+  }
+};
+
+// An order in which COUNT teams of warps use the tensor cores, like CUTLASS's OrderedSequenceBarrier.
+template <int COUNT>
+struct Turns {
+  unsigned barriers;
+  int team = 0;
+  unsigned taken = 0;
+
+  INLINE void init(int warps) const {
+    for (int each = 0; each < COUNT; ++each) Mbarrier{barriers + 8 * each}.init(warps);
+  }
+  INLINE void take() {
+    if (COUNT > 1) Mbarrier{barriers + 8 * team}.wait((taken++ + (team == 0)) % 2);
+  }
+  INLINE void pass() const {
+    if (COUNT > 1 && lane() == 0) Mbarrier{barriers + 8 * ((team + 1) % COUNT)}.arrive();
   }
 };
 

@@ -8,8 +8,9 @@ from cobia.core.dtypes import float32
 from cobia.core.layout import dense_strides
 from cobia.core.plan import WORKSPACE, Plan, Pointer, concatenate
 from cobia.cuda.ops.program import identity
+from cobia.cuda.ops.tensor_cores.chunks import CHUNK_ROWS, RUN, bind_chunks
 from cobia.cuda.ops.tensor_cores.configs import Config, stages_within
-from cobia.cuda.ops.tensor_cores.epilogue import CHUNK_COLUMNS, CHUNK_ROWS, RUN, Epilogue, bind_chunks
+from cobia.cuda.ops.tensor_cores.epilogue import Epilogue
 from cobia.cuda.ops.tensor_cores.gemm import TILE_K, Gemm, is_along_k
 from cobia.cuda.ops.tensor_cores.tensor_maps import im2col_map, panel_map
 from cobia.cuda.plan.kernel import ceil_div, kernel_plan
@@ -40,13 +41,13 @@ def gemm_plan(context: Context, gemm: Gemm, config: Config, workspace_offset: in
 def _multiply(context: Context, gemm: Gemm, config: Config, splits: int) -> Plan:
     a, b, epilogue = gemm.a, gemm.b, gemm.epilogue
     rows, columns = prod(epilogue.shape[:-1]) // (gemm.batch * splits), config.n // (1 + epilogue.halves)
-    chunks = config.m * columns // (CHUNK_ROWS * CHUNK_COLUMNS * config.warps)
-    binding, extent = bind_chunks(epilogue, rows, chunks)
+    share = config.share[0], config.share[1] // (1 + epilogue.halves)
+    chunks = bind_chunks(epilogue, rows, share, tma=config.wgmma)
     down = ceil_div(rows, config.m * config.cluster_m)
     across = ceil_div(gemm.columns, columns * config.cluster_n)
     scheduler = _scheduler(gemm, down, across, _BAND_COLUMNS // (config.n * config.cluster_n), splits)
     constants = {
-        **binding.constants,
+        **chunks.constants,
         "T": a.spec.dtype,
         "RANK": len(gemm.windows),
         "TILE_M": config.m,
@@ -54,8 +55,8 @@ def _multiply(context: Context, gemm: Gemm, config: Config, splits: int) -> Plan
         "A_ALONG_K": is_along_k(a),
         "B_ALONG_K": is_along_k(b),
     }
-    params = {"a": a, "b": b, "epilogue": binding.operands}
-    p = {"scheduler": scheduler, "windows": _windows(gemm, rows), "extent": extent}
+    params = {"a": a, "b": b, "operands": chunks.operands}
+    p = {"scheduler": scheduler, "windows": _windows(gemm, rows), "extent": chunks.extent}
     tiles, stage_bytes = down * across * gemm.batch * splits, (config.m + config.n) * TILE_K * 2
     if not config.wgmma:
         return kernel_plan(
@@ -65,17 +66,22 @@ def _multiply(context: Context, gemm: Gemm, config: Config, splits: int) -> Plan
             params={**params, "p": {**p, **_addressing(gemm)}},
             grid=tiles,
             threads=32 * config.warps,
-            shared=_MMA_STAGES * stage_bytes,
-            code=binding.code,
+            shared=max(_MMA_STAGES * stage_bytes, config.warps * chunks.staging),
+            code=chunks.code,
         )
     blocks, consumers = config.cluster_m * config.cluster_n, config.warps // 4 * config.teams
-    stages, shared = stages_within(context, stage_bytes, consumers)
-    share = config.m // config.cluster_n
+    stages, shared = stages_within(context, stage_bytes, 4 * consumers * chunks.staging)
+    a_map = (
+        im2col_map(gemm, config.m // config.cluster_n)
+        if gemm.windows
+        else panel_map(a, config.m, config.cluster_n)
+    )
     return kernel_plan(
         context,
         "gemm_wgmma",
         constants={
             **constants,
+            "FACTORS": 2,
             "STAGES": stages,
             "TEAMS": config.teams,
             "CLUSTER_M": config.cluster_m,
@@ -84,14 +90,13 @@ def _multiply(context: Context, gemm: Gemm, config: Config, splits: int) -> Plan
         params={
             **params,
             "p": {**p, "a_batches": bool(a.spec.strides[0]), "b_batches": bool(b.spec.strides[0])},
-            "a_map": im2col_map(gemm, share) if gemm.windows else panel_map(a, config.m, config.cluster_n),
-            "b_map": panel_map(b, columns, config.cluster_m),
+            "maps": {"all": [a_map, panel_map(b, columns, config.cluster_m), *chunks.maps]},
         },
         grid=min(tiles, context.sm_count // blocks) * blocks,
         threads=128 * (consumers + 1),
         shared=shared,
         attributes=[cluster(blocks)] * (blocks > 1),
-        code=binding.code,
+        code=chunks.code,
     )
 
 
@@ -138,20 +143,21 @@ def _addressing(gemm: Gemm) -> Params:
 
 
 def _sum_splits(context: Context, gemm: Gemm, partials: View) -> Plan:
-    binding, extent = bind_chunks(gemm.epilogue, gemm.rows, 1)
-    chunks, warps = [gemm.batch, ceil_div(gemm.rows, CHUNK_ROWS), ceil_div(gemm.columns, CHUNK_COLUMNS)], 4
+    chunks, warps = bind_chunks(gemm.epilogue, gemm.rows, (CHUNK_ROWS, 32)), 4
+    counts = [gemm.batch, ceil_div(gemm.rows, CHUNK_ROWS), ceil_div(gemm.columns, 32)]
     spec = partials.spec
     p = {"splits": spec.shape[0], "split_stride": spec.strides[0], "pitch": spec.shape[-1]}
     return kernel_plan(
         context,
         "split_k",
-        constants=binding.constants,
+        constants=chunks.constants,
         params={
             "partials": partials,
-            "epilogue": binding.operands,
-            "p": {"extent": extent, "chunks": chunks, **p},
+            "operands": chunks.operands,
+            "p": {"extent": chunks.extent, "chunks": counts, **p},
         },
-        grid=ceil_div(prod(chunks), warps),
+        grid=ceil_div(prod(counts), warps),
+        shared=warps * chunks.staging,
         threads=32 * warps,
-        code=binding.code,
+        code=chunks.code,
     )

@@ -1,4 +1,4 @@
-"""How TMA is to read the factors of a product."""
+"""How TMA is to read the factors of a product, and to write its outputs."""
 
 from __future__ import annotations
 
@@ -23,6 +23,15 @@ def panel_map(factor: View, rows: int, blocks: int = 1) -> MapOf:
     if is_along_k(factor):
         return MapOf(factor, TensorMap(*_innermost_first(spec), (TILE_K, rows // blocks, 1)))
     return MapOf(factor, TensorMap(*_innermost_first(spec.permute((0, 2, 1))), (64, TILE_K // blocks, 1)))
+
+
+def output_map(output: View, rows: int, box: tuple[int, int]) -> MapOf | None:
+    """For matrices of so many rows, unless their rows are unevenly spaced."""
+    spec = output.spec
+    matrices = spec.reshape((spec.numel // (rows * spec.shape[-1]), rows, spec.shape[-1]))
+    if matrices is None or min(matrices.strides) < 0:
+        return None
+    return MapOf(output, TensorMap(*_innermost_first(matrices), (*box[::-1], 1)))
 
 
 def im2col_map(gemm: Gemm, rows: int) -> MapOf:
