@@ -81,7 +81,7 @@ class BackToBack(Op):
     hidden: tuple[int, ...]
     second: Op
 
-    WIDEST: ClassVar[int] = 256  # Of the input and the output. A thread's accumulators must hold its share.
+    WIDEST: ClassVar[int] = 192  # Of the input and the output. A thread's accumulators must hold its share.
 
     @property
     def name(self) -> str:

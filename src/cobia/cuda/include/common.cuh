@@ -155,6 +155,7 @@ enum Access {
   SCATTERED,   // Anywhere: the run may cross the end of a row.
   TRANSPOSED,  // Far apart, but side by side along the coordinate before the last.
   SUMMED,      // Nowhere: it is added to the runs of neighbouring rows.
+  FRAGMENTS,   // As tensor cores have it in registers, in 16 x 8 matrices.
 };
 
 // Granlund-Montgomery division by a size known only at run time, like CUTLASS's FastDivmod: a multiplication and a

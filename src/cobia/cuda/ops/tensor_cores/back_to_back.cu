@@ -2,8 +2,8 @@
 // It has the shape of FlashAttention, with a program in place of softmax. A warpgroup takes 64 rows of x through 64
 // hidden columns at a time: the first product's accumulators, rounded, are the second's left operand.
 //
-// The warpgroups share the weights, which stream through a pipeline. They take turns at the tensor cores, so that
-// the program of one overlaps the products of another: FlashAttention-3's ping-pong schedule.
+// While it runs the program on one step's columns, the first product of the next step and the second product of the last
+// are in flight: FlashAttention-3's intra-warpgroup pipelining. The warpgroups share the weights, which stream in.
 //
 // T: the operands' dtype. DEPTH, WIDTH: the columns of x and of the result, rounded up.
 // W1_ALONG_K, W2_ALONG_K: whether the summed dimension is the contiguous one.
@@ -14,16 +14,19 @@ constexpr int HIDDEN = 64, DEPTH_PANELS = (DEPTH + 63) / 64, TILE_M = 64 * CONSU
 using PanelX = Panel<64, true>;
 using PanelW1 = Panel<HIDDEN, W1_ALONG_K>;
 using PanelW2 = Panel<WIDTH, W2_ALONG_K>;
-constexpr int X_BYTES = DEPTH_PANELS * PanelX::BYTES, STAGE_BYTES = DEPTH_PANELS * PanelW1::BYTES + PanelW2::BYTES;
+constexpr int X_BYTES = DEPTH_PANELS * PanelX::BYTES, W1_BYTES = DEPTH_PANELS * PanelW1::BYTES;
 
 struct Params {
   Extent extent;
-  Index hidden;
+  Index hidden, steps;  // The latter is even.
 };
 
 // Generated. Its inputs are the same in all rows.
 template <class Accessor>
 INLINE void middle(const Accessor& accessor);
+
+using Hidden = Pack<float, HIDDEN / 2>;
+using Fragments = unsigned[HIDDEN / 16][4];
 
 // A warp's 16 x 64 hidden values, from the accumulators of one product to the left operand of the next.
 struct MiddleAccessor {
@@ -31,8 +34,8 @@ struct MiddleAccessor {
   const Operands& operands;
   const Chunk& chunk;
   const ColumnInputs<HIDDEN>& columns;
-  const Pack<float, WIDTH>& result;
-  unsigned (&fragments)[HIDDEN / 16][4];
+  const Hidden& result;
+  Fragments& fragments;
 
   template <int I, class Input>
   INLINE Pack<Wide<Input>, WIDTH> load() const { return columns.unpack<I, Input>(); }
@@ -49,111 +52,134 @@ struct MiddleAccessor {
 };
 
 struct Shared {
-  char* start = aligned_shared();
+  static constexpr int W1_AT = CONSUMERS * X_BYTES, W2_AT = W1_AT + STAGES * W1_BYTES;
+  static constexpr int STAGING_AT = W2_AT + STAGES * PanelW2::BYTES, BARRIERS_AT = STAGING_AT + 4 * CONSUMERS * STAGING_BYTES;
+  unsigned start = shared_address(aligned_shared());
 
-  INLINE PanelX x(int warpgroup, int panel) const { return {shared_address(start) + warpgroup * X_BYTES + panel * PanelX::BYTES}; }
-  INLINE PanelW1 w1(int stage, int panel) const { return {x(CONSUMERS, 0).address + stage * STAGE_BYTES + panel * PanelW1::BYTES}; }
-  INLINE PanelW2 w2(int stage) const { return {w1(stage, DEPTH_PANELS).address}; }
-  INLINE char* staging(int warp) const { return start + CONSUMERS * X_BYTES + STAGES * STAGE_BYTES + warp * STAGING_BYTES; }
-  INLINE Pipeline<1> rows(int warpgroup) const { return {shared_address(staging(4 * CONSUMERS)) + 16 * warpgroup}; }
-  INLINE Pipeline<STAGES> weights() const { return {rows(CONSUMERS).barriers}; }
-  INLINE Turns<CONSUMERS> turns(int warpgroup = 0) const { return {weights().barriers + 16 * STAGES, warpgroup}; }
+  INLINE PanelX x(int warpgroup, int panel) const { return {start + warpgroup * X_BYTES + panel * PanelX::BYTES}; }
+  INLINE PanelW1 w1(int stage, int panel) const { return {start + W1_AT + stage * W1_BYTES + panel * PanelW1::BYTES}; }
+  INLINE PanelW2 w2(int stage) const { return {start + W2_AT + stage * PanelW2::BYTES}; }
+  INLINE char* staging(int warp) const { return aligned_shared() + STAGING_AT + warp * STAGING_BYTES; }
+  INLINE Pipeline<1> rows(int warpgroup) const { return {start + BARRIERS_AT + 16 * warpgroup}; }
+  INLINE Pipeline<STAGES> weights(int product) const { return {rows(CONSUMERS).barriers + 16 * STAGES * product}; }
 };
 
-INLINE void produce_weights(const Params& p, const Shared& shared, const TensorMap& w1, const TensorMap& w2) {
-  auto weights = shared.weights();
-  for (Index row = blockIdx.x * TILE_M; row < p.extent.rows; row += gridDim.x * TILE_M) {
+// Each of the four pipelines has a warp of its own, so that none waits behind another.
+INLINE void produce(const Params& p, const Shared& shared, const TensorMaps& maps, int warp) {
+  static_assert(CONSUMERS == 2);
+  const int which = warp % 2;
+  auto rows = shared.rows(which);
+  auto weights = shared.weights(which);
 #pragma unroll 1
-    for (Index column = 0; column < p.hidden; column += HIDDEN, ++weights.position) {
-      weights.producer_acquire(STAGE_BYTES);
-#pragma unroll
-      for (int i = 0; i < DEPTH_PANELS; ++i) shared.w1(weights.stage(), i).load(w1, weights.full(), column, 64 * i, 0);
-      shared.w2(weights.stage()).load(w2, weights.full(), 0, column, 0);
+  for (Index row = blockIdx.x * TILE_M; row < p.extent.rows; row += gridDim.x * TILE_M, ++rows.position) {
+    if (warp % 4 < 2) {
+      rows.producer_acquire(X_BYTES);
+      for (int i = 0; i < DEPTH_PANELS; ++i) shared.x(which, i).load(maps.all[0], rows.full(), row + 64 * which, 64 * i, 0);
+      continue;
+    }
+#pragma unroll 1
+    for (Index column = 0; column < p.steps * HIDDEN; column += HIDDEN, ++weights.position) {
+      weights.producer_acquire(which ? PanelW2::BYTES : W1_BYTES);
+      if (which) shared.w2(weights.stage()).load(maps.all[2], weights.full(), 0, column, 0);
+      for (int i = 0; i < (which ? 0 : DEPTH_PANELS); ++i) shared.w1(weights.stage(), i).load(maps.all[1], weights.full(), column, 64 * i, 0);
     }
   }
 }
 
-INLINE void produce_rows(const Params& p, const Shared& shared, const TensorMap& x, int warpgroup) {
-  auto rows = shared.rows(warpgroup);
-#pragma unroll 1
-  for (Index row = blockIdx.x * TILE_M; row < p.extent.rows; row += gridDim.x * TILE_M, ++rows.position) {
-    rows.producer_acquire(X_BYTES);
+struct Consumer {
+  const Params& p;
+  const Operands& operands;
+  Shared shared;
+  int warpgroup;
+  Pipeline<1> rows = shared.rows(warpgroup);
+  Pipeline<STAGES> w1 = shared.weights(0), w2 = shared.weights(1);
+  ColumnInputs<HIDDEN> columns;  // Of the next step to run the program.
+
+  INLINE void first_product(Hidden& hidden) {
 #pragma unroll
-    for (int i = 0; i < DEPTH_PANELS; ++i) shared.x(warpgroup, i).load(x, rows.full(), row + 64 * warpgroup, 64 * i, 0);
+    for (int k = 0; k < DEPTH; k += 16) {
+      const auto weights = shared.w1(w1.stage(), k / 64).descriptor(0, k % 64);
+      wgmma<T>(hidden.values, shared.x(warpgroup, k / 64).descriptor(0, k % 64), weights, k);
+    }
   }
-}
+
+  INLINE void second_product(float (&accumulators)[WIDTH / 2], const Fragments& fragments, bool accumulate) {
+#pragma unroll
+    for (int i = 0; i < HIDDEN / 16; ++i) wgmma<T>(accumulators, fragments[i], shared.w2(w2.stage()).descriptor(0, 16 * i), accumulate || i);
+  }
+
+  // Step `number` turns `hidden` into `fragments`. Meanwhile `next` is computed, and `last` is multiplied by w2.
+  template <bool HAS_LAST, bool HAS_PROGRAM, bool HAS_NEXT>
+  INLINE void step(Index number, float (&accumulators)[WIDTH / 2], Fragments& last, Hidden& hidden, Fragments& fragments, Hidden& next) {
+    if (HAS_NEXT) w1.consumer_wait();
+    if (HAS_LAST) w2.consumer_wait();
+    wgmma_fence();
+    if (HAS_NEXT) first_product(next);
+    if (HAS_LAST) second_product(accumulators, last, number > 1);
+    wgmma_commit_group();
+
+    const Extent extent{0, RAGGED ? p.hidden : (number + 2) * HIDDEN};
+    const Chunk chunk{operands, extent, 0, 0, number * HIDDEN}, after{operands, extent, 0, 0, (number + 1) * HIDDEN};
+    const auto inputs = columns;
+    if (HAS_NEXT) middle(each_input(operands, [&]<int I, class Input>() { columns.read<I, Input>(after); }));
+    if (HAS_PROGRAM) {
+      fence_registers(hidden.values);
+      middle(MiddleAccessor{operands, chunk, inputs, hidden, fragments});
+      fence_registers(fragments);
+    }
+
+    wgmma_wait_group<0>();
+    if (HAS_NEXT) fence_registers(next.values), w1.consumer_release(), ++w1.position;
+    if (HAS_LAST) fence_registers(last), w2.consumer_release(), ++w2.position;
+  }
+
+  INLINE void multiply(float (&accumulators)[WIDTH / 2]) {
+    Hidden even, odd;
+    Fragments even_fragments, odd_fragments;
+    rows.consumer_wait();
+    step<false, false, true>(-1, accumulators, even_fragments, odd, odd_fragments, even);
+    step<false, true, true>(0, accumulators, odd_fragments, even, even_fragments, odd);
+#pragma unroll 1
+    for (Index number = 1; number < p.steps - 1; number += 2) {
+      step<true, true, true>(number, accumulators, even_fragments, odd, odd_fragments, even);
+      step<true, true, true>(number + 1, accumulators, odd_fragments, even, even_fragments, odd);
+    }
+    rows.consumer_release();
+    ++rows.position;
+    step<true, true, false>(p.steps - 1, accumulators, even_fragments, odd, odd_fragments, even);
+    step<true, false, false>(p.steps, accumulators, odd_fragments, even, even_fragments, odd);
+    fence_registers(accumulators);
+  }
+};
 
 INLINE void consume(const Params& p, const Shared& shared, const Operands& operands, const TensorMaps& maps, int warp) {
-  const int warpgroup = warp / 4;
-  auto rows = shared.rows(warpgroup);
-  auto weights = shared.weights();
-  auto turns = shared.turns(warpgroup);
-  for (Index row = blockIdx.x * TILE_M; row < p.extent.rows; row += gridDim.x * TILE_M, ++rows.position) {
-    WarpEpilogue<1, WIDTH, 0, TmaStores> epilogue{{operands, p.extent, 0, row + warp * 16, 0}, shared.staging(warp), {maps}};
+  Consumer consumer{p, operands, shared, warp / 4};
+  TmaStores stores{maps, shared.staging(warp)};
+  for (Index row = blockIdx.x * TILE_M; row < p.extent.rows; row += gridDim.x * TILE_M) {
+    WarpEpilogue<1, WIDTH, 0, TmaStores> epilogue{{operands, p.extent, 0, row + warp * 16, 0}, shared.staging(warp), &stores};
     epilogue.prefetch();
-
     float accumulators[1][WIDTH / 2];
-    rows.consumer_wait();
-    turns.take();  // A turn is the second product of one step and the first of the next.
-#pragma unroll 1
-    for (Index column = 0; column < p.hidden; column += HIDDEN, ++weights.position) {
-      Pack<float, HIDDEN / 2> hidden;
-      weights.consumer_wait();
-      wgmma_fence();
-#pragma unroll
-      for (int k = 0; k < DEPTH; k += 16) {
-        const auto w1 = shared.w1(weights.stage(), k / 64).descriptor(0, k % 64);
-        wgmma<T>(hidden.values, shared.x(warpgroup, k / 64).descriptor(0, k % 64), w1, k);
-      }
-      wgmma_commit_group();
-      turns.pass();
-
-      const Extent extent{0, RAGGED ? p.hidden : column + HIDDEN};
-      const Chunk chunk{operands, extent, 0, 0, column};
-      ColumnInputs<HIDDEN> columns;
-      middle(each_input(operands, [&]<int I, class Input>() { columns.read<I, Input>(chunk); }));
-      wgmma_wait_group<0>();
-      fence_registers(hidden.values);
-      if (column) weights.previous().consumer_release();
-      if (column + HIDDEN >= p.hidden) rows.consumer_release();
-
-      unsigned fragments[HIDDEN / 16][4];
-      middle(MiddleAccessor{operands, chunk, columns, hidden, fragments});
-      fence_registers(fragments);
-      turns.take();
-      wgmma_fence();
-#pragma unroll
-      for (int i = 0; i < HIDDEN / 16; ++i)
-        wgmma<T>(accumulators[0], fragments[i], shared.w2(weights.stage()).descriptor(0, 16 * i), column || i);
-      wgmma_commit_group();
-    }
-    turns.pass();
-    wgmma_wait_group<0>();
-    weights.previous().consumer_release();
-    fence_registers(accumulators[0]);
+    consumer.multiply(accumulators[0]);
     epilogue.run(accumulators);
   }
-  TmaStores::finish();
+  stores.finish();
 }
 
 KERNEL(THREADS, 1) back_to_back(const T* x, const T* w1, const T* w2, const Operands operands, const Params p,
                                 const __grid_constant__ TensorMaps maps) {
   const Shared shared;
-  if (threadIdx.x == 0) {
+  const int warp = warp_index();
+  if (warp == 0 && elect_one()) {
     maps.prefetch();
-    shared.weights().init(4 * CONSUMERS);
-    shared.turns().init(4);
-    for (int i = 0; i < CONSUMERS; ++i) shared.rows(i).init(4);
+    for (int i = 0; i < 2; ++i) shared.rows(i).init(4), shared.weights(i).init(4 * CONSUMERS);
     fence_barrier_init();
   }
   __syncthreads();
   pdl_wait();  // Nothing above touches an operand, so it overlaps the kernel before.
 
-  if (const int warp = warp_index(); warp / 4 == CONSUMERS) {
+  if (warp / 4 == CONSUMERS) {
     become_producer();
-    // Each pipeline has a warp of its own, so that none waits for another's turn.
-    if (warp % 4 == 3 && elect_one()) produce_weights(p, shared, maps.all[1], maps.all[2]);
-    if (warp % 4 < CONSUMERS && elect_one()) produce_rows(p, shared, maps.all[0], warp % 4);
+    if (elect_one()) produce(p, shared, maps, warp);
   } else {
     become_consumer();
     consume(p, shared, operands, maps, warp);

@@ -18,9 +18,8 @@ from cobia.cuda.tuning.candidates import Candidate, Refused, Task
 from cobia.driver.context import Context
 from cobia.ops.compound import BackToBack
 
-_HIDDEN = 64  # As in back_to_back.cu.
+_HIDDEN, _WARPGROUPS = 64, 2  # As in back_to_back.cu.
 _PANEL_BYTES = 64 * TILE_K * 2
-_WIDEST_FOR_THREE = 160  # Three warpgroups have 160 registers a thread.
 
 
 def back_to_back(task: Task) -> Iterator[Candidate]:
@@ -34,19 +33,17 @@ def back_to_back(task: Task) -> Iterator[Candidate]:
     (second,) = gemms_of(*flattened(op.second, [hidden, *operands[op.arity : -1]], operands[-1:]))
     if first.batch > 1 or not is_along_k(first.a) or second.b.pointer != operands[op.arity].pointer:
         raise Refused("the rows of the input or of the output are not evenly spaced and contiguous")
-    for warpgroups in (3, 2) if second.columns <= _WIDEST_FOR_THREE else (2,):
-        name = f"back to back, {64 * warpgroups} rows"
-        yield Candidate(name, partial(_plan, task.context, name, first, second, warpgroups))
+    yield Candidate("back_to_back", partial(_plan, task.context, first, second))
 
 
-def _plan(context: Context, name: str, first: Gemm, second: Gemm, warpgroups: int) -> Plan:
+def _plan(context: Context, first: Gemm, second: Gemm) -> Plan:
     x, w1, w2, rows = first.a, first.b, second.b, first.rows
     width = second.columns + -second.columns % (32 if is_along_k(w2) else 64)
-    chunks = bind_chunks(second.epilogue, rows, (CHUNK_ROWS, width), tma=True, middle=first.epilogue)
-    (panels,) = first.steps
+    chunks = bind_chunks(second.epilogue, rows, (CHUNK_ROWS, width), ring=1, middle=first.epilogue)
+    panels = ceil_div(x.spec.shape[2], TILE_K)
     stage_bytes = panels * _PANEL_BYTES + width * _HIDDEN * 2
     stages, shared = stages_within(
-        context, stage_bytes, warpgroups * (panels * _PANEL_BYTES + 4 * chunks.staging)
+        context, stage_bytes, _WARPGROUPS * (panels * _PANEL_BYTES + 4 * chunks.staging)
     )
     return kernel_plan(
         context,
@@ -56,7 +53,7 @@ def _plan(context: Context, name: str, first: Gemm, second: Gemm, warpgroups: in
             "T": x.spec.dtype,
             "DEPTH": x.spec.shape[2] + -x.spec.shape[2] % 16,
             "WIDTH": width,
-            "RAGGED": bool(first.columns % _HIDDEN),
+            "RAGGED": bool(first.columns % (2 * _HIDDEN)),
             "W1_ALONG_K": is_along_k(w1),
             "W2_ALONG_K": is_along_k(w2),
             "FACTORS": 3,
@@ -67,12 +64,15 @@ def _plan(context: Context, name: str, first: Gemm, second: Gemm, warpgroups: in
             "w1": w1,
             "w2": w2,
             "operands": chunks.operands,
-            "p": {"extent": chunks.extent, "hidden": first.columns},
+            "p": {
+                "extent": chunks.extent,
+                "hidden": first.columns,
+                "steps": 2 * ceil_div(first.columns, 2 * _HIDDEN),
+            },
             "maps": {"all": [panel_map(x, 64), panel_map(w1, _HIDDEN), panel_map(w2, width), *chunks.maps]},
         },
-        grid=min(ceil_div(rows, 64 * warpgroups), context.sm_count),
-        threads=128 * (warpgroups + 1),
+        grid=min(ceil_div(rows, 64 * _WARPGROUPS), context.sm_count),
+        threads=128 * (_WARPGROUPS + 1),
         shared=shared,
         code=chunks.code,
-        name=name,
     )

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from math import prod
+from collections.abc import Sequence
+from math import gcd, prod
 from typing import NamedTuple
 
 from cobia.core.layout import Spec, collapse
@@ -12,7 +13,7 @@ from cobia.cuda.ops.tensor_cores.tensor_maps import output_map
 from cobia.cuda.plan.params import Constant, MapOf, Params
 
 CHUNK_ROWS, RUN = 16, 8  # As in epilogue.cuh.
-_MOST_BUFFERS = 4
+_MOST_BUFFERED = 4
 _MANY_ACCUMULATORS = 160  # Beside which a wide chunk's inputs would spill.
 _MOST_UNROLLED = 6000  # Nodes, times a thread's results. More would outgrow the instruction cache.
 
@@ -29,66 +30,64 @@ class Chunks(NamedTuple):
 
 
 def bind_chunks(
-    epilogue: Epilogue,
-    rows: int,
-    share: tuple[int, int],
-    *,
-    tma: bool = False,
-    middle: Epilogue | None = None,
+    epilogue: Epilogue, rows: int, share: tuple[int, int], *, ring: int = 0, middle: Epilogue | None = None
 ) -> Chunks:
-    """For matrices of so many rows, of which a warp has `share`, rows by columns, at a time."""
+    """For matrices of so many rows, of which a warp has the accumulators of `share`, rows by columns.
+
+    ring: how many buffers TMA stores from, for each output. With none it stores nothing.
+    middle: what comes between two products. Its inputs are all per column.
+    """
     *outer, columns = epilogue.shape
-    inputs = len(epilogue.operands) + len(epilogue.sums) - len(epilogue.program.results)
-    sizes, row_strides = collapse(outer, [view.spec.strides[:-1] for view in epilogue.operands])
+    operands, sums, parts = epilogue.operands, epilogue.sums, 1 + epilogue.halves
+    inputs = len(operands) + len(sums) - len(epilogue.program.results)
+    sizes, steps = collapse(outer, [view.spec.strides[:-1] for view in operands])
     vectors = middle.operands if middle else ()
-    arrays = [*epilogue.operands, *epilogue.sums, *vectors]
-    row_strides += [[0] * len(sizes)] * (len(epilogue.sums) + len(vectors))
-    access = [_access(view.spec) for view in arrays]
-    access[len(epilogue.operands) : len(arrays) - len(vectors)] = ["SUMMED"] * len(epilogue.sums)
-    per_column = [
-        at >= len(arrays) - len(vectors) or (at < inputs and not any(steps))
-        for at, steps in enumerate(row_strides)
-    ]
-    is_crowded = prod(share) * (1 + epilogue.halves) // 32 >= _MANY_ACCUMULATORS and (
-        epilogue.halves or not all(per_column[:inputs])
-    )
-    width = 32 if share[1] % 64 or is_crowded else 64
+    arrays = [*operands, *sums, *vectors]
+    steps += [[0] * len(sizes)] * (len(sums) + len(vectors))
+    access = ["FRAGMENTS" if epilogue.in_fragments else _access(view.spec) for view in operands]
+    access += ["SUMMED"] * len(sums) + [_access(view.spec) for view in vectors]
+    per_column = [at for at in range(inputs) if not any(steps[at])]
+    needs_registers = epilogue.halves or len(per_column) < inputs
+    width = gcd(share[1] // parts, 32 if needs_registers and prod(share) // 32 >= _MANY_ACCUMULATORS else 64)
+
     # Outputs come first, since narrow stores cost more than narrow loads.
     buffered = [
         at
-        for at in range(len(epilogue.operands))[::-1]
-        if access[at] == "VECTOR" and arrays[at].spec.dtype.is_low_precision and not per_column[at]
-    ][:_MOST_BUFFERS]
-    found = {
-        at: output_map(arrays[at], rows, (CHUNK_ROWS, width))
-        for at in sorted(buffered)
-        if tma and at >= inputs
+        for at in range(len(operands))[::-1]
+        if access[at] == "VECTOR" and operands[at].spec.dtype.is_low_precision and at not in per_column
+    ][:_MOST_BUFFERED]
+    maps = {
+        at: found
+        for at in buffered
+        if ring and at >= inputs and (found := output_map(operands[at], rows, (CHUNK_ROWS, width)))
     }
-    maps = {at: each for at, each in found.items() if each}
-    strides = [(*steps, view.spec.strides[-1]) for steps, view in zip(row_strides, arrays, strict=True)]
+    buffered = [at for at in buffered if at not in maps]
+    buffers = len(buffered) + ring * len(maps)
+
+    def numbered(positions: Sequence[int]) -> list[int]:
+        return [positions.index(at) if at in positions else -1 for at in range(len(arrays))]
+
+    strides = [(*each, view.spec.strides[-1]) for each, view in zip(steps, arrays, strict=True)]
     binding = bind(
-        epilogue.program,
-        arrays,
-        access,
-        strides,
-        given=1 + epilogue.halves,
-        middle=middle.program if middle else None,
+        epilogue.program, arrays, access, strides, given=parts, middle=middle.program if middle else None
     )
-    is_short = prod(share) // 32 * len(epilogue.program.nodes) <= _MOST_UNROLLED
+    results = prod(share) // parts
+    is_short = results // 32 * len(epilogue.program.nodes) <= _MOST_UNROLLED
     constants: dict[str, Constant] = {
         **binding.constants,
         "ROW_RANK": len(sizes),
         "CHUNK_COLUMNS": width,
         "HALVES": epilogue.halves,
-        "PER_COLUMN": list(map(int, per_column)),
-        "BUFFERS": len(buffered),
-        "BUFFER": [buffered.index(at) if at in buffered else -1 for at in range(len(arrays))],
+        "PER_COLUMN": [int(at in per_column or at >= len(operands) + len(sums)) for at in range(len(arrays))],
+        "BUFFER": numbered(buffered),
+        "MAP": numbered(list(maps)),
+        "BUFFERS": buffers,
         "STORED_BY_TMA": len(maps),
-        "MAP": [list(maps).index(at) if at in maps else -1 for at in range(len(arrays))],
-        "UNROLL": prod(share) // (CHUNK_ROWS * width) if is_short else 1,
+        "RING": ring * len(maps),
+        "UNROLL": results // (CHUNK_ROWS * width) if is_short else 1,
     }
     extent = {"rows": rows, "columns": columns, "row_sizes": sizes}
-    staging = len(buffered) * CHUNK_ROWS * width * 2
+    staging = buffers * CHUNK_ROWS * width * 2
     return Chunks(constants, binding.operands, extent, binding.code, staging, list(maps.values()))
 
 

@@ -1,4 +1,4 @@
-// Any program as the epilogue of a product on tensor cores. A warp runs it on a chunk at a time, 16 rows by 32 or 64
+// Any program as the epilogue of a product on tensor cores. A warp runs it on a chunk at a time, 16 rows by up to 64
 // columns, in the accumulators' own layout: a thread has a pair of columns in every eight, of two rows.
 //
 // Pairs would make narrow accesses, so whole 16-bit matrices pass through a buffer in shared memory. They do so in 16
@@ -7,8 +7,9 @@
 // An element's coordinates are its row, unravelled into ROW_RANK, and then its column. For each operand:
 //   PER_COLUMN: whether it is an input that is the same in all rows, like a bias.
 //   BUFFER: which of a warp's BUFFERS it has, or -1.
-//   MAP: which tensor map stores it from there, or -1.
-//   ACCESS: VECTOR if runs of 8 are aligned; SUMMED for an output that gets the sums of each chunk's rows.
+//   MAP: or else which tensor map stores it, or -1.
+//   ACCESS: VECTOR if runs of 8 are aligned; SUMMED for an output that gets the sums of each chunk's rows;
+//   FRAGMENTS for one that only split_k.cu reads.
 // UNROLL: how many chunks' code to repeat.
 #pragma once
 #include "program.cuh"
@@ -47,6 +48,12 @@ struct Chunk {
     return static_cast<T*>(operands.data[I]) + offset + (first_column + column) * step;
   }
 
+  // Where a thread's first four accumulators lie, in an array of whole 16 x 8 fragments.
+  INLINE Index fragment() const {
+    const Index row = matrix * ((extent.rows + 15) / 16) + first_row / 16;
+    return (row * ((extent.columns + 7) / 8) + first_column / 8) * 128 + 4 * lane();
+  }
+
   // The pair that starts with the ith accumulator. Columns that do not exist are zero.
   template <int I, class T>
   INLINE Vector<T, 2> read_pair(int i) const {
@@ -75,7 +82,7 @@ struct Chunk {
   }
 };
 
-// A chunk of one operand. Each row's runs of 16 bytes are permuted as TMA's 64-byte or 128-byte swizzle has them.
+// A chunk of one operand. Each row's runs of 16 bytes are permuted as TMA's swizzle of that width has them.
 struct Buffer {
   static constexpr int RUNS = CHUNK_COLUMNS / 8, COPIES = CHUNK_ROWS * RUNS / 32;
   char* start;
@@ -148,7 +155,7 @@ struct ChunkAccessor {
   const Operands& operands;
   Chunk chunk;
   char* staging;
-  Tma tma;
+  Tma* tma;
   ColumnInputs<CHUNK_COLUMNS> columns;
   Pairs buffered[OPERANDS];  // The inputs that came through buffers.
   Pack<float, WIDTH> result, second_result;
@@ -174,12 +181,17 @@ struct ChunkAccessor {
   INLINE void store(const Pack<Wide<T>, WIDTH>& pack) const {
     if constexpr (ACCESS[I] == SUMMED) {
       store_sums(static_cast<float*>(operands.data[I]) + chunk.first_row / CHUNK_ROWS * chunk.extent.columns, pack);
-    } else if constexpr (BUFFER[I] >= 0) {
+    } else if constexpr (ACCESS[I] == FRAGMENTS) {
+      float* first = static_cast<float*>(operands.data[I]) + chunk.fragment();
+#pragma unroll
+      for (int i = 0; i < WIDTH; i += 4) {
+        if (chunk.has_row(0) && chunk.has_column(2 * i)) ::store<4>(first + 32 * i, &pack[i]);
+      }
+    } else if constexpr (BUFFER[I] >= 0 || MAP[I] >= 0) {
       Vector<T, WIDTH> rounded;
       rounded.set(pack.values);
-      const Buffer buffer{staging + BUFFER[I] * BUFFER_BYTES};
-      if constexpr (MAP[I] >= 0) tma.store(MAP[I], chunk, buffer, rounded.pairs);
-      else store_runs<I, T>(buffer, rounded.pairs);
+      if constexpr (MAP[I] >= 0) tma->store(MAP[I], chunk, rounded.pairs);
+      else store_runs<I, T>({staging + BUFFER[I] * BUFFER_BYTES}, rounded.pairs);
     } else {
 #pragma unroll
       for (int i = 0; i < WIDTH; i += 2) chunk.write_pair<I, T>(i, &pack[i]);
@@ -234,7 +246,7 @@ struct WarpEpilogue {
   static constexpr int CHUNKS = BLOCKS * N / CHUNK_COLUMNS / (HALVES ? 2 : 1), WIDTH = CHUNK_COLUMNS / 2;
   Chunk first;
   char* staging;
-  Tma tma;
+  Tma* tma;
   ColumnInputs<CHUNK_COLUMNS> columns;  // Of the next chunk.
 
   // Before the main loop. It starts to load the first chunk's inputs, and brings the others' as far as L2.

@@ -21,6 +21,7 @@ class Epilogue(NamedTuple):
     shape: tuple[int, ...]  # Of them all.
     halves: bool = False
     sums: Sequence[View] = ()  # For the last results: a row for each chunk's rows, in float32.
+    in_fragments: bool = False  # The output is split-K's, and has the accumulators' layout.
 
     def permute(self, dims: Sequence[int]) -> Epilogue:
         operands = [permuted(view, dims) for view in self.operands]

@@ -60,6 +60,11 @@ class Gemm(NamedTuple):
         """The taps in each dimension, and the steps that one takes."""
         return [*(len(window.taps) for window in self.windows), ceil_div(self.b.spec.shape[2], TILE_K)]
 
+    @property
+    def step_depth(self) -> int:
+        """The least that covers the depth in as few steps. Tensor cores take 16 at a time."""
+        return 16 * ceil_div(self.b.spec.shape[2], 16 * self.steps[-1])
+
 
 def gemms_of(op: Op, factors: Sequence[View], epilogue: Epilogue) -> list[Gemm]:
     """Those that make up `op`, which has no epilogue of its own. It raises `Refused` if the kernels cannot."""

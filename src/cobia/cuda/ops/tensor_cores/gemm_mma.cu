@@ -113,7 +113,7 @@ KERNEL(THREADS) gemm_mma(const T* a, const T* b, const Operands operands, const 
     copy(step + STAGES - 1);
     if (step < 0) continue;
 #pragma unroll
-    for (int k = 0; k < TILE_K; k += 16) {
+    for (int k = 0; k < STEP_K; k += 16) {
       unsigned left[BLOCKS][4], right[4];
 #pragma unroll
       for (int i = 0; i < BLOCKS; ++i) panel_a(step % STAGES).load<true>(left[i], row + 16 * i, k);

@@ -22,6 +22,7 @@ struct Params {
   Windows windows;
   Extent extent;
   Index a_batches, b_batches;  // 0 for an operand that the whole batch shares, and else 1.
+  Index step_bytes;            // Fewer than a stage has, if all the rows of `a` do not fill a tile.
 };
 
 struct Shared {
@@ -49,7 +50,7 @@ INLINE void produce(const Params& p, const Shared& shared, const TensorMap& a, c
     for (Index i = tile.first_step; i < tile.end_step; ++i, ++pipeline.position) {
       const Step step = p.windows.step(i);
       const PanelA panel = shared.a(pipeline.stage());
-      pipeline.producer_acquire(STAGE_BYTES);
+      pipeline.producer_acquire(p.step_bytes);
       if constexpr (RANK)
         tma_load_im2col<CLUSTER_N>(panel.address + share * panel.LINE, a, pipeline.full(), step.k, corner, step.tap);
       else
@@ -69,6 +70,7 @@ INLINE void consume(const Params& p, const Shared& shared, const Operands& opera
   const int team = warp / 4 / TEAM_WARPGROUPS, row = warp / 4 % TEAM_WARPGROUPS * WARPGROUP_ROWS;
   auto pipeline = shared.pipeline();
   auto turns = shared.turns(team);
+  TmaStores stores{maps, shared.staging(warp)};
   unsigned tiles = 0;  // Of all teams.
   for (Index number = blockIdx.x / CLUSTER; number < p.scheduler.count; number += gridDim.x / CLUSTER, ++tiles) {
     const Tile tile = p.scheduler.tile(number);
@@ -78,7 +80,7 @@ INLINE void consume(const Params& p, const Shared& shared, const Operands& opera
       continue;
     }
     const Chunk first{operands, p.extent, tile.matrix, first_row(tile) + row + warp % 4 * 16, first_column(tile)};
-    WarpEpilogue<BLOCKS, TILE_N, 64, TmaStores> epilogue{first, shared.staging(warp), {maps}};
+    WarpEpilogue<BLOCKS, TILE_N, 64, TmaStores> epilogue{first, shared.staging(warp), &stores};
     epilogue.prefetch();
 
     float accumulators[BLOCKS][TILE_N / 2];
@@ -90,7 +92,7 @@ INLINE void consume(const Params& p, const Shared& shared, const Operands& opera
       pipeline.consumer_wait();
       wgmma_fence();
 #pragma unroll
-      for (int k = 0; k < TILE_K; k += 16) {
+      for (int k = 0; k < STEP_K; k += 16) {
 #pragma unroll
         for (int i = 0; i < BLOCKS; ++i) wgmma<T>(accumulators[i], a.descriptor(row + 64 * i, k), b.descriptor(0, k), step || k);
       }
@@ -105,7 +107,7 @@ INLINE void consume(const Params& p, const Shared& shared, const Operands& opera
     for (int i = 0; i < BLOCKS; ++i) fence_registers(accumulators[i]);
     epilogue.run(accumulators);
   }
-  TmaStores::finish();
+  stores.finish();
 }
 
 KERNEL(THREADS, 1) gemm_wgmma(const T* a, const T* b, const Operands operands, const Params p,

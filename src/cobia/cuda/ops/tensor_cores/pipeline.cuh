@@ -76,12 +76,15 @@ struct TensorMaps {
   }
 };
 
-// Stores the epilogue's chunks asynchronously, and with no address or bound to compute.
+// Stores the epilogue's chunks asynchronously, with no address or bound to compute, from a warp's last RING buffers.
 struct TmaStores {
   const TensorMaps& maps;
+  char* staging;
+  unsigned count = 0;
 
-  INLINE void store(int map, const Chunk& chunk, Buffer buffer, const unsigned* pairs) const {
-    if (elect_one()) tma_store_wait<STORED_BY_TMA ? STORED_BY_TMA - 1 : 0>();  // The outputs take turns.
+  INLINE void store(int map, const Chunk& chunk, const unsigned* pairs) {
+    const Buffer buffer{staging + (BUFFERS - RING + count++ % max(RING, 1)) * BUFFER_BYTES};
+    if (elect_one()) tma_store_wait<RING ? RING - 1 : 0>();
     __syncwarp();
 #pragma unroll
     for (int i = 0; i < CHUNK_COLUMNS / 2; i += 8) stmatrix_x4(buffer.fragments(i), pairs + i / 2);
@@ -91,8 +94,8 @@ struct TmaStores {
   }
 
   // The block's shared memory must outlive them.
-  static INLINE void finish() {
-    if (STORED_BY_TMA && elect_one()) tma_store_wait<0>();
+  INLINE void finish() const {
+    if (RING && elect_one()) tma_store_wait<0>();
   }
 };
 

@@ -14,7 +14,7 @@ from cobia.cuda.ops.tensor_cores.epilogue import Epilogue
 from cobia.cuda.ops.tensor_cores.gemm import TILE_K, Gemm, is_along_k
 from cobia.cuda.ops.tensor_cores.tensor_maps import im2col_map, panel_map
 from cobia.cuda.plan.kernel import ceil_div, kernel_plan
-from cobia.cuda.plan.params import Params, View
+from cobia.cuda.plan.params import Params, Value, View
 from cobia.driver.context import Context
 from cobia.driver.kernel import cluster
 
@@ -28,12 +28,12 @@ def gemm_plan(context: Context, gemm: Gemm, config: Config, workspace_offset: in
     splits = ceil_div(prod(gemm.steps), per_split)
     if splits == 1:
         return _multiply(context, gemm, config, 1)
-    columns = gemm.b.spec.shape[1]
-    pitch = columns + -columns % RUN
-    spec = gemm.a.spec.fresh((splits, gemm.batch, gemm.rows, pitch), float32)
+    shape = splits, gemm.batch, gemm.rows, gemm.b.spec.shape[1]
+    spec = gemm.a.spec.fresh(
+        (*shape[:2], shape[2] + -shape[2] % CHUNK_ROWS, shape[3] + -shape[3] % RUN), float32
+    )
     partials = View(Pointer(WORKSPACE, workspace_offset), spec)
-    # The padding gets the zeros that lie beyond `b`.
-    first = gemm._replace(epilogue=Epilogue(identity(float32), [partials], spec.shape))
+    first = gemm._replace(epilogue=Epilogue(identity(float32), [partials], shape, in_fragments=True))
     parts = _multiply(context, first, config, splits), _sum_splits(context, gemm, partials)
     return concatenate("split-K", parts, workspace_offset + spec.nbytes)
 
@@ -41,8 +41,7 @@ def gemm_plan(context: Context, gemm: Gemm, config: Config, workspace_offset: in
 def _multiply(context: Context, gemm: Gemm, config: Config, splits: int) -> Plan:
     a, b, epilogue = gemm.a, gemm.b, gemm.epilogue
     rows, columns = prod(epilogue.shape[:-1]) // (gemm.batch * splits), config.n // (1 + epilogue.halves)
-    share = config.share[0], config.share[1] // (1 + epilogue.halves)
-    chunks = bind_chunks(epilogue, rows, share, tma=config.wgmma)
+    chunks = bind_chunks(epilogue, rows, config.share, ring=config.ring if config.wgmma else 0)
     down = ceil_div(rows, config.m * config.cluster_m)
     across = ceil_div(gemm.columns, columns * config.cluster_n)
     scheduler = _scheduler(gemm, down, across, _BAND_COLUMNS // (config.n * config.cluster_n), splits)
@@ -52,11 +51,12 @@ def _multiply(context: Context, gemm: Gemm, config: Config, splits: int) -> Plan
         "RANK": len(gemm.windows),
         "TILE_M": config.m,
         "TILE_N": config.n,
+        "STEP_K": gemm.step_depth,
         "A_ALONG_K": is_along_k(a),
         "B_ALONG_K": is_along_k(b),
     }
     params = {"a": a, "b": b, "operands": chunks.operands}
-    p = {"scheduler": scheduler, "windows": _windows(gemm, rows), "extent": chunks.extent}
+    p: dict[str, Value] = {"scheduler": scheduler, "windows": _windows(gemm, rows), "extent": chunks.extent}
     tiles, stage_bytes = down * across * gemm.batch * splits, (config.m + config.n) * TILE_K * 2
     if not config.wgmma:
         return kernel_plan(
@@ -71,11 +71,18 @@ def _multiply(context: Context, gemm: Gemm, config: Config, splits: int) -> Plan
         )
     blocks, consumers = config.cluster_m * config.cluster_n, config.warps // 4 * config.teams
     stages, shared = stages_within(context, stage_bytes, 4 * consumers * chunks.staging)
+    # TMA is slow to fill in zeros. Rows that it leaves alone give results that are never stored.
+    loaded = min(config.m, rows) if is_along_k(a) and config.cluster_n == 1 else config.m
     a_map = (
-        im2col_map(gemm, config.m // config.cluster_n)
+        im2col_map(gemm, loaded // config.cluster_n)
         if gemm.windows
-        else panel_map(a, config.m, config.cluster_n)
+        else panel_map(a, loaded, config.cluster_n)
     )
+    p |= {
+        "a_batches": bool(a.spec.strides[0]),
+        "b_batches": bool(b.spec.strides[0]),
+        "step_bytes": (loaded + config.n) * TILE_K * 2,
+    }
     return kernel_plan(
         context,
         "gemm_wgmma",
@@ -89,7 +96,7 @@ def _multiply(context: Context, gemm: Gemm, config: Config, splits: int) -> Plan
         },
         params={
             **params,
-            "p": {**p, "a_batches": bool(a.spec.strides[0]), "b_batches": bool(b.spec.strides[0])},
+            "p": p,
             "maps": {"all": [a_map, panel_map(b, columns, config.cluster_m), *chunks.maps]},
         },
         grid=min(tiles, context.sm_count // blocks) * blocks,
@@ -143,10 +150,11 @@ def _addressing(gemm: Gemm) -> Params:
 
 
 def _sum_splits(context: Context, gemm: Gemm, partials: View) -> Plan:
-    chunks, warps = bind_chunks(gemm.epilogue, gemm.rows, (CHUNK_ROWS, 32)), 4
-    counts = [gemm.batch, ceil_div(gemm.rows, CHUNK_ROWS), ceil_div(gemm.columns, 32)]
-    spec = partials.spec
-    p = {"splits": spec.shape[0], "split_stride": spec.strides[0], "pitch": spec.shape[-1]}
+    columns, warps = 32, 4
+    chunks = bind_chunks(gemm.epilogue, gemm.rows, (CHUNK_ROWS, columns * (1 + gemm.epilogue.halves)))
+    counts = [gemm.batch, ceil_div(gemm.rows, CHUNK_ROWS), ceil_div(gemm.columns, columns)]
+    product = {**chunks.extent, "columns": gemm.b.spec.shape[1]}
+    p = {"product": product, "splits": partials.spec.shape[0], "split_stride": partials.spec.strides[0]}
     return kernel_plan(
         context,
         "split_k",

@@ -1,14 +1,14 @@
 // The second half of split-K: sums the splits' products in their order, and runs the epilogue. A warp has one chunk.
 //
-// `partials` is (splits, matrices, rows, pitch). HALVES: as in tiles.cuh.
+// `partials` has each split's matrices, as FRAGMENTS. HALVES: as in tiles.cuh.
 #include "epilogue.cuh"
 
 constexpr int N = (HALVES ? 2 : 1) * CHUNK_COLUMNS, WIDTH = CHUNK_COLUMNS / 2;
 
 struct Params {
-  Extent extent;
+  Extent extent, product;  // The latter has both halves.
   Divisor chunks[3];  // Matrices, and their chunks down and across.
-  Index splits, split_stride, pitch;
+  Index splits, split_stride;
 };
 
 KERNEL(THREADS) split_k(const float* partials, const Operands operands, const Params p) {
@@ -21,16 +21,16 @@ KERNEL(THREADS) split_k(const float* partials, const Operands operands, const Pa
   epilogue.start_loads(0);
 
   float sums[1][N / 2] = {};
-  partials += (chunk.matrix * p.extent.rows + chunk.first_row) * p.pitch + chunk.first_column;
+  partials += Chunk{operands, p.product, chunk.matrix, chunk.first_row, chunk.first_column}.fragment();
 #pragma unroll 4
   for (Index split = 0; split < p.splits; ++split, partials += p.split_stride) {
 #pragma unroll
-    for (int i = 0; i < N / 2; i += 2) {
-      const int row = row_of(i), column = column_of(i % WIDTH);
-      const bool is_inside = chunk.has_row(row) && chunk.has_column(column);
-      const float* source = partials + row * p.pitch + i / WIDTH * p.extent.columns + column;
-      const auto pair = is_inside ? fetch<2>(source) : Vector<float, 2>{};
-      sums[0][i] += pair.get(0), sums[0][i + 1] += pair.get(1);
+    for (int i = 0; i < N / 2; i += 4) {
+      const int column = i % WIDTH * 2;
+      const Index skipped = i / WIDTH * p.extent.columns + (chunk.has_column(column) ? column : 0);
+      const auto fragment = load<4>(partials + skipped * CHUNK_ROWS);
+#pragma unroll
+      for (int j = 0; j < 4; ++j) sums[0][i + j] += fragment[j];
     }
   }
   epilogue.run(sums);

@@ -2,11 +2,12 @@
 // `a` is one window of the image, and the summed dimension runs over the taps and then the channels.
 //
 // RANK: a convolution's spatial dimensions, or 0. TILE_M, TILE_N: the results that one tile has.
+// STEP_K: how much of the depth a step multiplies. It is less than TILE_K where that spares multiplying zeros.
 // HALVES: the epilogue takes column j of the product together with column j + columns. Half of a tile is from each.
 #pragma once
 #include "common.cuh"
 
-constexpr int TILE_K = 64;  // Of one step: 128 bytes, which is the width of the swizzle.
+constexpr int TILE_K = 64;  // That a step loads: 128 bytes, which is the width of the swizzle.
 constexpr int TILE_COLUMNS = HALVES ? TILE_N / 2 : TILE_N;
 
 struct Tile {
@@ -56,7 +57,7 @@ struct Windows {
 
   INLINE Step step(Index number) const {
     const auto at = unravel(number, steps);
-    Step step{{}, at[RANK] * TILE_K, first_filter};
+    Step step{{}, at[RANK] * STEP_K, first_filter};
 #pragma unroll
     for (int d = 1; d <= RANK; ++d) {
       step.tap[d] = at[d - 1] * dilations[d];
