@@ -37,17 +37,22 @@ import cobia as cb
 from cobia.core import dispatch
 from cobia.core.dtypes import DType, as_dtype
 from cobia.cuda import libraries
+from cobia.cuda.backend import CudaBackend
+from cobia.cuda.ops.tensor_cores.configs import MMA, WGMMA, Config
 from cobia.cuda.tuning import tuner
 from cobia.cuda.tuning.scratch import Scratch
+from cobia.driver.context import capability_of
 from cobia.ops.layer_norm import RowNorm, RowNormBackward
 from cobia.ops.reduce import softmax_normalizer
 from tests import emulator
+from tests.cuda.tensor_cores import cases
 from tests.ops.candidates import on_every_candidate
 from tests.ops.layouts import INPUT_LAYOUTS, Placed, plain
 from tools import recordings
 from tools.recordings import Allocation, Recorder, Saved
 
 KERNELS = ROOT / "src" / "cobia" / "cuda"
+HOPPER_ONLY = {"gemm_wgmma", "back_to_back"}
 # Padding keeps an overrun from landing in the next allocation. The driver's refusals are cobia's to handle.
 TOOLS = {"memcheck": ["--padding", "1024", "--report-api-errors", "no"], "racecheck": []}
 LAYOUTS = ("misaligned-1", "reversed")  # For the samples that ask for every layout.
@@ -105,7 +110,7 @@ def jobs(pattern: str) -> list[Job]:
                 backward = not alike and dtype in dtypes_of(record, sample, all_that_apply=True)
                 title = f"{record.name}({sample}) as {dtype} {layout or ''}"
                 found.append(Job(title, record.name, file.getvalue(), operands, floating(trial) * backward))
-    return found + [job for job in _jobs_with_no_record() if pattern in job.name]
+    return found + [job for job in (*_jobs_with_no_record(), *_tensor_core_jobs()) if pattern in job.name]
 
 
 def _jobs_with_no_record() -> Iterator[Job]:
@@ -137,6 +142,28 @@ def _jobs_with_no_record() -> Iterator[Job]:
         x, weight = ramp(5, width), ramp(width)
         op = RowNorm(1e-5, centers, centers, True, False, statistics=True, addend=addend)
         yield job(mixed_precision_norm.__name__, [x, weight], op, x, weight)
+
+
+def _has_wgmma() -> bool:
+    return emulator.has_real_gpu() and capability_of(0) == (9, 0)
+
+
+def _tensor_core_jobs() -> Iterator[Job]:
+    """Each tile takes two of the cases, with a cluster or split-K in turn."""
+    names = itertools.cycle(cases.PRODUCTS | cases.EPILOGUES)
+    has_wgmma = _has_wgmma()
+    calls = [
+        (next(names), cases.variants(tile, turn))
+        for turn, tile in enumerate(tile for tile in [*MMA * 2, *WGMMA * has_wgmma] for _ in range(2))
+    ]
+    for name, config in calls + [(name, None) for name in cases.BACK_TO_BACK if has_wgmma]:
+        yield Job(f"{name} by {config}", on_tensor_cores.__name__, pickle.dumps((name, config)), [], [])
+
+
+def on_tensor_cores(name: str, config: Config | None) -> None:
+    case = (cases.PRODUCTS | cases.EPILOGUES | cases.BACK_TO_BACK)[name]
+    with contextlib.suppress(cases.Unfit), cases.running_on(config, sm_count=2):
+        case.compiled()(*case.tensors(cb.bfloat16))
 
 
 def mixed_precision_norm(op: RowNorm, x: cb.Tensor, weight: cb.Tensor) -> Sequence[cb.Tensor]:
@@ -226,7 +253,8 @@ def run_calls(tool: str | None, folder: Path, options: argparse.Namespace) -> bo
         calls.run(options.workers)
     finally:
         launched = {name for file in calls.folder.glob("*.kernels") for name in file.read_text().split()}
-        missed = [] if options.k else sorted({file.stem for file in KERNELS.rglob("*.cu")} - launched)
+        files = {file.stem for file in KERNELS.rglob("*.cu")} - (set() if _has_wgmma() else HOPPER_ONLY)
+        missed = [] if options.k else sorted(files - launched)
         verdict = "FAILED" if calls.failed else "clean"
         print(f"{calls.name}: {verdict} on {len(calls.finished())} calls and {len(launched)} kernel files")
         if missed:
@@ -257,6 +285,8 @@ def run_launches(tool: str | None, folder: Path, options: argparse.Namespace) ->
 
 
 def run(job: Job) -> None:
+    if job.name == on_tensor_cores.__name__:  # It picks its own candidate.
+        return on_tensor_cores(*pickle.loads(job.call))
     tensors = [operand.place() for operand in job.operands]
 
     def function(*primals: cb.Tensor) -> Any:
@@ -302,6 +332,7 @@ def call_runner(folder: Path) -> Callable[[Job], None]:
         (folder / f"{os.getpid()}.kernels").write_text(" ".join(recorder.launched))
 
     recorder.install()
+    CudaBackend.capture = lambda self, work: work  # The recorder waits for each launch.
     tuner._Search.plan = noting_plan
     libraries.status = lambda library, context: libraries._Status(fault=f"{library} is not under test")
     return run_with_parts

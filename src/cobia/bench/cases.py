@@ -94,13 +94,15 @@ def conv(name: str, x: Input, outputs: int | None, kernel: int, stride: int = 1,
     return Case(name, function, [x, w, dense(shape[0])] if bias else [x, w], _filter_size)
 
 
-def conv_chain(name: str, x: Input, outputs: int, kernel: int, residual: bool = False) -> Case:
-    """A convolution, its bias, perhaps a residual, and a ReLU."""
+def conv_chain(
+    name: str, x: Input, outputs: int, kernel: int, residual: bool = False, activation: str = "relu"
+) -> Case:
+    """A convolution, its bias, perhaps a residual, and an activation."""
     plain = conv(name, x, outputs, kernel, bias=True)
 
     def function(f: Any, x: Any, w: Any, b: Any, skip: Any = None) -> Any:
         y = plain.function(f, x, w, b)
-        return f.relu(y if skip is None else y + skip)
+        return getattr(f, activation)(y if skip is None else y + skip)
 
     skips = [x._replace(shape=(x.shape[0], outputs, *x.shape[2:]))] if residual else []
     return replace(plain, function=function, inputs=[*plain.inputs, *skips], chain=True)
@@ -128,6 +130,29 @@ def max_pool(name: str, x: Input, *window: int) -> Case:
 
 def matmul(name: str, size: int) -> Case:
     return Case(name, lambda f, a, b: f.matmul(a, b), [dense(size, size)] * 2, _inner_size)
+
+
+def _layer(inputs: int, outputs: int) -> list[Input]:
+    return [Input((outputs, inputs), scale=inputs**-0.5), dense(outputs)]
+
+
+def linear_gelu(rows: int, depth: int, columns: int) -> Case:
+    inputs = [dense(rows, depth), *_layer(depth, columns)]
+    return Case(
+        f"linear {depth} + gelu",
+        lambda f, *xs: f.gelu(f.linear(*xs)),
+        inputs,
+        lambda x, *others: x[-1],
+        chain=True,
+    )
+
+
+def mlp(name: str, rows: int, width: int) -> Case:
+    def function(f: Any, x: Any, skip: Any, *layers: Any) -> Any:
+        return f.linear(f.gelu(f.linear(x, *layers[:2])), *layers[2:]) + skip
+
+    inputs = [dense(rows, width)] * 2 + _layer(width, 4 * width) + _layer(4 * width, width)
+    return Case(name, function, inputs, lambda x, skip, w, *others: 2 * w[0], chain=True)
 
 
 def layer_norm(rows: int, width: int) -> Case:
@@ -330,6 +355,12 @@ _FAMILIES = {
         Case(
             "matmul one row", lambda f, a, b: f.linear(a, b), [dense(1, 2048), dense(8192, 2048)], _inner_size
         ),
+    ],
+    "fused products": [
+        linear_gelu(12608, 768, 3072),
+        linear_gelu(200704, 96, 384),
+        mlp("narrow mlp + residual", 200704, 96),
+        conv_chain("conv 3x3 + bias + silu", cl(2, 320, 64, 64), 320, 3, activation="silu"),
     ],
     "attention": [
         *with_backward(

@@ -28,7 +28,7 @@ def _silu(g: Value, y: Value, x: Value) -> tuple[Value]:
 
 
 def _normal_density(x: Value) -> Value:
-    return call("exp", -0.5 * x * x) * (2 * math.pi) ** -0.5
+    return call("exp", -0.5 * x * x) * math.pow(2 * math.pi, -0.5)
 
 
 def _gelu(g: Value, y: Value, x: Value) -> tuple[Value]:

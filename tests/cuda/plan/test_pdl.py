@@ -18,7 +18,13 @@ def test_every_kernel_begins_by_waiting():
         path.stem: re.search(r"^KERNEL[^{]*{\s*(.*)", path.read_text(), re.M)[1]
         for path in kernel_files().values()
     }
-    assert [name for name, line in first.items() if line != "pdl_wait();"] == ["gemv"]
+    late = [name for name, line in first.items() if line != "pdl_wait();"]
+    assert sorted(late) == [
+        "back_to_back",
+        "gemm_wgmma",
+        "gemv",
+    ]  # They load weights or set up barriers first.
+    assert all("pdl_wait();" in kernel_files()[name].read_text() for name in late)
 
 
 @pytest.fixture

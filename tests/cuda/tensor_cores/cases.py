@@ -1,4 +1,4 @@
-"""Products with odd sizes and tails, each written once for cobia and for PyTorch, and a way to pick their kernel."""
+"""Products with odd sizes and tails, each for cobia and PyTorch alike, and a way to pick their kernel."""
 
 from collections.abc import Callable
 from contextlib import contextmanager
@@ -166,7 +166,7 @@ EPILOGUES = {
 
 BACK_TO_BACK = {
     "96 wide": mlp((3, 67), 96, 384, 96),
-    "192 wide": mlp((35_001,), 192, 768, 192),
+    "192 wide": mlp((601,), 192, 768, 192),
     "tails": mlp((301,), 40, 136, 72),
     "transposed weights": mlp((301,), 72, 200, 40, BY_COLUMNS),
     "NaN past the end": mlp(

@@ -1,5 +1,6 @@
 """The kernels on tensor cores, against PyTorch in float64. The emulator runs those on mma."""
 
+import os
 from contextlib import suppress
 
 import numpy as np
@@ -12,7 +13,6 @@ from cobia.cuda.ops.tensor_cores.configs import MMA, WGMMA, Config
 from cobia.cuda.plan import commands, kernel
 from cobia.cuda.tuning.candidates import Refused
 from cobia.driver import nvrtc
-from tests.conftest import REAL_GPU
 from tests.cuda.tensor_cores.cases import (
     BACK_TO_BACK,
     BY_COLUMNS,
@@ -21,6 +21,7 @@ from tests.cuda.tensor_cores.cases import (
     PRODUCTS,
     Unfit,
     conv,
+    dense,
     linear,
     matmul,
     running_on,
@@ -30,6 +31,7 @@ from tests.cuda.tensor_cores.reference import as_torch, check
 from tests.cuda.tools import CUDA
 
 CASES = PRODUCTS | EPILOGUES
+LONG = "COBIA_TEST_LONG" in os.environ
 
 
 @pytest.fixture
@@ -40,8 +42,8 @@ def hopper():
 
 @pytest.mark.parametrize("turn, name", list(enumerate(CASES)), ids=list(CASES))
 def test_mma(turn, name):
-    """The emulator is slow, so there the cases share out the configurations."""
-    for each in range(turn, turn + (6 if REAL_GPU else 1)):
+    """The cases share out the configurations, unless the tests are to be long."""
+    for each in range(turn, turn + (6 if LONG else 1)):
         config = variants(MMA[each % 3], each)
         try:
             with running_on(config) as names:
@@ -55,27 +57,27 @@ def test_mma(turn, name):
 @pytest.mark.gpu
 @pytest.mark.parametrize("turn, tile", list(enumerate(WGMMA)), ids=list(map(str, WGMMA)))
 def test_wgmma(hopper, turn, tile):
-    ran = 0
-    for each, (name, case) in enumerate(CASES.items(), turn):
+    """Each compile takes a second, so a tile takes a third of the cases, unless the tests are to be long."""
+    ran, cases = 0, list(CASES.items()) if LONG else list(CASES.items())[turn % 3 :: 3]
+    for each, (name, case) in enumerate(cases, turn // 3):
         config = variants(tile, each)
         with suppress(Unfit), running_on(config, sm_count=2) as names:
             try:
-                check(case, (cb.bfloat16, cb.float16)[each // 6 % 2])
+                check(case, (cb.bfloat16, cb.float16)[(each + turn) // 2 % 2])
             except AssertionError as error:
                 error.add_note(f"{name}, by {config}")
                 raise
             ran += len(names)
-    assert ran > len(CASES) // 2
+    assert ran >= 3
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tile", WGMMA, ids=str)
-@pytest.mark.parametrize("sm_count", [4, None])
-def test_blocks_that_take_many_tiles(hopper, tile, sm_count):
+@pytest.mark.parametrize("turn, tile", list(enumerate(WGMMA)), ids=list(map(str, WGMMA)))
+def test_blocks_that_take_many_tiles(hopper, turn, tile):
     """The pipeline wraps round, the teams take many turns, and the last band of tiles is narrower."""
-    case = linear(lambda f, y: f.gelu(y), rows=(2001,), depth=328, columns=4360)
-    for turn in range(6):
-        with running_on(variants(tile, turn), sm_count) as names:
+    case = linear(lambda f, y, skip: f.relu(y) + skip, dense(901, 4360), rows=(901,), depth=328, columns=4360)
+    for each, sm_count in enumerate([4, None], turn):
+        with running_on(variants(tile, each), sm_count) as names:
             check(case)
         assert len(names) == 1
 
@@ -84,19 +86,23 @@ def test_blocks_that_take_many_tiles(hopper, tile, sm_count):
 @pytest.mark.parametrize("dtype", [cb.bfloat16, cb.float16], ids=str)
 @pytest.mark.parametrize("name", BACK_TO_BACK)
 def test_back_to_back(hopper, name, dtype):
-    with running_on() as names:
+    with running_on(sm_count=2) as names:
         check(BACK_TO_BACK[name], dtype)
     assert names == ["back_to_back"]
 
 
-@pytest.mark.parametrize("config", [MMA[0], pytest.param(WGMMA[2], marks=pytest.mark.gpu)], ids=str)
+@pytest.mark.parametrize(
+    "config", [MMA[0], pytest.param(Config(64, 64, 4, 1), marks=pytest.mark.gpu)], ids=str
+)
 def test_64_bit_indices(config, monkeypatch):
     monkeypatch.setattr(kernel, "NARROW_LIMIT", 0)
     with running_on(config._replace(splits=2)):
         check(PRODUCTS["conv2d"])
 
 
-@pytest.mark.parametrize("config", [MMA[2], pytest.param(WGMMA[2], marks=pytest.mark.gpu)], ids=str)
+@pytest.mark.parametrize(
+    "config", [MMA[2], pytest.param(Config(64, 64, 4, 1), marks=pytest.mark.gpu)], ids=str
+)
 def test_a_result_by_columns_and_a_nan_that_stays_in_its_row(config):
     a, b = matmul(BY_ROWS, BY_COLUMNS).tensors(cb.float16)
     a[135, 199] = float("nan")

@@ -1,6 +1,6 @@
 """What only a product on tensor cores can take in: several outputs, a gate, column sums and a second product.
 
-These come after the plain epilogues. Each fusion is raced against its parts, whose temporaries are then workspace.
+These follow the plain epilogues. Each fusion races its parts, whose temporaries are then workspace.
 """
 
 from __future__ import annotations

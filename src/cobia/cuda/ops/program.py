@@ -40,9 +40,9 @@ def bind(
     given: int = 0,
     middle: Program | None = None,
 ) -> Binding:
-    """`data`, `access` and `strides` have an entry an array. The first `given` inputs are the kernel's results.
+    """`data`, `access` and `strides` have an entry an array. The kernel gives the first `given` inputs.
 
-    `middle` is a second program, on a result of its own, which the kernel keeps. Its further inputs come last.
+    `middle` is a second program, from one given value to one that the kernel keeps. Its arrays come last.
     """
     numbers, code, arrays = _numbers(program), "", len(access)
     if middle:

@@ -69,7 +69,8 @@ class BadIndexReport:
 Constant: TypeAlias = bool | int | DType | Sequence[int] | Sequence[str]
 # A struct takes a mapping, an array a sequence, a `Divisor` an int, and a pointer a `View` or None.
 # A `Pointer` is for a 64-bit integer that is passed as an operand, so that commands can share their call.
-Value: TypeAlias = "float | View | Pointer | IsReadOnly | MapOf | BadIndexReport | Sequence[Value] | Mapping[str, Value] | None"
+_Address: TypeAlias = View | Pointer | IsReadOnly | MapOf | BadIndexReport | None
+Value: TypeAlias = "float | _Address | Sequence[Value] | Mapping[str, Value]"
 Params: TypeAlias = Mapping[str, Value]
 
 _INDEX = "n"  # In place of the format of `Index`, until its width is known.

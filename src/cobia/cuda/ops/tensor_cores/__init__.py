@@ -1,4 +1,4 @@
-"""Our own products and convolutions on tensor cores, with any epilogue. docs/tensor-cores.md has the design."""
+"""Our own products and convolutions on tensor cores, with any epilogue. See docs/tensor-cores.md."""
 
 from __future__ import annotations
 
@@ -9,9 +9,9 @@ from math import prod
 from cobia.core.backend import Problem
 from cobia.core.dtypes import float32
 from cobia.core.plan import Plan, concatenate
-from cobia.cuda.ops.tensor_cores import configs
+from cobia.cuda.ops.tensor_cores import selection
 from cobia.cuda.ops.tensor_cores.chunks import CHUNK_ROWS, RUN
-from cobia.cuda.ops.tensor_cores.configs import Config
+from cobia.cuda.ops.tensor_cores.configs import MMA, WGMMA, Config
 from cobia.cuda.ops.tensor_cores.epilogue import flattened
 from cobia.cuda.ops.tensor_cores.gemm import Gemm, gemms_of
 from cobia.cuda.ops.tensor_cores.plans import gemm_plan
@@ -22,8 +22,6 @@ from cobia.cuda.tuning.candidates import Candidate, Refused, Task
 from cobia.driver.context import Context
 from cobia.ops.compound import ExtendedEpilogue, column_dim
 from cobia.ops.reduce import Reduce
-
-_MOST_RACED = 3  # Each is a compile.
 
 
 def has_wgmma(context: Context) -> bool:
@@ -37,10 +35,11 @@ def tensor_cores(task: Task) -> Iterator[Candidate]:
     gemms = gemms_for(task.problem)
     gemm, context = gemms[0], task.context
     on_hopper = has_wgmma(context) and all(suits_im2col(each) for each in gemms if each.windows)
-    for config in configs.ranked(gemm, context, configs.WGMMA if on_hopper else configs.MMA)[:_MOST_RACED]:
+    for config in selection.shortlist(gemm, WGMMA if on_hopper else MMA, context.sm_count):
         yield candidate(task, gemms, config)
     if on_hopper:  # It never wins there, but so the tests on Hopper run it.
-        yield candidate(task, gemms, configs.ranked(gemm, context, configs.MMA)[0])._replace(last_resort=True)
+        config = selection.shortlist(gemm, MMA, context.sm_count)[0]
+        yield candidate(task, gemms, config)._replace(last_resort=True)
 
 
 def gemms_for(problem: Problem) -> list[Gemm]:

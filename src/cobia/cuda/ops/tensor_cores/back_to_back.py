@@ -8,7 +8,7 @@ from functools import partial
 from cobia.core.plan import Plan, Pointer
 from cobia.cuda.ops import tensor_cores
 from cobia.cuda.ops.tensor_cores.chunks import CHUNK_ROWS, bind_chunks
-from cobia.cuda.ops.tensor_cores.configs import stages_within
+from cobia.cuda.ops.tensor_cores.configs import shared_room, stages_within
 from cobia.cuda.ops.tensor_cores.epilogue import flattened
 from cobia.cuda.ops.tensor_cores.gemm import TILE_K, Gemm, gemms_of, is_along_k
 from cobia.cuda.ops.tensor_cores.tensor_maps import panel_map
@@ -19,6 +19,7 @@ from cobia.driver.context import Context
 from cobia.ops.compound import BackToBack
 
 _HIDDEN, _WARPGROUPS = 64, 2  # As in back_to_back.cu.
+_ENOUGH_STAGES = 3
 _PANEL_BYTES = 64 * TILE_K * 2
 
 
@@ -39,12 +40,13 @@ def back_to_back(task: Task) -> Iterator[Candidate]:
 def _plan(context: Context, first: Gemm, second: Gemm) -> Plan:
     x, w1, w2, rows = first.a, first.b, second.b, first.rows
     width = second.columns + -second.columns % (32 if is_along_k(w2) else 64)
-    chunks = bind_chunks(second.epilogue, rows, (CHUNK_ROWS, width), ring=1, middle=first.epilogue)
-    panels = ceil_div(x.spec.shape[2], TILE_K)
-    stage_bytes = panels * _PANEL_BYTES + width * _HIDDEN * 2
-    stages, shared = stages_within(
-        context, stage_bytes, _WARPGROUPS * (panels * _PANEL_BYTES + 4 * chunks.staging)
+    panel_bytes, warps = ceil_div(x.spec.shape[2], TILE_K) * _PANEL_BYTES, 4 * _WARPGROUPS
+    stage_bytes, x_bytes = panel_bytes + width * _HIDDEN * 2, _WARPGROUPS * panel_bytes
+    room = shared_room(context, x_bytes + _ENOUGH_STAGES * stage_bytes) // warps
+    chunks = bind_chunks(
+        second.epilogue, rows, (CHUNK_ROWS, width), tma=True, room=room, middle=first.epilogue
     )
+    stages, shared = stages_within(context, stage_bytes, x_bytes + warps * chunks.staging)
     return kernel_plan(
         context,
         "back_to_back",

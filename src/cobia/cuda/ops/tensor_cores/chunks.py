@@ -13,7 +13,7 @@ from cobia.cuda.ops.tensor_cores.tensor_maps import output_map
 from cobia.cuda.plan.params import Constant, MapOf, Params
 
 CHUNK_ROWS, RUN = 16, 8  # As in epilogue.cuh.
-_MOST_BUFFERED = 4
+_MOST_BUFFERED, _DEEPEST = 4, 3  # Operands, and the buffers of one.
 _MANY_ACCUMULATORS = 160  # Beside which a wide chunk's inputs would spill.
 _MOST_UNROLLED = 6000  # Nodes, times a thread's results. More would outgrow the instruction cache.
 
@@ -30,11 +30,18 @@ class Chunks(NamedTuple):
 
 
 def bind_chunks(
-    epilogue: Epilogue, rows: int, share: tuple[int, int], *, ring: int = 0, middle: Epilogue | None = None
+    epilogue: Epilogue,
+    rows: int,
+    share: tuple[int, int],
+    *,
+    tma: bool = False,
+    room: int = 0,
+    middle: Epilogue | None = None,
 ) -> Chunks:
     """For matrices of so many rows, of which a warp has the accumulators of `share`, rows by columns.
 
-    ring: how many buffers TMA stores from, for each output. With none it stores nothing.
+    tma: whether the kernel can store by TMA.
+    room: the bytes of shared memory that a warp may have for more than one buffer an operand.
     middle: what comes between two products. Its inputs are all per column.
     """
     *outer, columns = epilogue.shape
@@ -59,10 +66,11 @@ def bind_chunks(
     maps = {
         at: found
         for at in buffered
-        if ring and at >= inputs and (found := output_map(operands[at], rows, (CHUNK_ROWS, width)))
+        if tma and at >= inputs and (found := output_map(operands[at], rows, (CHUNK_ROWS, width)))
     }
-    buffered = [at for at in buffered if at not in maps]
-    buffers = len(buffered) + ring * len(maps)
+    buffer_bytes = CHUNK_ROWS * width * 2
+    depth = min(max(room // (buffer_bytes * max(len(buffered), 1)), 1), _DEEPEST)
+    buffers = [at for at in buffered if at not in maps for _ in range(depth)]
 
     def numbered(positions: Sequence[int]) -> list[int]:
         return [positions.index(at) if at in positions else -1 for at in range(len(arrays))]
@@ -79,15 +87,16 @@ def bind_chunks(
         "CHUNK_COLUMNS": width,
         "HALVES": epilogue.halves,
         "PER_COLUMN": [int(at in per_column or at >= len(operands) + len(sums)) for at in range(len(arrays))],
-        "BUFFER": numbered(buffered),
+        "BUFFER": numbered(buffers),
         "MAP": numbered(list(maps)),
-        "BUFFERS": buffers,
+        "BUFFERS": depth * len(buffered),
+        "AHEAD": depth,
         "STORED_BY_TMA": len(maps),
-        "RING": ring * len(maps),
+        "RING": depth * len(maps),
         "UNROLL": results // (CHUNK_ROWS * width) if is_short else 1,
     }
-    extent = {"rows": rows, "columns": columns, "row_sizes": sizes}
-    staging = buffers * CHUNK_ROWS * width * 2
+    extent: Params = {"rows": rows, "columns": columns, "row_sizes": sizes}
+    staging = depth * len(buffered) * buffer_bytes
     return Chunks(constants, binding.operands, extent, binding.code, staging, list(maps.values()))
 
 

@@ -6,7 +6,7 @@
 //
 // An element's coordinates are its row, unravelled into ROW_RANK, and then its column. For each operand:
 //   PER_COLUMN: whether it is an input that is the same in all rows, like a bias.
-//   BUFFER: which of a warp's BUFFERS it has, or -1.
+//   BUFFER: which of a warp's BUFFERS it has, or -1. An input has AHEAD from there, and is loaded so many chunks ahead.
 //   MAP: or else which tensor map stores it, or -1.
 //   ACCESS: VECTOR if runs of 8 are aligned; SUMMED for an output that gets the sums of each chunk's rows;
 //   FRAGMENTS for one that only split_k.cu reads.
@@ -249,13 +249,15 @@ struct WarpEpilogue {
   Tma* tma;
   ColumnInputs<CHUNK_COLUMNS> columns;  // Of the next chunk.
 
-  // Before the main loop. It starts to load the first chunk's inputs, and brings the others' as far as L2.
+  // Before the main loop. It starts to load the first chunks' inputs, and brings the others' as far as L2.
   INLINE void prefetch() {
-    start_loads(0);
+    read_columns(0);
+#pragma unroll
+    for (int number = 0; number < AHEAD; ++number) start_copies(number);
     program(each_input(first.operands, [&]<int I, class T>() {
       if constexpr (ACCESS[I] == VECTOR && !PER_COLUMN[I]) {
 #pragma unroll 1
-        for (int number = 0; number < CHUNKS; ++number) {
+        for (int number = BUFFER[I] < 0 ? 0 : AHEAD; number < CHUNKS; ++number) {
           const int column = lane() / 16 * CHUNK_COLUMNS / 2;
           if (chunk(number).has_column(column)) prefetch_l2(chunk(number).template address<I, T>(lane() % 16, column));
         }
@@ -267,8 +269,9 @@ struct WarpEpilogue {
 #pragma unroll UNROLL
     for (int number = 0; number < CHUNKS; ++number) {
       ChunkAccessor<Tma> accessor{first.operands, chunk(number), staging, tma, columns};
-      finish_loads(accessor);
-      if (number + 1 < CHUNKS) start_loads(number + 1);
+      finish_copies(number, accessor);
+      start_copies(number + AHEAD);
+      if (number + 1 < CHUNKS && (number + 1) % BLOCKS == 0) read_columns(number + 1);
 #pragma unroll
       for (int each = 0; each < CHUNKS; ++each) {  // Registers have no run-time index.
         if (each != number) continue;
@@ -289,31 +292,38 @@ struct WarpEpilogue {
     return found;
   }
 
-  INLINE void start_loads(int number) {
-    const Chunk next = chunk(number);
+  INLINE Buffer buffer(int operand, int number) const { return {staging + (BUFFER[operand] + number % AHEAD) * BUFFER_BYTES}; }
+
+  INLINE void read_columns(int number) {
     program(each_input(first.operands, [&]<int I, class T>() {
-      if constexpr (PER_COLUMN[I]) {
-        if (number % BLOCKS == 0) columns.template read<I, T>(next);
-      } else if constexpr (BUFFER[I] >= 0) {
-#pragma unroll
-        for (int n = 0; n < Buffer::COPIES; ++n) {
-          const int row = Buffer::row(n), column = Buffer::column();
-          const void* source = next.has_column(column) ? next.address<I, T>(row, column) : next.operands.data[I];
-          cp_async_16(Buffer{staging + BUFFER[I] * BUFFER_BYTES}.at(row, column), source, true);
-        }
-        cp_async_commit_group();
-      }
+      if constexpr (PER_COLUMN[I]) columns.template read<I, T>(chunk(number));
     }));
   }
 
-  INLINE void finish_loads(ChunkAccessor<Tma>& accessor) const {
+  // Each chunk has one group, which past the last is empty.
+  INLINE void start_copies(int number) const {
+    const Chunk next = chunk(number);
+    bool has_buffers = false;
     program(each_input(first.operands, [&]<int I, class T>() {
       if constexpr (BUFFER[I] >= 0) {
-        cp_async_wait_group<0>();
+        has_buffers = true;
+#pragma unroll
+        for (int n = 0; n < Buffer::COPIES; ++n) {
+          const int row = Buffer::row(n), column = Buffer::column();
+          if (number < CHUNKS && next.has_column(column)) cp_async_16(buffer(I, number).at(row, column), next.address<I, T>(row, column), true);
+        }
+      }
+    }));
+    if (has_buffers) cp_async_commit_group();
+  }
+
+  INLINE void finish_copies(int number, ChunkAccessor<Tma>& accessor) const {
+    program(each_input(first.operands, [&]<int I, class T>() {
+      if constexpr (BUFFER[I] >= 0) {
+        cp_async_wait_group<AHEAD - 1>();
         __syncwarp();
 #pragma unroll
-        for (int i = 0; i < WIDTH; i += 8)
-          ldmatrix_x4<false>(accessor.buffered[I][i / 8], Buffer{staging + BUFFER[I] * BUFFER_BYTES}.fragments(i));
+        for (int i = 0; i < WIDTH; i += 8) ldmatrix_x4<false>(accessor.buffered[I][i / 8], buffer(I, number).fragments(i));
         __syncwarp();
       }
     }));

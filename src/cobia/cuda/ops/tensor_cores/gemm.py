@@ -23,7 +23,7 @@ _MOST_PHASES = 16
 class Window(NamedTuple):
     """How windows move along one dimension of an image, and which taps of the filter they have."""
 
-    count: int
+    positions: int
     stride: int
     lower: int  # Where the first one starts.
     dilation: int
@@ -33,8 +33,8 @@ class Window(NamedTuple):
 class Gemm(NamedTuple):
     """Each result is the dot product of a row of `a` with a row of `b`.
 
-    Both are (batch, rows, depth). For a convolution `a` is (images, pixels..., channels), each of its windows is a
-    row, and `b` has a matrix for each tap. The epilogue's operands have the columns last.
+    Both are (batch, rows, depth). For a convolution `a` is (images, pixels..., channels), each of its windows
+    is a row, and `b` has a matrix for each tap. The epilogue's operands have the columns last.
     """
 
     a: View
@@ -67,7 +67,7 @@ class Gemm(NamedTuple):
 
 
 def gemms_of(op: Op, factors: Sequence[View], epilogue: Epilogue) -> list[Gemm]:
-    """Those that make up `op`, which has no epilogue of its own. It raises `Refused` if the kernels cannot."""
+    """Those that make up `op`, which has no epilogue of its own. It may raise `Refused`."""
     a, b = factors
     found = _convolution(op, a, b, epilogue) if isinstance(op, Convolution) else [product(a, b, epilogue)]
     for gemm in found:
@@ -80,7 +80,7 @@ def gemms_of(op: Op, factors: Sequence[View], epilogue: Epilogue) -> list[Gemm]:
 
 
 def is_along_k(factor: View) -> bool:
-    """Whether its depth is contiguous, and not its rows. Both TMA and cp.async move aligned runs of 16 bytes."""
+    """Whether its depth is contiguous, and not its rows. TMA and cp.async move aligned runs of 16 bytes."""
     spec, run = factor.spec, MAX_ALIGN // factor.spec.dtype.itemsize
     for inner in (spec.ndim - 1, spec.ndim - 2):
         others = [spec.strides[dim] for dim in range(spec.ndim) if dim != inner and spec.shape[dim] > 1]
@@ -134,7 +134,7 @@ def _convolution(op: Convolution, image: View, weights: View, epilogue: Epilogue
         ]
         return [Gemm(image, filters, epilogue, windows, kernel)]
 
-    # Backwards, the pixels that are a stride apart form a phase: a convolution of stride 1 by some of the taps.
+    # Backwards, pixels a stride apart form a phase: a convolution of stride 1 by some of the taps.
     if prod(geometry.stride) > _MOST_PHASES:
         raise Refused(f"the strides make over {_MOST_PHASES} phases")
     found = []

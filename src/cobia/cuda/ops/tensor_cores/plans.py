@@ -9,16 +9,17 @@ from cobia.core.layout import dense_strides
 from cobia.core.plan import WORKSPACE, Plan, Pointer, concatenate
 from cobia.cuda.ops.program import identity
 from cobia.cuda.ops.tensor_cores.chunks import CHUNK_ROWS, RUN, bind_chunks
-from cobia.cuda.ops.tensor_cores.configs import Config, stages_within
+from cobia.cuda.ops.tensor_cores.configs import Config, shared_room, stages_within
 from cobia.cuda.ops.tensor_cores.epilogue import Epilogue
 from cobia.cuda.ops.tensor_cores.gemm import TILE_K, Gemm, is_along_k
 from cobia.cuda.ops.tensor_cores.tensor_maps import im2col_map, panel_map
 from cobia.cuda.plan.kernel import ceil_div, kernel_plan
-from cobia.cuda.plan.params import Params, Value, View
+from cobia.cuda.plan.params import Constant, Params, Value, View
 from cobia.driver.context import Context
 from cobia.driver.kernel import cluster
 
 _MMA_STAGES = 3
+_ENOUGH_STAGES = 4  # For wgmma. Further shared memory does more for the epilogue.
 _BAND_COLUMNS = 2048  # So that a wave of tiles is about square.
 
 
@@ -41,11 +42,13 @@ def gemm_plan(context: Context, gemm: Gemm, config: Config, workspace_offset: in
 def _multiply(context: Context, gemm: Gemm, config: Config, splits: int) -> Plan:
     a, b, epilogue = gemm.a, gemm.b, gemm.epilogue
     rows, columns = prod(epilogue.shape[:-1]) // (gemm.batch * splits), config.n // (1 + epilogue.halves)
-    chunks = bind_chunks(epilogue, rows, config.share, ring=config.ring if config.wgmma else 0)
+    stage_bytes, warps = (config.m + config.n) * TILE_K * 2, config.warps * max(config.teams, 1)
+    room = shared_room(context, min(prod(gemm.steps) + 1, _ENOUGH_STAGES) * stage_bytes) // warps
+    chunks = bind_chunks(epilogue, rows, config.share, tma=config.wgmma, room=room if config.wgmma else 0)
     down = ceil_div(rows, config.m * config.cluster_m)
     across = ceil_div(gemm.columns, columns * config.cluster_n)
     scheduler = _scheduler(gemm, down, across, _BAND_COLUMNS // (config.n * config.cluster_n), splits)
-    constants = {
+    constants: dict[str, Constant] = {
         **chunks.constants,
         "T": a.spec.dtype,
         "RANK": len(gemm.windows),
@@ -55,9 +58,9 @@ def _multiply(context: Context, gemm: Gemm, config: Config, splits: int) -> Plan
         "A_ALONG_K": is_along_k(a),
         "B_ALONG_K": is_along_k(b),
     }
-    params = {"a": a, "b": b, "operands": chunks.operands}
+    params: Params = {"a": a, "b": b, "operands": chunks.operands}
     p: dict[str, Value] = {"scheduler": scheduler, "windows": _windows(gemm, rows), "extent": chunks.extent}
-    tiles, stage_bytes = down * across * gemm.batch * splits, (config.m + config.n) * TILE_K * 2
+    tiles = down * across * gemm.batch * splits
     if not config.wgmma:
         return kernel_plan(
             context,
@@ -65,12 +68,12 @@ def _multiply(context: Context, gemm: Gemm, config: Config, splits: int) -> Plan
             constants={**constants, "STAGES": _MMA_STAGES},
             params={**params, "p": {**p, **_addressing(gemm)}},
             grid=tiles,
-            threads=32 * config.warps,
-            shared=max(_MMA_STAGES * stage_bytes, config.warps * chunks.staging),
+            threads=32 * warps,
+            shared=max(_MMA_STAGES * stage_bytes, warps * chunks.staging),
             code=chunks.code,
         )
-    blocks, consumers = config.cluster_m * config.cluster_n, config.warps // 4 * config.teams
-    stages, shared = stages_within(context, stage_bytes, 4 * consumers * chunks.staging)
+    blocks = config.cluster_m * config.cluster_n
+    stages, shared = stages_within(context, stage_bytes, warps * chunks.staging)
     # TMA is slow to fill in zeros. Rows that it leaves alone give results that are never stored.
     loaded = min(config.m, rows) if is_along_k(a) and config.cluster_n == 1 else config.m
     a_map = (
@@ -100,7 +103,7 @@ def _multiply(context: Context, gemm: Gemm, config: Config, splits: int) -> Plan
             "maps": {"all": [a_map, panel_map(b, columns, config.cluster_m), *chunks.maps]},
         },
         grid=min(tiles, context.sm_count // blocks) * blocks,
-        threads=128 * (consumers + 1),
+        threads=32 * warps + 128,
         shared=shared,
         attributes=[cluster(blocks)] * (blocks > 1),
         code=chunks.code,
@@ -125,7 +128,7 @@ def _scheduler(gemm: Gemm, down: int, across: int, widest_band: int, splits: int
 def _windows(gemm: Gemm, rows: int) -> Params:
     windows, pairs = gemm.windows, list(zip(gemm.windows, dense_strides(gemm.kernel), strict=True))
     return {
-        "rows": [rows, *(window.count for window in windows)],
+        "rows": [rows, *(window.positions for window in windows)],
         "strides": [1, *(window.stride for window in windows)],
         "lower": [0, *(window.lower for window in windows)],
         "steps": gemm.steps,
@@ -153,8 +156,12 @@ def _sum_splits(context: Context, gemm: Gemm, partials: View) -> Plan:
     columns, warps = 32, 4
     chunks = bind_chunks(gemm.epilogue, gemm.rows, (CHUNK_ROWS, columns * (1 + gemm.epilogue.halves)))
     counts = [gemm.batch, ceil_div(gemm.rows, CHUNK_ROWS), ceil_div(gemm.columns, columns)]
-    product = {**chunks.extent, "columns": gemm.b.spec.shape[1]}
-    p = {"product": product, "splits": partials.spec.shape[0], "split_stride": partials.spec.strides[0]}
+    product: Params = {**chunks.extent, "columns": gemm.b.spec.shape[1]}
+    p: Params = {
+        "product": product,
+        "splits": partials.spec.shape[0],
+        "split_stride": partials.spec.strides[0],
+    }
     return kernel_plan(
         context,
         "split_k",

@@ -18,7 +18,7 @@ KERNEL(THREADS) split_k(const float* partials, const Operands operands, const Pa
   if (at[0] >= p.chunks[0].value) return;
   const Chunk chunk{operands, p.extent, at[0], at[1] * CHUNK_ROWS, at[2] * CHUNK_COLUMNS};
   WarpEpilogue<1, N, 0> epilogue{chunk, static_cast<char*>(dynamic_shared()) + warp * STAGING_BYTES};
-  epilogue.start_loads(0);
+  epilogue.prefetch();
 
   float sums[1][N / 2] = {};
   partials += Chunk{operands, p.product, chunk.matrix, chunk.first_row, chunk.first_column}.fragment();

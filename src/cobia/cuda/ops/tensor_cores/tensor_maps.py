@@ -50,7 +50,7 @@ def suits_im2col(gemm: Gemm) -> bool:
 
 def _corners(gemm: Gemm) -> tuple[tuple[int, ...], tuple[int, ...]]:
     pairs = list(zip(gemm.windows, gemm.a.spec.shape[1:-1], strict=True))[::-1]
-    upper = (window.lower + (window.count - 1) * window.stride - (size - 1) for window, size in pairs)
+    upper = (window.lower + (window.positions - 1) * window.stride - (size - 1) for window, size in pairs)
     return tuple(window.lower for window, _ in pairs), tuple(upper)
 
 

@@ -1,0 +1,84 @@
+"""Which few configurations a problem is offered: those that a model of their time puts first.
+
+The model counts an SM's clock cycles. Its constants are fitted to an H200's times for every configuration
+of 45 products and convolutions. Other GPUs have only three tiles, for which counting waves is what matters.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from math import prod
+
+from cobia.cuda.ops.tensor_cores.configs import Config, fits
+from cobia.cuda.ops.tensor_cores.gemm import TILE_K, Gemm
+from cobia.cuda.plan.kernel import ceil_div
+
+_MOST_TILES = 3  # Each candidate is a compile.
+_CHEAP = frozenset(
+    {"add", "sub", "mul", "neg", "relu", "where", "lt", "le", "maximum", "minimum", "clamp_min", "clamp_max"}
+)
+
+
+def shortlist(gemm: Gemm, tiles: Sequence[Config], sms: int) -> list[Config]:
+    """The best variant of each of the best tiles, the likely fastest first."""
+    cycles = partial(_cycles, gemm, sms)
+    best = sorted(
+        (min(_variants(tile, gemm, sms), key=cycles) for tile in tiles if fits(tile, gemm)), key=cycles
+    )
+    # Whether multicast pays depends on L2 in ways that the model misses.
+    paired = best[0]._replace(cluster_m=2, cluster_n=1)
+    return best[:_MOST_TILES] + [paired] * (paired != best[0] and paired in _variants(best[0], gemm, sms))
+
+
+def _tiles(gemm: Gemm, m: int, n: int) -> tuple[int, int]:
+    return ceil_div(gemm.rows, m), ceil_div(gemm.columns * (1 + gemm.epilogue.halves), n)
+
+
+def _variants(tile: Config, gemm: Gemm, sms: int) -> Iterator[Config]:
+    down, across = _tiles(gemm, tile.m, tile.n)
+    most_splits = max(min(sms // (down * across * gemm.batch), prod(gemm.steps) // 2), 1)
+    clusters = [(1, 1), *[(2, 1)] * (down > 1), *[(1, 2)] * (across > 1)] if tile.wgmma else [(1, 1)]
+    for splits in sorted({1, most_splits}):
+        yield from (tile._replace(cluster_m=m, cluster_n=n, splits=splits) for m, n in clusters)
+
+
+def _cycles(gemm: Gemm, sms: int, config: Config) -> float:
+    m, n, _, teams, cluster_m, cluster_n, splits = config
+    blocks = cluster_m * cluster_n
+    tiles = prod(_tiles(gemm, m * cluster_m, n * cluster_n)) * blocks * gemm.batch * splits
+    waves = ceil_div(tiles, sms)
+    main = ceil_div(prod(gemm.steps), splits) * _step_cycles(gemm, config, min(tiles, sms))
+    epilogue = _epilogue_cycles(gemm, config)
+    if teams < 2:
+        total = waves * (main + epilogue)
+    else:
+        # An epilogue slows the main loop beside it, and is itself slower. Nothing hides the last one.
+        total = max(
+            waves * (main + 0.45 * epilogue) + 1.6 * epilogue,
+            ceil_div(waves, teams) * (main + 2.7 * epilogue),
+        )
+    second_kernel = 4400 + tiles * m * n / 400
+    return total + (splits > 1) * second_kernel + (blocks > 1) * 400
+
+
+def _step_cycles(gemm: Gemm, config: Config, busy: int) -> float:
+    """A soft maximum of what limits one step, when so many SMs are busy."""
+    m, n, rows, line = config.m, config.n, min(config.m, gemm.rows), 2 * TILE_K
+    tensor_cores, shared_memory = m * n / 2048, m * (64 + n) / 4096  # For each k.
+    limits = (
+        gemm.step_depth * max(tensor_cores, shared_memory),
+        (rows + n) * line / 87,  # Into the SM,
+        busy * (rows / config.cluster_n + n / config.cluster_m) * line / 15_000,  # and out of L2.
+        190,  # The latency of barriers and of wgmma.
+    )
+    return float(sum(each**6 for each in limits) ** (1 / 6))
+
+
+def _epilogue_cycles(gemm: Gemm, config: Config) -> float:
+    program, operands = gemm.epilogue.program, gemm.epilogue.operands
+    functions = [node.function for node in program.nodes if node.args and node.function != "cast"]
+    instructions = sum(1 if function in _CHEAP else 8 for function in functions)
+    matrices = sum(any(view.spec.strides[:-1]) for view in operands)
+    per_result = 0.21 if config.splits > 1 else 0.078 * matrices + 0.001 * instructions
+    return 750 + config.m * config.n * per_result * (1.1 if config.n % 64 else 1)
