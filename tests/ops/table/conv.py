@@ -116,6 +116,8 @@ RECORDS = [
         call(nhwc(2, 16, 6, 5), nhwc(32, 8, 3, 3), bias(32), padding=1, groups=2).also_in(cb.float16),
         call(nhwc(2, 16, 7, 7), nhwc(16, 1, 3, 3), bias(16), padding=1, groups=16).also_in(*HALVES),
         call(array(2, 5, 9, 8), array(5, 1, 5, 5), stride=2, padding=2, groups=5),
+        call(nhwc(2, 12, 9, 16), array(12, 1, 7, 7), bias(12), padding=3, groups=12).also_in(cb.bfloat16),
+        call(nhwc(1, 130, 6, 11), array(130, 1, 4, 5), padding=(3, 1), groups=130),
         call(array(2, 3, 6, 6), array(6, 1, 3, 3), groups=3),
         # Geometry.
         call(nhwc(2, 8, 9, 10), nhwc(8, 8, 3, 3), padding=(2, 1), dilation=(2, 3)).also_in(cb.float16),

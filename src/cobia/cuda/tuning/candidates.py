@@ -39,6 +39,7 @@ class Task(NamedTuple):
     plan: Callable[[Problem], Plan]  # For the parts of a composite.
     thorough: bool  # There will be a race: offer also what is slow to build, or seldom best.
     winner: Winner | None = None  # One that was stored, and alone is wanted.
+    is_part: bool = False  # Of a composite, which is itself only a candidate.
 
     def plan_op(self, op: Op, inputs: Sequence[Spec], outputs: Sequence[Spec]) -> Plan:
         """`plan`, for an op that is yet to be lowered, under the same options."""

@@ -82,7 +82,7 @@ class _Search:
         def plan_part(part: Problem) -> Plan:
             return _Search(part, self._context, self).plan()
 
-        return Task(self._problem, self._context, plan_part, thorough, winner)
+        return Task(self._problem, self._context, plan_part, thorough, winner, is_part=len(self._chain) > 1)
 
     def _entries(self, *, thorough: bool) -> Iterator[Entry]:
         task = self._task(thorough)

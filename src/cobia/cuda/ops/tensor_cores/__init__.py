@@ -35,7 +35,8 @@ def tensor_cores(task: Task) -> Iterator[Candidate]:
     gemms = gemms_for(task.problem)
     gemm, context = gemms[0], task.context
     on_hopper = has_wgmma(context) and all(suits_im2col(each) for each in gemms if each.windows)
-    for config in selection.shortlist(gemm, WGMMA if on_hopper else MMA, context.sm_count):
+    configs = selection.shortlist(gemm, WGMMA if on_hopper else MMA, context.sm_count)
+    for config in configs[:1] if task.is_part and not task.winner else configs:  # Each is a compile.
         yield candidate(task, gemms, config)
     if on_hopper:  # It never wins there, but so the tests on Hopper run it.
         config = selection.shortlist(gemm, MMA, context.sm_count)[0]

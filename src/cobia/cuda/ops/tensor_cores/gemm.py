@@ -124,6 +124,9 @@ def _convolution(op: Convolution, image: View, weights: View, epilogue: Epilogue
     if not image.spec.strides[0] and image.spec.shape[0] > 1:
         raise Refused("the images are all one")
     matrix = weights.spec.permute((0, 1) if isinstance(op, Conv) else (1, 0))
+    is_pointwise = prod(kernel + geometry.stride) == 1 and epilogue.shape[:-1] == image.spec.shape[:-1]
+    if is_pointwise and not any(geometry.before):
+        return [product(image, View(weights.pointer, matrix.permute((1, 0))), epilogue)]
     filters = View(weights.pointer, matrix.view((*taps, *matrix.shape), (*tap_steps, *matrix.strides)))
     dims = list(
         zip(epilogue.shape[1:-1], geometry.stride, geometry.before, geometry.dilation, kernel, strict=True)

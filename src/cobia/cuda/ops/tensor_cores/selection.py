@@ -14,7 +14,7 @@ from cobia.cuda.ops.tensor_cores.configs import Config, fits
 from cobia.cuda.ops.tensor_cores.gemm import TILE_K, Gemm
 from cobia.cuda.plan.kernel import ceil_div
 
-_MOST_TILES = 3  # Each candidate is a compile.
+_MOST_TILES, _SLOWEST = 3, 1.15  # The latter is beside the first, and is about the model's error.
 _CHEAP = frozenset(
     {"add", "sub", "mul", "neg", "relu", "where", "lt", "le", "maximum", "minimum", "clamp_min", "clamp_max"}
 )
@@ -26,9 +26,10 @@ def shortlist(gemm: Gemm, tiles: Sequence[Config], sms: int) -> list[Config]:
     best = sorted(
         (min(_variants(tile, gemm, sms), key=cycles) for tile in tiles if fits(tile, gemm)), key=cycles
     )
+    close = [config for config in best[:_MOST_TILES] if cycles(config) <= _SLOWEST * cycles(best[0])]
     # Whether multicast pays depends on L2 in ways that the model misses.
     paired = best[0]._replace(cluster_m=2, cluster_n=1)
-    return best[:_MOST_TILES] + [paired] * (paired != best[0] and paired in _variants(best[0], gemm, sms))
+    return close + [paired] * (paired != best[0] and paired in _variants(best[0], gemm, sms))
 
 
 def _tiles(gemm: Gemm, m: int, n: int) -> tuple[int, int]:
@@ -55,7 +56,7 @@ def _cycles(gemm: Gemm, sms: int, config: Config) -> float:
     else:
         # An epilogue slows the main loop beside it, and is itself slower. Nothing hides the last one.
         total = max(
-            waves * (main + 0.45 * epilogue) + 1.6 * epilogue,
+            waves * (main + 0.25 * epilogue) + 1.4 * epilogue,
             ceil_div(waves, teams) * (main + 2.7 * epilogue),
         )
     second_kernel = 4400 + tiles * m * n / 400
