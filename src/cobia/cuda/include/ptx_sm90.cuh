@@ -49,7 +49,8 @@ struct Mbarrier {
   }
   // Until the phase of this parity has ended. A new barrier is in phase 0, so a wait for 1 returns at once.
   INLINE void wait(unsigned parity) const {
-    asm volatile("{ .reg .pred done; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra AGAIN; }"
+    asm volatile("{ .reg .pred done;"
+                 "  AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra AGAIN; }"
                  : : "r"(address), "r"(parity) : "memory");
   }
 };

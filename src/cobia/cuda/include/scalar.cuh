@@ -133,8 +133,8 @@ INLINE float sigmoid(float x) { return rcp_approx(1 + exp(-x)); }
 INLINE float silu(float x) { return x * sigmoid(x); }
 INLINE float gelu_tanh(float x) { return x * sigmoid(x * (1.59576912f + 0.0713548163f * x * x)); }
 
-// A minimax polynomial for the logarithm of the tail, which so keeps its digits where 1 + erf cancels. The relative error
-// is below 2e-4 from -4 up, and below -4 the absolute one is under 1e-8.
+// A minimax polynomial for the logarithm of the tail, which so keeps its digits where 1 + erf cancels. From -4 up the
+// relative error is under 2e-4, and below that the absolute one is under 1e-8.
 INLINE float normal_cdf(float x) {
   const float t = ::fabs(x);
   const float tail = exp2_approx(

@@ -28,9 +28,10 @@ INLINE Pack<Wide<T>, TAPS> read_filter(const T* w) {
     if (i < NEEDED) filters[i] = w[first + i < ALL ? first + i : first + i - ALL];
   }
   __syncthreads();
+  const T* own = filters + threadIdx.x % CHANNELS * TAPS;
   Pack<Wide<T>, TAPS> filter;
 #pragma unroll
-  for (int i = 0; i < TAPS; ++i) filter[BACKWARD ? TAPS - 1 - i : i] = widen(filters[threadIdx.x % CHANNELS * TAPS + i]);
+  for (int i = 0; i < TAPS; ++i) filter[BACKWARD ? TAPS - 1 - i : i] = widen(own[i]);
   return filter;
 }
 
@@ -43,13 +44,14 @@ KERNEL(THREADS, 3) depthwise_sliding(const T* __restrict__ x, const T* __restric
   const Index channel = thread_index() % CHANNELS;
   const Index top = at[1] * p.strip_height, bottom = min(top + p.strip_height, p.results[0]);
   const Index left = min(at[2] * WIDTH, p.results[1] - WIDTH);  // The last strip overlaps the one before it.
-  x += at[0] * p.x_strides[0] + (left - p.padding[1]) * CHANNELS + channel;
+  const Index first = left - p.padding[1];
+  x += at[0] * p.x_strides[0] + first * CHANNELS + channel;
 
   const auto read = [&](Index row) {
     const T* source = x + min(row, p.inputs[0] - 1) * p.x_strides[1];
     Pack<Wide<T>, SPAN> line;
 #pragma unroll
-    for (int j = 0; j < SPAN; ++j) line[j] = widen(within(left - p.padding[1] + j, p.inputs[1]) ? source[j * CHANNELS] : T{});
+    for (int j = 0; j < SPAN; ++j) line[j] = widen(within(first + j, p.inputs[1]) ? source[j * CHANNELS] : T{});
     return line;
   };
 

@@ -1,12 +1,13 @@
 // Two products back to back on Hopper: epilogue(middle(x w1) w2), with the hidden values never leaving registers.
 // It has the shape of FlashAttention, with a program in place of softmax. A warpgroup takes 64 rows of x through 64
-// hidden columns at a time: the first product's accumulators, rounded, are the second's left operand.
+// hidden columns a step: the first product's accumulators, rounded, are the second's left operand.
 //
-// While it runs the program on one step's columns, the first product of the next step and the second product of the last
-// are in flight: FlashAttention-3's intra-warpgroup pipelining. The warpgroups share the weights, which stream in.
+// While the program runs on one step's columns, the next step's first product and the last step's second are in
+// flight: FlashAttention-3's intra-warpgroup pipelining. The warpgroups share the weights, which stream in.
 //
 // T: the operands' dtype. DEPTH, WIDTH: the columns of x and of the result, rounded up.
 // W1_ALONG_K, W2_ALONG_K: whether the summed dimension is the contiguous one.
+// RAGGED: the steps go past the last hidden column.
 #include "pipeline.cuh"
 
 constexpr int HIDDEN = 64, DEPTH_PANELS = (DEPTH + 63) / 64, TILE_M = 64 * CONSUMERS;
@@ -53,7 +54,8 @@ struct MiddleAccessor {
 
 struct Shared {
   static constexpr int W1_AT = CONSUMERS * X_BYTES, W2_AT = W1_AT + STAGES * W1_BYTES;
-  static constexpr int STAGING_AT = W2_AT + STAGES * PanelW2::BYTES, BARRIERS_AT = STAGING_AT + 4 * CONSUMERS * STAGING_BYTES;
+  static constexpr int STAGING_AT = W2_AT + STAGES * PanelW2::BYTES;
+  static constexpr int BARRIERS_AT = STAGING_AT + 4 * CONSUMERS * STAGING_BYTES;
   unsigned start = shared_address(aligned_shared());
 
   INLINE PanelX x(int warpgroup, int panel) const { return {start + warpgroup * X_BYTES + panel * PanelX::BYTES}; }
@@ -64,25 +66,35 @@ struct Shared {
   INLINE Pipeline<STAGES> weights(int product) const { return {rows(CONSUMERS).barriers + 16 * STAGES * product}; }
 };
 
-// Each of the four pipelines has a warp of its own, so that none waits behind another.
+// Calls load(stage, full, row, step) once for each of so many steps of the block's tiles.
+template <class Stages, class Load>
+INLINE void feed(const Params& p, Stages pipeline, int bytes, Index steps, Load load) {
+#pragma unroll 1
+  for (Index row = blockIdx.x * TILE_M; row < p.extent.rows; row += gridDim.x * TILE_M) {
+#pragma unroll 1
+    for (Index step = 0; step < steps; ++step, ++pipeline.position) {
+      pipeline.producer_acquire(bytes);
+      load(pipeline.stage(), pipeline.full(), row, step);
+    }
+  }
+}
+
+// Each pipeline has a warp of its own, so that none waits behind another.
 INLINE void produce(const Params& p, const Shared& shared, const TensorMaps& maps, int warp) {
   static_assert(CONSUMERS == 2);
-  const int which = warp % 2;
-  auto rows = shared.rows(which);
-  auto weights = shared.weights(which);
-#pragma unroll 1
-  for (Index row = blockIdx.x * TILE_M; row < p.extent.rows; row += gridDim.x * TILE_M, ++rows.position) {
-    if (warp % 4 < 2) {
-      rows.producer_acquire(X_BYTES);
-      for (int i = 0; i < DEPTH_PANELS; ++i) shared.x(which, i).load(maps.all[0], rows.full(), row + 64 * which, 64 * i, 0);
-      continue;
-    }
-#pragma unroll 1
-    for (Index column = 0; column < p.steps * HIDDEN; column += HIDDEN, ++weights.position) {
-      weights.producer_acquire(which ? PanelW2::BYTES : W1_BYTES);
-      if (which) shared.w2(weights.stage()).load(maps.all[2], weights.full(), 0, column, 0);
-      for (int i = 0; i < (which ? 0 : DEPTH_PANELS); ++i) shared.w1(weights.stage(), i).load(maps.all[1], weights.full(), column, 64 * i, 0);
-    }
+  const TensorMap &x = maps.all[0], &w1 = maps.all[1], &w2 = maps.all[2];
+  if (warp < CONSUMERS) {
+    feed(p, shared.rows(warp), X_BYTES, 1, [&](int, Mbarrier full, Index row, Index) {
+      for (int i = 0; i < DEPTH_PANELS; ++i) shared.x(warp, i).load(x, full, row + 64 * warp, 64 * i, 0);
+    });
+  } else if (warp == CONSUMERS) {
+    feed(p, shared.weights(0), W1_BYTES, p.steps, [&](int stage, Mbarrier full, Index, Index step) {
+      for (int i = 0; i < DEPTH_PANELS; ++i) shared.w1(stage, i).load(w1, full, step * HIDDEN, 64 * i, 0);
+    });
+  } else {
+    feed(p, shared.weights(1), PanelW2::BYTES, p.steps, [&](int stage, Mbarrier full, Index, Index step) {
+      shared.w2(stage).load(w2, full, 0, step * HIDDEN, 0);
+    });
   }
 }
 
@@ -105,12 +117,14 @@ struct Consumer {
 
   INLINE void second_product(float (&accumulators)[WIDTH / 2], const Fragments& fragments, bool accumulate) {
 #pragma unroll
-    for (int i = 0; i < HIDDEN / 16; ++i) wgmma<T>(accumulators, fragments[i], shared.w2(w2.stage()).descriptor(0, 16 * i), accumulate || i);
+    for (int i = 0; i < HIDDEN / 16; ++i)
+      wgmma<T>(accumulators, fragments[i], shared.w2(w2.stage()).descriptor(0, 16 * i), accumulate || i);
   }
 
   // Step `number` turns `hidden` into `fragments`. Meanwhile `next` is computed, and `last` is multiplied by w2.
   template <bool HAS_LAST, bool HAS_PROGRAM, bool HAS_NEXT>
-  INLINE void step(Index number, float (&accumulators)[WIDTH / 2], Fragments& last, Hidden& hidden, Fragments& fragments, Hidden& next) {
+  INLINE void step(Index number, float (&accumulators)[WIDTH / 2], Fragments& last, Hidden& hidden,
+                   Fragments& fragments, Hidden& next) {
     if (HAS_NEXT) w1.consumer_wait();
     if (HAS_LAST) w2.consumer_wait();
     wgmma_fence();
@@ -118,7 +132,7 @@ struct Consumer {
     if (HAS_LAST) second_product(accumulators, last, number > 1);
     wgmma_commit_group();
 
-    const Extent extent{0, RAGGED ? p.hidden : (number + 2) * HIDDEN};
+    const Extent extent{0, RAGGED ? p.hidden : (number + 2) * HIDDEN};  // The latter compiles the bounds away.
     const Chunk chunk{operands, extent, 0, 0, number * HIDDEN}, after{operands, extent, 0, 0, (number + 1) * HIDDEN};
     const auto inputs = columns;
     if (HAS_NEXT) middle(each_input(operands, [&]<int I, class Input>() { columns.read<I, Input>(after); }));
@@ -129,10 +143,19 @@ struct Consumer {
     }
 
     wgmma_wait_group<0>();
-    if (HAS_NEXT) fence_registers(next.values), w1.consumer_release(), ++w1.position;
-    if (HAS_LAST) fence_registers(last), w2.consumer_release(), ++w2.position;
+    if (HAS_NEXT) {
+      fence_registers(next.values);
+      w1.consumer_release();
+      ++w1.position;
+    }
+    if (HAS_LAST) {
+      fence_registers(last);
+      w2.consumer_release();
+      ++w2.position;
+    }
   }
 
+  // Even and odd steps swap their registers' roles, so the loop has two.
   INLINE void multiply(float (&accumulators)[WIDTH / 2]) {
     Hidden even, odd;
     Fragments even_fragments, odd_fragments;
@@ -156,7 +179,8 @@ INLINE void consume(const Params& p, const Shared& shared, const Operands& opera
   Consumer consumer{p, operands, shared, warp / 4};
   TmaStores stores{maps, shared.staging(warp)};
   for (Index row = blockIdx.x * TILE_M; row < p.extent.rows; row += gridDim.x * TILE_M) {
-    WarpEpilogue<1, WIDTH, 0, TmaStores> epilogue{{operands, p.extent, 0, row + warp * 16, 0}, shared.staging(warp), &stores};
+    const Chunk first{operands, p.extent, 0, row + warp * 16, 0};
+    WarpEpilogue<1, WIDTH, 0, TmaStores> epilogue{first, shared.staging(warp), &stores};
     epilogue.prefetch();
     float accumulators[1][WIDTH / 2];
     consumer.multiply(accumulators[0]);
@@ -179,7 +203,7 @@ KERNEL(THREADS, 1) back_to_back(const T* x, const T* w1, const T* w2, const Oper
 
   if (warp / 4 == CONSUMERS) {
     become_producer();
-    if (elect_one()) produce(p, shared, maps, warp);
+    if (elect_one()) produce(p, shared, maps, warp % 4);
   } else {
     become_consumer();
     consume(p, shared, operands, maps, warp);

@@ -2,7 +2,7 @@
 // cp.async pipeline, as in CUTLASS's kernels for Ampere. A block has one tile.
 //
 // T: the operands' dtype. A_ALONG_K, B_ALONG_K: whether the summed dimension is the contiguous one.
-// WARPS_M: the block's warps form so many rows. Each has 32 rows of the tile.
+// Each warp has 32 rows of the tile, and a share of its columns.
 #include "epilogue.cuh"
 #include "tiles.cuh"
 
@@ -63,7 +63,8 @@ INLINE PanelA panel_a(int stage) { return {static_cast<T*>(dynamic_shared()) + s
 INLINE PanelB panel_b(int stage, int half) { return {panel_a(stage).data + (TILE_M + half * TILE_COLUMNS) * TILE_K}; }
 
 // One pixel from the window of each of the tile's rows, and zeros for padding.
-INLINE void copy_pixels(PanelA panel, const T* a, const Params& p, const Pack<Index, RANK + 1>* corners, const Step& step) {
+INLINE void copy_pixels(PanelA panel, const T* a, const Params& p, const Pack<Index, RANK + 1>* corners,
+                        const Step& step) {
 #pragma unroll
   for (int i = 0; i < PanelA::RUNS; ++i) {
     Index offset = step.k + panel.k(i);

@@ -25,13 +25,30 @@ struct Params {
   Index step_bytes;            // Fewer than a stage has, if all the rows of `a` do not fill a tile.
 };
 
+// An order in which the teams use the tensor cores, like CUTLASS's OrderedSequenceBarrier.
+struct Turns {
+  unsigned barriers;
+  int team = 0;
+  unsigned taken = 0;
+
+  INLINE void init(int warps) const {
+    for (int each = 0; each < TEAMS; ++each) Mbarrier{barriers + 8 * each}.init(warps);
+  }
+  INLINE void take() {
+    if (TEAMS > 1) Mbarrier{barriers + 8 * team}.wait((taken++ + (team == 0)) % 2);
+  }
+  INLINE void pass() const {
+    if (TEAMS > 1 && lane() == 0) Mbarrier{barriers + 8 * ((team + 1) % TEAMS)}.arrive();
+  }
+};
+
 struct Shared {
   char* start = aligned_shared();
 
   INLINE PanelA a(int stage) const { return {shared_address(start) + stage * STAGE_BYTES}; }
   INLINE PanelB b(int stage, int half = 0) const { return {a(stage).address + PanelA::BYTES + half * PanelB::BYTES}; }
   INLINE char* staging(int warp) const { return start + STAGES * STAGE_BYTES + warp * STAGING_BYTES; }
-  INLINE Turns<TEAMS> turns(int team = 0) const { return {shared_address(staging(4 * CONSUMERS)), team}; }
+  INLINE Turns turns(int team = 0) const { return {shared_address(staging(4 * CONSUMERS)), team}; }
   INLINE Pipeline<STAGES, CLUSTER> pipeline() const { return {turns().barriers + 8 * TEAMS}; }
 };
 
@@ -94,7 +111,8 @@ INLINE void consume(const Params& p, const Shared& shared, const Operands& opera
 #pragma unroll
       for (int k = 0; k < STEP_K; k += 16) {
 #pragma unroll
-        for (int i = 0; i < BLOCKS; ++i) wgmma<T>(accumulators[i], a.descriptor(row + 64 * i, k), b.descriptor(0, k), step || k);
+        for (int i = 0; i < BLOCKS; ++i)
+          wgmma<T>(accumulators[i], a.descriptor(row + 64 * i, k), b.descriptor(0, k), step || k);
       }
       wgmma_commit_group();
       if (step == steps - 1) turns.pass();

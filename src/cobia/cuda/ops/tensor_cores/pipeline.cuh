@@ -1,4 +1,5 @@
-// What Hopper's main loops share: a ring of stages that TMA fills and wgmma reads, and the operands' layout in it.
+// What Hopper's kernels share: a ring of stages that TMA fills and wgmma reads, the operands' layout in it, the stores
+// of the epilogue, and the roles of the warps.
 #pragma once
 #include "epilogue.cuh"
 #include "ptx_sm90.cuh"
@@ -53,7 +54,8 @@ struct Panel {
       tma_load_3d<BLOCKS>(address + line * LINE, map, full, k, row + line, batch);
     } else {
 #pragma unroll
-      for (int i = 0; i < ROWS; i += 64) tma_load_3d<BLOCKS>(address + (i + line) * LINE, map, full, row + i, k + line, batch);
+      for (int i = 0; i < ROWS; i += 64)
+        tma_load_3d<BLOCKS>(address + (i + line) * LINE, map, full, row + i, k + line, batch);
     }
   }
 
@@ -90,30 +92,13 @@ struct TmaStores {
     for (int i = 0; i < CHUNK_COLUMNS / 2; i += 8) stmatrix_x4(buffer.fragments(i), pairs + i / 2);
     fence_proxy_async();
     __syncwarp();
-    if (elect_one()) tma_store_3d(buffer.start, maps.all[FACTORS + map], chunk.first_column, chunk.first_row, chunk.matrix);
+    if (elect_one())
+      tma_store_3d(buffer.start, maps.all[FACTORS + map], chunk.first_column, chunk.first_row, chunk.matrix);
   }
 
   // The block's shared memory must outlive them.
   INLINE void finish() const {
     if (RING && elect_one()) tma_store_wait<0>();
-  }
-};
-
-// An order in which COUNT teams of warps use the tensor cores, like CUTLASS's OrderedSequenceBarrier.
-template <int COUNT>
-struct Turns {
-  unsigned barriers;
-  int team = 0;
-  unsigned taken = 0;
-
-  INLINE void init(int warps) const {
-    for (int each = 0; each < COUNT; ++each) Mbarrier{barriers + 8 * each}.init(warps);
-  }
-  INLINE void take() {
-    if (COUNT > 1) Mbarrier{barriers + 8 * team}.wait((taken++ + (team == 0)) % 2);
-  }
-  INLINE void pass() const {
-    if (COUNT > 1 && lane() == 0) Mbarrier{barriers + 8 * ((team + 1) % COUNT)}.arrive();
   }
 };
 
@@ -123,7 +108,8 @@ INLINE int warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
 // The producer is the last warpgroup, and needs few registers. The others take the rest.
 constexpr int CONSUMERS = THREADS / 128 - 1;
 constexpr int PRODUCER_REGISTERS = CONSUMERS == 3 ? 32 : 24;
-constexpr int CONSUMER_REGISTERS = (512 / (CONSUMERS + 1) / 8 * 8 * (CONSUMERS + 1) - PRODUCER_REGISTERS) / CONSUMERS / 8 * 8;
+constexpr int CONSUMER_REGISTERS = CONSUMERS == 3 ? 160 : 240;
+static_assert(CONSUMERS <= 3);
 
 INLINE void become_producer() {
   if constexpr (CONSUMERS > 1) setmaxnreg_dec<PRODUCER_REGISTERS>();

@@ -26,7 +26,10 @@ def shortlist(gemm: Gemm, tiles: Sequence[Config], sms: int) -> list[Config]:
     best = sorted(
         (min(_variants(tile, gemm, sms), key=cycles) for tile in tiles if fits(tile, gemm)), key=cycles
     )
-    close = [config for config in best[:_MOST_TILES] if cycles(config) <= _SLOWEST * cycles(best[0])]
+    close = [config for config in best if cycles(config) <= _SLOWEST * cycles(best[0])]
+    # The model compares tiles better than schedules, so the other schedule gets a place.
+    other = [config for config in close if (config.teams > 1) != (best[0].teams > 1)][:1]
+    close = sorted(list(dict.fromkeys([best[0], *other, *close]))[:_MOST_TILES], key=cycles)
     # Whether multicast pays depends on L2 in ways that the model misses.
     paired = best[0]._replace(cluster_m=2, cluster_n=1)
     return close + [paired] * (paired != best[0] and paired in _variants(best[0], gemm, sms))
@@ -56,7 +59,7 @@ def _cycles(gemm: Gemm, sms: int, config: Config) -> float:
     else:
         # An epilogue slows the main loop beside it, and is itself slower. Nothing hides the last one.
         total = max(
-            waves * (main + 0.25 * epilogue) + 1.4 * epilogue,
+            waves * (main + 0.45 * epilogue) + 1.6 * epilogue,
             ceil_div(waves, teams) * (main + 2.7 * epilogue),
         )
     second_kernel = 4400 + tiles * m * n / 400
