@@ -35,6 +35,11 @@ class Problem(NamedTuple):
     def operands(self) -> tuple[Spec, ...]:
         return self.inputs + self.outputs
 
+    @property
+    def nbytes(self) -> int:
+        """Of its operands, and of the arrays that they stand for between the parts of a compound op."""
+        return sum(spec.nbytes for spec in self.operands) + self.op.intermediate_bytes(self.inputs)
+
     def __str__(self) -> str:
         return f"{self.op.name}({', '.join(map(str, self.inputs))}) -> {', '.join(map(str, self.outputs))}"
 

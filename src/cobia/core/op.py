@@ -61,6 +61,10 @@ class Op:
         """Of an op that `updates`: the variant for a call whose output is its first input."""
         raise NotImplementedError
 
+    def intermediate_bytes(self, inputs: Sequence[Spec]) -> int:
+        """Of an op that the compiler made of several: at most how large the arrays between those are."""
+        return 0
+
     def typical_value(self, position: int, inputs: Sequence[Spec]) -> int:
         """What to fill an integer or bool input with when candidates are compared. Zero is a valid index."""
         return 0

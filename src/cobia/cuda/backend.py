@@ -62,7 +62,7 @@ class CudaBackend:
         if len(problems) < 2 or stream.is_capturing():  # Other threads' calls could ruin the capture.
             return [plan(problem) for problem in problems]
         # A race holds the inputs, the outputs twice, and a workspace: see `workspace_limit`.
-        need = (1 << 30) + 5 * max(sum(spec.nbytes for spec in problem.operands) for problem in problems)
+        need = (1 << 30) + 5 * max(problem.nbytes for problem in problems)
         planners = min(memory.memory_info(self.context)[0] // need, threads.CORES, _MOST_PLANNERS)
 
         def on_stream(problem: Problem) -> Plan:

@@ -7,13 +7,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from math import prod
 from typing import ClassVar
 
 from cobia.core.dtypes import DType
 from cobia.core.layout import Spec
 from cobia.core.op import Op
 from cobia.ops import fused
-from cobia.ops.conv import Convolution
+from cobia.ops.conv import Conv, Convolution
 from cobia.ops.program import Program
 
 _FEWEST_ROWS = 9  # With fewer, the matrix-vector kernel is faster.
@@ -32,6 +33,14 @@ def column_dim(op: Op, inputs: Sequence[Spec]) -> int | None:
     depth = weights.numel // weights.shape[dims[1]] if isinstance(core, Convolution) else weights.shape[-2]
     is_large = result.numel >= max(_FEWEST_ROWS * result.shape[dims[0]], _FEWEST_MULTIPLICATIONS / depth)
     return dims[0] if is_large else None
+
+
+def is_one_matrix(op: Op, inputs: Sequence[Spec]) -> bool:
+    """Of such a product: whether all its rows have the same weights. Only then can it sum its columns."""
+    core, (_, weights), _, _ = fused.split(op, inputs)
+    if isinstance(core, Convolution):
+        return isinstance(core, Conv) or prod(core.geometry.stride) == 1
+    return prod(weights.shape[:-2]) == 1
 
 
 @dataclass(frozen=True)
@@ -60,6 +69,12 @@ class ExtendedEpilogue(Op):
     def stored(self) -> int:
         return len(self.program.results) - len(self.sums)
 
+    def intermediate_bytes(self, inputs: Sequence[Spec]) -> int:
+        (result,) = self.op.infer(*inputs[: self.arity])
+        return result.nbytes * (not self.keeps) + result.numel * sum(
+            dtype.itemsize for dtype in self.program.dtypes[self.stored :]
+        )
+
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
         (result,) = self.op.infer(*inputs[: self.arity])
         shape = list(result.shape)
@@ -86,6 +101,9 @@ class BackToBack(Op):
     @property
     def name(self) -> str:
         return f"{self.first.name} then {self.second.name}"
+
+    def intermediate_bytes(self, inputs: Sequence[Spec]) -> int:
+        return inputs[0].fresh(self.hidden).nbytes
 
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
         return self.second.infer(inputs[0].fresh(self.hidden), *inputs[self.arity :])

@@ -130,6 +130,10 @@ PRODUCTS = {
     "conv1d": conv((2, 40, 301), (4,), stride=2, padding=5, dilation=3),
     "conv2d": conv((3, 72, 11, 9), (3, 2), stride=(2, 1), padding=(1, 0)),
     "conv3d": conv((2, 32, 3, 5, 7), (2, 3, 2), padding=(0, 2, 1), dilation=(1, 2, 1)),
+    "one matrix for all taps": Case(
+        lambda f, x, w: f.conv2d(x, w[:, :, None, None].expand(24, 40, 3, 3)),
+        [channels_last(dense(3, 40, 11, 9)), weights(24, 40)],
+    ),
     "pointwise": conv((3, 104, 9, 7), (1, 1), columns=72),
     "transposed 1-d": conv((2, 40, 151), (7,), True, stride=3, padding=2, output_padding=1, dilation=2),
     "transposed 2-d": conv((2, 40, 9, 7), (3, 4), True, stride=2, padding=1, output_padding=(1, 0)),

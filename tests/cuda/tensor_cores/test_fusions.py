@@ -1,9 +1,16 @@
 """What the compiler puts into a product, and what it must leave out."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 
 import cobia as cb
+from cobia.core.backend import backend_for
+from cobia.cuda.tuning import tuner
+from cobia.ops.compound import ExtendedEpilogue
+from cobia.ops.products import Matmul
+from cobia.ops.program import Builder, call
 from tests.cuda.tensor_cores.cases import (
     BACK_TO_BACK,
     EPILOGUES,
@@ -16,6 +23,7 @@ from tests.cuda.tensor_cores.cases import (
     weights,
 )
 from tests.cuda.tensor_cores.reference import as_torch, check
+from tests.cuda.tools import CUDA, problem_of, rows
 
 OURS = ("wgmma", "mma", "back_to_back")
 COMPOUND = {
@@ -117,3 +125,22 @@ def test_a_hidden_array_that_is_needed_is_not_joined():
 @pytest.mark.parametrize("dtype, options", [(cb.float32, {}), (cb.bfloat16, {"workspace_limit": 0})])
 def test_nothing_is_joined_without_tensor_cores_or_workspace(dtype, options):
     assert len(steps_of(mlp((301,), 40, 136, 72), dtype, exclude=OURS, **options)) == 2
+
+
+@pytest.mark.parametrize("shapes", [[(540_000, 3), (3, 1024)], [(70_000, 64), (64, 70_000)]], ids=str)
+def test_an_array_that_fusion_removed_may_be_workspace_however_large(shapes):
+    builder = Builder()
+    relu = builder.finish([call("relu", builder.input(0, cb.bfloat16).widened()).to(cb.bfloat16)])
+    op = ExtendedEpilogue(Matmul(), 2, 1, relu, sums=(cb.bfloat16,))
+    problem = problem_of(op, *(rows(*shape) for shape in shapes))
+    with (
+        mock.patch.object(tuner, "try_out"),
+        mock.patch.object(backend_for(CUDA).context, "total_memory", 1 << 40),
+    ):
+        assert backend_for(CUDA).plan(problem).workspace > 1 << 30
+
+
+def test_a_batch_of_weights_keeps_its_gate_and_leaves_the_sum():
+    case = Case(lambda f, a, b: gated(f, a @ b).sum((0, 1)), [dense(3, 67, 96), weights(3, 96, 128)])
+    product, _ = steps_of(case)
+    assert "mma" in product.kernel and "apart" not in product.kernel

@@ -12,14 +12,13 @@ from cobia.compiler.passes.views import map_view
 from cobia.core.dtypes import float32
 from cobia.core.layout import Spec
 from cobia.ops import fused
-from cobia.ops.compound import BackToBack, ExtendedEpilogue, column_dim
+from cobia.ops.compound import BackToBack, ExtendedEpilogue, column_dim, is_one_matrix
 from cobia.ops.elementwise import Elementwise
 from cobia.ops.products import Matmul
 from cobia.ops.program import Builder
 from cobia.ops.reduce import Reduce
 
 _MOST_OPERANDS = 12
-_WIDEST_HIDDEN = 3  # Times the input's and the output's width together. The workspace's limit allows no more.
 
 
 def fuse_into_products(graph: OpGraph) -> OpGraph:
@@ -152,6 +151,8 @@ def _extended(product: Node, graph: OpGraph) -> Node:
 def _with_sum(product: Node, total: Node, is_needed: bool) -> Node | None:
     op, (source,), (out,) = product.op, total.inputs, total.outputs
     assert isinstance(op, ExtendedEpilogue) and isinstance(total.op, Reduce)
+    if not is_one_matrix(op.op, [ref.spec for ref in product.inputs[: op.arity]]):
+        return None
     at = [ref.storage for ref in product.outputs].index(source.storage)
     array, is_kept = product.outputs[at], at < op.keeps
     kept_dims = [dim for dim in source.spec.moving_dims if dim not in total.op.dims]
@@ -216,6 +217,6 @@ def _can_join(first: Node, second: Node) -> bool:
         == (made.offset, made.spec.numel, hidden, first.inputs[0].spec.dtype, True)
         for ref in (made, read)
     )
-    is_narrow = width <= BackToBack.WIDEST and max(depth, width) < hidden <= _WIDEST_HIDDEN * (depth + width)
+    is_narrow = width <= BackToBack.WIDEST and max(depth, width) < hidden
     is_alone = all(ref.storage is not made.storage for ref in others)
     return alike and is_narrow and is_alone and first.options == second.options

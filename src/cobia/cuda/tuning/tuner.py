@@ -103,7 +103,7 @@ class _Search:
         refuse_if_excluded(plan.name, options)  # The name that `explain` shows, which may say more.
         limit = options.workspace_limit
         if limit is None:  # Some engines ask for tens of gigabytes, to save nothing.
-            limit = max(1 << 30, 3 * sum(spec.nbytes for spec in self._problem.operands))
+            limit = max(1 << 30, 3 * self._problem.nbytes)
         if plan.workspace > limit:
             raise Refused(f"its workspace is over the limit of {limit:,} bytes")
         if options.deterministic and not plan.deterministic:

@@ -43,7 +43,8 @@ KERNEL(THREADS, 3) depthwise_sliding(const T* __restrict__ x, const T* __restric
   const auto at = unravel(thread_index() / CHANNELS, p.counts);
   const Index channel = thread_index() % CHANNELS;
   const Index top = at[1] * p.strip_height, bottom = min(top + p.strip_height, p.results[0]);
-  const Index left = min(at[2] * WIDTH, p.results[1] - WIDTH);  // The last strip overlaps the one before it.
+  // The last strip overlaps the one before it. Both write the same there, since no input is the output.
+  const Index left = min(at[2] * WIDTH, p.results[1] - WIDTH);
   const Index first = left - p.padding[1];
   x += at[0] * p.x_strides[0] + first * CHANNELS + channel;
 

@@ -77,7 +77,7 @@ def flattened(op: Op, inputs: Sequence[View], outputs: Sequence[View]) -> tuple[
         builder.inline(program, [builder.input(part, dtype), *(read(halves_of(x)[part]) for x in extras)])[0]
         for part in range(parts)
     ]
-    shape = halves_of(View(Pointer(0), result))[0].spec.shape
+    shape = (*result.shape[: outer.dim], width, *result.shape[outer.dim + 1 :])
     results = builder.inline(outer.program, [*values, *(read(broadcast(x, shape)) for x in inputs[arity:])])
     operands += [*(halves_of(outputs[0]) if outer.keeps else ()), *outputs[outer.keeps :]]
     return (

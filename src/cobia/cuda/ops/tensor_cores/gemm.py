@@ -71,8 +71,8 @@ def gemms_of(op: Op, factors: Sequence[View], epilogue: Epilogue) -> list[Gemm]:
     a, b = factors
     found = _convolution(op, a, b, epilogue) if isinstance(op, Convolution) else [product(a, b, epilogue)]
     for gemm in found:
-        is_along_k(gemm.b)
-        if not is_along_k(gemm.a) and gemm.windows:
+        along_k = [is_along_k(factor) for factor in (gemm.a, gemm.b)]  # Or it refuses them.
+        if gemm.windows and not along_k[0]:
             raise Refused("the image is not channels-last")
         if max(gemm.rows, *gemm.a.spec.shape, *gemm.b.spec.shape) >= NARROW_LIMIT:
             raise Refused("a size does not fit in 32 bits")

@@ -21,7 +21,7 @@ struct Params {
   Scheduler scheduler;  // Of clusters' tiles.
   Windows windows;
   Extent extent;
-  Index a_batches, b_batches;  // 0 for an operand that the whole batch shares, and else 1.
+  Index a_batches, b_batches;  // 0 for an operand that the whole batch or all taps share, and else 1.
   Index step_bytes;            // Fewer than a stage has, if all the rows of `a` do not fill a tile.
 };
 
@@ -75,7 +75,7 @@ INLINE void produce(const Params& p, const Shared& shared, const TensorMap& a, c
 #pragma unroll
       for (int half = 0; half <= HALVES; ++half) {
         const Index column = first_column(tile) + half * p.extent.columns;
-        const Index matrix = RANK ? step.filter : tile.batch * p.b_batches;
+        const Index matrix = (RANK ? step.filter : tile.batch) * p.b_batches;
         shared.b(pipeline.stage(), half).load<CLUSTER_M>(b, pipeline.full(), column, step.k, matrix, block_m());
       }
     }
