@@ -148,6 +148,13 @@ def test_a_late_race_is_cut_short_and_a_later_process_goes_on(enter, x, clock, r
     assert chosen(x, tune=True) == "best"
 
 
+def test_a_late_race_still_times_short_kernels(captured, enter, x, clock):
+    enter(clock.Slow("first", 3e-5), clock.Slow("general", 2e-5))
+    clock.delays = {"general": 10}
+    assert chosen(x, tune=True) == "general"
+    assert captured == {"first", "general"}
+
+
 @pytest.mark.parametrize("last_resort", [False, True])
 @pytest.mark.parametrize("place", [0, 1])
 @pytest.mark.parametrize("flaw", [{"skipped": 4}, {"deterministic": False}], ids=str)

@@ -161,7 +161,7 @@ class _Race:
         self.show("timing")
         limit = 2 * fastest() + _INTERFERENCE
         close = [e for e in finishers if e.run and e.run.on_device < limit and not e.is_host_bound]
-        # First runs include loading their code. However late it is, they must not decide between short kernels.
+        # First runs include loading their code. However late, they must not decide between short kernels.
         is_cheap = all(entry.run and entry.run.on_device < _LONG_RUN for entry in close)
         for entry in close:
             self._attempt_on_device(entry, partial(time_in_graph, math.inf))
