@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from cobia.cuda.ops.tensor_cores.gemm import Gemm, is_along_k
+from cobia.cuda.ops.tensor_cores.gemm import TILE_K, Gemm, is_along_k
 from cobia.cuda.tuning.candidates import Refused
 from cobia.driver.context import Context
 
@@ -24,6 +24,10 @@ class Config(NamedTuple):
     @property
     def wgmma(self) -> bool:
         return self.teams > 0
+
+    @property
+    def stage_bytes(self) -> int:
+        return (self.m + self.n) * TILE_K * 2
 
     @property
     def share(self) -> tuple[int, int]:

@@ -21,8 +21,9 @@ struct Params {
   Scheduler scheduler;  // Of clusters' tiles.
   Windows windows;
   Extent extent;
-  Index a_batches, b_batches;  // 0 for an operand that the whole batch or all taps share, and else 1.
-  Index step_bytes;            // Fewer than a stage has, if all the rows of `a` do not fill a tile.
+  Index a_batches, b_batches;   // 0 for an operand that the whole batch or all taps share, and else 1.
+  Index last_row, last_column;  // Where the last tiles start.
+  Index step_bytes;             // Fewer than a stage has, if all the rows of `a` do not fill a tile.
 };
 
 // An order in which the teams use the tensor cores, like CUTLASS's OrderedSequenceBarrier.
@@ -54,15 +55,21 @@ struct Shared {
 
 INLINE int block_m() { return blockIdx.x % CLUSTER_M; }
 INLINE int block_n() { return blockIdx.x % CLUSTER_N; }
-INLINE Index first_row(const Tile& tile) { return (tile.m * CLUSTER_M + block_m()) * TILE_M; }
-INLINE Index first_column(const Tile& tile) { return (tile.n * CLUSTER_N + block_n()) * TILE_COLUMNS; }
+
+// TMA is slow to fill in zeros, so the last tiles overlap their neighbours and not the edge. Both store the same.
+INLINE Index first_row(const Params& p, const Tile& tile) {
+  return min((tile.m * CLUSTER_M + block_m()) * TILE_M, p.last_row);
+}
+INLINE Index first_column(const Params& p, const Tile& tile) {
+  return min((tile.n * CLUSTER_N + block_n()) * TILE_COLUMNS, p.last_column);
+}
 
 INLINE void produce(const Params& p, const Shared& shared, const TensorMap& a, const TensorMap& b) {
   auto pipeline = shared.pipeline();
   for (Index number = blockIdx.x / CLUSTER; number < p.scheduler.count; number += gridDim.x / CLUSTER) {
     const Tile tile = p.scheduler.tile(number);
     const int share = block_n() * (TILE_M / CLUSTER_N);
-    const auto corner = p.windows.corner(first_row(tile) + share);
+    const auto corner = p.windows.corner(first_row(p, tile) + share);
 #pragma unroll 1
     for (Index i = tile.first_step; i < tile.end_step; ++i, ++pipeline.position) {
       const Step step = p.windows.step(i);
@@ -71,10 +78,10 @@ INLINE void produce(const Params& p, const Shared& shared, const TensorMap& a, c
       if constexpr (RANK)
         tma_load_im2col<CLUSTER_N>(panel.address + share * panel.LINE, a, pipeline.full(), step.k, corner, step.tap);
       else
-        panel.load<CLUSTER_N>(a, pipeline.full(), first_row(tile), step.k, tile.batch * p.a_batches, block_n());
+        panel.load<CLUSTER_N>(a, pipeline.full(), first_row(p, tile), step.k, tile.batch * p.a_batches, block_n());
 #pragma unroll
       for (int half = 0; half <= HALVES; ++half) {
-        const Index column = first_column(tile) + half * p.extent.columns;
+        const Index column = first_column(p, tile) + half * p.extent.columns;
         const Index matrix = (RANK ? step.filter : tile.batch) * p.b_batches;
         shared.b(pipeline.stage(), half).load<CLUSTER_M>(b, pipeline.full(), column, step.k, matrix, block_m());
       }
@@ -96,7 +103,8 @@ INLINE void consume(const Params& p, const Shared& shared, const Operands& opera
       pipeline.position += steps;
       continue;
     }
-    const Chunk first{operands, p.extent, tile.matrix, first_row(tile) + row + warp % 4 * 16, first_column(tile)};
+    const Index top = first_row(p, tile) + row + warp % 4 * 16;
+    const Chunk first{operands, p.extent, tile.matrix, top, first_column(p, tile)};
     WarpEpilogue<BLOCKS, TILE_N, 64, TmaStores> epilogue{first, shared.staging(warp), &stores};
     epilogue.prefetch();
 

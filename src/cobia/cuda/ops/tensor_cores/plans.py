@@ -8,7 +8,7 @@ from cobia.core.dtypes import float32
 from cobia.core.layout import dense_strides
 from cobia.core.plan import WORKSPACE, Plan, Pointer, concatenate
 from cobia.cuda.ops.program import identity
-from cobia.cuda.ops.tensor_cores.chunks import CHUNK_ROWS, RUN, bind_chunks
+from cobia.cuda.ops.tensor_cores.chunks import CHUNK_ROWS, RUN, Chunks, bind_chunks
 from cobia.cuda.ops.tensor_cores.configs import Config, shared_room, stages_within
 from cobia.cuda.ops.tensor_cores.epilogue import Epilogue
 from cobia.cuda.ops.tensor_cores.gemm import TILE_K, Gemm, is_along_k
@@ -26,82 +26,72 @@ _BAND_COLUMNS = 2048  # So that a wave of tiles is about square.
 def gemm_plan(context: Context, gemm: Gemm, config: Config, workspace_offset: int = 0) -> Plan:
     """Under split-K, the workspace from that offset on holds each split's product."""
     per_split = ceil_div(prod(gemm.steps), config.splits)
-    splits = ceil_div(prod(gemm.steps), per_split)
+    splits = ceil_div(prod(gemm.steps), per_split)  # So that none is empty.
+    config, multiply = config._replace(splits=splits), _with_wgmma if config.wgmma else _with_mma
     if splits == 1:
-        return _multiply(context, gemm, config, 1)
+        return multiply(context, gemm, config)
     shape = splits, gemm.batch, gemm.rows, gemm.b.spec.shape[1]
     spec = gemm.a.spec.fresh(
         (*shape[:2], shape[2] + -shape[2] % CHUNK_ROWS, shape[3] + -shape[3] % RUN), float32
     )
     partials = View(Pointer(WORKSPACE, workspace_offset), spec)
     first = gemm._replace(epilogue=Epilogue(identity(float32), [partials], shape, in_fragments=True))
-    parts = _multiply(context, first, config, splits), _sum_splits(context, gemm, partials)
+    parts = multiply(context, first, config), _sum_splits(context, gemm, partials)
     return concatenate("split-K", parts, workspace_offset + spec.nbytes)
 
 
-def _multiply(context: Context, gemm: Gemm, config: Config, splits: int) -> Plan:
-    a, b, epilogue = gemm.a, gemm.b, gemm.epilogue
-    rows, columns = prod(epilogue.shape[:-1]) // (gemm.batch * splits), config.n // (1 + epilogue.halves)
-    stage_bytes, warps = (config.m + config.n) * TILE_K * 2, config.warps * max(config.teams, 1)
-    room = shared_room(context, min(prod(gemm.steps) + 1, _ENOUGH_STAGES) * stage_bytes) // warps
-    chunks = bind_chunks(epilogue, rows, config.share, tma=config.wgmma, room=room if config.wgmma else 0)
-    down = ceil_div(rows, config.m * config.cluster_m)
-    across = ceil_div(gemm.columns, columns * config.cluster_n)
-    scheduler = _scheduler(gemm, down, across, _BAND_COLUMNS // (config.n * config.cluster_n), splits)
-    constants: dict[str, Constant] = {
-        **chunks.constants,
-        "T": a.spec.dtype,
-        "RANK": len(gemm.windows),
-        "TILE_M": config.m,
-        "TILE_N": config.n,
-        "STEP_K": gemm.step_depth,
-        "A_ALONG_K": is_along_k(a),
-        "B_ALONG_K": is_along_k(b),
-    }
-    params: Params = {"a": a, "b": b, "operands": chunks.operands}
-    p: dict[str, Value] = {"scheduler": scheduler, "windows": _windows(gemm, rows), "extent": chunks.extent}
-    tiles = down * across * gemm.batch * splits
-    if not config.wgmma:
-        return kernel_plan(
-            context,
-            "gemm_mma",
-            constants={**constants, "STAGES": _MMA_STAGES},
-            params={**params, "p": {**p, **_addressing(gemm)}},
-            grid=tiles,
-            threads=32 * warps,
-            shared=max(_MMA_STAGES * stage_bytes, warps * chunks.staging),
-            code=chunks.code,
-        )
-    blocks = config.cluster_m * config.cluster_n
-    stages, shared = stages_within(context, stage_bytes, warps * chunks.staging)
+def _with_mma(context: Context, gemm: Gemm, config: Config) -> Plan:
+    chunks = bind_chunks(gemm.epilogue, _rows(gemm, config), config.share)
+    tiles, p = _tiling(gemm, config, chunks)
+    return kernel_plan(
+        context,
+        "gemm_mma",
+        constants={**_constants(gemm, config, chunks), "STAGES": _MMA_STAGES},
+        params={"a": gemm.a, "b": gemm.b, "operands": chunks.operands, "p": {**p, **_addressing(gemm)}},
+        grid=tiles,
+        threads=32 * config.warps,
+        shared=max(_MMA_STAGES * config.stage_bytes, config.warps * chunks.staging),
+        code=chunks.code,
+    )
+
+
+def _with_wgmma(context: Context, gemm: Gemm, config: Config) -> Plan:
+    a, b, epilogue, rows = gemm.a, gemm.b, gemm.epilogue, _rows(gemm, config)
+    warps, blocks = config.warps * config.teams, config.cluster_m * config.cluster_n
+    room = shared_room(context, min(prod(gemm.steps) + 1, _ENOUGH_STAGES) * config.stage_bytes) // warps
+    chunks = bind_chunks(epilogue, rows, config.share, tma=True, room=room)
+    stages, shared = stages_within(context, config.stage_bytes, warps * chunks.staging)
+    tiles, p = _tiling(gemm, config, chunks)
+
     # TMA is slow to fill in zeros. Rows that it leaves alone give results that are never stored.
     loaded = min(config.m, rows) if is_along_k(a) and config.cluster_n == 1 else config.m
-    a_map = (
+    columns = config.n // (1 + epilogue.halves)
+    maps = [
         im2col_map(gemm, loaded // config.cluster_n)
         if gemm.windows
-        else panel_map(a, loaded, config.cluster_n)
-    )
+        else panel_map(a, loaded, config.cluster_n),
+        panel_map(b, columns, config.cluster_m),
+    ]
+    row_unit = CHUNK_ROWS if epilogue.sums or epilogue.in_fragments else 1  # Those are stored by chunks.
     p |= {
         "a_batches": bool(a.spec.strides[0]),
         "b_batches": bool(b.spec.strides[0]),
+        "last_row": max(rows + -rows % row_unit - config.m, 0),
+        "last_column": max(gemm.columns + -gemm.columns % RUN - columns, 0),
         "step_bytes": (loaded + config.n) * TILE_K * 2,
     }
     return kernel_plan(
         context,
         "gemm_wgmma",
         constants={
-            **constants,
-            "FACTORS": 2,
+            **_constants(gemm, config, chunks),
+            "FACTORS": len(maps),
             "STAGES": stages,
             "TEAMS": config.teams,
             "CLUSTER_M": config.cluster_m,
             "CLUSTER_N": config.cluster_n,
         },
-        params={
-            **params,
-            "p": p,
-            "maps": {"all": [a_map, panel_map(b, columns, config.cluster_m), *chunks.maps]},
-        },
+        params={"a": a, "b": b, "operands": chunks.operands, "p": p, "maps": {"all": maps + chunks.maps}},
         grid=min(tiles, context.sm_count // blocks) * blocks,
         threads=32 * warps + 128,
         shared=shared,
@@ -110,10 +100,37 @@ def _multiply(context: Context, gemm: Gemm, config: Config, splits: int) -> Plan
     )
 
 
-def _scheduler(gemm: Gemm, down: int, across: int, widest_band: int, splits: int) -> Params:
-    band = ceil_div(across, ceil_div(across, widest_band))
+def _rows(gemm: Gemm, config: Config) -> int:
+    """Under split-K, the epilogue has those of every split."""
+    return gemm.rows // config.splits
+
+
+def _constants(gemm: Gemm, config: Config, chunks: Chunks) -> dict[str, Constant]:
     return {
-        "count": down * across * gemm.batch * splits,
+        **chunks.constants,
+        "T": gemm.a.spec.dtype,
+        "RANK": len(gemm.windows),
+        "TILE_M": config.m,
+        "TILE_N": config.n,
+        "STEP_K": gemm.step_depth,
+        "A_ALONG_K": is_along_k(gemm.a),
+        "B_ALONG_K": is_along_k(gemm.b),
+    }
+
+
+def _tiling(gemm: Gemm, config: Config, chunks: Chunks) -> tuple[int, dict[str, Value]]:
+    """How many tiles the clusters have, and the parameters that both kernels take."""
+    rows, width = _rows(gemm, config), config.n * config.cluster_n
+    down, across = (
+        ceil_div(rows, config.m * config.cluster_m),
+        ceil_div(gemm.columns * (1 + gemm.epilogue.halves), width),
+    )
+    band, tiles = (
+        ceil_div(across, ceil_div(across, _BAND_COLUMNS // width)),
+        down * across * gemm.batch * config.splits,
+    )
+    scheduler = {
+        "count": tiles,
         "per_matrix": down * across,
         "batch": gemm.batch,
         "per_band": down * band,
@@ -121,8 +138,9 @@ def _scheduler(gemm: Gemm, down: int, across: int, widest_band: int, splits: int
         "last_band": across % band,
         "full_bands": across // band,
         "steps": prod(gemm.steps),
-        "steps_per_split": ceil_div(prod(gemm.steps), splits),
+        "steps_per_split": ceil_div(prod(gemm.steps), config.splits),
     }
+    return tiles, {"scheduler": scheduler, "windows": _windows(gemm, rows), "extent": chunks.extent}
 
 
 def _windows(gemm: Gemm, rows: int) -> Params:
