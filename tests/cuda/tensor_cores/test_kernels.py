@@ -1,5 +1,6 @@
 """The kernels on tensor cores, against PyTorch in float64. The emulator runs those on mma."""
 
+import json
 import os
 from contextlib import suppress
 
@@ -10,7 +11,9 @@ import cobia as cb
 from cobia.core.backend import backend_for
 from cobia.cuda.ops import tensor_cores
 from cobia.cuda.ops.tensor_cores.configs import MMA, WGMMA, Config
+from cobia.cuda.ops.tensor_cores.plans import gemm_plan
 from cobia.cuda.plan import commands, kernel
+from cobia.cuda.plan.serialize import from_data, to_data
 from cobia.cuda.tuning.candidates import Refused
 from cobia.driver import nvrtc
 from tests.cuda.tensor_cores.cases import (
@@ -28,7 +31,8 @@ from tests.cuda.tensor_cores.cases import (
     variants,
 )
 from tests.cuda.tensor_cores.reference import as_torch, check
-from tests.cuda.tools import CUDA
+from tests.cuda.tools import CUDA, image, problem_of
+from tests.cuda.tools import conv as convolution
 
 CASES = PRODUCTS | EPILOGUES
 LONG = "COBIA_TEST_LONG" in os.environ
@@ -152,3 +156,10 @@ def test_hoppers_kernels_compile(case, config, monkeypatch):
 def test_a_refusal_gives_its_reason(case, reason):
     with running_on(MMA[0]), pytest.raises(Refused, match=reason):
         case.function(cb, *case.tensors(cb.bfloat16))
+
+
+def test_a_plan_with_tensor_maps_is_data():
+    problem = problem_of(convolution(stride=2), image(3, 40, 21, 19), image(24, 40, 3, 3))
+    plan = gemm_plan(backend_for(CUDA).context, *tensor_cores.gemms_for(problem), Config(64, 64, 4, 1))
+    assert len(plan.commands[0].call.tensor_maps) == 3
+    assert from_data(json.loads(json.dumps(to_data(plan)))) == plan
