@@ -16,9 +16,8 @@ from cobia.cuda.plan.params import Constant, Params, View, views
 from cobia.ops import fused
 from cobia.ops.program import Builder, Program, parse
 
-_APPROXIMATE = frozenset(
-    {"exp", "expm1", "sigmoid", "silu", "normal_cdf", "gelu", "gelu_tanh"}
-)  # In scalar.cuh.
+# These have short forms in scalar.cuh.
+_APPROXIMATE = frozenset({"exp", "expm1", "sigmoid", "silu", "normal_cdf", "gelu", "gelu_tanh"})
 # In an epilogue, these take their argument before its rounding to 16 bits, as they do in the libraries.
 _ACTIVATIONS = frozenset({"relu", "sigmoid", "tanh", "silu", "gelu", "gelu_tanh"})
 

@@ -42,6 +42,7 @@ class Gemm(NamedTuple):
     epilogue: Epilogue
     windows: Sequence[Window] = ()
     kernel: Shape = ()  # The filter's size, of which the windows may have some taps only.
+    splits: int = 1  # Of the depth. The epilogue then gets each split's results.
 
     @property
     def batch(self) -> int:
@@ -49,7 +50,8 @@ class Gemm(NamedTuple):
 
     @property
     def rows(self) -> int:
-        return prod(self.epilogue.shape[:-1]) // self.batch
+        """Of one matrix."""
+        return prod(self.epilogue.shape[:-1]) // (self.batch * self.splits)
 
     @property
     def columns(self) -> int:
@@ -64,6 +66,10 @@ class Gemm(NamedTuple):
     def step_depth(self) -> int:
         """The least that covers the depth in as few steps. Tensor cores take 16 at a time."""
         return 16 * ceil_div(self.b.spec.shape[2], 16 * self.steps[-1])
+
+    def tiles(self, m: int, n: int) -> tuple[int, int]:
+        """How many of m by n results cover one matrix, down and across. They have both halves."""
+        return ceil_div(self.rows, m), ceil_div(self.columns * (1 + self.epilogue.halves), n)
 
 
 def gemms_of(op: Op, factors: Sequence[View], epilogue: Epilogue) -> list[Gemm]:

@@ -27,7 +27,7 @@ def gemm_plan(context: Context, gemm: Gemm, config: Config, workspace_offset: in
     """Under split-K, the workspace from that offset on holds each split's product."""
     per_split = ceil_div(prod(gemm.steps), config.splits)
     splits = ceil_div(prod(gemm.steps), per_split)  # So that none is empty.
-    config, multiply = config._replace(splits=splits), _with_wgmma if config.wgmma else _with_mma
+    multiply = _with_wgmma if config.wgmma else _with_mma
     if splits == 1:
         return multiply(context, gemm, config)
     shape = splits, gemm.batch, gemm.rows, gemm.b.spec.shape[1]
@@ -35,13 +35,15 @@ def gemm_plan(context: Context, gemm: Gemm, config: Config, workspace_offset: in
         (*shape[:2], shape[2] + -shape[2] % CHUNK_ROWS, shape[3] + -shape[3] % RUN), float32
     )
     partials = View(Pointer(WORKSPACE, workspace_offset), spec)
-    first = gemm._replace(epilogue=Epilogue(identity(float32), [partials], shape, in_fragments=True))
+    first = gemm._replace(
+        epilogue=Epilogue(identity(float32), [partials], shape, in_fragments=True), splits=splits
+    )
     parts = multiply(context, first, config), _sum_splits(context, gemm, partials)
     return concatenate("split-K", parts, workspace_offset + spec.nbytes)
 
 
 def _with_mma(context: Context, gemm: Gemm, config: Config) -> Plan:
-    chunks = bind_chunks(gemm.epilogue, _rows(gemm, config), config.share)
+    chunks = bind_chunks(gemm.epilogue, gemm.rows, config.share)
     tiles, p = _tiling(gemm, config, chunks)
     return kernel_plan(
         context,
@@ -56,7 +58,7 @@ def _with_mma(context: Context, gemm: Gemm, config: Config) -> Plan:
 
 
 def _with_wgmma(context: Context, gemm: Gemm, config: Config) -> Plan:
-    a, b, epilogue, rows = gemm.a, gemm.b, gemm.epilogue, _rows(gemm, config)
+    a, b, epilogue, rows = gemm.a, gemm.b, gemm.epilogue, gemm.rows
     warps, blocks = config.warps * config.teams, config.cluster_m * config.cluster_n
     room = shared_room(context, min(prod(gemm.steps) + 1, _ENOUGH_STAGES) * config.stage_bytes) // warps
     chunks = bind_chunks(epilogue, rows, config.share, tma=True, room=room)
@@ -100,11 +102,6 @@ def _with_wgmma(context: Context, gemm: Gemm, config: Config) -> Plan:
     )
 
 
-def _rows(gemm: Gemm, config: Config) -> int:
-    """Under split-K, the epilogue has those of every split."""
-    return gemm.rows // config.splits
-
-
 def _constants(gemm: Gemm, config: Config, chunks: Chunks) -> dict[str, Constant]:
     return {
         **chunks.constants,
@@ -120,15 +117,10 @@ def _constants(gemm: Gemm, config: Config, chunks: Chunks) -> dict[str, Constant
 
 def _tiling(gemm: Gemm, config: Config, chunks: Chunks) -> tuple[int, dict[str, Value]]:
     """How many tiles the clusters have, and the parameters that both kernels take."""
-    rows, width = _rows(gemm, config), config.n * config.cluster_n
-    down, across = (
-        ceil_div(rows, config.m * config.cluster_m),
-        ceil_div(gemm.columns * (1 + gemm.epilogue.halves), width),
-    )
-    band, tiles = (
-        ceil_div(across, ceil_div(across, _BAND_COLUMNS // width)),
-        down * across * gemm.batch * config.splits,
-    )
+    width = config.n * config.cluster_n
+    down, across = gemm.tiles(config.m * config.cluster_m, width)
+    tiles = down * across * gemm.batch * gemm.splits
+    band = ceil_div(across, ceil_div(across, _BAND_COLUMNS // width))
     scheduler = {
         "count": tiles,
         "per_matrix": down * across,
@@ -138,15 +130,15 @@ def _tiling(gemm: Gemm, config: Config, chunks: Chunks) -> tuple[int, dict[str, 
         "last_band": across % band,
         "full_bands": across // band,
         "steps": prod(gemm.steps),
-        "steps_per_split": ceil_div(prod(gemm.steps), config.splits),
+        "steps_per_split": ceil_div(prod(gemm.steps), gemm.splits),
     }
-    return tiles, {"scheduler": scheduler, "windows": _windows(gemm, rows), "extent": chunks.extent}
+    return tiles, {"scheduler": scheduler, "windows": _windows(gemm), "extent": chunks.extent}
 
 
-def _windows(gemm: Gemm, rows: int) -> Params:
+def _windows(gemm: Gemm) -> Params:
     windows, pairs = gemm.windows, list(zip(gemm.windows, dense_strides(gemm.kernel), strict=True))
     return {
-        "rows": [rows, *(window.positions for window in windows)],
+        "rows": [gemm.rows, *(window.positions for window in windows)],
         "strides": [1, *(window.stride for window in windows)],
         "lower": [0, *(window.lower for window in windows)],
         "steps": gemm.steps,

@@ -1,7 +1,7 @@
 """Which few configurations a problem is offered: those that a model of their time puts first.
 
-The model counts an SM's clock cycles. Its constants are fitted to an H200's times for every configuration
-of 45 products and convolutions. Other GPUs have only three tiles, for which counting waves is what matters.
+The model counts an SM's clock cycles. Its constants are fitted to an H200's times on 45 products and
+convolutions. Other GPUs have only three tiles, for which counting waves is what matters.
 """
 
 from __future__ import annotations
@@ -35,12 +35,8 @@ def shortlist(gemm: Gemm, tiles: Sequence[Config], sms: int) -> list[Config]:
     return close + [paired] * (paired != best[0] and paired in _variants(best[0], gemm, sms))
 
 
-def _tiles(gemm: Gemm, m: int, n: int) -> tuple[int, int]:
-    return ceil_div(gemm.rows, m), ceil_div(gemm.columns * (1 + gemm.epilogue.halves), n)
-
-
 def _variants(tile: Config, gemm: Gemm, sms: int) -> Iterator[Config]:
-    down, across = _tiles(gemm, tile.m, tile.n)
+    down, across = gemm.tiles(tile.m, tile.n)
     most_splits = max(min(sms // (down * across * gemm.batch), prod(gemm.steps) // 2), 1)
     clusters = [(1, 1), *[(2, 1)] * (down > 1), *[(1, 2)] * (across > 1)] if tile.wgmma else [(1, 1)]
     for splits in sorted({1, most_splits}):
@@ -50,7 +46,7 @@ def _variants(tile: Config, gemm: Gemm, sms: int) -> Iterator[Config]:
 def _cycles(gemm: Gemm, sms: int, config: Config) -> float:
     m, n, _, teams, cluster_m, cluster_n, splits = config
     blocks = cluster_m * cluster_n
-    tiles = prod(_tiles(gemm, m * cluster_m, n * cluster_n)) * blocks * gemm.batch * splits
+    tiles = prod(gemm.tiles(m * cluster_m, n * cluster_n)) * blocks * gemm.batch * splits
     waves = ceil_div(tiles, sms)
     main = ceil_div(prod(gemm.steps), splits) * _step_cycles(gemm, config, min(tiles, sms))
     epilogue = _epilogue_cycles(gemm, config)

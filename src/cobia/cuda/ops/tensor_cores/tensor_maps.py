@@ -7,11 +7,8 @@ from cobia.cuda.ops.tensor_cores.gemm import TILE_K, Gemm, is_along_k
 from cobia.cuda.plan.params import MapOf, View
 from cobia.driver.tensor_map import TensorMap
 
-_IM2COL_BITS = {
-    1: 16,
-    2: 8,
-    3: 5,
-}  # That a corner or a tap's offset has, by the number of spatial dimensions.
+# That a corner or a tap's offset has, by the number of spatial dimensions.
+_IM2COL_BITS = {1: 16, 2: 8, 3: 5}
 _LONGEST_STRIDE = 8
 
 
