@@ -7,6 +7,7 @@ that run on placeholders. Each step has a seed of its own, so it makes the same 
 import itertools
 import random
 from functools import partial
+from types import MappingProxyType
 
 import numpy as np
 
@@ -182,6 +183,38 @@ def row_norm(d, x):
     return function(d.one_of(x, x + d.beside(x)), (width,), d.one_of(None, d.weight(width)), eps=0.1)
 
 
+def about_rows(d, x):
+    """Norms as people write them, along any dimensions."""
+    dims = tuple(d.order(x)[: d.one_of(1, 1, 2)])
+    centered = x - d.one_of(cb.mean, cb.amax, cb.amin)(d.one_of(x, x * d.beside(x)), dims, True)
+    return d.one_of(
+        lambda: centered,
+        lambda: cb.exp(cb.tanh(centered)) / cb.sum(cb.exp(cb.tanh(centered)), dims, True),
+        lambda: centered * cb.rsqrt(cb.mean(centered * centered, dims, True) + 1),
+    )()
+
+
+def by_place(d, x):
+    places = cb.arange(1, 2 * x.numel() + 1, 2, device=x.device).reshape(x.shape)
+    return cb.where(places[d.one_of((), 0, (..., slice(1)))] % 3 > 0, x, d.beside(x))
+
+
+def move(d, x):
+    return d.one_of(
+        lambda: cb.roll(x, (1, 3)[: x.ndim], tuple(d.order(x)[:2])),
+        lambda: cb.tile(x, d.one_of((2,), (2, 1))),
+        lambda: cb.cat([x[..., 2:], -x[..., :2]], -1),
+        lambda: cb.pad(x, (2, 1), "circular"),
+        lambda: cb.interpolate(x, scale_factor=2),
+        lambda: cb.tril(x),
+    )()
+
+
+def siblings(d, x):
+    first, second = (cb.linear(x, d.weight(8, x.shape[-1]), d.one_of(None, d.weight(8))) for _ in range(2))
+    return d.one_of(lambda: cb.silu(first) * second, lambda: cb.tanh(first @ second.mT))()
+
+
 def rope(d, x):
     cos, sin = (d.weight(x.shape[-2] + 2, x.shape[-1] // 2) for _ in range(2))
     return cb.rope(x, cos, sin, d.one_of(1, d.indices(3)), interleaved=d.one_of(True, False))
@@ -262,12 +295,23 @@ STEPS = {
     "cumsum": (1, lambda d, x: cb.cumsum(x, d.dim(x))),
     "row_norm": (2, row_norm),
     "rope": (1, rope),
+    "about_rows": (2, about_rows),
+    "by_place": (1, by_place),
+    "move": (2, move),
+    "siblings": (1, siblings),
 }
 # Those that `gradient_of_steps` draws, and how often. Their gradients are continuous.
 DIFFERENTIATED = {
     **dict.fromkeys(["permute", "reshape", "slice", "expand", "assign", "update", "store"], 3),
     **dict.fromkeys(["shift", "put", "take", "select", "bounded", "contiguous", "cat", "pad", "flip"], 1),
     **dict.fromkeys(["reduce", "softmax", "cumsum", "row_norm", "matmul", "product_out", "conv"], 1),
+    **dict.fromkeys(["move", "by_place"], 1),
+}
+# Those of a program that is all reductions, movement and what lies between them.
+FUSIBLE = {
+    **dict.fromkeys(["about_rows", "reduce", "move", "binary"], 5),
+    **dict.fromkeys(["statistic", "softmax", "row_norm", "cat", "pad", "by_place", "unary", "update"], 2),
+    **dict.fromkeys(["permute", "reshape", "slice", "expand", "assign", "widen", "gradient of steps"], 1),
 }
 OF_ONE_OP = {f"cb.{name}": (0.2, partial(run_op, name)) for name in OP_STEPS}
 OF_ONE_OP |= {f"gradient of cb.{name}": (0.1, partial(differentiate_op, name)) for name in SMOOTH}
@@ -276,7 +320,7 @@ STEPS |= OF_ONE_OP
 # Compiled, these may add in another order or round less often. In 16 bits the others must give the same bits.
 INEXACT = {"reduce", "softmax", "matmul", "linear", "conv", "avg_pool", "adaptive", "product_out", "gradient"}
 INEXACT |= {"conv_transpose", "block", "statistic", "cumsum", "row_norm", "rope", "gradient of steps"}
-INEXACT |= OF_ONE_OP.keys()
+INEXACT |= {"about_rows", "siblings", *OF_ONE_OP}
 TOLERANCES = {cb.float64: 1e-9, cb.float32: 1e-3}  # Of the largest value. Other dtypes must be exact.
 
 
@@ -289,6 +333,7 @@ class Program:
     cuts = (*np.s_[:, :, 1:, :-1, ::2, ::-1, -2::-2], 0, -1)  # What an index does to a dimension.
     dtypes = DTYPES
     left_out = frozenset()  # Steps that it never draws.
+    mix = MappingProxyType({name: weight for name, (weight, _) in STEPS.items()})
 
     def __init__(self, seed, device, dtype, feature=None):
         self.seed, self.device, self.dtype = seed, device, dtype
@@ -300,7 +345,7 @@ class Program:
         self._shapes += choose.choices(self._shapes, k=2)
         self.steps = []
         skipped = self.left_out | (INEXACT if dtype.itemsize == 2 else set())
-        weights = [weight * (name not in skipped) for name, (weight, _) in STEPS.items()]
+        weights = [self.mix.get(name, 0) * (name not in skipped) for name in STEPS]
         arrays, length = self.arrays(0), choose.randint(3, 4 if feature else 14)
         for _ in range(1000):
             name = (

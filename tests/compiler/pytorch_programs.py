@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 import cobia as cb
 from cobia.core.dtypes import DType
 from tests.compiler import op_steps, programs
-from tests.compiler.programs import OF_ONE_OP, Program
+from tests.compiler.programs import FUSIBLE, OF_ONE_OP, Program
 from tests.ops import oracle
 from tests.ops.table import RECORDS
 
@@ -64,6 +64,10 @@ class PortableProgram(Program):
         except (RuntimeError, ValueError, IndexError):  # It takes fewer empty operands, for one.
             return False
         return True
+
+
+class FusibleProgram(PortableProgram):
+    mix = FUSIBLE
 
 
 class Twin(Program):

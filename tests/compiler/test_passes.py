@@ -25,15 +25,15 @@ def test_dead_code_is_dropped():
 
 
 def test_repeats_and_copies_are_dropped():
-    found = steps(lambda x: cb.softmax(x, 0) + cb.softmax(x.clone(), 0), random("cpu", 4))
-    assert found == ["Softmax", "Elementwise[add]"]
+    found = steps(lambda x: cb.cumsum(x, 0) + cb.cumsum(x.clone(), 0), random("cpu", 4))
+    assert found == ["Cumsum", "Elementwise[add]"]
 
 
 @pytest.mark.parametrize("freeze", [False, True])
 def test_constants_are_folded(device, freeze):
     w = random(device, 4)
-    found = steps(lambda x: x + cb.softmax(w, 0), random(device, 4), freeze=freeze)
-    assert found == ["Softmax"] * (not freeze) + ["Elementwise[add]"]
+    found = steps(lambda x: x + cb.cumsum(w, 0), random(device, 4), freeze=freeze)
+    assert found == ["Cumsum"] * (not freeze) + ["Elementwise[add]"]
 
 
 def test_traces_share_their_folded_constants():
@@ -165,7 +165,7 @@ def overwrite_the_source(x):
 )
 def test_other_padding_stays(pad):
     w = random("cpu", 4, 4, 3)
-    assert "Empty" in steps(lambda x: cb.conv1d(pad(x), w), random("cpu", 2, 4, 7))
+    assert len(steps(lambda x: cb.conv1d(pad(x), w), random("cpu", 2, 4, 7))) > 1
 
 
 def test_the_arena_is_reused():

@@ -10,7 +10,7 @@ import cobia as cb
 from cobia.autodiff.cotangents import Cotangent
 from tests.compiler.op_steps import OP_STEPS
 from tests.compiler.programs import OF_ONE_OP, STEPS, Program, check
-from tests.compiler.pytorch_programs import PortableProgram
+from tests.compiler.pytorch_programs import FusibleProgram, PortableProgram
 from tests.conftest import REAL_GPU
 
 BATCH = 10
@@ -61,6 +61,18 @@ def test_gradients_of_views_and_writes_against_pytorch(first):
 def test_against_pytorch_on_a_gpu(seed):
     with cb.options(tune=False):
         check(seed, "cuda", "gradient of steps" if seed % 3 == 1 else None, PortableProgram)
+
+
+@pytest.mark.parametrize("first", range(0, 40 * ROUNDS, BATCH))
+def test_reductions_and_movement_on_the_cpu(first):
+    for seed in range(first, first + BATCH):
+        check(seed, "cpu", kind=FusibleProgram)
+
+
+@pytest.mark.parametrize("seed", range(3000, 3000 + (48 if REAL_GPU else 4) * ROUNDS))
+def test_reductions_and_movement_on_a_gpu(seed):
+    with cb.options(tune=REAL_GPU and seed % 4 == 0):
+        check(seed, "cuda", kind=FusibleProgram)
 
 
 @pytest.mark.parametrize("feature", OF_ONE_OP)

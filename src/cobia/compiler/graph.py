@@ -21,6 +21,7 @@ from cobia.core.layout import Spec
 from cobia.core.op import Op
 from cobia.core.options import Options
 from cobia.ops.conversion import Convert
+from cobia.ops.creation import Empty
 
 
 class Kind(Enum):
@@ -28,6 +29,7 @@ class Kind(Enum):
     CLOSED_OVER = auto()  # Read live at each call.
     CONSTANT = auto()
     TEMPORARY = auto()  # Made by a node. It lives in the arena, unless it is returned.
+    IOTA = auto()  # It has no memory: see ops/iota.py.
 
 
 @dataclass(eq=False)
@@ -35,7 +37,9 @@ class Storage:
     kind: Kind
     spec: Spec | None = None  # The whole of an argument or a temporary.
     buffer: Buffer | None = None  # The memory of the other kinds.
-    origin: Hashable = None  # What a folded constant was computed from.
+    origin: Hashable = None  # What a folded constant was computed from,
+    made_by: Op | None = None  # and by which op.
+    pieces: int = 0  # So many first writes to a temporary cover it, and do not overlap: it is *assembled*.
 
     @property
     def whole(self) -> Spec:
@@ -58,12 +62,17 @@ class Ref(NamedTuple):
     def is_whole(self) -> bool:
         return self.spec == self.storage.spec and not self.offset
 
+    @property
+    def is_piece(self) -> bool:
+        """Of an output."""
+        return 0 < self.version <= self.storage.pieces
+
     def seen_as(self, spec: Spec) -> Ref:
         return self._replace(spec=spec)
 
 
-def temporary(spec: Spec) -> Ref:
-    return Ref(Storage(Kind.TEMPORARY, spec), spec)
+def temporary(spec: Spec, pieces: int = 0) -> Ref:
+    return Ref(Storage(Kind.TEMPORARY, spec, pieces=pieces), spec)
 
 
 class Node(NamedTuple):
@@ -91,7 +100,8 @@ class Node(NamedTuple):
 
 def make_node(op: Op, inputs: Sequence[Ref], options: Options) -> Node:
     """A node whose outputs are new temporaries."""
-    return Node(op, tuple(inputs), tuple(map(temporary, op.infer(*(ref.spec for ref in inputs)))), options)
+    specs, pieces = op.infer(*(ref.spec for ref in inputs)), op.pieces if isinstance(op, Empty) else 0
+    return Node(op, tuple(inputs), tuple(temporary(spec, pieces) for spec in specs), options)
 
 
 def copy_op(spec: Spec) -> Op:
@@ -125,6 +135,12 @@ class OpGraph:
         return frozenset(ref.storage for node in self.nodes for ref in node.outputs if ref.version)
 
     @cached_property
+    def assembled(self) -> frozenset[Storage]:
+        """Those of them that have no write but their pieces."""
+        outputs = (ref for node in self.nodes for ref in node.outputs)
+        return self.written - {ref.storage for ref in outputs if ref.version and not ref.is_piece}
+
+    @cached_property
     def pinned(self) -> frozenset[Storage]:
         """The storages whose identity and layout are observable: those that are written into or returned."""
         return self.written | {ref.storage for ref in self.results}
@@ -134,6 +150,11 @@ class OpGraph:
         """The temporaries that are returned only as `saved`."""
         seen = {ref.storage for ref in self.results[: len(self.results) - self.saved]}
         return frozenset(ref.storage for ref in self.results if ref.storage.kind is Kind.TEMPORARY) - seen
+
+    @cached_property
+    def exposed(self) -> frozenset[Storage]:
+        """The storages whose layout the caller sees."""
+        return frozenset(ref.storage for ref in self.results) - self.private
 
     @cached_property
     def readers(self) -> Mapping[Storage, list[int]]:

@@ -12,6 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
+from cobia.compiler.branches import BranchedExecutor, OrderRace
 from cobia.compiler.graph import Storage
 from cobia.compiler.schedule import Schedule
 from cobia.core import dispatch, forks
@@ -44,6 +45,8 @@ class Replayer:
         self._fixed = [storage.memory.address for storage in schedule.fixed]
         self._direct = Executor(schedule.plan, backend.device)
         self._in_graph = Executor(schedule.plan.in_graph(schedule.read_only), backend.device)
+        self._branched = BranchedExecutor(self._in_graph.plan, schedule.branches, backend)
+        self.race = OrderRace(backend)
         self._own = [backend.allocate(schedule.plan.workspace, backend.current_stream())]
         self._graphs: dict[tuple[int, ...], Callable[[Stream], None]] = {}
         self._stages: dict[int, _Stage] = {}
@@ -93,7 +96,11 @@ class Replayer:
         key = self._key(addresses)
         bases, arena = (*key, *self._fixed), self._own[0].address
         if len(self._graphs) < capacity:
-            self._graphs[key] = self._backend.capture(partial(self._in_graph.run, bases, arena))
+            serial, branched = (partial(each.run, bases, arena) for each in (self._in_graph, self._branched))
+            has_choice = bool(self._schedule.branches)
+            self._graphs[key] = (
+                self.race.capture(serial, branched) if has_choice else self._backend.capture(serial)
+            )
         return self._graphs.get(key) or partial(self._direct.run, bases, arena)
 
     def _stage_changing_operands(self, key: tuple[int, ...], stream: Stream) -> bool:

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
+from itertools import accumulate
 from typing import NamedTuple
 
 from cobia.compiler import arena
+from cobia.compiler.branches import Branch, find_branches
 from cobia.compiler.graph import Kind, OpGraph, Ref
 from cobia.core import dispatch
 from cobia.core.backend import Problem
-from cobia.core.plan import WORKSPACE, Plan, Pointer, concatenate
+from cobia.core.device import CPU
+from cobia.core.plan import NULL, WORKSPACE, Plan, Pointer, concatenate
+from cobia.ops.creation import Empty
 
 
 class Step(NamedTuple):
@@ -19,11 +23,12 @@ class Step(NamedTuple):
 
 class Schedule:
     """`plan` has the commands of all `steps`. Its workspace is the arena, and its bases are the storages
-    of `arguments`, of `outputs` and of `fixed`, in that order."""
+    of `arguments`, of `outputs` and of `fixed`, in that order. `branches` count its commands."""
 
     def __init__(self, graph: OpGraph, overlaps: bool) -> None:
         """With `overlaps`, a write to one of the user's arrays may reach any other."""
-        nodes = [node for node in graph.nodes if any(ref.spec.numel for ref in node.outputs)]
+        nodes = [node for node in graph.nodes if not isinstance(node.op, Empty)]
+        nodes = [node for node in nodes if any(ref.spec.numel for ref in node.outputs)]
         touched = dict.fromkeys(ref.storage for node in nodes for ref in (*node.inputs, *node.outputs))
         self.arguments = [storage for storage in graph.arguments if storage in touched]
         returned = dict.fromkeys(ref.storage for ref in graph.results)
@@ -34,16 +39,23 @@ class Schedule:
         problems = [_tuned(node.problem) for node in nodes]
         plans = dispatch.plans_for(problems)
 
+        is_free = not overlaps and all(
+            each.options.tune and each.options.workspace_limit is None for each in problems
+        )
+        branches = find_branches(nodes) if is_free and CPU not in graph.devices else []
+        ends = {at: join - 1 for start, stop, join in branches for at in range(start, stop)}
         lives: dict[Hashable, arena.Life] = {}
         for at, (node, problem) in enumerate(zip(nodes, problems, strict=True)):
-            lives[at] = arena.Life(plans[problem].workspace, at, at)
+            lives[at] = life = arena.Life(plans[problem].workspace, at, ends.get(at, at))
             for storage in (ref.storage for ref in (*node.inputs, *node.outputs)):
                 if storage.kind is Kind.TEMPORARY and storage not in bases:
-                    first = lives[storage].first if storage in lives else at
-                    lives[storage] = arena.Life(storage.whole.nbytes, first, at)
+                    _, first, last = lives.get(storage, life)
+                    lives[storage] = arena.Life(storage.whole.nbytes, first, max(last, life.last))
         offsets, arena_bytes = arena.lay_out(lives)
 
         def pointer(ref: Ref) -> Pointer:
+            if ref.storage.kind is Kind.IOTA:
+                return Pointer(NULL, ref.offset)
             if ref.storage in bases:
                 return Pointer(bases[ref.storage], ref.offset)
             return Pointer(WORKSPACE, offsets[ref.storage] + ref.offset)
@@ -54,6 +66,9 @@ class Schedule:
             for at, (node, step) in enumerate(zip(nodes, self.steps, strict=True))
         )
         self.plan = concatenate(f"{len(nodes)} steps", parts, arena_bytes)
+        firsts = list(accumulate((len(step.plan.commands) for step in self.steps), initial=0))
+        counted = (Branch(firsts[start], firsts[stop], firsts[join]) for start, stop, join in branches)
+        self.branches = [branch for branch in counted if branch.start < branch.stop < branch.join]
         self.read_only = {
             base
             for storage, base in bases.items()

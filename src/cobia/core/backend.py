@@ -96,6 +96,9 @@ class Backend(Protocol[S]):
     def capture(self, work: Callable[[S], None]) -> Callable[[S], None]:
         """Something that does what `work(stream)` does, with as little host time as the device allows."""
 
+    def timed(self, work: Callable[[S], None], stream: S) -> Callable[[], float | None]:
+        """Do `work(stream)`. The result gives the device's seconds for it, or None until it is done."""
+
     def is_capturing(self, stream: S) -> bool:
         """Whether someone else is recording this stream's work."""
 

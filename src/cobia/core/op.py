@@ -45,10 +45,6 @@ class Op:
         """A dimension of the output and one of the second input, if scaling the two is the same."""
         return None
 
-    def with_addend(self) -> Op | None:
-        """The variant, if any, that adds a second input to its first, and appends that sum as an output."""
-        return None
-
     def loading(self, position: int, inputs: Sequence[Spec], dtype: dtypes.DType) -> Op | None:
         """The variant, if any, that is given one of these float32 inputs in 16 bits, and widens it."""
         return None

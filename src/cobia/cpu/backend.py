@@ -21,6 +21,7 @@ from cobia.core.op import Op
 from cobia.core.plan import Call, Command, Executor, Launcher, Plan, Pointer
 from cobia.cpu.registry import Call as Bound
 from cobia.cpu.registry import bind
+from cobia.ops.iota import iota
 
 # There are no streams: a call is made at once, unless a capture gives a list to record it in.
 Recording: TypeAlias = list[Bound] | None
@@ -35,13 +36,21 @@ class _NumPyCall(Call[Recording]):
         op, operands, bind_arrays = self.op, self.operands, bind.dispatch(type(self.op))
 
         def launch(addresses: Sequence[int], recording: Recording) -> None:
-            call = bind_arrays(op, *map(host.array_at, addresses, operands))
+            call = bind_arrays(op, *map(_array_at, addresses, operands))
             if recording is None:
                 _make([call])
             else:
                 recording.append(call)
 
         return launch
+
+
+def _array_at(address: int, spec: Spec) -> host.NDArray:
+    if spec.dtype is not iota:
+        return host.array_at(address, spec)
+    low, high = spec.extent
+    addresses = np.arange(address + low, address + high, dtype=np.int64)
+    return np.ndarray(spec.shape, np.int64, addresses, -8 * low, [8 * stride for stride in spec.strides])
 
 
 @dataclass(frozen=True)
@@ -110,7 +119,7 @@ class CpuBackend:
         buffers = [self.allocate(high - low, None) for low, high in extents]
         pointers = [buffer.address - low for buffer, (low, _) in zip(buffers, extents, strict=True)]
         for pointer, spec in zip(pointers, problem.operands, strict=True):
-            host.array_at(pointer, spec)[...] = spec.dtype.is_floating_point  # Zero is a valid index.
+            _array_at(pointer, spec)[...] = spec.dtype.is_floating_point  # Zero is a valid index.
         executor, start = Executor(plan, self.device), time.perf_counter()
         executor.run(pointers, 0, None)
         return time.perf_counter() - start
@@ -120,6 +129,12 @@ class CpuBackend:
         calls: list[Bound] = []
         work(calls)
         return lambda stream: _make(calls)
+
+    def timed(self, work: Callable[[Recording], None], stream: Recording) -> Callable[[], float | None]:
+        start = time.perf_counter()
+        work(stream)
+        seconds = time.perf_counter() - start
+        return lambda: seconds
 
     def is_capturing(self, stream: Recording) -> bool:
         return False

@@ -50,6 +50,16 @@ def _dropout(op: Dropout, x: NDArray, state: NDArray, out: NDArray) -> None:
     store(out, x * factors.reshape(-1)[: x.size].reshape(x.shape))
 
 
+def random_word(seed: NDArray, draws: NDArray, n: NDArray) -> NDArray:
+    """The word that `Random` makes the nth element from, for one state."""
+    state = np.array([seed.flat[0], draws.flat[0]])
+    counters, places = np.unique(n.astype(np.uint64) // 4, return_inverse=True)
+    words = np.empty((len(counters), 4), np.int64)
+    for block, values in with_words(words, state, counters):
+        block[...] = values
+    return np.asarray(words[places.reshape(n.shape), n % 4])
+
+
 def with_words(
     rows: NDArray, state: NDArray, counters: NDArray | None = None
 ) -> Iterator[tuple[NDArray, NDArray]]:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cobia.core.dtypes import Kind, as_dtype
+from cobia.core.dtypes import DType, Kind, as_dtype
 from cobia.core.host import NDArray
 from cobia.cpu.registry import CACHED, Call, bind, blocks, in_sequence, store, widened
 from cobia.cpu.scalar import ACCEPTS_OUT, FUNCTIONS
@@ -58,6 +58,10 @@ def bind_program(
     return in_sequence(calls)
 
 
+def cast_to(dtype: DType) -> Callable[..., NDArray]:
+    return partial(_to_integer if dtype.kind is Kind.INTEGER else np.asarray, dtype=dtype.numpy)
+
+
 def _to_integer(x: NDArray, dtype: np.dtype[Any]) -> NDArray:
     """From bfloat16, `ml_dtypes` gives 0 where PyTorch wraps."""
     return np.asarray(widened(np.asarray(x)), dtype)
@@ -94,8 +98,7 @@ class _Code(NamedTuple):
             elif not node.args:
                 constants[index] = np.array(parse(node.text), node.dtype.numpy)
             elif node.function == "cast":
-                cast = _to_integer if node.dtype.kind is Kind.INTEGER else np.asarray
-                steps.append(_Step(index, partial(cast, dtype=node.dtype.numpy), node.args, None))
+                steps.append(_Step(index, cast_to(node.dtype), node.args, None))
             else:
                 alike = (arg for arg in node.args if nodes[arg].dtype is node.dtype is node.dtype.accumulator)
                 free = (arg for arg in alike if arg in own and readers[arg] == 1)

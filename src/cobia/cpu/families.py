@@ -16,6 +16,7 @@ from cobia.cpu import (  # noqa: F401
     recurrent,
     reduce,
     resample,
+    row_program,
     scan,
     softmax,
 )

@@ -32,9 +32,6 @@ def _forward(op: RowNorm, *arrays: NDArray) -> Call:
 
 def _normalize(op: RowNorm, given: dict[str, NDArray]) -> None:
     x = widened(given["x"])
-    if op.addend:
-        store(given["sum"], x + widened(given["addend"]))
-        x = widened(given["sum"])
     mean = _mean(x) if op.about_mean else 0
     deviation = x - mean if op.about_mean else x
     rstd = 1 / np.sqrt(_mean(deviation * deviation) + op.eps)

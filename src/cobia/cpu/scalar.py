@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from cobia.core.host import NDArray
+from cobia.cpu.creation import random_word
 from cobia.cpu.error_function import erf, erfc, erfinv
 from cobia.cpu.registry import CACHED
 
@@ -61,6 +62,7 @@ FUNCTIONS: dict[str, Callable[..., NDArray]] = {
     "normal_cdf": lambda x: 0.5 * erfc(x * -(0.5**0.5)),
     "gelu": lambda x: 0.5 * x * erfc(x * -(0.5**0.5)),
     "gelu_tanh": lambda x: x * sigmoid((8 / math.pi) ** 0.5 * x * (1 + 0.044715 * x * x)),
+    "random_word": random_word,
     "bitwise_not": np.invert,
     "sub": np.subtract,
     "mul": np.multiply,

@@ -14,10 +14,10 @@ from cobia.core.plan import Call, Plan
 from cobia.cuda.plan.commands import Memcpy
 from cobia.cuda.tuning.scratch import Scratch
 from cobia.cuda.tuning.tuner import Tuner
-from cobia.driver import graphs, memory
+from cobia.driver import api, graphs, memory
 from cobia.driver.allocator import allocator_for, follow
 from cobia.driver.context import get_context
-from cobia.driver.streams import Stream, current_stream, fork, outside_capture
+from cobia.driver.streams import Event, Stream, current_stream, fork, outside_capture
 
 _MOST_PLANNERS = 8
 _MOST_CACHED = 32 << 20  # Bytes that trials may leave in our cache, when the work is in another's memory.
@@ -100,6 +100,18 @@ class CudaBackend:
 
     def capture(self, work: Callable[[Stream], None]) -> Callable[[Stream], None]:
         return graphs.capture(self.context, work).launch
+
+    def timed(self, work: Callable[[Stream], None], stream: Stream) -> Callable[[], float | None]:
+        start, end = Event(self.context, timing=True), Event(self.context, timing=True)
+        start.record(stream)
+        work(stream)
+        end.record(stream)
+
+        def seconds() -> float | None:
+            with api.relaxed_capture_mode():  # Or the question would ruin another thread's capture.
+                return end.seconds_since(start) if end.is_done() else None
+
+        return seconds
 
     def is_capturing(self, stream: Stream) -> bool:
         return stream.is_capturing()

@@ -46,7 +46,7 @@ class Stream:
         self.raw = api.load().CUstream(self.handle)  # Given an int, the bindings build this on each call.
         self.pool: dict[int, list[Any]] = {}  # The allocator's free blocks, by size.
         self.private = False  # Whether it exists only to record a graph.
-        self.side_stream: Stream | None = None  # See `fork`.
+        self.side_streams: list[Stream] = []  # The idle ones. See `fork`.
         # A buffer that dies in one reference cycle with this stream still needs the handle. Holding the owner
         # from outside the cycle keeps the collector from finalising it too.
         weakref.finalize(self, id, self.owner)
@@ -153,13 +153,14 @@ def current_stream(context: Context) -> Stream:
 
 @contextmanager
 def fork(stream: Stream) -> Iterator[Stream]:
-    """A second stream, whose work in the block may overlap that of `stream` and is then waited for."""
-    side_stream = stream.side_stream = stream.side_stream or Stream(device=stream.context.ordinal)
+    """Another stream, whose work in the block may overlap that of `stream` and is then waited for."""
+    side_stream = stream.side_streams.pop() if stream.side_streams else Stream(device=stream.context.ordinal)
     side_stream.wait(stream)
     try:
         yield side_stream
     finally:
         stream.wait(side_stream)
+        stream.side_streams.append(side_stream)
 
 
 @contextmanager

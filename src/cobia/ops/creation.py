@@ -29,6 +29,7 @@ class Empty(Op):
     """Memory to write into. It runs nothing, but tells a trace that each call needs its own."""
 
     like: Spec
+    pieces: int = 0  # A promise that the next so many writes cover it, and do not overlap.
 
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
         return (self.like,)

@@ -31,17 +31,15 @@ class RowNorm(Op):
     weight: bool
     bias: bool
     statistics: bool = False
-    addend: bool = False  # x is the rounded sum of two inputs, and an output too.
-    dtype: dtypes.DType | None = None  # Of y, if it is narrower than x.
 
     @property
     def name(self) -> str:
-        return "Add" * self.addend + ("LayerNorm" if self.about_mean else "RmsNorm")
+        return "LayerNorm" if self.about_mean else "RmsNorm"
 
     @property
     def roles(self) -> tuple[str, ...]:
-        inputs = present(x=True, addend=self.addend, weight=self.weight, bias=self.bias)
-        return inputs + present(y=True, mean=self.statistics, rstd=self.statistics, sum=self.addend)
+        inputs = present(x=True, weight=self.weight, bias=self.bias)
+        return inputs + present(y=True, mean=self.statistics, rstd=self.statistics)
 
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
         x, given = inputs[0], dict(zip(self.roles, inputs, strict=False))
@@ -54,14 +52,7 @@ class RowNorm(Op):
             if spec.dtype not in (x.dtype, x.dtype.accumulator):
                 raise ArgumentTypeError(f"{role} is {spec.dtype}, which does not go with {x.dtype} input")
         statistic = x.fresh((*x.shape[:-1], min(x.shape[-1], 1)), x.dtype.accumulator)
-        outputs = {"y": x.fresh(dtype=self.dtype), "mean": statistic, "rstd": statistic, "sum": x.fresh()}
-        return tuple(outputs[role] for role in self.roles[len(inputs) :])
-
-    def storing(self, inputs: Sequence[Spec], dtype: dtypes.DType) -> Op | None:
-        return None if inputs[0].dtype.is_low_precision else replace(self, dtype=dtype)
-
-    def with_addend(self) -> Op | None:
-        return None if self.addend else replace(self, addend=True)
+        return x.fresh(), *[statistic, statistic] * self.statistics
 
     def for_gradient(self, wanted: Sequence[bool]) -> Op:
         return replace(self, statistics=True)
@@ -105,9 +96,6 @@ class RowNormBackward(Op):
         x = inputs[0]
         wanted = [inputs[-1].dtype] * self.for_weight + ([self.for_bias] if self.for_bias else [])
         return x.fresh(order=x.order), *(x.fresh(x.shape[-1:], dtype) for dtype in wanted)
-
-    def loading(self, position: int, inputs: Sequence[Spec], dtype: dtypes.DType) -> Op | None:
-        return self if self.roles[position] == "dy" else None
 
 
 @overload

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cache
 
 from cobia.core import dispatch, dtypes
 from cobia.core.arguments import as_float, as_int
@@ -11,14 +13,16 @@ from cobia.core.arrays import Array, T, public
 from cobia.core.dtypes import DType, Kind, promote
 from cobia.core.errors import ArgumentError, ArgumentTypeError
 from cobia.core.layout import broadcasts_to
-from cobia.core.op import require_floating
+from cobia.core.op import Gradients, require_floating
 from cobia.core.tensor import Tensor
 from cobia.ops.binary import ne, where
 from cobia.ops.conversion import delivered
-from cobia.ops.elementwise import FLOATS, Formula, common_type
+from cobia.ops.creation import arange
+from cobia.ops.elementwise import FLOATS, Elementwise, Formula, common_type
+from cobia.ops.indexed import Gather, Lookup
 from cobia.ops.indexing import gather, index_select
-from cobia.ops.program import Value, call
-from cobia.ops.reduce import mean
+from cobia.ops.program import Builder, Value, call
+from cobia.ops.reduce import mean, softmax_normalizer
 from cobia.ops.reduce import sum as reduce_sum
 from cobia.ops.softmax import Softmax
 
@@ -37,6 +41,57 @@ _SOFT_TERMS = _terms(
 _SQUARED_ERROR = _terms(lambda x, target, weight: (x - target) * (x - target) * weight)
 _ABSOLUTE_ERROR = _terms(lambda x, target, weight: call("abs", x - target) * weight)
 _BINARY_CROSS_ENTROPY = _terms(_binary_cross_entropy)
+
+
+_LOG_PROBABILITY = _terms(lambda logit, maximum, total: logit - maximum - call("log", total))
+
+
+@dataclass(frozen=True)
+class PickedLogit(Gather):
+    """Its gradient is that of the log-probability made from it, which takes one pass over the logits."""
+
+    def saves(self, wanted: Sequence[bool]) -> Iterable[int]:
+        return 0, 1
+
+    def gradient(
+        self, operands: Sequence[Tensor], cotangents: Gradients, wanted: Sequence[bool]
+    ) -> Gradients:
+        (x, classes, _), (dy,), (dim,) = operands, cotangents, self.lookup.dims
+        assert dy is not None
+        maximum, total = softmax_normalizer(x, dim).unbind(-1)  # Under `compile`, the forward pass's.
+        each = _along_classes(arange(x.shape[dim], dtype=classes.dtype, device=x.device), x, dim)
+        dy = dy.unsqueeze(dim)
+        return [
+            dispatch.apply(
+                _logits_gradient(x.dtype, classes.dtype),
+                x,
+                maximum,
+                dy / total,
+                dy,
+                each,
+                classes.unsqueeze(dim),
+            ),
+            None,
+        ]
+
+
+@cache
+def _logits_gradient(dtype: DType, index: DType) -> Elementwise:
+    builder = Builder()
+    kinds = dtype, dtype.accumulator, dtype.accumulator, dtype, index, index
+    x, maximum, share, dy, each, picked = (builder.input(at, kind).widened() for at, kind in enumerate(kinds))
+    dx = call("where", call("eq", each, picked), dy, 0) - call("exp", x - maximum) * share
+    return Elementwise(builder.finish([dx.to(dtype)]))
+
+
+def _pick(log_probs: Tensor, dim: int, classes: Tensor) -> Tensor:
+    return gather(log_probs, dim, classes.unsqueeze(dim)).squeeze(dim).to(log_probs.dtype.accumulator)
+
+
+def _log_probability(logits: Tensor, dim: int, classes: Tensor) -> Tensor:
+    """From each row's normaliser and one logit. The other log-probabilities never reach memory."""
+    maximum, total = softmax_normalizer(logits.detach(), dim).squeeze(dim).unbind(-1)
+    return _LOG_PROBABILITY(dispatch.apply(PickedLogit(Lookup((dim,))), logits, classes), maximum, total)
 
 
 def require_reduction(reduction: object) -> None:
@@ -90,6 +145,8 @@ def cross_entropy(
     if is_soft and ignore_index >= 0:
         raise ArgumentError("ignore_index needs a target that holds the indices of classes")
     dim = _class_dim(input, target, weight, is_soft)
+    if not (is_soft or smoothing):
+        return _nll(input, dim, target, weight, ignore_index, reduction, 0, out, _log_probability)
     log_probs = dispatch.apply(Softmax(dim, log=True, contiguous=False), input)
     if not is_soft:
         return _nll(log_probs, dim, target, weight, ignore_index, reduction, smoothing, out)
@@ -125,13 +182,14 @@ def _nll(
     reduction: str,
     smoothing: float,
     out: Tensor | None,
+    pick: Callable[[Tensor, int, Tensor], Tensor] = _pick,
 ) -> Tensor:
     classes, dtype, wide = log_probs.shape[dim], log_probs.dtype, log_probs.dtype.accumulator
     target = target.to(dtypes.int64) if target.dtype.itemsize < 4 else target
     is_valid = ne(target, ignore_index)
     target = where(is_valid, target, 0)
     # Selected away and not multiplied by zero: an ignored row may hold infinities, and so may its cotangent.
-    losses = -where(is_valid, gather(log_probs, dim, target.unsqueeze(dim)).squeeze(dim).to(wide), 0)
+    losses = -where(is_valid, pick(log_probs, dim, target), 0)
     sample_weights = is_valid
     if weight is not None:
         weight = weight.to(wide)

@@ -19,7 +19,7 @@ from cobia.core.interceptor import current_interceptor
 from cobia.core.layout import Spec
 from cobia.core.tensor import Tensor
 from cobia.ops.conversion import Convert, convert, delivered
-from cobia.ops.creation import number_of, uninitialized
+from cobia.ops.creation import Empty, number_of
 from cobia.ops.elementwise import require_in_range
 from cobia.ops.program import Number
 from cobia.ops.strides import shared_memory_format
@@ -31,7 +31,7 @@ _ALL, _REVERSED = slice(None), slice(None, None, -1)
 
 
 def assemble(like: Spec, parts: Sequence[Part], out: Tensor | None) -> Tensor:
-    """An array of parts that cover it."""
+    """An array of parts that cover it, and do not overlap."""
     # One part must not overwrite the source of the next. A trace cannot tell whether it would.
     direct = (
         out is not None
@@ -39,7 +39,7 @@ def assemble(like: Spec, parts: Sequence[Part], out: Tensor | None) -> Tensor:
         and out.dtype is like.dtype
         and not any(isinstance(source, Tensor) and out.may_overlap(source) for _, source in parts)
     )
-    result = uninitialized(like, out if direct else None)
+    result = dispatch.apply(Empty(like, len(parts)), out=out if direct else None)
     for index, source in parts:
         result[index] = source
     return result if direct else delivered(result, out)
@@ -220,7 +220,9 @@ def pad(
 
     parts = _boxes(input, [axis.copies for axis in axes])
     if mode == "constant":
-        parts += [(_along(dim, border), value) for dim, axis in enumerate(axes) for border in axis.borders]
+        for dim, axis in enumerate(axes):  # The corners go with the first dimension that has them.
+            inside = [[place for place, _ in earlier.copies] for earlier in axes[:dim]]
+            parts += [(index, value) for index in itertools.product(*inside, axis.borders)]
     only_crops = mode == "constant" and max(widths, default=0) <= 0  # PyTorch then clones a view.
     order = input.spec.order if only_crops else shared_memory_format(input.spec)
     return assemble(input.spec.fresh([axis.length for axis in axes], order=order), parts, out)

@@ -49,6 +49,11 @@ class Program(NamedTuple):
     def dtypes(self) -> tuple[DType, ...]:
         return tuple(self.nodes[result].dtype for result in self.results)
 
+    def without_numbers(self) -> Program:
+        """What all programs that compile to the same code have in common."""
+        nodes = (node._replace(text="") if node.function == "number" else node for node in self.nodes)
+        return Program(tuple(nodes), self.results)
+
     def __str__(self) -> str:
         return (
             ", ".join(node.function for node in self.nodes if node.args and node.function != "cast") or "copy"

@@ -122,6 +122,17 @@ class SoftmaxNormalizer(Reduce):
         (y,) = super().infer(*inputs)
         return (y.fresh((*y.shape, 2)),)
 
+    def saves(self, wanted: Sequence[bool]) -> Iterable[int]:
+        return 0, 1
+
+    def gradient(
+        self, operands: Sequence[Tensor], cotangents: Gradients, wanted: Sequence[bool]
+    ) -> Gradients:
+        """The maximum counts as a constant, since whatever is made of the two does not depend on it."""
+        (x, y), (dy,) = operands, cotangents
+        assert dy is not None
+        return [_LOGSUMEXP_BACKWARD(x, y[..., 0], dy[..., 1])]
+
 
 def softmax_normalizer(x: Tensor, dim: int) -> Tensor:
     return dispatch.apply(SoftmaxNormalizer("logsumexp", (dim,), x.dtype.accumulator), x)

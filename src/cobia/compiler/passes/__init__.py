@@ -4,16 +4,23 @@ from __future__ import annotations
 
 from cobia.compiler.graph import OpGraph
 from cobia.compiler.passes.affine import fold_scales_into_weights
+from cobia.compiler.passes.alignment import align_rows
+from cobia.compiler.passes.assemblies import distribute_readers, store_in_place
 from cobia.compiler.passes.casts import fuse_casts
 from cobia.compiler.passes.chains import fuse_chains
 from cobia.compiler.passes.constants import Folded, fold_constants
 from cobia.compiler.passes.epilogues import fuse_biases, fuse_epilogues
+from cobia.compiler.passes.indices import compute_from_indices
 from cobia.compiler.passes.layout import prefer_channels_last
+from cobia.compiler.passes.multi_tensor import batch_independent_steps
 from cobia.compiler.passes.padding import fuse_padding
 from cobia.compiler.passes.products import fuse_into_products
+from cobia.compiler.passes.recompute import recompute_cheap_values
 from cobia.compiler.passes.redundancy import drop_common_subexpressions, drop_dead_code
-from cobia.compiler.passes.residuals import fuse_residuals
+from cobia.compiler.passes.rows import fuse_rows
 from cobia.compiler.passes.scatters import fuse_prologues, scatter_in_place
+from cobia.compiler.passes.siblings import join_sibling_products
+from cobia.compiler.passes.statistics import expose_norms_sums
 
 __all__ = ["Folded", "drop_dead_code", "optimize"]
 
@@ -25,5 +32,11 @@ def optimize(graph: OpGraph, folded: Folded) -> OpGraph:
     graph = drop_dead_code(fold_scales_into_weights(graph))
     graph = fold_constants(prefer_channels_last(graph), folded)
     # Biases go first: in a chain they would all end up behind one of the products that feed it.
-    graph = fuse_epilogues(fuse_casts(fuse_chains(fuse_biases(graph))))
-    return fuse_into_products(drop_dead_code(fuse_residuals(fuse_prologues(graph))))
+    graph = fuse_chains(fuse_biases(graph))
+    graph = fold_constants(join_sibling_products(distribute_readers(graph)), folded)
+    # Products take what they can, since there it is free. The rest is left to the general kernels.
+    graph = drop_dead_code(fuse_prologues(fuse_epilogues(fuse_casts(graph))))
+    graph = fuse_into_products(expose_norms_sums(graph))
+    graph = recompute_cheap_values(fuse_chains(compute_from_indices(graph)))
+    graph = align_rows(drop_dead_code(store_in_place(fuse_rows(graph))))
+    return batch_independent_steps(graph)

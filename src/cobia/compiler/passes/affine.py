@@ -40,7 +40,7 @@ def fold_scales_into_weights(graph: OpGraph) -> OpGraph:
             if not chain.extend(step.op.program, [None if ref == result else ref for ref in step.inputs]):
                 break
             last, result = consumer, step.outputs[0]
-        if chain.scales:
+        if chain.scales or chain.length > 1:  # The latter are biases, to be added together.
             untuned = node.options._replace(tune=False)  # It runs only once.
             in_range = current_options.call_with(untuned, chain.in_range, inputs[1], dims[1])
             folds.append((position, last, chain.fold(node, dims[1], result), in_range))
@@ -70,6 +70,7 @@ class _Chain:
         self._one = self._builder.literal(1, result.dtype.accumulator)
         self._slope, self._intercept = self._one, self._builder.literal(0, result.dtype.accumulator)
         self._conditions: list[Value] = []  # That no slope on the way underflows.
+        self.length = 0
 
     @property
     def scales(self) -> bool:
@@ -98,6 +99,7 @@ class _Chain:
         if slope is not None:
             self._slope, self._intercept = slope, intercept
             self._conditions += conditions
+            self.length += 1
         return slope is not None
 
     def _input(self, ref: Ref | None) -> Affine | None:
@@ -128,7 +130,8 @@ class _Chain:
         channels = result.spec.fresh([result.spec.shape[self._channel]])
         shift = Elementwise(self._builder.finish([self._intercept.to(dtype)]), channels)
         bias = make_node(shift, self._constants, node.options)
-        inputs = (x, weights.outputs[0], _along(bias.outputs[0], self._channel, result.spec.ndim))
+        factor = weights.outputs[0] if self.scales else w
+        inputs = (x, factor, _along(bias.outputs[0], self._channel, result.spec.ndim))
         return [
             weights,
             bias,

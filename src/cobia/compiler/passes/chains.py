@@ -13,6 +13,7 @@ from cobia.ops.program import Builder, Program, Value
 
 # Beyond these a kernel runs out of registers, or takes long to compile.
 _MOST_OPERANDS = 16
+_MOST_SCALARS = 128  # The operands of a kernel that has one element, such as the sum of many norms.
 MOST_STEPS = 256
 
 
@@ -24,7 +25,8 @@ def fuse_chains(graph: OpGraph) -> OpGraph:
     """Each elementwise node in turn is fused with its producers, which so move down to its position."""
     nodes: list[Node | None] = list(graph.nodes)
     producers: dict[Storage, int] = {}
-    visited: defaultdict[Storage, set[int]] = defaultdict(set)  # Where the readers so far now are.
+    # Where the readers since the last write now are.
+    visited: defaultdict[Storage, set[int]] = defaultdict(set)
 
     def is_needed_after(position: int, storage: Storage) -> bool:
         readers = graph.readers[storage]
@@ -32,12 +34,20 @@ def fuse_chains(graph: OpGraph) -> OpGraph:
 
     def try_fuse(node: Node, position: int, start: int) -> Node | None:
         producer = nodes[start]
-        assert producer is not None
-        if not all(visited[ref.storage] <= {start, position} for ref in producer.outputs):
+        if producer is None or not all(
+            producers.get(ref.storage) == start and visited[ref.storage] <= {start, position}
+            for ref in producer.outputs
+        ):
             return None
         if not graph.can_delay(producer, start, position):
             return None
         kept = [ref for ref in producer.outputs if is_needed_after(position, ref.storage)]
+        if any(ref.storage in graph.written for ref in producer.outputs):
+            written = {_place(ref) for ref in node.outputs}
+            kept = [ref for ref in kept if not (ref.version and _place(ref) in written)]
+            storages = {ref.storage for ref in producer.outputs}
+            if any(ref.storage in storages and ref not in producer.outputs for ref in node.inputs):
+                return None
         try:
             return _merged(producer, node, kept)
         except _TooLongError:  # The rest of the chain only adds to `node`, so it need not try again.
@@ -48,10 +58,10 @@ def fuse_chains(graph: OpGraph) -> OpGraph:
     for position, node in enumerate(graph.nodes):
         for ref in node.inputs:
             visited[ref.storage].add(position)
-        if not isinstance(node.op, Elementwise):
-            continue
         tried: set[int] = set()
-        while starts := {producers[ref.storage] for ref in node.inputs if ref.storage in producers} - tried:
+        while isinstance(node.op, Elementwise) and (
+            starts := {producers[ref.storage] for ref in node.inputs if ref.storage in producers} - tried
+        ):
             start = max(starts)
             tried.add(start)
             if merged := try_fuse(node, position, start):
@@ -62,9 +72,18 @@ def fuse_chains(graph: OpGraph) -> OpGraph:
         nodes[position] = node
         for ref in node.outputs:
             producers.pop(ref.storage, None)
-        if not any(ref.storage in graph.written for ref in node.outputs):
-            producers.update((ref.storage, position) for ref in node.outputs)
+            visited.pop(ref.storage, None)
+            if isinstance(node.op, Elementwise) and not ref.is_piece:
+                producers[ref.storage] = position
     return graph.with_nodes(nodes)
+
+
+def inlined(producer: Node, node: Node) -> Node | None:
+    """`node`, computing for itself what it reads from `producer`."""
+    try:
+        return _merged(producer, node, [])
+    except _TooLongError:
+        return None
 
 
 def _merged(producer: Node, node: Node, kept: Sequence[Ref]) -> Node | None:
@@ -73,6 +92,8 @@ def _merged(producer: Node, node: Node, kept: Sequence[Ref]) -> Node | None:
     produced = {ref.storage: index for index, ref in enumerate(producer.outputs)}
     first = node.outputs[0].spec
     if any((ref.spec.shape, ref.spec.strides) != (first.shape, first.strides) for ref in kept):
+        return None
+    if not {ref.storage for ref in kept}.isdisjoint(ref.storage for ref in node.outputs):
         return None
     composer = Composer()
     values = []
@@ -84,8 +105,11 @@ def _merged(producer: Node, node: Node, kept: Sequence[Ref]) -> Node | None:
         sources = list(producer.inputs) if ref == output else map_view(ref, output, producer.inputs)
         # Through a broadcast, each element would be computed many times over.
         repeats = len(producer.op.program.nodes) > 2 and output.spec.numel * 2 <= first.numel
-        if sources is None or repeats or (kept and ref != output):
+        if repeats or (kept and ref != output):
             return None
+        if sources is None:
+            unmerged = _by_coordinates_of(output, ref, node)
+            return unmerged and _merged(producer, unmerged, kept)
         values.append(composer.run(producer.op.program, sources)[produced[ref.storage]])
     results = composer.builder.inline(node.op.program, values)
     if kept:
@@ -94,11 +118,28 @@ def _merged(producer: Node, node: Node, kept: Sequence[Ref]) -> Node | None:
     outputs = (*node.outputs, *kept)
     if len(program.nodes) > MOST_STEPS:
         raise _TooLongError
-    if len(inputs) + len(outputs) > _MOST_OPERANDS:
+    if len(inputs) + len(outputs) > (_MOST_OPERANDS if first.numel > 1 else _MOST_SCALARS):
         return None
     if any(_clobbers(out, ref) for out in outputs for ref in inputs):
         return None
     return Node(Elementwise(program, _like(first)), inputs, outputs, node.options)
+
+
+def _by_coordinates_of(output: Ref, view: Ref, node: Node) -> Node | None:
+    """`node`, whose `view` merges dimensions that the producer keeps apart, as `tile` and `reshape` do."""
+    if not view.spec.numel == output.spec.numel == node.outputs[0].spec.numel:
+        return None
+    if any(ref.storage is view.storage and ref != view for ref in node.inputs) or node.writes:
+        return None
+    seen = view.seen_as(view.spec.broadcast(node.outputs[0].spec.shape))
+    if (mapped := map_view(output, seen, [*node.inputs, *node.outputs])) is None:
+        return None
+    inputs = tuple(output if old == view else new for old, new in zip(node.inputs, mapped, strict=False))
+    return node._replace(inputs=inputs, outputs=tuple(mapped[len(inputs) :]))
+
+
+def _place(ref: Ref) -> Ref:
+    return ref._replace(version=0)
 
 
 def _like(spec: Spec) -> Spec:

@@ -12,7 +12,7 @@ from cobia.ops import fused
 
 def prefer_channels_last(graph: OpGraph) -> OpGraph:
     """Changes only temporaries and constants. Whether to copy anything else is for the tuner to find out."""
-    fixed = graph.pinned - graph.private | graph.written
+    fixed = graph.exposed | graph.written - graph.assembled
     wanted = _wanted(graph, fixed)
     moved: dict[Storage, Ref] = {}
     nodes: list[Node] = []
@@ -22,20 +22,24 @@ def prefer_channels_last(graph: OpGraph) -> OpGraph:
             return ref
         whole = Ref(ref.storage, ref.storage.whole)
         if mapped := map_view(ref, whole, [moved[ref.storage]]):
-            return mapped[0]
+            return mapped[0]._replace(version=ref.version)
         nodes.append(_copy(moved.pop(ref.storage), whole, node))  # This view needs the old layout after all.
         return ref
 
     for node in graph.nodes:
         inputs, outputs = [remap(ref, node) for ref in node.inputs], node.outputs
-        if not any(ref.storage in fixed for ref in outputs):
+        if node.writes:
+            outputs = tuple(remap(ref, node) for ref in outputs)
+        elif not any(ref.storage in fixed for ref in outputs):
             specs = [ref.spec for ref in outputs]
             if any(ref.storage in wanted for ref in outputs):
                 specs = [_channels_last(spec) for spec in specs]
             elif tuple(inputs) != node.inputs:
                 specs = list(node.op.infer(*(ref.spec for ref in inputs)))
             if specs != [ref.spec for ref in outputs]:
-                outputs = tuple(map(temporary, specs))
+                outputs = tuple(
+                    temporary(spec, ref.storage.pieces) for spec, ref in zip(specs, outputs, strict=True)
+                )
                 moved.update((old.storage, new) for old, new in zip(node.outputs, outputs, strict=True))
         positions = _preferring(node)
         if any(ref.spec.is_channels_last for ref in (*outputs, *(inputs[at] for at in positions))):

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
-from cobia.compiler.graph import Ref
+from cobia.compiler.graph import Node, OpGraph, Ref, Storage
 from cobia.core.layout import alignment, collapse
 
 
@@ -48,3 +49,34 @@ def map_view(view: Ref, base: Ref, others: Sequence[Ref]) -> list[Ref] | None:
             ref._replace(spec=spec._replace(align=alignment(spec.align | shift)), offset=ref.offset + shift)
         )
     return mapped
+
+
+class Relocation:
+    """Temporaries that have been given another place, and what their readers then read."""
+
+    def __init__(self) -> None:
+        self._places: dict[Storage, Ref] = {}
+
+    def __contains__(self, storage: Storage) -> bool:
+        return storage in self._places
+
+    def add(self, storage: Storage, place: Ref) -> None:
+        """`place` has the shape of the whole storage, and a counterpart for each view that is read."""
+        self._places[storage] = place
+
+    def of_node(self, node: Node) -> Node:
+        return node._replace(inputs=tuple(map(self._of_ref, node.inputs)))
+
+    def of_results(self, graph: OpGraph) -> OpGraph:
+        return replace(graph, results=tuple(map(self._of_ref, graph.results)))
+
+    def _of_ref(self, ref: Ref) -> Ref:
+        if (place := self._places.get(ref.storage)) is None:
+            return ref
+        if place.spec == ref.storage.whole:
+            return ref._replace(
+                storage=place.storage, offset=place.offset + ref.offset, version=place.version
+            )
+        mapped = map_view(ref, Ref(ref.storage, ref.storage.whole), [place])
+        assert mapped is not None
+        return mapped[0]

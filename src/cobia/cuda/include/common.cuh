@@ -16,6 +16,8 @@ struct float16 {
 struct bfloat16 {
   unsigned short bits;
 };
+// An operand of this type has no memory: its elements are their own addresses. See ops/iota.py.
+struct iota {};
 using float32 = float;
 using float64 = double;
 using int8 = signed char;
@@ -38,6 +40,7 @@ constexpr bool is_unsigned = is_same<T, uint8> || is_same<T, bool>;
 
 INLINE float widen(float16 x) { return half_to_float(x.bits); }
 INLINE float widen(bfloat16 x) { return __uint_as_float(unsigned(x.bits) << 16); }
+INLINE int64 widen(const iota& x) { return reinterpret_cast<int64>(&x); }
 template <class T>
 INLINE T widen(T x) { return x; }
 
@@ -120,6 +123,15 @@ struct alignas(N < 8 ? 2 * N : 16) Vector<T, N, true> {
 
 template <int N, class T>
 INLINE Vector<T, N> fetch(const T* source) { return *reinterpret_cast<const Vector<T, N>*>(source); }
+
+// It shows the compiler that the run is aligned. What its elements have in common, such as Philox's rounds, is shared.
+template <int N>
+struct IotaRun {
+  int64 first;
+  INLINE int64 get(int i) const { return (first & -N) | i; }
+};
+template <int N>
+INLINE IotaRun<N> fetch(const iota* source) { return {widen(*source)}; }
 
 template <class T, int N, bool PAIRS>
 INLINE Pack<Wide<T>, N> unpack(const Vector<T, N, PAIRS>& vector) {

@@ -22,6 +22,29 @@ union Number {
   bool as_bool;
 };
 
+// A run of N elements, which are `step` apart and lie as HOW says.
+template <int HOW, int N, class T, class V>
+INLINE void read_run(const T* source, Index step, V* values) {
+  if constexpr (HOW == FLAT || HOW == VECTOR) {
+    const auto vector = fetch<N>(source);
+#pragma unroll
+    for (int i = 0; i < N; ++i) values[i] = vector.get(i);
+  } else {
+#pragma unroll
+    for (int i = 0; i < N; ++i) values[i] = widen(source[HOW == SPLAT ? 0 : i * step]);
+  }
+}
+
+template <int HOW, int N, class T>
+INLINE void write_run(T* destination, Index step, const Wide<T>* values) {
+  if constexpr (HOW == FLAT || HOW == VECTOR) {
+    store<N>(destination, values);
+  } else {
+#pragma unroll
+    for (int i = 0; i < N; ++i) destination[i * step] = narrow<T>(values[i]);
+  }
+}
+
 struct Operands {
   void* data[OPERANDS];
   Number numbers[NUMBERS];
@@ -30,27 +53,13 @@ struct Operands {
   // A run of N elements of operand I, starting at the given coordinates.
   template <int I, class T, int N>
   INLINE void read(const Pack<Index, COORD_RANK>& at, Wide<T>* values) const {
-    const T* source = static_cast<const T*>(data[I]) + dot(at, strides[I]);
-    if constexpr (ACCESS[I] == FLAT || ACCESS[I] == VECTOR) {
-      const auto vector = fetch<N>(source);
-#pragma unroll
-      for (int i = 0; i < N; ++i) values[i] = vector.get(i);
-    } else {
-      const Index step = ACCESS[I] == SPLAT ? 0 : strides[I][COORD_RANK - 1];
-#pragma unroll
-      for (int i = 0; i < N; ++i) values[i] = widen(source[i * step]);
-    }
+    read_run<ACCESS[I], N>(static_cast<const T*>(data[I]) + dot(at, strides[I]), strides[I][COORD_RANK - 1], values);
   }
 
   template <int I, class T, int N>
-  INLINE void write(const Pack<Index, COORD_RANK>& at, const Wide<T>* values) const {
-    T* destination = static_cast<T*>(data[I]) + dot(at, strides[I]);
-    if constexpr (ACCESS[I] == FLAT || ACCESS[I] == VECTOR) {
-      store<N>(destination, values);
-    } else {
-#pragma unroll
-      for (int i = 0; i < N; ++i) destination[i * strides[I][COORD_RANK - 1]] = narrow<T>(values[i]);
-    }
+  INLINE void write(const Pack<Index, COORD_RANK>& at, const Wide<T>* values, Index offset = 0) const {
+    T* destination = static_cast<T*>(data[I]) + (dot(at, strides[I]) + offset);
+    write_run<ACCESS[I], N>(destination, strides[I][COORD_RANK - 1], values);
   }
 };
 

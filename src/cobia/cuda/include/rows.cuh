@@ -197,6 +197,5 @@ class Fragment<-1, E, PRELOAD> {
 
  public:
   INLINE Fragment(const Row&, Acc value) : value(value) {}
-  INLINE Fragment(const Row&, SmemCache) : value(0) {}
   INLINE Acc operator[](At) const { return value; }
 };

@@ -1,6 +1,7 @@
 // The functions of elementwise programs. Values are always held in their `Wide` type.
 #pragma once
 #include "common.cuh"
+#include "philox.cuh"
 
 namespace fn {
 
@@ -106,6 +107,12 @@ FROM_LIBM(sinh) FROM_LIBM(cosh) FROM_LIBM(tanh) FROM_LIBM(asinh) FROM_LIBM(acosh
 FROM_LIBM(erf) FROM_LIBM(erfc) FROM_LIBM(erfinv)
 #undef FROM_LIBM
 template <class T> INLINE T atan2(T y, T x) { return ::atan2(y, x); }
+
+// The word that `rand` makes the nth element of a draw from.
+INLINE int64 random_word(int64 seed, int64 draws, int64 n) {
+  const auto words = philox(seed, uint64(n) / 4, draws);
+  return n & 2 ? (n & 1 ? words[3] : words[2]) : (n & 1 ? words[1] : words[0]);
+}
 
 template <class T> INLINE T relu(T x) { return maximum(x, T(0)); }
 template <class T> INLINE T sigmoid(T x) { return 1 / (1 + ::exp(-x)); }

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache, lru_cache
 from typing import NamedTuple
 
@@ -43,23 +43,30 @@ def bind(
 
     `middle` is a second program, from one given value to one that the kernel keeps. Its arrays come last.
     """
-    numbers, code, arrays = _numbers(program), "", len(access)
+    code, arrays = "", len(access)
     if middle:
         arrays -= sum(node.function == "input" for node in middle.nodes) - 1
-        code = _source(middle, 1, len(access), "middle", arrays, len(numbers))
-        numbers += _numbers(middle)
+        code = source_of(middle, 1, len(access), "middle", arrays, len(numbers_of(program)))
+    constants, operands = operands_of([program, middle] if middle else [program], data, strides)
+    code += source_of(program, given, arrays - len(program.results))
+    return Binding(constants | {"OPERANDS": len(access), "ACCESS": access}, operands, code)
+
+
+def operands_of(
+    programs: Sequence[Program], data: Sequence[View], strides: Sequence[Sequence[int]]
+) -> tuple[dict[str, Constant], Params]:
+    """The constants that size a kernel's `Operands`, and their value."""
+    numbers = [number for program in programs for number in numbers_of(program)]
     numbers = numbers or [{"as_int64": 0}]  # C++ has no empty arrays.
-    constants: dict[str, Constant] = {
-        "OPERANDS": len(access),
+    sizes: dict[str, Constant] = {
+        "OPERANDS": len(data),
         "NUMBERS": len(numbers),
         "COORD_RANK": len(strides[0]),
-        "ACCESS": access,
     }
-    code += _source(program, given, arrays - len(program.results))
-    return Binding(constants, {"data": data, "numbers": numbers, "strides": strides}, code)
+    return sizes, {"data": data, "numbers": numbers, "strides": strides}
 
 
-def _numbers(program: Program) -> list[Params]:
+def numbers_of(program: Program) -> list[Params]:
     with np.errstate(over="ignore"):
         return [
             {f"as_{node.dtype}": np.array(parse(node.text), node.dtype.numpy).item()}
@@ -105,48 +112,78 @@ def identity(dtype: DType) -> Program:
 
 
 @lru_cache(maxsize=1024)
-def _source(
+def source_of(
     program: Program,
     given: int,
     first_output: int,
     name: str = "program",
     first_input: int = 0,
-    numbers: int = 0,
+    first_number: int = 0,
 ) -> str:
-    """`first_input` and `numbers` say where its own start among the kernel's operands and numbers."""
-    before, body, after = [], [], []
-    arrays = [node.dtype for node in program.nodes if node.function == "input"] + list(program.dtypes)
-    approximate = all(dtype.is_low_precision for dtype in arrays)
+    """`first_input` and `first_number` say where its own start among the kernel's operands and numbers."""
+    before, after, leaves = [], [], {}
     for index, node in enumerate(program.nodes):
         if node.function == "input":
             position = int(node.text)
             source = f"template load<{first_input + position - given}, {node.dtype}>()"
             source = ("result", "second_result")[position] if position < given else source
             before.append(f"const auto in{index} = accessor.{source};")
-            value = f"in{index}[i]"
+            leaves[index] = f"in{index}[i]"
+    nodes = range(len(program.nodes))
+    body = statements(program, nodes, leaves, "accessor.operands", first_number, is_epilogue=bool(given))
+    for operand, (result, dtype) in enumerate(
+        zip(program.results, program.dtypes, strict=True), first_output
+    ):
+        before.append(f"Pack<Wide<{dtype}>, Accessor::WIDTH> out{operand};")
+        body.append(f"out{operand}[i] = v{unrounded_result(program, result)};")
+        after.append(f"accessor.template store<{operand}, {dtype}>(out{operand});")
+    loop = ["#pragma unroll", "for (int i = 0; i < Accessor::WIDTH; ++i) {", *indented(body), "}"]
+    signature = f"template <class Accessor>\nINLINE void {name}(const Accessor& accessor) {{"
+    return "\n".join([signature, *indented([*before, *loop, *after]), "}\n"])
+
+
+def statements(
+    program: Program,
+    indices: Iterable[int],
+    leaves: Mapping[int, str],
+    operands: str,
+    first_number: int = 0,
+    *,
+    is_epilogue: bool = False,
+) -> list[str]:
+    """Definitions of these nodes, for one element. `leaves` has the values that the kernel supplies."""
+    arrays = [node.dtype for node in program.nodes if node.function == "input"] + list(program.dtypes)
+    approximate = {dtype.is_low_precision for dtype in arrays if dtype.is_floating_point} == {True}
+    numbers = [index for index, node in enumerate(program.nodes) if node.function == "number"]
+    lines = []
+    for index in indices:
+        node = program.nodes[index]
+        if index in leaves:
+            value = leaves[index]
         elif node.function == "number":
-            value = f"accessor.operands.numbers[{numbers}].as_{node.dtype}"
-            numbers += 1
+            value = f"{operands}.numbers[{first_number + numbers.index(index)}].as_{node.dtype}"
         elif node.function == "literal":
             value = f"{node.dtype}({node.text.lower().replace('inf', 'infinity<double>()')})"
         else:
             function = f"cast<{node.dtype}>" if node.function == "cast" else node.function
             if function in _APPROXIMATE and approximate and node.dtype is float32:
                 function = f"approximate::{function}"
-            is_activation = given and node.function in _ACTIVATIONS
+            is_activation = is_epilogue and node.function in _ACTIVATIONS
             args = [_unrounded(program, arg) if is_activation else arg for arg in node.args]
             value = f"fn::{function}({', '.join(f'v{arg}' for arg in args)})"
-        body.append(f"  const auto v{index} = {value};")
-    for operand, result in enumerate(program.results, first_output):
-        node = program.nodes[result]
-        if node.function == "cast" and program.nodes[node.args[0]].dtype is node.dtype.accumulator:
-            result = node.args[0]  # The store rounds it, two at a time.
-        before.append(f"Pack<Wide<{node.dtype}>, Accessor::WIDTH> out{operand};")
-        body.append(f"  out{operand}[i] = v{result};")
-        after.append(f"accessor.template store<{operand}, {node.dtype}>(out{operand});")
-    lines = [*before, "#pragma unroll", "for (int i = 0; i < Accessor::WIDTH; ++i) {", *body, "}", *after]
-    signature = f"template <class Accessor>\nINLINE void {name}(const Accessor& accessor) {{"
-    return "\n  ".join([signature, *lines]) + "\n}\n"
+        lines.append(f"const auto v{index} = {value};")
+    return lines
+
+
+def indented(lines: Iterable[str]) -> Iterator[str]:
+    return (f"  {line}" for line in lines)
+
+
+def unrounded_result(program: Program, result: int) -> int:
+    """The node to hand to a store, which rounds to 16 bits two at a time."""
+    node = program.nodes[result]
+    rounds = node.function == "cast" and program.nodes[node.args[0]].dtype is node.dtype.accumulator
+    return node.args[0] if rounds else result
 
 
 def _unrounded(program: Program, index: int) -> int:

@@ -10,7 +10,7 @@ from cobia.cuda.ops.conv.depthwise_sliding import sliding
 from cobia.cuda.ops.conv.general import implicit_gemm, narrow
 from cobia.cuda.ops.conv.graphs import cudnn
 from cobia.cuda.ops.conv.operands import operands_of
-from cobia.cuda.ops.conv.rewrites import as_forward, as_gemv, as_matmul, padded, repacked
+from cobia.cuda.ops.conv.rewrites import as_forward, as_gemv, as_matmul, by_groups, padded, repacked
 from cobia.cuda.ops.conv.unfolding import col2im, unfolded
 from cobia.cuda.ops.tensor_cores import tensor_cores
 from cobia.cuda.plan.composite import unfused
@@ -30,6 +30,7 @@ def _(op: Convolution, problem: Problem) -> Sequence[Provider]:
         cudnn,
         as_matmul,
         tensor_cores,
+        by_groups,
         padded,
         unfused,
         repacked,

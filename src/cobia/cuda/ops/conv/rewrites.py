@@ -19,6 +19,8 @@ from cobia.ops.conversion import filled
 from cobia.ops.products import Matmul
 
 _SMALL_FOR_GEMV = 1 << 26  # Multiplications.
+_WORTH_A_LAUNCH = 1 << 28  # Likewise.
+_WIDE_GROUP = 32  # Channels, which tensor cores then fill.
 
 
 def repacked(task: Task) -> Iterator[Candidate]:
@@ -56,6 +58,27 @@ def padded(task: Task) -> Iterator[Candidate]:
         finish(problem.op, image[inside], *rest)
 
     yield composite("padded", task, filter_gradient if isinstance(op, ConvBackwardFilter) else data_gradient)
+
+
+def by_groups(task: Task) -> Iterator[Candidate]:
+    """A few wide groups, each as a convolution of its own. With a long filter, cuDNN has no fast engine."""
+    problem = task.problem
+    op, x, w, y = operands_of(problem)
+    groups = op.geometry.groups
+    is_wide = (
+        min(w.shape[1], w.shape[0] // groups) >= _WIDE_GROUP
+        and y.numel * w.numel // w.shape[0] >= groups * _WORTH_A_LAUNCH
+    )
+    if not (isinstance(op, Conv) and groups > 1 and is_wide and x.dtype.is_half and x.is_channels_last):
+        return
+    one = with_core(problem.op, Conv(op.geometry._replace(groups=1)))
+
+    def body(x: Tensor, w: Tensor, *rest: Tensor) -> None:
+        others = [tensor.expand(y.shape).chunk(groups, 1) for tensor in rest]
+        for *inputs, out in zip(x.chunk(groups, 1), w.chunk(groups), *others, strict=True):
+            dispatch.write(one, inputs, out)
+
+    yield composite("by groups", task, body)
 
 
 def as_matmul(task: Task) -> Iterator[Candidate]:

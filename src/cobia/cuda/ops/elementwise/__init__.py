@@ -3,22 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from itertools import starmap
 from math import prod
 from typing import NamedTuple
 
 from cobia.core.backend import Problem
-from cobia.core.layout import MAX_ALIGN, Spec, collapse, dense_strides
-from cobia.core.plan import Plan
+from cobia.core.layout import MAX_ALIGN, Spec, alignment, collapse, dense_strides
+from cobia.core.plan import Plan, Pointer, concatenate
 from cobia.cuda.ops.program import access_of, bind
 from cobia.cuda.plan.kernel import ceil_div, kernel_plan, power_of_two, run_length
 from cobia.cuda.plan.params import views
 from cobia.cuda.tuning.candidates import Candidate, Provider, Task, providers
 from cobia.driver.context import Context
 from cobia.ops.elementwise import Elementwise
+from cobia.ops.iota import iota
 from cobia.ops.program import Program
 
 _THREADS = 128
 _SHORTEST_TRANSPOSED = 16  # Below this a tile is mostly empty, and the cache serves strided reads well.
+_LONGEST_RUN = 8
+_SHORTEST_RAGGED = 1024  # Below this a second launch costs more than vector stores save.
 _SHARED_BYTES = 40 << 10
 _LINE_BYTES = 128
 _STACKED = 4  # Runs that share their tables.
@@ -39,10 +43,40 @@ def _plan(problem: Problem, context: Context) -> Plan:
     specs = [spec.broadcast(out.shape).permute(out.order) for spec in problem.operands]
     sizes, strides = collapse(specs[0].shape, [spec.strides for spec in specs])
     if sizes[-1] >= _SHORTEST_TRANSPOSED:
-        for steps in strides[: len(problem.inputs)]:
+        for spec, steps in zip(problem.inputs, strides, strict=False):
+            if spec.dtype is iota:
+                continue
             if abs(steps[-1]) > 1 and 1 in steps and sizes[steps.index(1)] >= _SHORTEST_TRANSPOSED:
                 return _tiled(problem.op.program, context, specs, sizes, strides, across=steps.index(1))
+    rest, outputs = sizes[-1] % _LONGEST_RUN, slice(len(problem.inputs), None)
+    body = [*sizes[:-1], sizes[-1] - rest]
+    is_ragged = len(sizes) > 1 and rest and body[-1] >= _SHORTEST_RAGGED
+    if is_ragged and all(
+        run_length(x, body, steps) > 2 for x, steps in zip(specs[outputs], strides[outputs], strict=True)
+    ):
+        return _in_two(problem.op.program, context, specs, body, strides, rest)
     return _linear(problem.op.program, context, specs, sizes, strides)
+
+
+def _in_two(
+    program: Program,
+    context: Context,
+    specs: list[Spec],
+    body: list[int],
+    strides: list[list[int]],
+    rest: int,
+) -> Plan:
+    """Long rows that start aligned and end within a run: their whole runs, and then the `rest` of each."""
+    shifts = [body[-1] * steps[-1] * spec.dtype.itemsize for spec, steps in zip(specs, strides, strict=True)]
+    ends = [
+        spec._replace(align=alignment(spec.align | shift)) for spec, shift in zip(specs, shifts, strict=True)
+    ]
+    second = _linear(program, context, ends, [*body[:-1], rest], strides)
+    parts = (
+        _linear(program, context, specs, body, strides),
+        second.rebased(list(starmap(Pointer, enumerate(shifts)))),
+    )
+    return concatenate("elementwise", parts)
 
 
 def _linear(
@@ -51,7 +85,7 @@ def _linear(
     inputs = len(specs) - len(program.results)
     # Broadcast operands come from the cache, so they may take several accesses for a run.
     streamed = [spec for spec, steps in zip(specs, strides, strict=True) if all(steps)]
-    length = min(MAX_ALIGN // max(spec.dtype.itemsize for spec in streamed), 8)
+    length = min(MAX_ALIGN // max(spec.dtype.itemsize for spec in streamed), _LONGEST_RUN)
     while True:
         patterns = [
             _access_pattern(spec, sizes, steps, length) for spec, steps in zip(specs, strides, strict=True)
@@ -63,6 +97,10 @@ def _linear(
         if length == 1 or (stores_whole and not half_is_better):
             break
         length //= 2
+    patterns = [
+        _AccessPattern("SCATTERED") if each.span and spec.dtype is iota else each
+        for spec, each in zip(specs, patterns, strict=True)
+    ]
     access, steps, row_steps, spans = map(list, zip(*patterns, strict=True))
     # With few elements, more threads beat more loads in flight for each.
     runs = 1 if prod(sizes) < context.sm_count * 2048 * length else 2 if length > 2 else 4
@@ -156,7 +194,8 @@ def _tiled(
     order = [*(dim for dim in range(len(sizes) - 1) if dim != across), across, len(sizes) - 1]
     sizes, *strides = ([values[dim] for dim in order] for values in (sizes, *strides))
     inputs = len(specs) - len(program.results)
-    transposed = [i for i in range(inputs) if strides[i][-2] == 1 and abs(strides[i][-1]) > 1]
+    stored = [i for i in range(inputs) if specs[i].dtype is not iota]
+    transposed = [i for i in stored if strides[i][-2] == 1 and abs(strides[i][-1]) > 1]
     widest = max(specs[i].dtype.accumulator.itemsize for i in transposed)
     tile = 64 if len(transposed) * widest * 64 * 65 <= _SHARED_BYTES and min(sizes[-2:]) > 32 else 32
     transposed = transposed[: _SHARED_BYTES // (widest * tile * (tile + 1))]

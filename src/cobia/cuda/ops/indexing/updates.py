@@ -160,13 +160,13 @@ def _combine_updates(task: Task, method: str) -> Plan:
     common = {**common, "values": source, "out": target}
     if method == "atomic":
         slabs = _slabs(task.context, out, prod(widths))
-        items = 4 if count * runs >= task.context.sm_count * 8192 else 1
+        items = 8 if count * runs >= task.context.sm_count * 4096 else 1
         add = kernel_plan(
             task.context,
             "atomic_updates",
             constants={**constants, "ITEMS": items},
             params={**common, "rows": {**rows, "runs": runs // slabs}},
-            grid=(ceil_div(count * runs // slabs, THREADS * items), slabs),
+            grid=(ceil_div(ceil_div(count, items) * runs // slabs, THREADS), slabs),
         )
     else:
         add = kernel_plan(

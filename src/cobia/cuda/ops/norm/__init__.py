@@ -16,7 +16,7 @@ from cobia.cuda.tuning.candidates import Candidate, Provider, Task, providers
 from cobia.ops.layer_norm import RowNorm, RowNormBackward
 from cobia.ops.reduce import Reduce
 
-_ROLES = "X ADDEND WEIGHT BIAS Y MEAN RSTD SUM DY DX D_WEIGHT D_BIAS".split()  # noqa: SIM905
+_ROLES = "X WEIGHT BIAS Y MEAN RSTD DY DX D_WEIGHT D_BIAS".split()  # noqa: SIM905
 _MAX_REG_RUNS = 8
 
 
@@ -38,7 +38,6 @@ def _constants(op: RowNorm, operands: dict[str, View]) -> dict[str, Constant]:
     return {
         **{role: positions.get(role, -1) for role in _ROLES},
         "Parameter": parameter.spec.dtype,
-        "Result": operands["y" if "y" in operands else "dy"].spec.dtype,
         "ABOUT_MEAN": op.about_mean,
         "CENTER": op.center,
     }
@@ -55,9 +54,8 @@ def norm(task: Task) -> Iterator[Candidate]:
     rows = Rows(task.context, list(operands.values()), operands["x"].spec.ndim - 1)
     # A few rows cannot fill the GPU, and then more threads for each are what shortens the wait.
     targets = (1, 2, 4) if rows.count < task.context.sm_count else (4, 2, 8)  # Runs per thread.
-    arrays = 1 + op.addend
-    choices = rows.teams(targets if task.thorough else targets[:1], _MAX_REG_RUNS // arrays, exact=True)
-    for teams in rows.with_smem_cache(choices, arrays):
+    choices = rows.teams(targets if task.thorough else targets[:1], _MAX_REG_RUNS, exact=True)
+    for teams in rows.with_smem_cache(choices, 1):
         yield Candidate(
             f"row_norm {teams}",
             partial(rows.plan, "row_norm", teams, _constants(op, operands), epsilon=op.eps),

@@ -2,7 +2,7 @@
 // parameters' gradients in registers. Each block writes one partial sum of those, for a reduction to finish.
 //
 // DY, X, MEAN, RSTD, WEIGHT, DX, D_WEIGHT, D_BIAS: the operands' positions, -1 for those that are absent.
-// Parameter, Result, ABOUT_MEAN, CENTER: as in row_norm.cu. BLOCKS: how many an SM should hold.
+// Parameter, ABOUT_MEAN, CENTER: as in row_norm.cu. BLOCKS: how many an SM should hold.
 #include "rows.cuh"
 
 constexpr int SLOTS = REG_RUNS ? REG_RUNS : 1;
@@ -10,7 +10,7 @@ constexpr int SLOTS = REG_RUNS ? REG_RUNS : 1;
 struct Inputs {
   Row row;
   Fragment<X> x;
-  Fragment<DY, Result> dy;
+  Fragment<DY> dy;
   Acc mean, rstd;
 
   INLINE Inputs(const Params& p, Index index)

@@ -11,7 +11,7 @@ KERNEL(THREADS) norm_parameters(const Params p) {
   for (Index index = 0; index < p.rows; ++index) {
     const Row row(p, index);
     const Acc x = widen(row.start<X, T>()[column * row.step<X>()]);
-    const Acc dy = widen(row.start<DY, Result>()[column * row.step<DY>()]);
+    const Acc dy = widen(row.start<DY, T>()[column * row.step<DY>()]);
     d_weight += dy * (CENTER ? x - *row.start<MEAN, Acc>() : x) * *row.start<RSTD, Acc>();
     d_bias += dy;
   }

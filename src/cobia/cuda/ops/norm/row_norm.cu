@@ -1,7 +1,7 @@
-// LayerNorm and RMSNorm, with an optional fused residual add. The variance takes two passes over the row.
+// LayerNorm and RMSNorm. The variance takes two passes over the row.
 //
-// X, ADDEND, WEIGHT, BIAS, Y, MEAN, RSTD, SUM: the operands' positions, -1 for those that are absent.
-// Parameter: the dtype of the weight and the bias. Result: that of Y, which may be narrower than the input's.
+// X, WEIGHT, BIAS, Y, MEAN, RSTD: the operands' positions, -1 for those that are absent.
+// Parameter: the dtype of the weight and the bias.
 // ABOUT_MEAN: whether the variance is taken about the mean. CENTER: whether the mean is also subtracted.
 #include "rows.cuh"
 
@@ -12,11 +12,9 @@ KERNEL(THREADS) row_norm(const Params p) {
   pdl_wait();
   const Row row(p, first_row());
   const Fragment<X> input(row, SmemCache{0});
-  const Fragment<ADDEND> addend(row, SmemCache{1});
   const Fragment<WEIGHT, Parameter, PREFETCH> weight(row, 1);
   const Fragment<BIAS, Parameter, PREFETCH> bias(row, 0);
-  const auto x = [&](At at) { return ADDEND < 0 ? input[at] : fn::cast<T>(input[at] + addend[at]); };
-  if constexpr (SUM >= 0) row.write<SUM>(x);
+  const auto x = [&](At at) { return input[at]; };
 
   // Two passes: the mean of squares less the squared mean would cancel away when the mean is large.
   Acc mean = 0;
@@ -25,7 +23,7 @@ KERNEL(THREADS) row_norm(const Params p) {
   const Acc rstd = rsqrt(variance + Acc(p.epsilon)), center = CENTER ? mean : 0;
   row.write_scalar<MEAN>(mean);
   row.write_scalar<RSTD>(rstd);
-  row.write<Y, Result>([&](At at) {
+  row.write<Y>([&](At at) {
     const Acc scaled = (x(at) - center) * rstd * weight[at];
     return BIAS < 0 ? scaled : scaled + bias[at];
   });

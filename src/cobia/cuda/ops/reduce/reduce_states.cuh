@@ -5,7 +5,7 @@
 //
 // KIND: one of `Kind`. Acc: the type that elements are converted to. Position: one that can count them.
 #pragma once
-#include "scalar.cuh"
+#include "folds.cuh"
 
 // In the order of `_STATES` in __init__.py.
 enum Kind { SUM, PROD, AMAX, AMIN, L1_NORM, L2_NORM, MAX_NORM, ARGMAX, ARGMIN, VAR, LOGSUMEXP };
@@ -26,14 +26,6 @@ INLINE Acc sum_of(Pack<Acc, N> values, Term term) {
 #pragma unroll
   for (int i = 0; i < N; ++i) values[i] = term(values[i]);
   return fold(values, [](Acc a, Acc b) { return a + b; });
-}
-
-// The value that every other beats or ties with, in a search for the greatest or for the least.
-template <class V, bool GREATEST>
-INLINE V worst() {
-  if constexpr (is_real<V>) return GREATEST ? -infinity<V>() : infinity<V>();
-  else if constexpr (is_unsigned<V>) return GREATEST ? V(0) : V(255);
-  else return V((1ull << (8 * sizeof(V) - 1)) - !GREATEST);
 }
 
 // Sums, products, extremes and norms: one value.

@@ -21,7 +21,8 @@ from cobia.cuda.plan.params import temporary, views, workspace_layout
 from cobia.cuda.tuning.candidates import Candidate, Refused, Task
 from cobia.driver.context import Context
 from cobia.ops.compound import ExtendedEpilogue, column_dim
-from cobia.ops.reduce import Reduce
+from cobia.ops.program import Builder, call
+from cobia.ops.row_program import in_rows
 
 
 def has_wgmma(context: Context) -> bool:
@@ -70,9 +71,16 @@ def _plan(task: Task, gemms: Sequence[Gemm], config: Config) -> Plan:
     sums, operands = gemms[0].epilogue.sums, views(task.problem.operands)
     _, workspace = workspace_layout(partials.spec.nbytes for partials in sums)
     parts = [gemm_plan(task.context, gemm, config, workspace) for gemm in gemms]
-    for partials, out in zip(sums, operands[len(operands) - len(sums) :], strict=True):
-        row = out.spec.reshape((1, out.spec.numel))
-        assert row is not None
-        total = task.plan_op(Reduce("sum", (0,), row.dtype), [partials.spec], [row])
-        parts.append(total.rebased([partials.pointer, out.pointer], workspace))
+    if sums:
+        assert isinstance(task.problem.op, ExtendedEpilogue)
+        builder, outputs = Builder(), operands[len(operands) - len(sums) :]
+        totals = [
+            call("sum", builder.input(at, float32)).to(out.spec.dtype) for at, out in enumerate(outputs)
+        ]
+        rows = [out.spec.permute([task.problem.op.dim]) for out in outputs]
+        op, specs = in_rows(
+            builder.finish(totals), sums[0].spec.shape, (0,), [*(each.spec for each in sums), *rows]
+        )
+        total = task.plan_op(op, specs[: len(sums)], specs[len(sums) :])
+        parts.append(total.rebased([view.pointer for view in (*sums, *outputs)], workspace))
     return concatenate(str(config), parts, workspace)

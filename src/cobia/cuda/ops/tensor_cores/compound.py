@@ -6,16 +6,16 @@ from collections.abc import Iterator, Sequence
 
 from cobia.core import dispatch
 from cobia.core.backend import Problem
+from cobia.core.dtypes import float32
 from cobia.core.tensor import Tensor
 from cobia.cuda.ops.tensor_cores import tensor_cores
 from cobia.cuda.ops.tensor_cores.back_to_back import back_to_back
 from cobia.cuda.plan.composite import composite, write_all
 from cobia.cuda.tuning.candidates import Candidate, Provider, Task, providers
 from cobia.ops.compound import BackToBack, ExtendedEpilogue
-from cobia.ops.creation import uninitialized
 from cobia.ops.elementwise import Elementwise
-from cobia.ops.program import Node
-from cobia.ops.reduce import Reduce
+from cobia.ops.program import Builder, call
+from cobia.ops.row_program import in_rows
 
 
 @providers.register
@@ -31,7 +31,6 @@ def _(op: BackToBack, problem: Problem) -> Sequence[Provider]:
 def epilogue_apart(task: Task) -> Iterator[Candidate]:
     op, count = task.problem.op, len(task.problem.inputs)
     assert isinstance(op, ExtendedEpilogue)
-    program = op.program
 
     def body(*tensors: Tensor) -> None:
         inputs, outputs = tensors[:count], list(tensors[count:])
@@ -40,24 +39,20 @@ def epilogue_apart(task: Task) -> Iterator[Candidate]:
         else:
             result = dispatch.apply(op.op, *inputs[: op.arity])
         operands = [*(result.chunk(2, op.dim) if op.halves else [result]), *inputs[op.arity :]]
-        computed = list(zip(program.results[: op.stored], outputs, strict=False))
-        sources = {} if op.halves else {i: result for i, node in enumerate(program.nodes) if _is_first(node)}
-        for node in program.results[op.stored :]:
-            if node not in sources and node not in dict(computed):
-                like = result.spec.fresh(operands[0].shape, program.nodes[node].dtype, result.spec.order)
-                computed.append((node, uninitialized(like)))
-        if computed:
-            elementwise = Elementwise(program._replace(results=tuple(node for node, _ in computed)))
-            write_all(elementwise, operands, [tensor for _, tensor in computed])
-        rows = tuple(dim for dim in range(result.ndim) if dim != op.dim)
-        for node, out in zip(program.results[op.stored :], outputs[op.stored :], strict=True):
-            dispatch.write(Reduce("sum", rows, out.dtype), [(dict(computed) | sources)[node]], out)
+        if not op.sums:
+            return write_all(Elementwise(op.program), operands, outputs)
+        builder = Builder()
+        values = builder.inline(op.program, [builder.input(at, x.dtype) for at, x in enumerate(operands)])
+        terms = zip(values[op.stored :], op.sums, strict=True)
+        program = builder.finish(
+            [*values[: op.stored], *(call("sum", x.to(float32)).to(dtype) for x, dtype in terms)],
+        )
+        dims, arrays = tuple(dim for dim in range(result.ndim) if dim != op.dim), [*operands, *outputs]
+        rows, specs = in_rows(program, operands[0].shape, dims, [x.spec for x in arrays])
+        views = [x.view_as(spec) for x, spec in zip(arrays, specs, strict=True)]
+        write_all(rows, views[: len(operands)], views[len(operands) :])
 
     yield composite("apart", task, body)
-
-
-def _is_first(node: Node) -> bool:
-    return node.function == "input" and node.text == "0"
 
 
 def products_apart(task: Task) -> Iterator[Candidate]:

@@ -1,0 +1,165 @@
+"""Products of one input by several weights, such as Q, K and V or a gate and its value, as one product."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from itertools import accumulate
+
+from cobia.compiler.graph import Kind, Node, OpGraph, Ref, Storage, copy_op, temporary
+from cobia.compiler.passes.views import Relocation, map_view
+from cobia.core.layout import MAX_ALIGN, Spec
+from cobia.ops import fused
+from cobia.ops.conversion import Fill
+from cobia.ops.elementwise import Elementwise
+from cobia.ops.products import Matmul
+
+_MOST_EARLY = 64 << 20  # Bytes of results that are computed before other products, and so held for longer.
+
+
+def join_sibling_products(graph: OpGraph) -> OpGraph:
+    """Weights must be constants or be computed for the purpose, as autocast's are. Others would be copied."""
+    siblings: defaultdict[Hashable, list[int]] = defaultdict(list)
+    products_before = list(accumulate((isinstance(_core(node), Matmul) for node in graph.nodes), initial=0))
+    users: dict[Storage, list[Ref]] = defaultdict(list)
+    for ref in (*(ref for node in graph.nodes for ref in node.inputs), *graph.results):
+        users[ref.storage].append(ref)
+    for position, node in enumerate(graph.nodes):
+        if _can_join(node, graph, users):
+            x, w = node.inputs[:2]
+            siblings[x, w.spec.order, node.options].append(position)
+
+    steps, relocation = [[node] for node in graph.nodes], Relocation()
+    for positions in siblings.values():
+        members, early, taken = list[int](), 0, set[Storage]()
+        for position in _without_epilogues(positions, graph):
+            node = graph.nodes[position]
+            computed = [ref.storage for ref in node.inputs[1:] if ref.storage.kind is Kind.TEMPORARY]
+            is_early = bool(members) and products_before[position] - products_before[members[0]] > len(
+                members
+            )
+            early += node.outputs[0].spec.nbytes * is_early
+            if early <= _MOST_EARLY and not any(each in taken or each in relocation for each in computed):
+                members.append(position)
+                taken.update(computed)
+        if len(members) > 1:
+            _join(members, graph, steps, relocation)
+    return relocation.of_results(
+        graph.with_nodes(relocation.of_node(node) for group in steps for node in group)
+    )
+
+
+def _core(node: Node) -> object:
+    return fused.split(node.op, node.inputs).op
+
+
+def _can_join(node: Node, graph: OpGraph, users: dict[Storage, list[Ref]]) -> bool:
+    op, inputs, epilogue, biases = fused.split(node.op, node.inputs)
+    if op != Matmul() or inputs[1].spec.ndim != 2:
+        return False
+    (out,), (depth, columns) = node.outputs, inputs[1].spec.shape
+    if epilogue not in (None, fused.add_bias(out.spec.dtype)) or not (
+        out.is_whole and out.spec.is_contiguous
+    ):
+        return False
+    if not out.spec.numel or depth < 2 or columns * out.spec.dtype.itemsize % MAX_ALIGN:
+        return False
+    if any(ref.spec.shape[-1:] != (columns,) or ref.spec.numel != columns for ref in biases):
+        return False
+
+    def can_move(ref: Ref) -> bool:
+        """Into a part of a wider array."""
+        if ref.storage in graph.exposed or ref.storage in graph.written:
+            return False
+        wider = ref.spec.fresh((*ref.spec.shape[:-1], 2 * columns), order=ref.spec.order)
+        part = [ref.seen_as(wider.view(ref.spec.shape, wider.strides))]
+        return all(
+            map_view(each, ref, part) for each in [*users[ref.storage], Ref(ref.storage, ref.storage.whole)]
+        )
+
+    def is_computed_for_it(ref: Ref) -> bool:
+        if ref.storage.kind is not Kind.TEMPORARY or not can_move(ref):
+            return False
+        maker = graph.nodes[graph.writers[ref.storage][0]]
+        is_free = all(
+            x.storage.kind is not Kind.TEMPORARY and x.storage not in graph.written for x in maker.inputs
+        )
+        return (
+            isinstance(maker.op, Elementwise)
+            and len(maker.outputs) == 1
+            and maker.outputs[0].is_whole
+            and is_free
+        )
+
+    return can_move(out) and all(
+        ref.storage.kind is Kind.CONSTANT or is_computed_for_it(ref) for ref in node.inputs[1:]
+    )
+
+
+def _without_epilogues(positions: Sequence[int], graph: OpGraph) -> list[int]:
+    """A product that would take in its reader stays apart, unless a sibling has that reader too."""
+    by_reader = defaultdict(list)
+    for position in positions:
+        (out,) = graph.nodes[position].outputs
+        readers = graph.readers[out.storage]
+        if len(readers) == 1 and out.storage not in graph.pinned:
+            reader = graph.nodes[readers[0]]
+            views = {ref for ref in reader.inputs if ref.storage is out.storage}
+            if (
+                isinstance(reader.op, Elementwise)
+                and len(views) == 1
+                and reader.outputs[0].spec.numel == out.spec.numel
+            ):
+                by_reader[readers[0]].append(position)
+    apart = {found[0] for found in by_reader.values() if len(found) == 1}
+    return [position for position in positions if position not in apart]
+
+
+def _join(members: list[int], graph: OpGraph, steps: list[list[Node]], relocation: Relocation) -> None:
+    """Puts the joined product, and the pieces of its weights, where the first member is."""
+    nodes = [graph.nodes[position] for position in members]
+    x, w, *_ = nodes[0].inputs
+    widths, options = [node.outputs[0].spec.shape[-1] for node in nodes], nodes[0].options
+    starts, total = list(accumulate(widths, initial=0)), sum(widths)
+    made: list[Node] = []
+
+    def wide(like: Spec, pieces: int) -> Ref:
+        spec = like.fresh((*like.shape[:-1], total), order=like.order)
+        return temporary(spec, pieces)._replace(version=pieces)
+
+    def part(whole: Ref, at: int) -> Ref:
+        spec = whole.spec.view((*whole.spec.shape[:-1], widths[at]), whole.spec.strides)
+        return whole._replace(spec=spec, offset=starts[at] * spec.strides[-1] * spec.dtype.itemsize)
+
+    def assembled(like: Spec, sources: Sequence[Ref | None]) -> Ref:
+        whole = wide(like, len(sources))
+        for at, source in enumerate(sources):
+            place = part(whole, at)
+            piece = place._replace(version=at + 1)
+            if source is None:
+                made.append(Node(Fill("0", place.spec).lower().op, (), (piece,), options))
+            elif source.storage.kind is Kind.CONSTANT:
+                made.append(Node(copy_op(source.spec), (source,), (piece,), options))
+            else:
+                (position,) = graph.writers[source.storage]
+                mapped = map_view(graph.nodes[position].outputs[0], source, [place])
+                assert mapped is not None
+                relocation.add(source.storage, mapped[0])
+                steps[position] = []
+                made.append(graph.nodes[position]._replace(outputs=(mapped[0]._replace(version=at + 1),)))
+        return whole
+
+    inputs = [x, assembled(w.spec, [node.inputs[1] for node in nodes])]
+    biases = [_vector(node.inputs[2]) if len(node.inputs) > 2 else None for node in nodes]
+    if any(biases):
+        inputs.append(assembled(w.spec.fresh((total,)), biases))
+    out = wide(nodes[0].outputs[0].spec, 0)
+    for at, (position, node) in enumerate(zip(members, nodes, strict=True)):
+        relocation.add(node.outputs[0].storage, part(out, at))
+        steps[position] = []
+    op = fused.Fused(Matmul(), 2, fused.add_bias(out.spec.dtype)) if any(biases) else Matmul()
+    steps[members[0]] = [*made, Node(op, tuple(inputs), (out,), options)]
+
+
+def _vector(ref: Ref) -> Ref:
+    return ref.seen_as(ref.spec.permute([ref.spec.ndim - 1]))

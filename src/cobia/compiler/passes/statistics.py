@@ -1,0 +1,94 @@
+"""A batch norm's sums, taken by the kernel that makes the array.
+
+The norm's reduction is restated as plain sums. A product on tensor cores then takes them into its epilogue,
+and an elementwise kernel becomes a row program.
+"""
+
+from __future__ import annotations
+
+from cobia.compiler.graph import Node, OpGraph, Ref, make_node
+from cobia.compiler.passes.products import columns_of
+from cobia.core.options import Options
+from cobia.ops.channel_norm import ChannelGradients, ChannelStatistics
+from cobia.ops.elementwise import Elementwise
+from cobia.ops.program import Builder, Value, call
+from cobia.ops.reduce import Reduce
+
+
+def expose_norms_sums(graph: OpGraph) -> OpGraph:
+    nodes = []
+    for node in graph.nodes:
+        op = node.op
+        if isinstance(op, ChannelStatistics) and _has_producer(node, node.inputs[0], graph):
+            # The mean of the squares less the squared mean cancels, but float32 has the digits of two 16-bit
+            # numbers: what that loses, rounding the input has already.
+            nodes += _statistics(op, node) if node.inputs[0].spec.dtype.is_low_precision else [node]
+        elif isinstance(op, ChannelGradients) and _has_producer(node, node.inputs[1], graph):
+            nodes += _gradients(op, node)
+        else:
+            nodes.append(node)
+    return graph.with_nodes(nodes)
+
+
+def _has_producer(node: Node, array: Ref, graph: OpGraph) -> bool:
+    assert isinstance(node.op, ChannelStatistics | ChannelGradients)
+    writers = graph.writers[array.storage]
+    if (
+        node.op.groups != (1, False)
+        or len(writers) != 1
+        or array.storage in graph.written
+        or not array.spec.numel
+    ):
+        return False
+    producer = graph.nodes[writers[0]]
+    takes_sums = isinstance(producer.op, Elementwise) or columns_of(producer, graph) is not None
+    return takes_sums and array.spec.numel == array.storage.whole.numel and array.spec.is_dense
+
+
+def _sums(first: Ref, term: Value, inputs: list[Ref], options: Options) -> list[Node]:
+    """The terms, and then the sums by channel of `first` and of those."""
+    spec = first.spec
+    terms = make_node(Elementwise(term.builder.finish([term]), spec.fresh(order=spec.order)), inputs, options)
+    total = Reduce("sum", (0, *range(2, spec.ndim)), spec.dtype.accumulator)
+    return [terms, *(make_node(total, [ref], options) for ref in (first, terms.outputs[0]))]
+
+
+def _values(inputs: list[Ref]) -> list[Value]:
+    builder = Builder()
+    return [builder.input(position, ref.spec.dtype).widened() for position, ref in enumerate(inputs)]
+
+
+def _tables(node: Node, inputs: list[Ref], results: list[Value]) -> Node:
+    like = node.outputs[0].spec
+    rounded = [value.to(ref.spec.dtype) for value, ref in zip(results, node.outputs, strict=True)]
+    outputs = tuple(ref.seen_as(ref.spec.broadcast(like.shape)) for ref in node.outputs)
+    op = Elementwise(results[0].builder.finish(rounded), like.fresh())
+    return Node(op, tuple(inputs), outputs, node.options)
+
+
+def _statistics(op: ChannelStatistics, node: Node) -> list[Node]:
+    (x,) = node.inputs
+    (value,) = _values([x])
+    nodes = _sums(x, value * value, [x], node.options)
+    inputs = [each.outputs[0] for each in nodes[1:]]
+    total, squares = _values(inputs)
+    number = total.builder.number
+    count = number(op.groups.count(x.spec.shape), total.dtype)
+    mean = total / count
+    variance = call("maximum", squares / count - mean * mean, 0)
+    return [
+        *nodes,
+        _tables(node, inputs, [mean, variance, call("rsqrt", variance + number(op.eps, mean.dtype))]),
+    ]
+
+
+def _gradients(op: ChannelGradients, node: Node) -> list[Node]:
+    x, dy, mean, *tables = node.inputs
+    value, cotangent, centre = _values([x, dy, mean])
+    nodes = _sums(dy, cotangent * (value - centre), [x, dy, mean], node.options)
+    inputs = [*(each.outputs[0] for each in nodes[1:]), *tables]
+    d_bias, moment, rstd, *weight = _values(inputs)
+    scale, d_weight = rstd * weight[0] if weight else rstd, moment * rstd
+    share = -scale / rstd.builder.number(op.groups.count(x.spec.shape), rstd.dtype)
+    sums = [d_weight] * (op.d_weight is not None) + [d_bias] * (op.d_bias is not None)
+    return [*nodes, _tables(node, inputs, [scale, share * d_weight * rstd, share * d_bias, *sums])]

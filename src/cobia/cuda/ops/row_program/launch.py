@@ -1,0 +1,139 @@
+"""One launch of row_program.cu: how threads share the rows, and how each operand is accessed."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from cobia.core.layout import Spec
+from cobia.core.plan import Plan
+from cobia.cuda.ops.program import access_of, operands_of
+from cobia.cuda.ops.row_program.source import source_of
+from cobia.cuda.plan.kernel import ceil_div, kernel_plan, power_of_two, run_length
+from cobia.cuda.plan.params import View
+from cobia.driver.context import Context
+from cobia.ops.iota import iota
+from cobia.ops.row_program import COLUMN_SUM, ROW_REDUCTIONS, RowProgram, nodes_of
+
+_THREADS = 256
+_LARGEST_TEAM = 512  # Which leaves a thread 128 registers.
+_REGISTERS = 64  # For a thread's elements of all arrays, if the row lets it choose.
+_SHARED_BYTES = 40 << 10
+_FEWEST_BATCHES = 8  # A thread's, below which a second launch costs more than it saves.
+
+
+class Teams(NamedTuple):
+    along: bool
+    vec: int
+    size: int
+    runs: int
+    resident: bool
+    threads: int
+    blocks: int
+    parts: int = 1  # How many blocks should share a row, to fill the GPU.
+
+    def __str__(self) -> str:
+        return f"by {self.size} threads a row"
+
+
+def teams_for(op: RowProgram, operands: Sequence[Spec], context: Context) -> Teams:
+    sums = len(nodes_of(op.program, {COLUMN_SUM}))
+    inputs = [spec for spec in operands[: -len(op.outputs)] if spec.dtype is not iota]
+    specs = [spec.broadcast(op.shape) for spec in operands if spec.dtype is not iota]
+    most = max(len(spec.moving_dims) for spec in specs)
+    streamed = [spec for spec in specs if len(spec.moving_dims) == most]
+    inner = min(streamed[0].moving_dims, key=lambda dim: abs(streamed[0].strides[dim]), default=op.kept)
+    along = bool(sums) or inner >= op.kept
+    dim = -1 if along else op.kept - 1
+    vec = min(8, *(run_length(spec, op.shape, spec.strides, dim) for spec in streamed))
+    arrays = max(sums + sum(any(size > 1 for size in spec.shape[op.kept :]) for spec in inputs), 1)
+    teams = _along(op, vec, arrays, bool(sums), context) if along else _across(op, vec, arrays, context)
+    if sums:
+        return teams
+    batches = op.columns // (vec if along else 1) // (teams.size * teams.runs)
+    to_fill = context.sm_count * 1024 // teams.threads // teams.blocks
+    return teams._replace(parts=max(min(to_fill, batches // 2), 1) if batches >= _FEWEST_BATCHES else 1)
+
+
+def _along(op: RowProgram, vec: int, arrays: int, has_sums: bool, context: Context) -> Teams:
+    count, most = op.columns // vec, min(max(_REGISTERS // (arrays * vec), 1), 8 if vec < 4 else 4)
+    # A few rows cannot fill the GPU, and then more threads for each are what shortens the wait.
+    target = 1 if op.rows * count < context.sm_count * 512 else most
+    size = min(power_of_two(ceil_div(count, target)), _LARGEST_TEAM)
+    if target > 1 < size and count % size and ceil_div(count, size // 2) <= target + 1:  # Fewer stay idle.
+        size //= 2
+    runs = ceil_div(count, size)
+    resident = has_sums or runs <= most * (1 if op.passes == 1 else 2)
+    if not resident:
+        size, runs = _THREADS if op.passes == 1 else size, most
+    threads = max(size, _THREADS if has_sums else 128)
+    blocks = ceil_div(op.rows, threads // size)
+    if has_sums:
+        blocks = min(blocks, context.sm_count * _LARGEST_TEAM // threads)
+    return Teams(True, vec, size, runs, resident, threads, blocks)
+
+
+def _across(op: RowProgram, vec: int, arrays: int, context: Context) -> Teams:
+    nodes = op.program.nodes
+    state = sum(nodes[index].dtype.itemsize for index in nodes_of(op.program, ROW_REDUCTIONS))
+    while vec > 1 and _THREADS * vec * state > _SHARED_BYTES:
+        vec //= 2
+    rows, runs = op.rows // vec, min(max(_REGISTERS // (2 * arrays * vec), 2), 8)
+    lanes = min(power_of_two(rows), 16 if vec > 2 else 32)  # Teams side by side, for whole cache lines.
+    # Narrower blocks may get by with no second launch.
+    if op.columns < _FEWEST_BATCHES * runs * _THREADS // 4:
+        while lanes > 4 and ceil_div(rows, lanes) < context.sm_count:
+            lanes //= 2
+    size = min(_THREADS // lanes, power_of_two(ceil_div(op.columns, runs)))
+    runs = min(runs, ceil_div(op.columns, size))
+    blocks = ceil_div(rows, _THREADS // size)
+    return Teams(False, vec, size, runs, op.columns <= size * runs, _THREADS, blocks)
+
+
+def launch(op: RowProgram, arrays: Sequence[View], teams: Teams, context: Context) -> Plan:
+    """Column sums, and the reductions of a row that blocks share, must be results. They stay partial."""
+    row_dims, column_dims = range(op.kept), range(op.kept, len(op.shape))
+    outer, inner = (row_dims, column_dims) if teams.along else (column_dims, row_dims)
+    shape = [op.shape[dim] for dim in (*outer, *inner)]
+    strides = [
+        [view.spec.strides[dim] * (view.spec.shape[dim] > 1) for dim in (*outer, *inner)] for view in arrays
+    ]
+    by_column = tuple(any(view.spec.shape[dim] > 1 for dim in column_dims) for view in arrays)
+    sums = [op.program.nodes[index].dtype.itemsize for index in nodes_of(op.program, {COLUMN_SUM})]
+    constants, operands = operands_of([op.program], arrays, strides)
+    return kernel_plan(
+        context,
+        "row_program",
+        constants={
+            **constants,
+            "ACCESS": [
+                access_of(view.spec, shape, steps, teams.vec)
+                for view, steps in zip(arrays, strides, strict=True)
+            ],
+            "BY_COLUMN": [int(each) for each in by_column],
+            "ALONG": teams.along,
+            "OUTER": len(outer),
+            "INNER": len(inner),
+            "TEAM": teams.size,
+            "VEC": teams.vec,
+            "RUNS": teams.runs,
+            "RESIDENT": teams.resident,
+            "PERSISTENT": bool(sums),
+            "BLOCKS": _LARGEST_TEAM // teams.threads,
+        },
+        params={
+            "operands": operands,
+            "p": {
+                "rows": op.rows // (1 if teams.along else teams.vec),
+                "columns": op.columns // (teams.vec if teams.along else 1),
+                "part_stride": op.rows,
+                "outer": shape[: len(outer)],
+                "inner": shape[len(outer) :],
+            },
+        },
+        grid=(teams.blocks, teams.parts),
+        threads=teams.threads,
+        shared=teams.threads * teams.vec * max(sums, default=0),
+        offsets_into=[arrays[0].spec.broadcast(op.shape)],
+        code=source_of(op.program, by_column),
+    )
