@@ -34,7 +34,6 @@ os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", MKL_NUM_THREADS
 import numpy as np
 
 import cobia as cb
-from cobia.core import dispatch
 from cobia.core.dtypes import DType, as_dtype
 from cobia.cuda import libraries
 from cobia.cuda.backend import CudaBackend
@@ -42,9 +41,9 @@ from cobia.cuda.ops.tensor_cores.configs import MMA, WGMMA, Config
 from cobia.cuda.tuning import tuner
 from cobia.cuda.tuning.scratch import Scratch
 from cobia.driver.context import capability_of
-from cobia.ops.layer_norm import RowNorm, RowNormBackward
 from cobia.ops.reduce import softmax_normalizer
 from tests import emulator
+from tests.compiler import fusion_cases
 from tests.cuda.tensor_cores import cases
 from tests.ops.candidates import on_every_candidate
 from tests.ops.layouts import INPUT_LAYOUTS, Placed, plain
@@ -138,10 +137,8 @@ def _jobs_with_no_record() -> Iterator[Job]:
         yield job(name, [x, *weights.values()], x, weights, lengths=[2, 5, 1], backward=True)
     for logits in (ramp(5, 7), ramp(2, 40_001), ramp(1, 3000, 8)):
         yield job(softmax_normalizer.__name__, [logits], logits, 1)
-    for width, centers, addend in itertools.product((7, 768, 1001, 40_000), (False, True), (False, True)):
-        x, weight = ramp(5, width), ramp(width)
-        op = RowNorm(1e-5, centers, centers, True, False, statistics=True, addend=addend)
-        yield job(mixed_precision_norm.__name__, [x, weight], op, x, weight)
+    for name in fusion_cases.CASES:
+        yield Job(name, fused.__name__, pickle.dumps((name,)), [], [])
 
 
 def _has_wgmma() -> bool:
@@ -166,11 +163,10 @@ def on_tensor_cores(name: str, config: Config | None) -> None:
         case.compiled()(*case.tensors(cb.bfloat16))
 
 
-def mixed_precision_norm(op: RowNorm, x: cb.Tensor, weight: cb.Tensor) -> Sequence[cb.Tensor]:
-    """A float32 norm that stores 16 bits, and its gradient, which loads them."""
-    narrow = op.storing([x.spec], cb.bfloat16)
-    y, mean, rstd, *_ = dispatch.apply_all(narrow, [x, *[x] * op.addend, weight])
-    return dispatch.apply_all(RowNormBackward(op, True, cb.float32), [x, y, mean, rstd, weight])
+def fused(name: str) -> None:
+    case = fusion_cases.CASES[name]
+    with cb.options(tune=False):
+        cb.compile(case.function)(*case.arrays("cuda"))
 
 
 class Pass:
@@ -287,6 +283,8 @@ def run_launches(tool: str | None, folder: Path, options: argparse.Namespace) ->
 def run(job: Job) -> None:
     if job.name == on_tensor_cores.__name__:  # It picks its own candidate.
         return on_tensor_cores(*pickle.loads(job.call))
+    if job.name == fused.__name__:
+        return on_every_candidate("cuda", lambda: fused(*pickle.loads(job.call)))
     tensors = [operand.place() for operand in job.operands]
 
     def function(*primals: cb.Tensor) -> Any:

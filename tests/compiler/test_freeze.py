@@ -127,7 +127,7 @@ def test_only_what_is_written_thaws():
     other += 1
     assert steps_of(first, x) == ["Elementwise[add, add]"]
     a += 1
-    assert [step.partition("[")[0] for step in steps_of(first, x)] == ["Softmax", "Elementwise"]
+    assert [step.partition("[")[0] for step in steps_of(first, x)] == ["Rows"]
     assert steps_of(second, x) == ["Elementwise[add, add]"]
 
 

@@ -524,7 +524,7 @@ def test_dropping_the_function_frees_its_memory(device, freeze):
 
 
 def test_a_steady_loop_is_one_graph_launch_a_call(replays):
-    function, x = cb.compile(lambda x: cb.softmax(x, 0) * x), count("cuda")
+    function, x = cb.compile(lambda x: cb.softmax(x, 0) * cb.cumsum(x, 0)), count("cuda")
     gc.collect()  # Garbage that was freed on the way would bring new addresses.
     for _ in range(4):
         x = function(x)

@@ -61,6 +61,39 @@ def test_images_stay_channels_last_between_convolutions():
     assert function(x).spec.is_contiguous
 
 
+@pytest.mark.parametrize(
+    "move",
+    [
+        lambda y: cb.cat([y[:, :2], cb.tanh(y)[:, 2:]], 1),
+        lambda y: cb.pad(y, (1, 1, 2, 0), "reflect"),
+        lambda y: cb.interpolate(y, scale_factor=2),
+    ],
+)
+def test_images_stay_channels_last_through_movement(move):
+    x, w = random("cpu", 2, 4, 8, 8), random("cpu", 4, 4, 3, 3)
+
+    def function(x):
+        return cb.conv2d(move(cb.conv2d(x, w)), w)
+
+    steps(function, x, freeze=True)
+    first, *_, last = cb.compile(function, freeze=True).explain(x).steps
+    assert first.op.endswith("channels-last")
+    assert last.op.partition(", float32")[0].endswith("channels-last")
+
+
+def test_producers_store_straight_into_a_cat(device):
+    w = random(device, 8, 8)
+    found = steps(
+        lambda x: cb.cat([cb.relu(x @ w), cb.cumsum(x, 0), cb.softmax(x, 1)], 1), random(device, 3, 8)
+    )
+    assert sorted(found) == ["Cumsum", "Matmul[relu]", "Rows[amax, sub, exp, sum, div, mul]"]
+
+
+def test_a_cat_of_constants_is_folded():
+    w = random("cpu", 4)
+    assert steps(lambda x: x @ cb.stack([w, cb.sin(w)], 1), random("cpu", 3, 4), freeze=True) == ["Matmul"]
+
+
 def test_a_chain_is_one_kernel_even_through_views(device):
     found = steps(lambda x: cb.tanh((x * 2).T[::-1] + 1) * x[0, 0], random(device, 4, 6))
     assert found == ["Elementwise[mul, add, tanh, mul]"]

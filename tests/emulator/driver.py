@@ -68,6 +68,7 @@ class Capture:
 @dataclass(eq=False)
 class Stream:
     capture: Capture | None = None
+    unjoined: list = field(default_factory=list)
 
 
 @dataclass
@@ -75,6 +76,7 @@ class Event:
     timing: bool
     time: float | None = None
     capture: Capture | None = None
+    steps: list = field(default_factory=list)  # Of a forked stream, which whoever waits takes over.
 
 
 @dataclass
@@ -137,7 +139,9 @@ class Driver:
     def _queue(self, stream, step):
         if capture := self._stream(stream).capture:
             require(not capture.ruined, "STREAM_CAPTURE_INVALIDATED")
-            capture.steps.append(step)
+            # A forked stream's steps wait until it is joined, so that a missing dependency shows.
+            is_forked = self._stream(stream) is not capture.origin
+            (self._stream(stream).unjoined if is_forked else capture.steps).append(step)
         else:
             step()
 
@@ -300,6 +304,8 @@ class Driver:
             stream.capture.ruin("STREAM_CAPTURE_ISOLATION")
         if event.capture in self._captures:
             stream.capture = event.capture
+            (stream.capture.steps if stream is stream.capture.origin else stream.unjoined).extend(event.steps)
+            event.steps.clear()
 
     @call
     def cuEventCreate(self, flags) -> real.CUevent:
@@ -308,7 +314,9 @@ class Driver:
     @call
     def cuEventRecord(self, event, stream):
         event = self._get(event, Event)
-        event.capture, event.time = self._stream(stream).capture, time.perf_counter()
+        stream = self._stream(stream)
+        event.capture, event.time = stream.capture, time.perf_counter()
+        event.steps, stream.unjoined = stream.unjoined, []
 
     @call
     def cuEventRecordWithFlags(self, handle, stream, flags):

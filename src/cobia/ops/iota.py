@@ -6,7 +6,7 @@ code that does that for arrays, and a kernel that loads it computes an offset an
 
 from __future__ import annotations
 
-from cobia.core.dtypes import DType, Kind, int64
+from cobia.core.dtypes import DType, Kind, int32, int64
 from cobia.ops.creation import Arange
 from cobia.ops.dropout import Dropout
 from cobia.ops.program import Builder, Program, call, parse, where
@@ -31,5 +31,6 @@ def dropout_program(op: Dropout, dtype: DType) -> Program:
     builder = Builder()
     x, seed, draws = builder.input(0, dtype).widened(), builder.input(1, int64), builder.input(2, int64)
     word = call("random_word", seed, draws, builder.input(3, iota).to(int64))
-    factor = where(word >= builder.number(op.threshold, int64), builder.number(op.scale, dtype), 0)
+    is_kept = (word - 2**31).to(int32) >= builder.number(op.threshold - 2**31, int32)  # One comparison.
+    factor = where(is_kept, builder.number(op.scale, dtype), 0)
     return builder.finish([(x * factor).to(dtype)])

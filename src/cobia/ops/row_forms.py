@@ -95,7 +95,7 @@ def _(op: RowNorm, inputs: Sequence[Spec]) -> RowForm | None:
     x, count = given["x"], spec.shape[-1]
     mean = _mean(x, count) if op.about_mean else builder.literal(0, x.dtype)
     deviation = x - mean if op.about_mean else x
-    rstd = call("rsqrt", _mean(deviation * deviation, count) + builder.number(op.eps, x.dtype))
+    rstd = call("rsqrt", _quick_mean(deviation * deviation, count) + builder.number(op.eps, x.dtype))
     y = (deviation if op.center else x) * rstd
     y = y * given["weight"] if op.weight else y
     y = y + given["bias"] if op.bias else y
@@ -110,8 +110,8 @@ def _(op: RowNormBackward, inputs: Sequence[Spec]) -> RowForm | None:
     deviation = (x - given["mean"] if norm.about_mean else x) * rstd
     normalized = deviation if norm.center else x * rstd
     scaled = dy * given["weight"] if norm.weight else dy
-    dx = scaled - _mean(scaled, count) if norm.center else scaled
-    dx = (dx - deviation * _mean(scaled * normalized, count)) * rstd
+    dx = scaled - _quick_mean(scaled, count) if norm.center else scaled
+    dx = (dx - deviation * _quick_mean(scaled * normalized, count)) * rstd
     terms = [dy * normalized] * op.for_weight + [dy] * (op.for_bias is not None)
     if terms and count > WIDEST_SUMMED:
         return None
@@ -128,6 +128,11 @@ def _by_role(builder: Builder, roles: Sequence[str], inputs: Sequence[Spec]) -> 
 def _mean(x: Value, count: int) -> Value:
     """The count is no literal, so that a new length compiles nothing."""
     return call("sum", x) / x.builder.number(count, x.dtype)
+
+
+def _quick_mean(x: Value, count: int) -> Value:
+    """For a mean whose last bit does not matter. A division is a dozen instructions for each thread."""
+    return call("sum", x) * x.builder.number(1 / count, x.dtype)
 
 
 def _along(dim: int, x: Spec, program: Program) -> RowForm | None:

@@ -201,7 +201,7 @@ def running_on(config=None, sm_count=None):
         if isinstance(problem.op, BackToBack):
             (candidate,) = back_to_back(task)
         elif isinstance(problem.op, ExtendedEpilogue) or column_dim(problem.op, problem.inputs) is not None:
-            gemms = tensor_cores.gemms_for(problem)
+            gemms = tensor_cores.gemms_for(problem, tma=config.wgmma)
             if not configs.fits(config, gemms[0]):
                 raise Unfit
             candidate = tensor_cores.candidate(task, gemms, config)

@@ -22,6 +22,7 @@ from tests.cuda.tensor_cores.cases import (
     BY_ROWS,
     EPILOGUES,
     PRODUCTS,
+    Case,
     Unfit,
     conv,
     dense,
@@ -29,6 +30,7 @@ from tests.cuda.tensor_cores.cases import (
     matmul,
     running_on,
     variants,
+    weights,
 )
 from tests.cuda.tensor_cores.reference import as_torch, check
 from tests.cuda.tools import CUDA, image, problem_of
@@ -82,6 +84,18 @@ def test_blocks_that_take_many_tiles(hopper, turn, tile):
     case = linear(lambda f, y, skip: f.relu(y) + skip, dense(901, 4360), rows=(901,), depth=328, columns=4360)
     for each, sm_count in enumerate([4, None], turn):
         with running_on(variants(tile, each), sm_count) as names:
+            check(case)
+        assert len(names) == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("turn, tile", list(enumerate(WGMMA))[::3], ids=str)
+def test_aligned_rows_that_end_within_a_run(hopper, turn, tile):
+    """As `align_rows` leaves them. What lies beyond a row's end must not count."""
+    along_k = Case(lambda f, a, b: f.matmul(a[:, :203], b[:, :203].T), [dense(139, 208), weights(72, 208)])
+    along_rows = Case(lambda f, a, b: f.matmul(a[:, :331].T, b.T), [dense(200, 336), weights(72, 200)])
+    for case in (along_k, along_rows):
+        with running_on(variants(tile, turn), sm_count=2) as names:
             check(case)
         assert len(names) == 1
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from cobia.compiler.graph import OpGraph
-from cobia.compiler.passes.affine import fold_scales_into_weights
+from cobia.compiler.passes.affine import fold_norms_into_weights, fold_scales_into_weights
 from cobia.compiler.passes.alignment import align_rows
 from cobia.compiler.passes.assemblies import distribute_readers, store_in_place
 from cobia.compiler.passes.casts import fuse_casts
@@ -29,6 +29,7 @@ def optimize(graph: OpGraph, folded: Folded) -> OpGraph:
     """No array from outside that the graph writes into may overlap another."""
     graph = drop_common_subexpressions(drop_dead_code(fuse_padding(scatter_in_place(graph))))
     graph = fold_constants(graph, folded)  # So that the next pass sees which operands are constant.
+    graph = fold_constants(fold_norms_into_weights(graph), folded)
     graph = drop_dead_code(fold_scales_into_weights(graph))
     graph = fold_constants(prefer_channels_last(graph), folded)
     # Biases go first: in a chain they would all end up behind one of the products that feed it.

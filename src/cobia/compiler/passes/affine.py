@@ -1,8 +1,9 @@
-"""Folding a constant scale of each output channel, such as a batch norm's, into the weights before it."""
+"""Folding a constant scale of each channel, such as a norm's, into the weights on either side of it."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import reduce
 from operator import and_
 
@@ -10,10 +11,12 @@ from cobia.compiler.graph import Kind, Node, OpGraph, Ref, make_node
 from cobia.compiler.passes.ranges import is_normal_or_exact, keeps_range
 from cobia.core import dispatch
 from cobia.core.layout import Spec
-from cobia.core.options import current_options
+from cobia.core.options import Options, current_options
 from cobia.core.tensor import Tensor
 from cobia.ops import fused
 from cobia.ops.elementwise import Elementwise
+from cobia.ops.layer_norm import RowNorm
+from cobia.ops.products import Matmul
 from cobia.ops.program import Builder, Program, Value
 from cobia.ops.reduce import Reduce
 
@@ -49,6 +52,57 @@ def fold_scales_into_weights(graph: OpGraph) -> OpGraph:
         if in_range.numpy().all():  # The rest of the chain is then dead code.
             nodes[position], nodes[last] = [*nodes[position], *folded], []
     return graph.with_nodes(node for group in nodes for node in group)
+
+
+def fold_norms_into_weights(graph: OpGraph) -> OpGraph:
+    """A norm with no bias gives its weight to the products that read it.
+
+    That saves little, so it is done only for several products, whose weights are copied anyway to be joined.
+    """
+    folds: list[tuple[dict[int, list[Node]], list[Tensor]]] = []
+    for position, node in enumerate(graph.nodes):
+        op, y = node.op, node.outputs[0]
+        if not isinstance(op, RowNorm) or not op.weight or op.bias or y.storage in graph.pinned:
+            continue
+        readers = {at: graph.nodes[at] for at in graph.readers[y.storage]}
+        if len(readers) < 2 or not all(_multiplies_rows(reader, y) for reader in readers.values()):
+            continue
+        (x, scale), builder, chain = node.inputs, Builder(), _Chain(y.spec, y.spec.ndim - 1)
+        product = builder.input(0, y.spec.dtype).widened() * builder.input(1, scale.spec.dtype).widened()
+        if chain.extend(builder.finish([product]), [None, scale]):
+            steps, checks = {position: [node._replace(op=replace(op, weight=False), inputs=(x,))]}, []
+            for at, reader in readers.items():
+                rows, w, *others = reader.inputs
+                weights = chain.scaled(w, 0, reader.options)
+                steps[at] = [weights, reader._replace(inputs=(rows, *weights.outputs, *others))]
+                checks.append(
+                    current_options.call_with(node.options._replace(tune=False), chain.in_range, w, 0)
+                )
+            folds.append((steps, checks))
+    done = {
+        at: group
+        for steps, checks in folds
+        if all(x.numpy().all() for x in checks)
+        for at, group in steps.items()
+    }
+    return graph.with_nodes(each for at, node in enumerate(graph.nodes) for each in done.get(at, [node]))
+
+
+def _multiplies_rows(node: Node, y: Ref) -> bool:
+    """Whether all that it does with `y` is to multiply its rows by a constant matrix."""
+    op, (rows, *others) = fused.split(node.op, node.inputs).op, node.inputs
+    if not isinstance(op, Matmul) or any(ref.storage is y.storage for ref in others) or not y.spec.numel:
+        return False
+    is_whole = rows.spec.is_contiguous and (rows.spec.numel, rows.spec.shape[-1]) == (
+        y.spec.numel,
+        y.spec.shape[-1],
+    )
+    return (
+        is_whole
+        and others[0].storage.kind is Kind.CONSTANT
+        and others[0].spec.ndim == 2
+        and others[0].spec.numel > 0
+    )
 
 
 def _sole_reader(graph: OpGraph, result: Ref) -> int | None:
@@ -120,13 +174,17 @@ class _Chain:
         program = self._builder.finish([verdict])
         return dispatch.apply(Elementwise(program), *map(_tensor, self._constants), peaks)
 
-    def fold(self, node: Node, weight_dim: int, result: Ref) -> list[Node]:
-        """Nodes that compute the new weights and bias, and the one that gives `result` from them."""
-        op, (x, w), _, _ = fused.split(node.op, node.inputs)
+    def scaled(self, w: Ref, weight_dim: int, options: Options) -> Node:
+        """The node that computes the new weights."""
         dtype, count = w.spec.dtype, len(self._constants)
         scaled = self._builder.finish([(self._builder.input(count, dtype).widened() * self._slope).to(dtype)])
         constants = [_along(ref, weight_dim, w.spec.ndim) for ref in self._constants]
-        weights = make_node(Elementwise(scaled, w.spec), [*constants, w], node.options)
+        return make_node(Elementwise(scaled, w.spec), [*constants, w], options)
+
+    def fold(self, node: Node, weight_dim: int, result: Ref) -> list[Node]:
+        """Nodes that compute the new weights and bias, and the one that gives `result` from them."""
+        op, (x, w), _, _ = fused.split(node.op, node.inputs)
+        dtype, weights = w.spec.dtype, self.scaled(w, weight_dim, node.options)
         channels = result.spec.fresh([result.spec.shape[self._channel]])
         shift = Elementwise(self._builder.finish([self._intercept.to(dtype)]), channels)
         bias = make_node(shift, self._constants, node.options)

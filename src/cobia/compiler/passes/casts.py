@@ -1,12 +1,14 @@
 """Casts between 16 bits and float32, done by the loads or the stores of the op beside them.
 
-Mixed precision puts one around every norm and every gradient, and each would be a pass over memory.
+Mixed precision puts one around every gradient, and each would be a pass over memory. Those beside a norm
+are left to `rows.py`.
 """
 
 from __future__ import annotations
 
 from cobia.compiler.graph import Node, OpGraph, Storage
 from cobia.compiler.passes.redundancy import drop_dead_code
+from cobia.compiler.passes.rows import is_better_in_rows
 from cobia.compiler.passes.views import map_view
 from cobia.ops.elementwise import Elementwise
 
@@ -49,7 +51,7 @@ def _into_stores(graph: OpGraph) -> OpGraph:
     for position, node in enumerate(graph.nodes):
         if node.outputs[0].storage not in graph.pinned:
             producers[node.outputs[0].storage] = position
-        if not _is_cast(node):
+        if not _is_cast(node) or is_better_in_rows(node, graph):
             continue
         (source,), (out,) = node.inputs, node.outputs
         start = producers.get(source.storage)

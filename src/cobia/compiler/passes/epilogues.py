@@ -7,6 +7,7 @@ from collections.abc import Callable
 from cobia.compiler.graph import Node, OpGraph, Storage
 from cobia.compiler.passes.chains import MOST_STEPS, Composer
 from cobia.compiler.passes.redundancy import is_copy
+from cobia.compiler.passes.rows import is_better_in_rows
 from cobia.compiler.passes.views import map_view
 from cobia.ops import fused
 from cobia.ops.elementwise import Elementwise
@@ -15,7 +16,7 @@ _MOST_INPUTS = 8
 
 
 def fuse_epilogues(graph: OpGraph) -> OpGraph:
-    return _fuse(graph, lambda node: True)
+    return _fuse(graph, lambda node: not is_better_in_rows(node, graph))
 
 
 def fuse_biases(graph: OpGraph) -> OpGraph:

@@ -54,14 +54,20 @@ def prefer_channels_last(graph: OpGraph) -> OpGraph:
 
 
 def _wanted(graph: OpGraph, fixed: frozenset[Storage]) -> set[Storage]:
-    """The storages that such an op reads whole, directly or through ops that keep their input's layout."""
+    """The storages that such an op reads, directly or through ops that keep their input's layout."""
     wanted: set[Storage] = set()
     for node in reversed(graph.nodes):
         inputs = [node.inputs[at] for at in _preferring(node)]
         if node.op.keeps_layout and any(ref.storage in wanted for ref in node.outputs):
             inputs = [ref for ref in node.inputs if ref.spec.ndim == node.outputs[0].spec.ndim]
-        wanted.update(ref.storage for ref in inputs if ref.is_whole and ref.storage not in fixed)
+        wanted.update(ref.storage for ref in inputs if _is_box(ref) and ref.storage not in fixed)
     return wanted
+
+
+def _is_box(ref: Ref) -> bool:
+    """Whether it is the whole array or a plain slice, whose channels are then the array's."""
+    whole = ref.storage.spec
+    return whole is not None and ref.spec.strides == whole.strides
 
 
 def _preferring(node: Node) -> tuple[int, ...]:

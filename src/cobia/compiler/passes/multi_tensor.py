@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable
 
 from cobia.compiler.dependencies import dependencies
-from cobia.compiler.graph import Kind, Node, OpGraph
+from cobia.compiler.graph import Kind, Node, OpGraph, Storage
 from cobia.compiler.passes.boxes import boxed
 from cobia.ops.creation import Empty
 from cobia.ops.elementwise import Elementwise
@@ -80,13 +80,17 @@ class _Scheduler:
                 self._add_step(self._batch_with(position))
 
     def _batch_with(self, position: int) -> list[int]:
-        batch, room = {position: None}, _BATCH_BYTES
-        for key in self.keys[position]:
-            ready, is_by_program = self._ready[key], isinstance(key, tuple)
+        batch, room, keys = {position}, _BATCH_BYTES, list(self.keys[position])
+        while keys:
+            key = keys.pop()
+            ready, is_by_program = self._ready[key], not isinstance(key, Storage)
             while ready and not (is_by_program and self.costs[ready[0]] > room):
                 if not self.is_done[other := heapq.heappop(ready)]:
-                    batch[other] = None
+                    batch.add(other)
                     room -= self.costs[other] * is_by_program
+                    keys += (
+                        each for each in self.keys[other] if isinstance(each, Storage)
+                    )  # Its array's pieces.
         return sorted(batch)
 
     def _add_step(self, batch: list[int]) -> None:

@@ -8,6 +8,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from cobia.compiler.graph import Node, OpGraph, Ref, Storage
+from cobia.compiler.passes.rows import is_better_in_rows
 from cobia.compiler.passes.views import map_view
 from cobia.core.dtypes import float32
 from cobia.core.layout import Spec
@@ -42,7 +43,7 @@ def _fuse_readers(graph: OpGraph) -> OpGraph:
     made_at: dict[Storage, int] = {}
     for position, node in enumerate(graph.nodes):
         sources = {ref.storage for ref in node.inputs if ref.storage in products}
-        is_reader = isinstance(node.op, Elementwise) and not node.writes
+        is_reader = isinstance(node.op, Elementwise) and not (node.writes or is_better_in_rows(node, graph))
         for storage in sorted(sources, key=made_at.__getitem__, reverse=True) if is_reader else ():
             start, others = made_at[storage], {ref.storage for ref in node.inputs} - {storage}
             product = nodes[start]

@@ -8,7 +8,10 @@ from typing import NamedTuple
 
 from cobia.compiler.graph import Node, OpGraph, Ref, Storage
 from cobia.compiler.passes.boxes import boxed, merged, reduces
+from cobia.ops.elementwise import Elementwise
 from cobia.ops.iota import iota
+from cobia.ops.reduce import Reduce
+from cobia.ops.row_forms import row_form
 from cobia.ops.row_program import RowProgram
 
 
@@ -24,6 +27,21 @@ def fuse_rows(graph: OpGraph) -> OpGraph:
     for position in range(len(graph.nodes)):
         fusion.visit(position)
     return graph.with_nodes(fusion.nodes)
+
+
+def is_better_in_rows(node: Node, graph: OpGraph) -> bool:
+    """Whether an elementwise node widens a 16-bit array for a norm or the like, which will take it in.
+
+    A product that took it in would store float32, and be the slower for it.
+    """
+    out, readers = node.outputs[0], graph.readers[node.outputs[0].storage]
+    widens = any(ref.spec.dtype.is_low_precision and ref.spec.numel == out.spec.numel for ref in node.inputs)
+    if not widens or out.spec.dtype.is_low_precision or not readers or out.storage in graph.written:
+        return False
+    reader = graph.nodes[readers[0]]
+    if isinstance(reader.op, Elementwise | Reduce) or not all(ref.spec.numel for ref in reader.inputs):
+        return False
+    return row_form(reader.op, [ref.spec for ref in reader.inputs]) is not None
 
 
 class _Fusion:

@@ -30,6 +30,7 @@ class Teams(NamedTuple):
     resident: bool
     threads: int
     blocks: int
+    sm_threads: int = _LARGEST_TEAM  # That an SM should hold, which sets their registers.
     parts: int = 1  # How many blocks should share a row, to fill the GPU.
 
     def __str__(self) -> str:
@@ -46,7 +47,9 @@ def teams_for(op: RowProgram, operands: Sequence[Spec], context: Context) -> Tea
     along = bool(sums) or inner >= op.kept
     dim = -1 if along else op.kept - 1
     vec = min(8, *(run_length(spec, op.shape, spec.strides, dim) for spec in streamed))
-    arrays = max(sums + sum(any(size > 1 for size in spec.shape[op.kept :]) for spec in inputs), 1)
+    # In registers an element.
+    arrays = sum(ceil_div(spec.dtype.itemsize, 4) for spec in inputs if max(spec.shape[op.kept :]) > 1)
+    arrays = max(arrays + sums, 1)
     teams = _along(op, vec, arrays, bool(sums), context) if along else _across(op, vec, arrays, context)
     if sums:
         return teams
@@ -70,7 +73,8 @@ def _along(op: RowProgram, vec: int, arrays: int, has_sums: bool, context: Conte
     blocks = ceil_div(op.rows, threads // size)
     if has_sums:
         blocks = min(blocks, context.sm_count * _LARGEST_TEAM // threads)
-    return Teams(True, vec, size, runs, resident, threads, blocks)
+    is_light = not has_sums and arrays * runs * vec <= _REGISTERS * 3 // 4
+    return Teams(True, vec, size, runs, resident, threads, blocks, 768 if is_light else _LARGEST_TEAM)
 
 
 def _across(op: RowProgram, vec: int, arrays: int, context: Context) -> Teams:
@@ -100,6 +104,7 @@ def launch(op: RowProgram, arrays: Sequence[View], teams: Teams, context: Contex
     ]
     by_column = tuple(any(view.spec.shape[dim] > 1 for dim in column_dims) for view in arrays)
     sums = [op.program.nodes[index].dtype.itemsize for index in nodes_of(op.program, {COLUMN_SUM})]
+    columns = op.columns // (teams.vec if teams.along else 1)
     constants, operands = operands_of([op.program], arrays, strides)
     return kernel_plan(
         context,
@@ -118,14 +123,15 @@ def launch(op: RowProgram, arrays: Sequence[View], teams: Teams, context: Contex
             "VEC": teams.vec,
             "RUNS": teams.runs,
             "RESIDENT": teams.resident,
+            "FULL": teams.resident and teams.size * teams.runs == columns,
             "PERSISTENT": bool(sums),
-            "BLOCKS": _LARGEST_TEAM // teams.threads,
+            "BLOCKS": teams.sm_threads // teams.threads,
         },
         params={
             "operands": operands,
             "p": {
                 "rows": op.rows // (1 if teams.along else teams.vec),
-                "columns": op.columns // (teams.vec if teams.along else 1),
+                "columns": columns,
                 "part_stride": op.rows,
                 "outer": shape[: len(outer)],
                 "inner": shape[len(outer) :],

@@ -7,6 +7,7 @@
 // ALONG: whether a run, and a warp, lie along a row. If not, they lie across neighbouring rows.
 // OUTER, INNER: how many coordinates there are of the kind that runs do not lie along, and then of the other.
 // TEAM: threads a row. VEC: elements in a run. RUNS: runs in a thread's batch. RESIDENT: whether a row is one batch.
+// FULL: whether it then has no run to spare. BLOCKS: how many an SM should hold.
 // BY_COLUMN[OPERANDS]: whether the array varies along a row.
 // PERSISTENT: whether teams take rows in a grid-stride loop, to accumulate column sums in registers.
 //
@@ -38,11 +39,11 @@ struct Batch {
   Index row, first;
   bool has_row;
 
-  INLINE bool has_column(int run) const { return first + run * TEAM < p.columns; }
+  INLINE bool has_column(int run) const { return (RESIDENT && (FULL || run + 1 < RUNS)) || first + run * TEAM < p.columns; }
 
   template <int I>
   INLINE Pack<Index, COORD_RANK> place(int run) const {
-    const Index column = BY_COLUMN[I] ? min(first + run * TEAM, p.columns - 1) : 0;
+    const Index column = !BY_COLUMN[I] ? 0 : has_column(run) ? first + run * TEAM : p.columns - 1;
     const auto outer = unravel(ALONG ? row : column, p.outer);
     const auto inner = unravel((ALONG ? column : row) * VEC, p.inner);
     Pack<Index, COORD_RANK> at;
@@ -180,7 +181,7 @@ struct Team {
   // A team beyond the last row works on that row again, since it must reach the barriers, and writes nothing.
   template <class Visit>
   INLINE void for_each_row(Visit visit) const {
-    const Index first_column = Index(blockIdx.y) * RUNS * TEAM + member();
+    const Index first_column = (RESIDENT ? 0 : Index(blockIdx.y) * RUNS * TEAM) + member();
     for (Index first = Index(blockIdx.x) * TEAMS; first < p.rows; first += Index(gridDim.x) * TEAMS) {
       const Index row = first + team_number();
       visit(Row{{operands, p, min(row, p.rows - 1), first_column, row < p.rows}});

@@ -18,6 +18,7 @@ from cobia.ops.conv import Conv, Convolution
 TILE_K = 64  # As in tiles.cuh.
 _FEWEST_CHANNELS = 32  # A tap's channels take whole steps, which fewer would leave mostly empty.
 _MOST_PHASES = 16
+_UNALIGNED = f"an operand does not lie in aligned runs of {MAX_ALIGN} bytes"
 
 
 class Window(NamedTuple):
@@ -72,14 +73,22 @@ class Gemm(NamedTuple):
         return ceil_div(self.rows, m), ceil_div(self.columns * (1 + self.epilogue.halves), n)
 
 
-def gemms_of(op: Op, factors: Sequence[View], epilogue: Epilogue) -> list[Gemm]:
-    """Those that make up `op`, which has no epilogue of its own. It may raise `Refused`."""
+def gemms_of(op: Op, factors: Sequence[View], epilogue: Epilogue, *, tma: bool = False) -> list[Gemm]:
+    """Those that make up `op`, which has no epilogue of its own. It may raise `Refused`.
+
+    tma: they are for the one kernel that loads by TMA.
+    """
     a, b = factors
     found = _convolution(op, a, b, epilogue) if isinstance(op, Convolution) else [product(a, b, epilogue)]
     for gemm in found:
         along_k = [is_along_k(factor) for factor in (gemm.a, gemm.b)]  # Or it refuses them.
         if gemm.windows and not along_k[0]:
             raise Refused("the image is not channels-last")
+        may_be_ragged = [tma and not gemm.windows and takes for takes in (True, along_k[1])]
+        if any(
+            ends_within_a_run(x) > allowed for x, allowed in zip((gemm.a, gemm.b), may_be_ragged, strict=True)
+        ):
+            raise Refused(_UNALIGNED)
         if max(gemm.rows, *gemm.a.spec.shape, *gemm.b.spec.shape) >= NARROW_LIMIT:
             raise Refused("a size does not fit in 32 bits")
     return found
@@ -90,11 +99,17 @@ def is_along_k(factor: View) -> bool:
     spec, run = factor.spec, MAX_ALIGN // factor.spec.dtype.itemsize
     for inner in (spec.ndim - 1, spec.ndim - 2):
         others = [spec.strides[dim] for dim in range(spec.ndim) if dim != inner and spec.shape[dim] > 1]
-        is_aligned = spec.align == MAX_ALIGN and not any(step % run for step in (spec.shape[inner], *others))
+        is_aligned = spec.align == MAX_ALIGN and not any(step % run for step in others)
         is_forwards = all(spec.strides[dim] > 0 or spec.shape[dim] == 1 for dim in range(1, spec.ndim))
         if spec.strides[inner] == 1 and is_aligned and is_forwards and spec.strides[0] >= 0:
             return inner == spec.ndim - 1
-    raise Refused(f"an operand does not lie in aligned runs of {MAX_ALIGN} bytes")
+    raise Refused(_UNALIGNED)
+
+
+def ends_within_a_run(factor: View) -> bool:
+    """Whether its rows in memory have a length that only TMA can take, which fills the rest with zeros."""
+    spec = factor.spec
+    return bool(spec.shape[-1 if is_along_k(factor) else -2] * spec.dtype.itemsize % MAX_ALIGN)
 
 
 def product(a: View, b: View, epilogue: Epilogue) -> Gemm:

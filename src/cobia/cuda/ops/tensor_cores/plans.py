@@ -74,7 +74,8 @@ def _with_wgmma(context: Context, gemm: Gemm, config: Config) -> Plan:
         else panel_map(a, loaded, config.cluster_n),
         panel_map(b, columns, config.cluster_m),
     ]
-    row_unit = CHUNK_ROWS if epilogue.sums or epilogue.in_fragments else 1  # Those are stored by chunks.
+    # Those are stored by chunks, and TMA starts at whole runs.
+    row_unit = CHUNK_ROWS if epilogue.sums or epilogue.in_fragments else 1 if is_along_k(a) else RUN
     p |= {
         "a_batches": bool(a.spec.strides[0]),
         "b_batches": bool(b.spec.strides[0]),

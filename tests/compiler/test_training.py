@@ -1,0 +1,83 @@
+"""The passes that spare a training step its traffic."""
+
+import numpy as np
+import pytest
+
+import cobia as cb
+from tests.compiler.test_fusion import assert_same, on_cpu
+from tests.compiler.tools import assert_close, random, steps_of
+
+
+def test_cross_entropy_goes_over_16_bit_logits_once_each_way(device):
+    def step(logits, target):
+        return cb.value_and_grad(lambda x: cb.cross_entropy(x.float(), target))(logits)
+
+    arguments = (
+        random(device, 6, 1003, dtype=cb.bfloat16),
+        cb.asarray([0, 1002, -100, 7, 7, 500], device=device),
+    )
+    compiled = cb.compile(step)
+    assert_same(on_cpu(compiled(*arguments)), step(*on_cpu(arguments)))
+    ops = [each.op for each in compiled.explain(*arguments).steps]
+    passes = [op.partition("(")[0].partition("[")[0] for op in ops if "1003" in op and "Logit" not in op]
+    assert passes == ["SoftmaxNormalizer", "Elementwise"]
+    assert not any("float32[6, 1003]" in op for op in ops)
+
+
+def test_a_gradient_of_odd_width_is_stored_in_aligned_rows(device):
+    def function(x, w):
+        dy = cb.tanh(x)
+        return dy @ w, dy.T @ x[:, :8]
+
+    arguments = random(device, 9, 1031, dtype=cb.float16), random(device, 1031, 8, dtype=cb.float16) / 32
+    with cb.options(tune=False):
+        compiled = cb.compile(function)
+        assert_same(on_cpu(compiled(*arguments)), function(*on_cpu(arguments)))
+        assert "-> float16[9, 1031] strides (1032, 1)" in compiled.explain(*arguments).steps[0].op
+
+
+def test_a_cheap_value_is_computed_again_and_not_stored(device):
+    def function(x):
+        wide = x.float() * 2
+        return cb.cumsum(wide + 1, 0) * wide
+
+    x, compiled = random(device, 4, 8, dtype=cb.bfloat16), cb.compile(function)
+    assert_same(on_cpu(compiled(x)), function(x.to("cpu")))
+    assert [step.op.partition("->")[2].count("float32") for step in compiled.explain(x).steps] == [1, 1, 1]
+
+
+@pytest.mark.parametrize("offset", [0, 30])
+def test_a_batch_norms_sums_come_from_the_convolutions_around_it(offset):
+    def step(x, first, second, scale, shift):
+        def loss(x, scale, shift):
+            y = cb.batch_norm(cb.conv2d(x, first) + offset, None, None, scale, shift, training=True)
+            return cb.conv2d(cb.tanh(y), second)
+
+        y, pullback = cb.vjp(loss, x, scale, shift)
+        return y, *pullback(x)
+
+    x = random("cuda", 3, 10, 10, 64, dtype=cb.float16).permute(0, 3, 1, 2)
+    filters = [random("cuda", 64, 64, 1, 1, seed=seed, dtype=cb.float16) / 8 for seed in range(2)]
+    arguments = x, *filters, *random("cuda", 2, 64)
+    with cb.options(tune=False):
+        compiled = cb.compile(step)
+        found, steps = on_cpu(compiled(*arguments)), steps_of(compiled, *arguments)
+    eager, exact = step(*on_cpu(arguments)), step(*(each.double() for each in on_cpu(arguments)))
+    for ours, usual, wanted in zip(found, eager, exact, strict=True):
+        assert cb.norm(ours - wanted).item() < 2 * cb.norm(usual - wanted).item()
+    assert sum(step.startswith("Conv") and step.endswith("sum, sum]") for step in steps) == 2
+    assert not any(step.startswith(("Channel", "Rows")) for step in steps)
+
+
+def test_an_embeddings_gradient_with_long_runs_of_one_token(device):
+    """Enough of them for a thread to take several, and to add up its neighbours first."""
+    count = 9001 if device == "cuda" else 50
+    tokens = np.sort(np.random.default_rng(0).integers(0, 40, count)) * (np.arange(count) % 11 > 0)
+    dy = random("cpu", count, 256)
+    expected = np.zeros((40, 256))
+    np.add.at(expected, tokens, dy.numpy())
+    expected[3] = 0
+    pullback = cb.vjp(
+        lambda w: cb.embedding(cb.asarray(tokens, device=device), w, 3), cb.zeros(40, 256, device=device)
+    )[1]
+    assert_close(pullback(dy.to(device))[0], expected, 1e-3)
