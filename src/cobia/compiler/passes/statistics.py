@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from cobia.compiler.graph import Node, OpGraph, Ref, make_node
 from cobia.compiler.passes.products import columns_of
+from cobia.core.layout import Spec
 from cobia.core.options import Options
 from cobia.ops.channel_norm import ChannelGradients, ChannelStatistics
 from cobia.ops.elementwise import Elementwise
@@ -45,12 +46,11 @@ def _has_producer(node: Node, array: Ref, graph: OpGraph) -> bool:
     return takes_sums and array.spec.numel == array.storage.whole.numel and array.spec.is_dense
 
 
-def _sums(first: Ref, term: Value, inputs: list[Ref], options: Options) -> list[Node]:
-    """The terms, and then the sums by channel of `first` and of those."""
-    spec = first.spec
-    terms = make_node(Elementwise(term.builder.finish([term]), spec.fresh(order=spec.order)), inputs, options)
-    total = Reduce("sum", (0, *range(2, spec.ndim)), spec.dtype.accumulator)
-    return [terms, *(make_node(total, [ref], options) for ref in (first, terms.outputs[0]))]
+def _sums(like: Spec, terms: list[Value], inputs: list[Ref], options: Options) -> list[Node]:
+    """The terms, and then their sums by channel. One program gives them all, so they share any rounding."""
+    op = Elementwise(terms[0].builder.finish(terms), like.fresh(order=like.order))
+    first, total = make_node(op, inputs, options), Reduce("sum", (0, *range(2, like.ndim)), terms[0].dtype)
+    return [first, *(make_node(total, [ref], options) for ref in first.outputs)]
 
 
 def _values(inputs: list[Ref]) -> list[Value]:
@@ -69,7 +69,7 @@ def _tables(node: Node, inputs: list[Ref], results: list[Value]) -> Node:
 def _statistics(op: ChannelStatistics, node: Node) -> list[Node]:
     (x,) = node.inputs
     (value,) = _values([x])
-    nodes = _sums(x, value * value, [x], node.options)
+    nodes = _sums(x.spec, [value, value * value], [x], node.options)
     inputs = [each.outputs[0] for each in nodes[1:]]
     total, squares = _values(inputs)
     number = total.builder.number
@@ -85,7 +85,7 @@ def _statistics(op: ChannelStatistics, node: Node) -> list[Node]:
 def _gradients(op: ChannelGradients, node: Node) -> list[Node]:
     x, dy, mean, *tables = node.inputs
     value, cotangent, centre = _values([x, dy, mean])
-    nodes = _sums(dy, cotangent * (value - centre), [x, dy, mean], node.options)
+    nodes = _sums(dy.spec, [cotangent, cotangent * (value - centre)], [x, dy, mean], node.options)
     inputs = [*(each.outputs[0] for each in nodes[1:]), *tables]
     d_bias, moment, rstd, *weight = _values(inputs)
     scale, d_weight = rstd * weight[0] if weight else rstd, moment * rstd
