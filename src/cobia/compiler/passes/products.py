@@ -26,7 +26,7 @@ def fuse_into_products(graph: OpGraph) -> OpGraph:
     return _join_products(_fuse_sums(_fuse_readers(graph)))
 
 
-def columns_of(node: Node, graph: OpGraph) -> int | None:
+def _columns_of(node: Node, graph: OpGraph) -> int | None:
     """The dimension of its columns, if it is a product that these passes take."""
     out = node.outputs[0]
     if out.spec.device.type != "cuda" or node.options.workspace_limit is not None:
@@ -34,6 +34,13 @@ def columns_of(node: Node, graph: OpGraph) -> int | None:
     dim = column_dim(node.op, [ref.spec for ref in node.inputs])
     is_plain = out.storage not in graph.written and out.spec.is_dense
     return dim if dim is not None and is_plain and out.spec.strides[dim] == 1 else None
+
+
+def can_sum_columns(node: Node, graph: OpGraph) -> bool:
+    """Whether it is a product with room for a few more operands, and for their sums."""
+    if _columns_of(node, graph) is None or len(node.inputs) > _MOST_OPERANDS // 2:
+        return False
+    return is_one_matrix(node.op, [ref.spec for ref in node.inputs])
 
 
 def _fuse_readers(graph: OpGraph) -> OpGraph:
@@ -58,7 +65,7 @@ def _fuse_readers(graph: OpGraph) -> OpGraph:
                 del products[storage]
                 break
         else:
-            if (dim := columns_of(node, graph)) is not None:
+            if (dim := _columns_of(node, graph)) is not None:
                 products[node.outputs[0].storage] = dim
         made_at.update((ref.storage, position) for ref in node.outputs)
     return graph.with_nodes(nodes)
@@ -119,7 +126,7 @@ def _fuse_sums(graph: OpGraph) -> OpGraph:
     producers: dict[Storage, int] = {}
     readers = {storage: set(positions) for storage, positions in graph.readers.items()}
     for position, node in enumerate(graph.nodes):
-        if isinstance(node.op, ExtendedEpilogue) or columns_of(node, graph) is not None:
+        if isinstance(node.op, ExtendedEpilogue) or _columns_of(node, graph) is not None:
             producers.update(
                 (ref.storage, position) for ref in node.outputs if ref.storage not in graph.written
             )
@@ -142,7 +149,7 @@ def _is_sum(node: Node) -> bool:
 def _extended(product: Node, graph: OpGraph) -> Node:
     if isinstance(product.op, ExtendedEpilogue):
         return product
-    dim = columns_of(product, graph)
+    dim = _columns_of(product, graph)
     assert dim is not None
     return product._replace(
         op=ExtendedEpilogue(product.op, len(product.inputs), dim, Builder().finish([]), True)
@@ -193,7 +200,7 @@ def _join_products(graph: OpGraph) -> OpGraph:
     firsts: dict[Storage, int] = {}
     for position, node in enumerate(graph.nodes):
         core, inputs, _, extras = fused.split(node.op, node.inputs)
-        if not isinstance(core, Matmul) or inputs[1].spec.ndim != 2 or columns_of(node, graph) is None:
+        if not isinstance(core, Matmul) or inputs[1].spec.ndim != 2 or _columns_of(node, graph) is None:
             continue
         (x, weights), (out,) = inputs, node.outputs
         start = firsts.get(x.storage)

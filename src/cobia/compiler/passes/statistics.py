@@ -7,7 +7,7 @@ and an elementwise kernel becomes a row program.
 from __future__ import annotations
 
 from cobia.compiler.graph import Node, OpGraph, Ref, make_node
-from cobia.compiler.passes.products import columns_of
+from cobia.compiler.passes.products import can_sum_columns
 from cobia.core.layout import Spec
 from cobia.core.options import Options
 from cobia.ops.channel_norm import ChannelGradients, ChannelStatistics
@@ -42,7 +42,7 @@ def _has_producer(node: Node, array: Ref, graph: OpGraph) -> bool:
     ):
         return False
     producer = graph.nodes[writers[0]]
-    takes_sums = isinstance(producer.op, Elementwise) or columns_of(producer, graph) is not None
+    takes_sums = isinstance(producer.op, Elementwise) or can_sum_columns(producer, graph)
     return takes_sums and array.spec.numel == array.storage.whole.numel and array.spec.is_dense
 
 
