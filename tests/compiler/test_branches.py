@@ -7,7 +7,7 @@ import pytest
 
 import cobia as cb
 from cobia.compiler import schedule
-from cobia.compiler.branches import OrderRace
+from cobia.compiler.branched_replay import OrderRace
 from cobia.core.backend import backend_for
 from cobia.cpu.backend import CpuBackend
 from tests.compiler.programs import check

@@ -37,6 +37,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--jobs", type=int, default=1, metavar="N", help="compile so many of the zoo's models at a time"
     )
+    parser.add_argument(
+        "--max-autotune",
+        action="store_true",
+        help="give that mode to torch.compile, for the zoo or your model",
+    )
     parser.add_argument("--json", type=Path, metavar="FILE", help="write every figure here, after each case")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the ratios in a .png, .svg or .pdf")
     parser.add_argument(
@@ -126,16 +131,18 @@ def _measure_zoo(arguments: argparse.Namespace, chosen: list[Any]) -> Report:
             raise LibraryError(f"this benchmark needs {package}: `pip install {package}`")
         versions[package] = importlib.metadata.version(package)
     on_gpu = not arguments.cpu and cb.cuda.is_available()
-    notes = []
+    notes, mode = [], "max-autotune" if arguments.max_autotune else "reduce-overhead"
     if not on_gpu:
         notes.append("On the CPU, in float32 and against eager PyTorch. The zoo's models are small versions.")
     elif arguments.quick:
         notes.append("A quick run: Inductor is left out, so PyTorch is not at its best.")
+    elif arguments.max_autotune:
+        notes.append(f'Inductor has mode="{mode}".')
     if arguments.jobs > 1:
         notes.append(f"Up to {arguments.jobs} models compile at a time, which slows them and their tuning.")
     machine = clocks.GpuClock().describe() | info.library_versions() if on_gpu else clocks.Clock().describe()
     device = "cuda" if on_gpu else "cpu"
-    results = runner.run(chosen, device, on_gpu and not arguments.quick, arguments.jobs)
+    results = runner.run(chosen, device, mode if on_gpu and not arguments.quick else None, arguments.jobs)
     return _collect(Report(device, machine | versions, notes, 0, {}), results, arguments.json)
 
 

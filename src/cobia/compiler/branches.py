@@ -2,27 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
-from dataclasses import replace
-from itertools import pairwise
-from math import inf
-from time import perf_counter
+from collections import defaultdict
+from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
+from cobia.compiler import arena
+from cobia.compiler.arena import Life
 from cobia.compiler.dependencies import dependencies
-from cobia.compiler.graph import Kind, Node
-from cobia.core.backend import Backend, Stream
-from cobia.core.plan import Executor, Plan
+from cobia.compiler.graph import Node
 
-Work = Callable[[Stream], None]
-
-# Until a branch is joined, no other step may have its temporaries' memory. These bound what that costs.
-_REACH = 4  # Steps that run beside a short branch.
-_MOST_BYTES = 128 << 20  # That a branch of several steps may make.
-
-_ROUNDS = 4
-_MARGIN = 0.99
+_REACH = 4  # Steps that run beside a short branch. Until it is joined, none may have its operands' memory.
 
 
 class Branch(NamedTuple):
@@ -41,15 +30,12 @@ def find_branches(nodes: Sequence[Node]) -> list[Branch]:
             followers[each].append(position)
     branches: list[Branch] = []
     branch_of: dict[int, int] = {}
-    held = 0
-    for position, node in reversed(list(enumerate(nodes))):
+    for position in reversed(range(len(nodes))):
         extends = position + 1 in branch_of
         stop, join = branches[-1][1:] if extends else (position + 1, len(nodes))
         join = min([join, *(each for each in followers[position] if each >= stop)])
         join = branches[branch_of[join]].start if join in branch_of else join
-        made = sum(ref.spec.nbytes for ref in node.outputs if ref.storage.kind is Kind.TEMPORARY)
-        held = held * extends + made
-        if stop < join and not (extends and held > _MOST_BYTES):
+        if stop < join:
             branches[len(branches) - extends :] = [Branch(position, stop, join)]
             branch_of[position] = len(branches) - 1
 
@@ -60,58 +46,30 @@ def find_branches(nodes: Sequence[Node]) -> list[Branch]:
     return [shortened(*branch) for branch in reversed(branches)]
 
 
-class BranchedExecutor:
-    """As `Executor`, for a capture. The branches count the plan's commands."""
+def lay_out(
+    uses: Sequence[Mapping[Hashable, int]], branches: Sequence[Branch]
+) -> tuple[dict[Hashable, int], int]:
+    """`arena.lay_out`, from the blocks that each step uses and their sizes.
 
-    def __init__(self, plan: Plan, branches: Sequence[Branch], backend: Backend[Stream]) -> None:
-        self._backend, self._joins = backend, {start: join for start, _, join in branches}
-        cuts = sorted({0, len(plan.commands)}.union(*branches))
-        self._parts = {
-            start: Executor(replace(plan, commands=plan.commands[start:stop]), backend.device)
-            for start, stop in pairwise(cuts)
-        }
-
-    def run(self, addresses: Sequence[int], workspace: int, stream: Stream) -> None:
-        with ExitStack() as unjoined:
-            forks = {join: unjoined.enter_context(ExitStack()) for join in self._joins.values()}
-            for start, part in self._parts.items():
-                if start in forks:
-                    forks[start].close()
-                join = self._joins.get(start)
-                side = stream if join is None else forks[join].enter_context(self._backend.fork(stream))
-                part.run(addresses, workspace, side)
-
-
-class OrderRace:
-    """Whether branches beat the serial order. Both give the same results, so the first calls take turns.
-
-    That needs no scratch copy of the model, and never makes the host wait.
+    A branch holds its blocks until it is joined. Those that it alone uses share one, which is laid out apart.
     """
-
-    def __init__(self, backend: Backend[Stream]) -> None:
-        self._backend = backend
-        self._laps: list[tuple[float, Callable[[], float | None]]] = []  # On the host, and on the device.
-        self.winner: int | None = None
-
-    def capture(self, serial: Work, branched: Work) -> Work:
-        if self.winner is not None:
-            return self._backend.capture((serial, branched)[self.winner])
-        graphs = [self._backend.capture(serial), self._backend.capture(branched)]
-
-        def launch(stream: Stream) -> None:
-            if self.winner is None and len(self._laps) < 2 * _ROUNDS:
-                began = perf_counter()
-                on_device = self._backend.timed(graphs[len(self._laps) % 2], stream)
-                self._laps.append((perf_counter() - began, on_device))
-            else:
-                graphs[self._decide() if self.winner is None else self.winner](stream)
-
-        return launch
-
-    def _decide(self) -> int:
-        """A graph with branches takes the host longer to launch, which counts against it."""
-        seconds = [host + (inf if (device := lap()) is None else device) for host, lap in self._laps]
-        if inf not in seconds:
-            self.winner = int(min(seconds[1::2]) < _MARGIN * min(seconds[::2]))
-            self._laps.clear()
-        return self.winner or 0
+    branch_of = {step: branch for branch in branches for step in range(branch.start, branch.stop)}
+    serial: dict[Hashable, Life] = {}
+    held: dict[Hashable, int] = {}
+    for step, blocks in enumerate(uses):
+        for key, nbytes in blocks.items():
+            serial[key] = Life(nbytes, serial[key].first if key in serial else step, step)
+            held[key] = max(held.get(key, 0), branch_of[step].join - 1 if step in branch_of else step)
+    lives: dict[Hashable, Life] = {}
+    own: defaultdict[Branch, dict[Hashable, Life]] = defaultdict(dict)
+    for key, life in serial.items():
+        if (branch := branch_of.get(life.first)) and life.last < branch.stop:
+            own[branch][key] = Life(life.nbytes, life.first - branch.start, life.last - branch.start)
+        else:
+            lives[key] = life._replace(last=held[key])
+    inner = {branch: arena.lay_out(blocks) for branch, blocks in own.items()}
+    lives |= {branch: Life(nbytes, branch.start, branch.join - 1) for branch, (_, nbytes) in inner.items()}
+    offsets, total = arena.lay_out(lives)
+    for branch, (within, _) in inner.items():
+        offsets |= {key: offsets[branch] + offset for key, offset in within.items()}
+    return offsets, total

@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from cobia.compiler.branches import BranchedExecutor, OrderRace
+from cobia.compiler.branched_replay import BranchedExecutor, OrderRace
 from cobia.compiler.graph import Storage
 from cobia.compiler.schedule import Schedule
 from cobia.core import dispatch, forks
@@ -46,7 +46,7 @@ class Replayer:
         self._direct = Executor(schedule.plan, backend.device)
         self._in_graph = Executor(schedule.plan.in_graph(schedule.read_only), backend.device)
         self._branched = BranchedExecutor(self._in_graph.plan, schedule.branches, backend)
-        self.race = OrderRace(backend)
+        self._race = OrderRace(backend)
         self._own = [backend.allocate(schedule.plan.workspace, backend.current_stream())]
         self._graphs: dict[tuple[int, ...], Callable[[Stream], None]] = {}
         self._stages: dict[int, _Stage] = {}
@@ -99,7 +99,7 @@ class Replayer:
             serial, branched = (partial(each.run, bases, arena) for each in (self._in_graph, self._branched))
             has_choice = bool(self._schedule.branches)
             self._graphs[key] = (
-                self.race.capture(serial, branched) if has_choice else self._backend.capture(serial)
+                self._race.capture(serial, branched) if has_choice else self._backend.capture(serial)
             )
         return self._graphs.get(key) or partial(self._direct.run, bases, arena)
 

@@ -6,8 +6,7 @@ from collections.abc import Hashable
 from itertools import accumulate
 from typing import NamedTuple
 
-from cobia.compiler import arena
-from cobia.compiler.branches import Branch, find_branches
+from cobia.compiler.branches import Branch, find_branches, lay_out
 from cobia.compiler.graph import Kind, OpGraph, Ref
 from cobia.core import dispatch
 from cobia.core.backend import Problem
@@ -39,19 +38,15 @@ class Schedule:
         problems = [_tuned(node.problem) for node in nodes]
         plans = dispatch.plans_for(problems)
 
-        is_free = not overlaps and all(
-            each.options.tune and each.options.workspace_limit is None for each in problems
-        )
-        branches = find_branches(nodes) if is_free and CPU not in graph.devices else []
-        ends = {at: join - 1 for start, stop, join in branches for at in range(start, stop)}
-        lives: dict[Hashable, arena.Life] = {}
+        options = {problem.options for problem in problems}
+        may_race = all(each.tune and each.workspace_limit is None for each in options)
+        branches = find_branches(nodes) if may_race and not overlaps and CPU not in graph.devices else []
+        uses: list[dict[Hashable, int]] = []
         for at, (node, problem) in enumerate(zip(nodes, problems, strict=True)):
-            lives[at] = life = arena.Life(plans[problem].workspace, at, ends.get(at, at))
-            for storage in (ref.storage for ref in (*node.inputs, *node.outputs)):
-                if storage.kind is Kind.TEMPORARY and storage not in bases:
-                    _, first, last = lives.get(storage, life)
-                    lives[storage] = arena.Life(storage.whole.nbytes, first, max(last, life.last))
-        offsets, arena_bytes = arena.lay_out(lives)
+            storages = (ref.storage for ref in (*node.inputs, *node.outputs) if ref.storage not in bases)
+            sizes = {storage: storage.whole.nbytes for storage in storages if storage.kind is Kind.TEMPORARY}
+            uses.append({at: plans[problem].workspace, **sizes})
+        offsets, arena_bytes = lay_out(uses, branches)
 
         def pointer(ref: Ref) -> Pointer:
             if ref.storage.kind is Kind.IOTA:

@@ -22,8 +22,12 @@ from cobia.bench.zoo.cases import ZooCase
 _ROUNDS = 5
 
 
-def run(cases: Sequence[ZooCase], device: str, compiles: bool, jobs: int) -> Iterator[Result]:
-    """`jobs` models compile at a time, first on one side and then on the other. Each is timed alone."""
+def run(cases: Sequence[ZooCase], device: str, mode: str | None, jobs: int) -> Iterator[Result]:
+    """`jobs` models compile at a time, first on one side and then on the other. Each is timed alone.
+
+    mode: that of `torch.compile` on PyTorch's side, or None to leave that out.
+    """
+    compiles = mode is not None
     for first in range(0, len(cases), jobs):
         began, group = time.perf_counter(), cases[first : first + jobs]
         with ExitStack() as stack:
@@ -31,7 +35,7 @@ def run(cases: Sequence[ZooCase], device: str, compiles: bool, jobs: int) -> Ite
             pairs = zip(ours + theirs, [*group, *group], strict=True)
             wait([future for worker, case in pairs for future in worker.submit("build", case, device)])
             _together("compile_model", ours, "cobia")
-            _together("compile_model", theirs * compiles, "torch")
+            _together("compile_model", theirs * compiles, "torch", mode)
             # Taking turns spreads any disturbance over them all.
             for _, worker in itertools.product(range(_ROUNDS), ours + theirs * compiles):
                 _together("measure", [worker], "compiled")

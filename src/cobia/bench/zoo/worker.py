@@ -125,12 +125,12 @@ def build(case: ZooCase, device: str) -> str:
     return "training" if _workload.trains else "inference"
 
 
-def compile_model(side: str) -> tuple[float, bool]:
-    """The seconds that the first calls take, and whether the model is one graph."""
+def compile_model(side: str, mode: str | None = None) -> tuple[float, bool]:
+    """The seconds that the first calls take, and whether the model is one graph. `mode` is Inductor's."""
     freezes = not _workload.trains
     settings: dict[str, Any] = {"backend": cobia.torch.backend, "options": {"freeze": freezes}}
     if side == "torch":
-        torch._inductor.config.freezing, settings = freezes, {"mode": "reduce-overhead"}
+        torch._inductor.config.freezing, settings = freezes, {"mode": mode}
     try:
         return _first_calls(fullgraph=True, **settings), True
     except torch._dynamo.exc.Unsupported:

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 # How far down the heuristics' list a race looks. An engine that compiles at run time takes about a second.
 _MOST_PRECOMPILED = 16
-_MOST_COMPILED = 4
+_MOST_COMPILED = 4  # Of those that are `worth_compiling`. Other races take half as many.
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,8 @@ def candidates(
     if winner := task.winner:
         yield candidate(winner.name, partial(graph.load_plan, handle, winner.engine), winner.deterministic)
         return
-    left = {False: _MOST_PRECOMPILED, True: _MOST_COMPILED if task.thorough or worth_compiling else 0}
+    compiled = _MOST_COMPILED if worth_compiling else -(-_MOST_COMPILED // 2) * task.thorough
+    left = {False: _MOST_PRECOMPILED, True: compiled}
     # A race looks at all, to say why it refuses them. A plain call would spend 10 ms on that.
     options, versions = task.problem.options, partial(libraries.version_of, task.context)
     exact = task.problem.inputs[0].dtype is dtypes.float32 and not options.tf32

@@ -135,4 +135,8 @@ def unfused(task: Task) -> Iterator[Candidate]:
         finish(task.problem.op, result, *extras, out)
 
     if isinstance(task.problem.op, fused.Fused):
-        yield composite("unfused", task, body)
+        # These take any epilogue and are in the race already. Without one they would be another compile.
+        options = task.problem.options
+        without = options._replace(exclude=tuple(sorted({*options.exclude, "mma", "wgmma"})))
+        parts = task._replace(problem=task.problem._replace(options=without)) if task.thorough else task
+        yield composite("unfused", parts, body)

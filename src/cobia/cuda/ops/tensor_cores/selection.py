@@ -14,7 +14,7 @@ from cobia.cuda.ops.tensor_cores.configs import Config, fits
 from cobia.cuda.ops.tensor_cores.gemm import TILE_K, Gemm
 from cobia.cuda.plan.kernel import ceil_div
 
-_MOST_TILES, _SLOWEST = 3, 1.15  # The latter is beside the first, and is about the model's error.
+_MOST_TILES, _SLOWEST = 2, 1.15  # The latter is beside the first, and is about the model's error.
 _CHEAP = frozenset(
     {"add", "sub", "mul", "neg", "relu", "where", "lt", "le", "maximum", "minimum", "clamp_min", "clamp_max"}
 )
