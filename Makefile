@@ -2,7 +2,7 @@ PYTHON ?= python3
 REPORT ?= build/gpu-check
 VENV := .venv
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+INSTALL := $(BIN)/python -m pip install --no-compile --quiet --disable-pip-version-check
 DEMO_EXTRAS = models$(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo ,cuda)
 
 .PHONY: test lint demo gpu-check capi

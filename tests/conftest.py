@@ -1,6 +1,7 @@
 """What every test shares: a GPU, real or emulated, and a cache folder that is not the user's."""
 
 import fcntl
+import gc
 import os
 import shutil
 import subprocess
@@ -42,6 +43,10 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker(marker):
             item.add_marker(pytest.mark.skip(reason=reason))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each full collection would scan PyTorch, JAX and thousands of tests.
 
 
 @pytest.fixture(params=["cpu", "cuda"])

@@ -91,6 +91,7 @@ REDUCTIONS = {
     "column sums": Case(lambda x, y: (z := x * y, cb.sum(z, 0) / 3), [(3000, 24), (24,)]),
     "norm": Case(block, [(4, 9, 192), (4, 9, 192), (192,)], steps=2),  # The other counts the draw.
     "norm's gradient": Case(block_gradients, [(7, 41, 200), (7, 41, 200), (200,), (200,)]),
+    "one row": Case(lambda x: cb.sum(x, 0) / cb.sum(x), [(1, 16)], steps=2),
     "named softmax": Case(lambda x, y: cb.log_softmax(x / 8 + y, -1).half(), [(2, 6, 32), (32,)]),
     "mask": Case(causal, [(2, 40, 40)]),
 }
@@ -113,6 +114,9 @@ MANY_ARRAYS = {
     "casts": Case(lambda *arrays: [x.bfloat16() for x in arrays], RAGGED * 3),
     "transposes": Case(lambda *arrays: [x.T.contiguous() for x in arrays], [(3, 5), (600, 500), (8, 8)]),
     "norms": Case(gradient_norms, RAGGED),
+    "constant terms": Case(
+        lambda *arrays: [cb.sum(cb.ones_like(x)) for x in arrays], [(2000,), (3000,)], steps=2
+    ),
     "greatest": Case(lambda *arrays: [cb.amax(abs(x)) + 1 for x in arrays], RAGGED, dtype=cb.float16),
 }
 CASES = REDUCTIONS | MOVEMENT | MANY_ARRAYS

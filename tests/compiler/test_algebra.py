@@ -99,3 +99,12 @@ def test_a_norms_weight_joins_the_projections_if_they_stay_in_range(largest, ope
     assert steps(function, x)[:2] == ["RmsNorm", "Matmul"]
     norm = cb.compile(function, freeze=True).explain(x).steps[0].op
     assert norm.partition("->")[0].count("float16") == operands
+
+
+def test_a_weight_that_something_else_reads_first_stays_where_it_is():
+    def function(x, y, p, q):
+        a, b = p * 2, q * 2
+        return y @ a, cb.cumsum(x @ a, 1), cb.cumsum(x @ b, 1)
+
+    arguments = random("cpu", 4, 8), random("cpu", 3, 8), *random("cpu", 2, 8, 8)
+    assert steps(function, *arguments, freeze=False).count("Matmul") == 3

@@ -1,6 +1,5 @@
 """Random programs give the same results and leave the same state, eager, compiled and in PyTorch."""
 
-import gc
 import os
 from unittest import mock
 
@@ -23,14 +22,6 @@ ON_A_REAL_GPU = [
     *("grid_sample", "embedding", "scatter", "dropout", "multinomial", "interpolate", "scatter_reduce"),
 ]
 ON_A_GPU = ["cb.batch_norm", "cb.topk"] + [f"gradient of cb.{name}" for name in ON_A_REAL_GPU if REAL_GPU]
-
-
-@pytest.fixture(autouse=True, scope="module")
-def quick_collections():
-    """Tracing may collect garbage, which is slow once other tests have imported PyTorch."""
-    gc.freeze()
-    yield
-    gc.unfreeze()
 
 
 @pytest.mark.parametrize("first", range(0, 150 * ROUNDS, BATCH))

@@ -10,7 +10,7 @@ from tests.compiler.tools import assert_close, random, steps_of
 
 def test_cross_entropy_goes_over_16_bit_logits_once_each_way(device):
     def step(logits, target):
-        return cb.value_and_grad(lambda x: cb.cross_entropy(x.float(), target))(logits)
+        return cb.value_and_grad(lambda x: cb.cross_entropy(x.float().reshape(6, -1), target))(logits[None])
 
     arguments = (
         random(device, 6, 1003, dtype=cb.bfloat16),
@@ -56,8 +56,8 @@ def test_a_batch_norms_sums_come_from_the_convolutions_around_it(offset):
         y, pullback = cb.vjp(loss, x, scale, shift)
         return y, *pullback(x)
 
-    x = random("cuda", 3, 10, 10, 64, dtype=cb.float16).permute(0, 3, 1, 2)
-    filters = [random("cuda", 64, 64, 1, 1, seed=seed, dtype=cb.float16) / 8 for seed in range(2)]
+    x = random("cuda", 3, 10, 10, 64, dtype=cb.bfloat16).permute(0, 3, 1, 2)
+    filters = [random("cuda", 64, 64, 1, 1, seed=seed, dtype=cb.bfloat16) / 8 for seed in range(2)]
     arguments = x, *filters, *random("cuda", 2, 64)
     with cb.options(tune=False):
         compiled = cb.compile(step)
@@ -67,6 +67,34 @@ def test_a_batch_norms_sums_come_from_the_convolutions_around_it(offset):
         assert cb.norm(ours - wanted).item() < 2 * cb.norm(usual - wanted).item()
     assert sum(step.startswith("Conv") and step.endswith("sum, sum]") for step in steps) == 2
     assert not any(step.startswith(("Channel", "Rows")) for step in steps)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "mean", "tolerance"), [(cb.float16, 1000, 1e-3), (cb.bfloat16, 100, 1e-2)], ids=str
+)
+def test_a_large_mean_leaves_a_batch_norm_its_variance(device, dtype, mean, tolerance):
+    def variance(x):
+        running = cb.zeros(2, 8, device=x.device)
+        cb.batch_norm(x + mean, *running, training=True, momentum=1)
+        return running[1]
+
+    x = random(device, 16, 8, 8, 8, dtype=dtype)
+    assert_close(cb.compile(variance)(x), variance(x.to("cpu")), tolerance)
+
+
+@pytest.mark.parametrize("transform", [lambda function: function, cb.compile])
+def test_logits_may_be_overwritten_after_their_loss(transform):
+    def gradient(x, target, overwrites):
+        def loss(x):
+            logits = x * 2
+            result = cb.cross_entropy(logits, target)
+            logits *= 1 - overwrites
+            return result
+
+        return cb.value_and_grad(loss)(x)[1]
+
+    x, target = random("cpu", 3, 5), cb.asarray([0, 4, 2])
+    assert_close(transform(gradient)(x, target, 1), gradient(x, target, 0))
 
 
 def test_an_embeddings_gradient_with_long_runs_of_one_token(device):

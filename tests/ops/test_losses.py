@@ -165,3 +165,13 @@ def test_ctc_checks_what_the_host_cannot_see(targets, frames, lengths, index, de
     with pytest.raises(IndexError, match=f"index {index} is out of range"):
         ours("ctc_loss", device, log_probs(5, 2, 3), targets, frames, lengths)
     compare("ctc_loss", device, log_probs(5, 2, 3), [1, 2, 1], [5, 5], [2, 1])
+
+
+def test_the_second_derivative_of_cross_entropy():
+    x, direction = np.random.default_rng(0).standard_normal((2, 4, 5))
+    target = np.array([1, 4, -100, 0])
+    _, pullback = cb.vjp(lambda x: cb.value_and_grad(lambda x: cb.cross_entropy(x, target))(x)[1], x)
+    _, expected = torch.autograd.functional.hvp(
+        lambda x: functional.cross_entropy(x, torch.tensor(target)), torch.tensor(x), torch.tensor(direction)
+    )
+    np.testing.assert_allclose(pullback(direction)[0], expected, atol=1e-12)

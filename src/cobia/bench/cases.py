@@ -362,6 +362,26 @@ _FAMILIES = {
         mlp("narrow mlp + residual", 200704, 96),
         conv_chain("conv 3x3 + bias + silu", cl(2, 320, 64, 64), 320, 3, activation="silu"),
     ],
+    "fused reductions": [
+        Case(
+            "fused rms norm by hand",
+            lambda f, x, w: (x.float() * f.rsqrt(f.mean(x.float() ** 2, -1, True) + 1e-6)).to(x.dtype) * w,
+            [dense(16384, 4096), dense(4096)],
+            chain=True,
+        ),
+        Case(
+            "fused squared error", lambda f, x, y: f.mean((x - y) ** 2), [dense(8192, 8192)] * 2, chain=True
+        ),
+        Case(
+            "fused dot products", lambda f, x, y: f.sum(x * y, -1) * 2, [dense(16384, 4096)] * 2, chain=True
+        ),
+        Case(
+            "fused relu of cat",
+            lambda f, a, b: f.relu(f.cat([a, b], 1)),
+            [cl(32, 128, 56, 56)] * 2,
+            chain=True,
+        ),
+    ],
     "attention": [
         *with_backward(
             attention("attention causal", dense(4, 32, 4096, 128), dense(4, 32, 4096, 128), causal=True)

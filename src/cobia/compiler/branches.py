@@ -35,7 +35,7 @@ def find_branches(nodes: Sequence[Node]) -> list[Branch]:
         stop, join = branches[-1][1:] if extends else (position + 1, len(nodes))
         join = min([join, *(each for each in followers[position] if each >= stop)])
         join = branches[branch_of[join]].start if join in branch_of else join
-        if stop < join:
+        if stop < join and not nodes[position].op.waits_across_blocks:
             branches[len(branches) - extends :] = [Branch(position, stop, join)]
             branch_of[position] = len(branches) - 1
 

@@ -45,7 +45,7 @@ class Schedule:
         for at, (node, problem) in enumerate(zip(nodes, problems, strict=True)):
             storages = (ref.storage for ref in (*node.inputs, *node.outputs) if ref.storage not in bases)
             sizes = {storage: storage.whole.nbytes for storage in storages if storage.kind is Kind.TEMPORARY}
-            uses.append({at: plans[problem].workspace, **sizes})
+            uses.append(dict([(at, plans[problem].workspace), *sizes.items()]))
         offsets, arena_bytes = lay_out(uses, branches)
 
         def pointer(ref: Ref) -> Pointer:

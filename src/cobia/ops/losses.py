@@ -12,6 +12,7 @@ from cobia.core.arguments import as_float, as_int
 from cobia.core.arrays import Array, T, public
 from cobia.core.dtypes import DType, Kind, promote
 from cobia.core.errors import ArgumentError, ArgumentTypeError
+from cobia.core.interceptor import current_interceptor
 from cobia.core.layout import broadcasts_to
 from cobia.core.op import Gradients, require_floating
 from cobia.core.tensor import Tensor
@@ -90,6 +91,8 @@ def _pick(log_probs: Tensor, dim: int, classes: Tensor) -> Tensor:
 
 def _log_probability(logits: Tensor, dim: int, classes: Tensor) -> Tensor:
     """From each row's normaliser and one logit. The other log-probabilities never reach memory."""
+    if current_interceptor.value is not None:  # The gradient reads them, and the caller may overwrite them.
+        logits = logits.clone()
     maximum, total = softmax_normalizer(logits.detach(), dim).squeeze(dim).unbind(-1)
     return _LOG_PROBABILITY(dispatch.apply(PickedLogit(Lookup((dim,))), logits, classes), maximum, total)
 

@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeVar
 from cobia.core.layout import Spec
 from cobia.core.op import Op
 from cobia.ops.elementwise import Elementwise
-from cobia.ops.row_program import REDUCTIONS, RowProgram, nodes_of
+from cobia.ops.row_program import REDUCTIONS, RowProgram, extract, nodes_of
 
 Operand = TypeVar("Operand")
 
@@ -51,4 +51,6 @@ def is_total(op: RowProgram) -> bool:
     reductions = [op.program.nodes[index] for index in nodes_of(op.program, REDUCTIONS)]
     if op.rows > 1 or len(reductions) != 1 or any(spec.numel > 1 for spec in op.outputs):
         return False
-    return reductions[0].function in ("sum", "amax") and reductions[0].dtype.is_floating_point
+    (total,) = reductions
+    _, reads = extract(op.program, total.args, {})
+    return total.function in ("sum", "amax") and total.dtype.is_floating_point and bool(reads)

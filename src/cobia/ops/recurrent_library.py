@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from cobia.core import dispatch, dtypes
 from cobia.core.backend import backend_for
@@ -39,6 +39,8 @@ class WholeLayer(Op):
     layer: Layer
     terms: Terms
     keeps: bool = False  # Whether the reserve is a last output.
+
+    waits_across_blocks: ClassVar[bool] = True  # The persistent algorithms do.
 
     @property
     def name(self) -> str:
@@ -76,6 +78,8 @@ class WholeLayerBackward(Op):
     layer: Layer
     terms: Terms
     for_weights: bool
+
+    waits_across_blocks: ClassVar[bool] = True
 
     @property
     def name(self) -> str:

@@ -9,7 +9,7 @@ from math import prod
 from cobia.core.layout import Shape, Spec, collapse_dims
 from cobia.core.op import Op
 from cobia.ops.iota import iota
-from cobia.ops.program import Builder, Program, Value
+from cobia.ops.program import Builder, Program, Value, call
 
 # Nodes that reduce their argument along a row. Each element of the row then has the result.
 ROW_REDUCTIONS = frozenset({"sum", "prod", "amax", "amin"})
@@ -98,12 +98,12 @@ def dependents(program: Program, sources: Collection[int]) -> set[int]:
 
 
 def extract(
-    program: Program, results: Sequence[int], given: dict[int, int], again: str | None = None
+    program: Program, results: Sequence[int], given: dict[int, int], *, are_partial: bool = False
 ) -> tuple[Program, list[int]]:
     """The program for some of the nodes, and the positions of the inputs that it reads.
 
     given: nodes that are read and not computed, each with its position, which follows those of the inputs.
-    again: they are partial results, to be reduced by this function or, if it is empty, by their own.
+    are_partial: they are reductions, and each row has partial results to reduce.
     """
     builder, values = Builder(), list[Value]()
     for index, node in enumerate(program.nodes):
@@ -111,8 +111,8 @@ def extract(
             values.append(builder.add(node._replace(args=tuple(values[arg].index for arg in node.args))))
             continue
         value = builder.input(given[index], node.dtype)
-        if again is not None:
-            value = builder.add(node._replace(function=again or node.function, args=(value.index,)))
+        if are_partial:
+            value = call("sum" if node.function == COLUMN_SUM else node.function, value)
         values.append(value)
     wanted = [values[index] for index in results]
     reads = builder.inputs_of(wanted)

@@ -6,7 +6,7 @@ those of both, as in the composition of CuTe's layouts.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from math import prod
 from typing import NamedTuple
 
@@ -20,6 +20,7 @@ from cobia.ops.row_forms import row_form
 from cobia.ops.row_program import (
     COLUMN_SUM,
     REDUCTIONS,
+    ROW_REDUCTIONS,
     WIDEST_SUMMED,
     RowProgram,
     dependents,
@@ -80,7 +81,11 @@ def merged(first: Node, second: Node, link: tuple[Ref, Ref], is_needed: Callable
         return None
     shape = tuple(size for size, _ in digits)
     a, b = (_side(node, shape, [each[at] for _, each in digits]) for at, node in enumerate((first, second)))
-    if not _is_same(a.inputs + a.outputs, (*first.inputs, *first.outputs), b.inputs, second.inputs, link):
+    seen = (
+        [*side.inputs, *side.outputs][(*node.inputs, *node.outputs).index(ref)]
+        for side, node, ref in zip((a, b), (first, second), link, strict=True)
+    )
+    if len(set(map(_place, seen))) > 1:  # They mean different elements of it.
         return None
     if (agreed := _with_same_rows(a, b, shape)) is None:
         return None
@@ -101,43 +106,42 @@ def merged(first: Node, second: Node, link: tuple[Ref, Ref], is_needed: Callable
 
 
 Digit = tuple[int, int] | None  # A program's dimension, and how far along it one step goes.
+_Common = tuple[int, tuple[Digit, Digit]]  # A size, and what that dimension is to each program.
+_Dim = tuple[int, int, int]  # What is left of a program's dimension: which it is, its size and its step.
 
 
-def _common_digits(
-    a: RowProgram, b: RowProgram, link: Sequence[Ref]
-) -> list[tuple[int, tuple[Digit, Digit]]] | None:
-    """The box's dimensions, outermost first: their sizes, and what they are to each program."""
-    moving, others = [], []
-    for op, ref in zip((a, b), link, strict=True):
-        dims = ref.spec.moving_dims
-        moving.append(
-            [(dim, op.shape[dim]) for dim in sorted(dims, key=lambda dim: abs(ref.spec.strides[dim]))]
-        )
-        others.append(
-            [(dim, size) for dim, size in enumerate(op.shape) if size > 1 and dim not in dims][::-1]
-        )
-    counts = [prod(size for _, size in dims) for dims in (*moving, *others)]
-    if counts[0] != counts[1] or (counts[2] != counts[3] and all(others)):
-        return None
-    digits = [*_refined(*others), *_refined(*moving)]
-    return None if any(size == 0 for size, _ in digits) else digits[::-1]
+def _common_digits(a: RowProgram, b: RowProgram, link: tuple[Ref, Ref]) -> list[_Common] | None:
+    """The box's dimensions, outermost first. Those that the link moves along are matched by its strides, and
+    the others in their order. A program that has no others is broadcast."""
+    (moving_a, others_a), (moving_b, others_b) = _sorted_dims(a, link[0]), _sorted_dims(b, link[1])
+    inner = _refined(moving_a, moving_b)
+    if others_a and others_b:
+        outer = _refined(others_a, others_b)
+    else:
+        outer = [(size, ((dim, 1), None)) for dim, size, _ in others_a]
+        outer += [(size, (None, (dim, 1))) for dim, size, _ in others_b]
+    return None if inner is None or outer is None else inner + outer
 
 
-def _refined(*sides: list[tuple[int, int]]) -> Iterator[tuple[int, tuple[Digit, Digit]]]:
-    """Pairs off two lists of dimensions and sizes, innermost first. A size of 0 says they do not nest."""
-    left = [[(dim, size, 1) for dim, size in reversed(side)] for side in sides]
-    while any(left):
-        size = min(side[-1][1] for side in left if side)
-        found: list[Digit] = []
-        for side in left:
-            found.append((side[-1][0], side[-1][2]) if side else None)
-            if side:
-                dim, length, step = side.pop()
-                if length % size:
-                    yield 0, (None, None)
-                    return
-                side += [(dim, length // size, step * size)] * (length > size)
-        yield size, (found[0], found[1])
+def _sorted_dims(op: RowProgram, link: Ref) -> tuple[list[_Dim], list[_Dim]]:
+    moving = sorted(link.spec.moving_dims, key=lambda dim: -abs(link.spec.strides[dim]))
+    others = [dim for dim, size in enumerate(op.shape) if size > 1 and dim not in moving]
+    return [(dim, op.shape[dim], 1) for dim in moving], [(dim, op.shape[dim], 1) for dim in others]
+
+
+def _refined(a: list[_Dim], b: list[_Dim]) -> list[_Common] | None:
+    """Pairs off two lists from their innermost ends, and uses them up. None if their sizes do not nest."""
+    found: list[_Common] = []
+    while a and b:
+        size = min(a[-1][1], b[-1][1])
+        found.append((size, ((a[-1][0], a[-1][2]), (b[-1][0], b[-1][2]))))
+        for side in (a, b):
+            dim, length, step = side.pop()
+            if length % size:
+                return None
+            if length > size:
+                side.append((dim, length // size, step * size))
+    return None if a or b else found[::-1]
 
 
 def _side(node: Node, shape: Shape, digits: Sequence[Digit]) -> _Side:
@@ -158,12 +162,6 @@ def _side(node: Node, shape: Shape, digits: Sequence[Digit]) -> _Side:
 
 def _place(ref: Ref) -> Ref:
     return ref.seen_as(ref.spec._replace(align=0))
-
-
-def _is_same(
-    a: list[Ref], a_before: Sequence[Ref], b: list[Ref], b_before: Sequence[Ref], link: Sequence[Ref]
-) -> bool:
-    return _place(a[a_before.index(link[0])]) == _place(b[b_before.index(link[1])])
 
 
 def _with_same_rows(a: _Side, b: _Side, shape: Shape) -> tuple[_Side, _Side, frozenset[int]] | None:
@@ -208,15 +206,20 @@ def _is_valid(
         return False
     if not {ref.storage for ref in inputs}.isdisjoint(ref.storage for ref in outputs):
         return False
-    by_column = dependents(program, nodes_of(program, {COLUMN_SUM}))
-    if any(program.nodes[index].args[0] in by_column for index in reductions):
+    summed = dependents(program, nodes_of(program, {COLUMN_SUM}))
+    if any(program.nodes[index].args[0] in summed for index in reductions):
+        return False
+    # What follows a column sum is computed after the rows are gone. With one row, no shape would show that.
+    of_rows = dependents(program, nodes_of(program, ROW_REDUCTIONS)) - summed
+    following = (program.nodes[index] for index in summed if program.nodes[index].function != COLUMN_SUM)
+    if any(not of_rows.isdisjoint(node.args) for node in following):
         return False
     for result, ref in zip(program.results, outputs, strict=True):
         if set(ref.spec.moving_dims) not in (
-            [reduced] if result in by_column else [everything, everything - reduced]
+            [reduced] if result in summed else [everything, everything - reduced]
         ):
             return False
-    if by_column and (
+    if summed and (
         options.workspace_limit is not None or prod(shape[dim] for dim in reduced) > WIDEST_SUMMED
     ):
         return False
@@ -224,4 +227,4 @@ def _is_valid(
         return True
     streamed = [ref.spec for ref in (*inputs, *outputs) if set(ref.spec.moving_dims) == everything]
     inner = {spec.order[-1] for spec in streamed if spec.dtype is not iota}
-    return len(inner) <= 1 and not (by_column and inner - reduced)
+    return len(inner) <= 1 and not (summed and inner - reduced)

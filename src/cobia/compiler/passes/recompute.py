@@ -17,8 +17,10 @@ _MOST_READERS = 32
 def recompute_cheap_values(graph: OpGraph) -> OpGraph:
     nodes: list[Node | None] = list(graph.nodes)
     readers = {storage: set(positions) for storage, positions in graph.readers.items()}
-    for start in range(len(nodes)):
-        for out in first.outputs if (first := nodes[start]) and not first.writes else ():
+    for start, original in enumerate(nodes):
+        if original is None or original.writes:
+            continue
+        for out in original.outputs:
             producer, ends = nodes[start], sorted(readers.get(out.storage, ()))
             if producer is None or not isinstance(producer.op, Elementwise) or out.storage in graph.pinned:
                 continue

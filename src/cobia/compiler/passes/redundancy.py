@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 
-from cobia.compiler.graph import Kind, Node, OpGraph, Storage
+from cobia.compiler.graph import Kind, Node, OpGraph
+from cobia.compiler.passes.views import Relocation
 from cobia.ops.elementwise import Elementwise
 
 
@@ -22,25 +23,20 @@ def drop_dead_code(graph: OpGraph) -> OpGraph:
 def drop_common_subexpressions(graph: OpGraph) -> OpGraph:
     """Reuse a value that is there already: an equal node's, or the source of a plain copy."""
     seen: dict[Hashable, Node] = {}
-    same_as: dict[Storage, Storage] = {}
-    nodes = []
-    for node in graph.nodes:
-        node = node.substitute(same_as)
-        inputs = node.inputs
-        if any(ref.storage in graph.pinned for ref in node.outputs):
-            nodes.append(node)
-            continue
-        if is_copy(node) and inputs[0].is_whole and inputs[0].spec == node.outputs[0].spec:
-            equivalents = inputs if inputs[0].storage not in graph.written else node.outputs
+    relocation, nodes = Relocation(), []
+    for node in map(relocation.of_node, graph.nodes):
+        inputs, outputs = node.inputs, node.outputs
+        if any(ref.storage in graph.pinned for ref in outputs):
+            equivalents = outputs
+        elif is_copy(node) and inputs[0].spec == outputs[0].spec:
+            equivalents = outputs if inputs[0].storage in graph.written else inputs
         else:
             equivalents = seen.setdefault((node.op, inputs, node.options), node).outputs
-        if equivalents is node.outputs:
+        if equivalents is outputs:
             nodes.append(node)
         else:
-            same_as.update(
-                (ref.storage, equivalent.storage)
-                for ref, equivalent in zip(node.outputs, equivalents, strict=True)
-            )
+            for ref, equivalent in zip(outputs, equivalents, strict=True):
+                relocation.add(ref.storage, equivalent)
     return graph.with_nodes(nodes)
 
 

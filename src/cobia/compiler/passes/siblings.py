@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from itertools import accumulate
 
 from cobia.compiler.graph import Kind, Node, OpGraph, Ref, Storage, copy_op, temporary
@@ -19,52 +20,38 @@ _MOST_EARLY = 64 << 20  # Bytes of results that are computed before other produc
 
 def join_sibling_products(graph: OpGraph) -> OpGraph:
     """Weights must be constants or be computed for the purpose, as autocast's are. Others would be copied."""
-    siblings: defaultdict[Hashable, list[int]] = defaultdict(list)
-    products_before = list(accumulate((isinstance(_core(node), Matmul) for node in graph.nodes), initial=0))
-    users: dict[Storage, list[Ref]] = defaultdict(list)
+    views: defaultdict[Storage, set[Ref]] = defaultdict(set)
     for ref in (*(ref for node in graph.nodes for ref in node.inputs), *graph.results):
-        users[ref.storage].append(ref)
-    for position, node in enumerate(graph.nodes):
-        if _can_join(node, graph, users):
-            x, w = node.inputs[:2]
-            siblings[x, w.spec.order, node.options].append(position)
+        views[ref.storage].add(ref)
+    products = [at for at, node in enumerate(graph.nodes) if fused.split(node.op, node.inputs).op == Matmul()]
+    siblings: defaultdict[Hashable, list[int]] = defaultdict(list)
+    for position in products:
+        if _can_join(position, graph, views):
+            _, (x, w, *_), _, options = graph.nodes[position]
+            siblings[x, w.spec.order, options].append(position)
 
     steps, relocation = [[node] for node in graph.nodes], Relocation()
     for positions in siblings.values():
-        members, early, taken = list[int](), 0, set[Storage]()
-        for position in _without_epilogues(positions, graph):
-            node = graph.nodes[position]
-            computed = [ref.storage for ref in node.inputs[1:] if ref.storage.kind is Kind.TEMPORARY]
-            is_early = bool(members) and products_before[position] - products_before[members[0]] > len(
-                members
-            )
-            early += node.outputs[0].spec.nbytes * is_early
-            if early <= _MOST_EARLY and not any(each in taken or each in relocation for each in computed):
-                members.append(position)
-                taken.update(computed)
-        if len(members) > 1:
+        if len(members := _within_budget(_without_epilogues(positions, graph), products, graph)) > 1:
             _join(members, graph, steps, relocation)
-    return relocation.of_results(
-        graph.with_nodes(relocation.of_node(node) for group in steps for node in group)
-    )
+    nodes = (relocation.of_node(node) for group in steps for node in group)
+    return relocation.of_results(graph.with_nodes(nodes))
 
 
-def _core(node: Node) -> object:
-    return fused.split(node.op, node.inputs).op
-
-
-def _can_join(node: Node, graph: OpGraph, users: dict[Storage, list[Ref]]) -> bool:
-    op, inputs, epilogue, biases = fused.split(node.op, node.inputs)
-    if op != Matmul() or inputs[1].spec.ndim != 2:
+def _can_join(position: int, graph: OpGraph, views: Mapping[Storage, set[Ref]]) -> bool:
+    node = graph.nodes[position]
+    (out,), (_, (_, w), epilogue, biases) = node.outputs, fused.split(node.op, node.inputs)
+    columns = w.spec.shape[-1]
+    if epilogue not in (None, fused.add_bias(out.spec.dtype)) or w.spec.ndim != 2 or w.spec.shape[0] < 2:
         return False
-    (out,), (depth, columns) = node.outputs, inputs[1].spec.shape
-    if epilogue not in (None, fused.add_bias(out.spec.dtype)) or not (
-        out.is_whole and out.spec.is_contiguous
+    if not (out.is_whole and out.spec.is_contiguous and out.spec.numel):
+        return False
+    if columns * out.spec.dtype.itemsize % MAX_ALIGN:
+        return False
+    if any(
+        ref.spec.shape[-1:] != (columns,) or ref.spec.numel != columns or ref.storage is w.storage
+        for ref in biases
     ):
-        return False
-    if not out.spec.numel or depth < 2 or columns * out.spec.dtype.itemsize % MAX_ALIGN:
-        return False
-    if any(ref.spec.shape[-1:] != (columns,) or ref.spec.numel != columns for ref in biases):
         return False
 
     def can_move(ref: Ref) -> bool:
@@ -74,26 +61,31 @@ def _can_join(node: Node, graph: OpGraph, users: dict[Storage, list[Ref]]) -> bo
         wider = ref.spec.fresh((*ref.spec.shape[:-1], 2 * columns), order=ref.spec.order)
         part = [ref.seen_as(wider.view(ref.spec.shape, wider.strides))]
         return all(
-            map_view(each, ref, part) for each in [*users[ref.storage], Ref(ref.storage, ref.storage.whole)]
+            map_view(each, ref, part) for each in [*views[ref.storage], Ref(ref.storage, ref.storage.whole)]
         )
 
     def is_computed_for_it(ref: Ref) -> bool:
-        if ref.storage.kind is not Kind.TEMPORARY or not can_move(ref):
+        """By a step that may be moved anywhere before this product, which is the first to read it."""
+        if ref.storage.kind is not Kind.TEMPORARY or graph.readers[ref.storage][0] != position:
             return False
-        maker = graph.nodes[graph.writers[ref.storage][0]]
-        is_free = all(
-            x.storage.kind is not Kind.TEMPORARY and x.storage not in graph.written for x in maker.inputs
-        )
-        return (
-            isinstance(maker.op, Elementwise)
-            and len(maker.outputs) == 1
-            and maker.outputs[0].is_whole
-            and is_free
-        )
+        op, inputs, (made, *others), _ = graph.nodes[graph.writers[ref.storage][0]]
+        is_free = not any(x.storage.kind is Kind.TEMPORARY or x.storage in graph.written for x in inputs)
+        return isinstance(op, Elementwise) and is_free and made.is_whole and not others and can_move(ref)
 
     return can_move(out) and all(
-        ref.storage.kind is Kind.CONSTANT or is_computed_for_it(ref) for ref in node.inputs[1:]
+        x.storage.kind is Kind.CONSTANT or is_computed_for_it(x) for x in (w, *biases)
     )
+
+
+def _within_budget(positions: list[int], products: Sequence[int], graph: OpGraph) -> list[int]:
+    """A sibling that overtakes some other product holds its result for longer, which counts as early."""
+    early = 0
+    for count, position in enumerate(positions):
+        if products[bisect_left(products, positions[0]) + count] != position:
+            early += graph.nodes[position].outputs[0].spec.nbytes
+        if early > _MOST_EARLY:
+            return positions[:count]
+    return positions
 
 
 def _without_epilogues(positions: Sequence[int], graph: OpGraph) -> list[int]:

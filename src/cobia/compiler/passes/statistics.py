@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from cobia.compiler.graph import Node, OpGraph, Ref, make_node
 from cobia.compiler.passes.products import can_sum_columns
+from cobia.core.dtypes import float32
 from cobia.core.layout import Spec
 from cobia.core.options import Options
 from cobia.ops.channel_norm import ChannelGradients, ChannelStatistics
@@ -21,9 +22,11 @@ def expose_norms_sums(graph: OpGraph) -> OpGraph:
     for node in graph.nodes:
         op = node.op
         if isinstance(op, ChannelStatistics) and _has_producer(node, node.inputs[0], graph):
-            # The mean of the squares less the squared mean cancels, but float32 has the digits of two 16-bit
-            # numbers: what that loses, rounding the input has already.
-            nodes += _statistics(op, node) if node.inputs[0].spec.dtype.is_low_precision else [node]
+            # The mean of the squares less the squared mean cancels twice the digits that the mean has over
+            # the deviation. The input's digits bound that, and only for bfloat16 has float32 enough to spare.
+            nodes += (
+                _statistics(op, node) if 3 * node.inputs[0].spec.dtype.digits <= float32.digits else [node]
+            )
         elif isinstance(op, ChannelGradients) and _has_producer(node, node.inputs[1], graph):
             nodes += _gradients(op, node)
         else:

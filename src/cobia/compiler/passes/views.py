@@ -57,9 +57,6 @@ class Relocation:
     def __init__(self) -> None:
         self._places: dict[Storage, Ref] = {}
 
-    def __contains__(self, storage: Storage) -> bool:
-        return storage in self._places
-
     def add(self, storage: Storage, place: Ref) -> None:
         """`place` has the shape of the whole storage, and a counterpart for each view that is read."""
         self._places[storage] = place

@@ -93,8 +93,7 @@ def _with_partials(name: str, task: Task, teams: Teams, nodes: list[int], count:
 
     rest = [each for each in outputs if each[0] in later]
     given = {node: position for position, node in enumerate(nodes, arity)}
-    again = "sum" if program.nodes[nodes[0]].function == COLUMN_SUM else ""
-    code, reads = extract(program, [node for node, _ in rest], given, again)
+    code, reads = extract(program, [node for node, _ in rest], given, are_partial=True)
     sources = [*operands[:arity], *partials]
     inputs = [by_parts(sources[position], count if position >= arity else 1) for position in reads]
     results = tuple(by_parts(view) for _, view in rest)
