@@ -138,7 +138,7 @@ def _jobs_with_no_record() -> Iterator[Job]:
     for logits in (ramp(5, 7), ramp(2, 40_001), ramp(1, 3000, 8)):
         yield job(softmax_normalizer.__name__, [logits], logits, 1)
     for name in fusion_cases.CASES:
-        yield Job(name, fused.__name__, pickle.dumps((name,)), [], [])
+        yield Job(f"fused {name}", fused.__name__, pickle.dumps((name,)), [], [])
 
 
 def _has_wgmma() -> bool:

@@ -39,6 +39,16 @@ def test_results_and_steps(device, name):
         assert len(steps := steps_of(cb.compile(case.function), *arrays)) == case.steps, steps
 
 
+@pytest.mark.parametrize("name", ["norm", "norm's gradient", "channels last", "norms"])
+def test_64_bit_indices(name, monkeypatch):
+    monkeypatch.setattr("cobia.cuda.plan.kernel.NARROW_LIMIT", 0)
+    case, results = CASES[name], []
+    for device, function in (("cuda", cb.compile(case.function)), ("cpu", case.function)):
+        cb.manual_seed(1)
+        results.append(on_cpu(function(*case.arrays(device))))
+    assert_same(*results)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [cb.float32, cb.bfloat16])
 @pytest.mark.parametrize("shape", [(1, 300_001), (8192, 768), (40, 12288), (100_000, 6), (3000, 5000)])
