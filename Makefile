@@ -5,10 +5,13 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --no-compile --quiet --disable-pip-version-check
 DEMO_EXTRAS = models$(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo ,cuda)
 
+# Hundreds of tests start an interpreter, which must not compile all its imports anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: test lint demo gpu-check capi
 
 test: $(VENV)/.test
-	$(BIN)/python -m pytest -n auto $(ARGS)
+	$(BIN)/python -m pytest -n auto --dist worksteal $(ARGS)
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check

@@ -1,11 +1,14 @@
 """The passes that spare a training step its traffic."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
 import cobia as cb
 from tests.compiler.test_fusion import assert_same, on_cpu
 from tests.compiler.tools import assert_close, random, steps_of
+from tests.ops.candidates import on_every_candidate
 
 
 def test_cross_entropy_goes_over_16_bit_logits_once_each_way(device):
@@ -95,6 +98,24 @@ def test_logits_may_be_overwritten_after_their_loss(transform):
 
     x, target = random("cpu", 3, 5), cb.asarray([0, 4, 2])
     assert_close(transform(gradient)(x, target, 1), gradient(x, target, 0))
+
+
+@pytest.mark.parametrize(("length", "size"), [(20, 16), pytest.param(512, 64, marks=pytest.mark.gpu)])
+def test_attentions_gradients_are_stored_side_by_side(length, size):
+    """As for a joined projection. On a GPU the longer one is offered to cuDNN too."""
+
+    def gradient(packed, dy):
+        q, k, v = (x.transpose(1, 2) for x in packed.chunk(3, 2))
+        attend = partial(cb.scaled_dot_product_attention, is_causal=True)
+        return cb.cat([x.transpose(1, 2) for x in cb.vjp(attend, q, k, v)[1](dy.transpose(1, 2))], 2)
+
+    arguments = [random("cuda", 2, length, heads, size, dtype=cb.float16) for heads in (12, 4)]
+    expected = gradient(*(x.float() for x in on_cpu(arguments)))
+    on_every_candidate(
+        "cuda", lambda: assert_close(cb.compile(gradient)(*arguments).to("cpu").float(), expected, 1e-2)
+    )
+    with cb.options(tune=False):
+        assert steps_of(cb.compile(gradient), *arguments) == ["Attention", "AttentionBackward"]
 
 
 def test_an_embeddings_gradient_with_long_runs_of_one_token(device):

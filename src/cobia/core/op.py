@@ -24,6 +24,7 @@ class Op:
     stops_gradient: ClassVar[bool] = False  # `vjp` takes its outputs for constants.
     takes_epilogue: ClassVar[bool] = False  # Its kernels can apply elementwise work before they store.
     keeps_layout: ClassVar[bool] = False  # It does best with its images in and out laid out alike.
+    strided_outputs: ClassVar[int] = 0  # So many of its first outputs may be slices of wider arrays.
     waits_across_blocks: ClassVar[bool] = False  # Its kernels may, so two side by side could deadlock.
     channels_last_inputs: ClassVar[tuple[int, ...]] = ()  # The inputs it runs fastest with channels-last.
 

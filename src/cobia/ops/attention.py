@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import ClassVar, TypeVar
 
 from cobia.core import dispatch, dtypes
 from cobia.core.arguments import as_float, as_int
@@ -44,6 +44,8 @@ class Attention(Op):
     has_lengths: bool = False
     statistics: bool = False
     dropout_p: float = 0.0
+
+    strided_outputs: ClassVar[int] = 1
 
     @property
     def has_dropout(self) -> bool:
@@ -172,6 +174,8 @@ class AttentionBackward(Op):
 
     forward: Attention
     for_mask: bool = False
+
+    strided_outputs: ClassVar[int] = 3
 
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
         q, k, v, _, _ = self.forward.unpack(inputs)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from math import prod
-from typing import Any, Literal, overload
+from typing import Any, ClassVar, Literal, overload
 
 from cobia.core import dispatch, dtypes
 from cobia.core.arguments import as_float, as_ints
@@ -31,6 +31,8 @@ class RowNorm(Op):
     weight: bool
     bias: bool
     statistics: bool = False
+
+    strided_outputs: ClassVar[int] = 1
 
     @property
     def name(self) -> str:

@@ -77,6 +77,7 @@ class Pool(Op):
     windows: tuple[Window, ...]  # One a spatial dimension.
 
     keeps_layout: ClassVar[bool] = True
+    strided_outputs: ClassVar[int] = 1
 
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
         x, added = batched(inputs[0], len(self.windows))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 from cobia.core import dispatch, dtypes
 from cobia.core.arguments import as_dims, as_float
@@ -35,6 +35,8 @@ class Reduce(Op):
     dtype: DType
     correction: float = 0  # What a variance takes from the count.
     order: Shape | None = None  # Of the result's dimensions in memory, if it is not to be contiguous.
+
+    strided_outputs: ClassVar[int] = 1
 
     @property
     def name(self) -> str:
@@ -113,6 +115,8 @@ class SoftmaxNormalizer(Reduce):
 
     Joined, they would be rounded at the maximum's magnitude, which a log-probability cannot afford.
     """
+
+    strided_outputs: ClassVar[int] = 0
 
     @property
     def name(self) -> str:

@@ -32,6 +32,7 @@ class Cumsum(Op):
     reverse: bool = False  # It runs from the end.
 
     result: ClassVar[str] = "sum"
+    strided_outputs: ClassVar[int] = 1
 
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
         (x,) = inputs

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from cobia.core import dispatch
 from cobia.core.arguments import as_dim
@@ -19,6 +19,8 @@ class Softmax(Op):
     dim: int
     log: bool = False
     contiguous: bool = True  # If not, the result is laid out like the input, which may be faster.
+
+    strided_outputs: ClassVar[int] = 1
 
     @property
     def name(self) -> str:

@@ -8,8 +8,9 @@ from cobia.compiler.graph import Kind, Node, OpGraph, Ref, Storage
 from cobia.compiler.passes.chains import inlined
 from cobia.compiler.passes.redundancy import is_copy
 from cobia.compiler.passes.views import Relocation, map_view
+from cobia.core.layout import Spec
+from cobia.ops import fused
 from cobia.ops.elementwise import Elementwise
-from cobia.ops.row_program import RowProgram
 
 _MOST_PIECES = 32  # Each gets a copy of the reader's program.
 
@@ -86,35 +87,30 @@ def store_in_place(graph: OpGraph) -> OpGraph:
             continue
         (source,), (place,) = copy.inputs, copy.outputs
         storage = source.storage
-        if (
-            storage.kind is not Kind.TEMPORARY
-            or storage in graph.pinned
-            or graph.readers[storage] != [position]
-        ):
-            continue
-        if (
-            place.version and not place.is_piece
-        ) or not source.spec.numel == place.spec.numel == storage.whole.numel:
+        is_passing = storage.kind is Kind.TEMPORARY and storage not in graph.pinned
+        if not is_passing or graph.readers[storage] != [position] or (place.version and not place.is_piece):
             continue
         (start,) = graph.writers[storage]
-        if (producer := nodes[start]) is None or producer.op.updates:
+        producer = nodes[start]
+        if producer is None or not source.spec.numel == place.spec.numel == storage.whole.numel:
             continue
         at = [ref.storage for ref in producer.outputs].index(storage)
-        result = producer.outputs[at]
-        mapped = map_view(result, source.seen_as(source.spec.broadcast(place.spec.shape)), [place])
-        if mapped and _is_as_good(mapped[0], result) and not isinstance(producer.op, RowProgram):
+        mapped = map_view(
+            producer.outputs[at], source.seen_as(source.spec.broadcast(place.spec.shape)), [place]
+        )
+        if mapped and _can_store(producer, at, mapped[0].spec):
             outputs = (*producer.outputs[:at], *mapped, *producer.outputs[at + 1 :])
             nodes[start], nodes[position] = producer._replace(outputs=outputs), None
     return graph.with_nodes(nodes)
 
 
-def _is_as_good(new: Ref, old: Ref) -> bool:
-    """Whether a kernel that suits the old layout will suit the new: its order, alignment and long runs."""
-    a, b = new.spec, old.spec
-    if (a.order, a.align) != (b.order, b.align):
+def _can_store(node: Node, at: int, new: Spec) -> bool:
+    """As that output, and as fast as before: in the same order, and in runs that are as well aligned."""
+    op, old = fused.split(node.op, node.inputs).op, node.outputs[at].spec
+    if new == old:
+        return True
+    if not (op.pointwise or op.takes_epilogue or at < op.strided_outputs):
         return False
-    inner = a.order[-1:] if a.order[-1:] and a.order[-1] in a.moving_dims else ()
-    steps = (a.strides[dim] * a.dtype.itemsize for dim in a.moving_dims if dim not in inner)
-    return a.strides == b.strides or (
-        all(a.strides[dim] == 1 for dim in inner) and not any(step % a.align for step in steps)
-    )
+    *outer, inner = sorted(new.strides[dim] * new.dtype.itemsize for dim in new.moving_dims)[::-1] or [0]
+    has_runs = inner == new.dtype.itemsize and not any(step % new.align for step in outer)
+    return has_runs and (new.order, new.align) == (old.order, old.align)

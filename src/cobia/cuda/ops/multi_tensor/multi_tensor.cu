@@ -102,9 +102,9 @@ INLINE void run_part(void* const* data, const Part& part, Index block) {
 }
 
 KERNEL(THREADS) multi_tensor(const __grid_constant__ Arrays arrays, const __grid_constant__ Table table) {
+  pdl_wait();
   int part = 0;
 #pragma unroll
   for (int step = PARTS / 2; step; step /= 2) part += table.first_blocks[part + step] <= Index(blockIdx.x) ? step : 0;
-  pdl_wait();
   run_part(arrays.data[part], table.parts[part], Index(blockIdx.x) - table.first_blocks[part]);
 }
