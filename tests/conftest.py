@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import textwrap
+import zlib
 from pathlib import Path
 
 import pytest
@@ -21,6 +22,11 @@ from tests import emulator
 
 ROOT = Path(__file__).resolve().parents[1]
 REAL_GPU = emulator.has_real_gpu()
+
+
+def is_in_sample(name, one_in):
+    """The emulator compiles slowly, so of cases that are much alike it runs a fixed sample."""
+    return REAL_GPU or "COBIA_TEST_LONG" in os.environ or zlib.crc32(name.encode()) % one_in == 0
 
 
 def pytest_configure(config):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import cobia as cb
-from tests.conftest import REAL_GPU
+from tests.conftest import REAL_GPU, is_in_sample
 from tests.ops import oracle
 from tests.ops.candidates import on_every_candidate
 from tests.ops.layouts import INPUT_LAYOUTS, Placed, plain
@@ -99,10 +99,8 @@ def each_kernel(record, sample):
     if record in ELEMENTWISE:
         return first_sample(record, sample)
     dtypes = dtypes_of(record, sample, all_that_apply=False)
-    if REAL_GPU or not is_windowed(record):
-        return dtypes
-    # The emulator compiles slowly. Every dtype runs in two dimensions, and each other sample in one dtype.
-    return dtypes if sample is record.samples[0] and record.name in ("conv2d", "max_pool2d") else dtypes[-1:]
+    always = dtypes[:1] if sample is record.samples[0] else []
+    return [each for each in dtypes if each in always or is_in_sample(f"{record.name} {sample} {each}", 3)]
 
 
 def is_windowed(record):

@@ -7,6 +7,7 @@ import pytest
 
 import cobia as cb
 from cobia.core.layout import dense_strides
+from tests.conftest import is_in_sample
 from tests.ops import oracle
 from tests.ops.candidates import on_every_candidate
 from tests.ops.layouts import INPUT_LAYOUTS, OUTPUT_LAYOUTS, Placed, poisoned
@@ -45,7 +46,12 @@ def layouts_dtype(record, sample):
     return [sample.layouts_dtype] if sample.layouts_dtype else []
 
 
-value_cases = cases(lambda record, sample: record.dtypes_of(sample, all_that_apply=False), every_dtype=True)
+def value_dtypes(record, sample):
+    first, *others = record.dtypes_of(sample, all_that_apply=False)
+    return [first, *(dtype for dtype in others if is_in_sample(f"{record.name} {sample} {dtype}", 3))]
+
+
+value_cases = cases(value_dtypes, every_dtype=True)
 layout_cases = cases(layouts_dtype)
 every_record = pytest.mark.parametrize("record", RECORDS, ids=lambda record: record.name)
 
