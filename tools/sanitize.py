@@ -165,8 +165,8 @@ def on_tensor_cores(name: str, config: Config | None) -> None:
 
 def fused(name: str) -> None:
     case = fusion_cases.CASES[name]
-    # Eagerly first, which makes any random state. compute-sanitizer keeps the Python frames of each launch, and
-    # those of a trace must not outlive it.
+    # Eagerly first, which makes any random state. compute-sanitizer keeps the Python frames of each launch,
+    # and those of a trace must not outlive it.
     case.function(*case.arrays("cuda"))
     with cb.options(tune=False):
         cb.compile(case.function)(*case.arrays("cuda"))
