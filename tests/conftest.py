@@ -49,6 +49,10 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker(marker):
             item.add_marker(pytest.mark.skip(reason=reason))
+        if sampled := item.get_closest_marker("sampled"):
+            device, one_in = sampled.args
+            if device in item.name and not is_in_sample(item.name, one_in):
+                item.add_marker(pytest.mark.skip(reason="left to a real GPU, or to COBIA_TEST_LONG=1"))
 
 
 def pytest_collection_finish():

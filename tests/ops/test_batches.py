@@ -63,6 +63,7 @@ def test_an_empty_batch(device, name):
 
 @pytest.mark.parametrize("poison", [np.nan, -np.inf])
 @on_each_device([name for name in NAMES if name != "multinomial"])  # Which refuses such weights.
+@pytest.mark.sampled("cuda", 2)
 def test_one_entry_that_is_not_finite_spoils_no_other(device, name, poison):
     """As it would if a kernel hid the rest of a tile by multiplying it by zero."""
 
@@ -121,6 +122,7 @@ def test_all_operands_in_an_awkward_layout(device, name, layout):
 
 
 @on_each_device(NAMES)
+@pytest.mark.sampled("cuda", 2)
 def test_new_threads_agree_with_a_serial_run(device, name):
     batch, start = batch_of(name), Barrier(3, timeout=60)
     operands = [each.place(device) for each in (batch, batch, batch.changed(lambda values: values[::-1]))]

@@ -130,6 +130,7 @@ def test_each_subset_of_gradients(trials):
 
 
 @cases(layouts_dtype)
+@pytest.mark.sampled("cuda", 3)
 def test_awkward_primals_and_cotangents(trials):
     turns = itertools.cycle(INPUT_LAYOUTS)
     for index, trial in enumerate(trials()):

@@ -48,7 +48,10 @@ def layouts_dtype(record, sample):
 
 def value_dtypes(record, sample):
     first, *others = record.dtypes_of(sample, all_that_apply=False)
-    return [first, *(dtype for dtype in others if is_in_sample(f"{record.name} {sample} {dtype}", 3))]
+    has_first = sample is record.samples[0] or is_in_sample(f"{record.name} {sample}", 2)
+    return [first] * has_first + [
+        each for each in others if is_in_sample(f"{record.name} {sample} {each}", 3)
+    ]
 
 
 value_cases = cases(value_dtypes, every_dtype=True)
@@ -84,6 +87,7 @@ def test_values(trials):
 
 @pytest.mark.parametrize("layout", INPUT_LAYOUTS)
 @layout_cases
+@pytest.mark.sampled("cuda", 3)
 def test_each_operand_in_an_awkward_layout(trials, layout):
     for trial in trials():
         usual = trial.operands()
@@ -96,6 +100,7 @@ def test_each_operand_in_an_awkward_layout(trials, layout):
 
 
 @cases(layouts_dtype, cpu=False)
+@pytest.mark.sampled("cuda", 2)
 def test_64_bit_indices_on_small_operands(trials, monkeypatch):
     monkeypatch.setattr("cobia.cuda.plan.kernel.NARROW_LIMIT", 0)
     for trial in trials():
@@ -122,6 +127,7 @@ def check_out(trial, layout):
 
 @pytest.mark.parametrize("layout", OUTPUT_LAYOUTS)
 @layout_cases
+@pytest.mark.sampled("cuda", 3)
 def test_out(trials, layout):
     for trial in trials():
         with trial.named():
@@ -145,6 +151,7 @@ def check_overlap(trial, position, shift):
 
 
 @layout_cases
+@pytest.mark.sampled("cuda", 2)
 def test_out_overlaps_an_input(trials):
     for trial in trials():
         for position in range(len(trial.values)):

@@ -27,6 +27,7 @@ def allow_rnn():
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.sampled("cpu", 2)
 def test_training(name, device):
     model, args, kwargs = build(name, device)
     if name in LAYER_DROP:
@@ -37,6 +38,7 @@ def test_training(name, device):
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.sampled("cpu", 2)
 def test_frozen_inference(name, device):
     model, args, kwargs = build(name, device)
     with torch.no_grad():
