@@ -77,8 +77,50 @@ def _filter_size(x: Shape, w: Shape, *others: Shape) -> int:
     return math.prod(w[1:])
 
 
-def _inner_size(a: Shape, b: Shape) -> int:
+def _inner_size(a: Shape, *others: Shape) -> int:
     return a[-1]
+
+
+_PRODUCTS: dict[str, Callable[..., float]] = {
+    **dict.fromkeys(["conv1d", "conv2d", "conv3d"], _filter_size),
+    **dict.fromkeys(["linear", "matmul"], _inner_size),
+    "scaled_dot_product_attention": lambda q, k, *others: 2 * k[-2],
+}
+
+
+def call(name: str, *args: Any, **kwargs: Any) -> Case:
+    """One call of a function. Each argument that is an `Input` stands for an array."""
+    values = [*args, *kwargs.values()]
+    inputs = [value for value in values if isinstance(value, Input)]
+
+    def function(f: Any, *arrays: Any) -> Any:
+        given = iter(arrays)
+        filled = [next(given) if isinstance(value, Input) else value for value in values]
+        return getattr(f, name)(*filled[: len(args)], **dict(zip(kwargs, filled[len(args) :], strict=True)))
+
+    def word(value: Any) -> str:
+        if isinstance(value, Input):
+            return "x".join(map(str, value.shape)) if len(value.shape) > 1 else ""
+        if isinstance(value, tuple | list):
+            return ",".join(map(str, value if len(set(value)) > 1 else value[:1]))
+        return str(value)
+
+    words = [word(value) for value in args[1:] if value is not None]
+    words += [f"{key[0]}={word(value)}" for key, value in kwargs.items() if value and word(value)]
+    products = _PRODUCTS.get(name)
+    if products and kwargs.get("is_causal"):
+        products = lambda q, k, *others: k[-2]  # noqa: E731
+    title = " ".join([name.replace("scaled_dot_product_", ""), *filter(None, words)]).lower()
+    return Case(title, function, inputs, products, attention="attention" in name)
+
+
+def described(case: Case) -> list[Case]:
+    """With its first operand in its name, and with its backward case if it has gradients."""
+    x = case.inputs[0]
+    dtype = case.dtype.replace("loat", "")
+    name = f"{case.name} on {dtype} {'x'.join(map(str, x.shape))}{' cl' * x.channels_last}"
+    case = replace(case, name=name, small=case.inputs)
+    return with_backward(case) if any(x.has_gradient for x in case.inputs) and not case.chain else [case]
 
 
 def conv(name: str, x: Input, outputs: int | None, kernel: int, stride: int = 1, bias: bool = False) -> Case:

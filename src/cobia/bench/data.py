@@ -38,6 +38,24 @@ def log_probabilities(shape: Shape, seed: int) -> NDArray:
     return np.asarray(logits - np.log(np.exp(logits).sum(-1, keepdims=True)), np.float32)
 
 
+def variances(shape: Shape, seed: int) -> NDArray:
+    """They serve as probabilities too."""
+    return np.random.default_rng(seed).uniform(0.25, 1, min(math.prod(shape), _PERIOD)).astype(np.float32)
+
+
+def padding_masks(shape: Shape, seed: int) -> NDArray:
+    """Each sequence of the batch fills from a half to all of the length."""
+    lengths = np.random.default_rng(seed).integers(shape[-1] // 2, shape[-1], (shape[0], 1, 1, 1)) + 1
+    return np.broadcast_to(np.arange(shape[-1]) < lengths, shape)
+
+
+def indices(shape: Shape, bound: int) -> Input:
+    def pattern(shape: Shape, seed: int) -> NDArray:
+        return np.random.default_rng(seed).integers(0, bound, min(math.prod(shape), _PERIOD))
+
+    return Input(shape, pattern=pattern, has_gradient=False)
+
+
 def warps(shape: Shape, seed: int) -> NDArray:
     """Grids as augmentation makes them: each rotated by up to 15 degrees, zoomed, shifted and rippled."""
     batch, height, width, _ = shape
@@ -54,7 +72,7 @@ def make(spec: Input, seed: int, upload: Upload) -> Any:
         return upload(np.array(spec.integers, np.int64).reshape(spec.shape))
     count, ndim = math.prod(spec.shape), len(spec.shape)
     pattern = spec.pattern(spec.shape, seed) if spec.pattern else normal_values(count, seed) * spec.scale
-    values = upload(pattern.ravel())
+    values = upload(pattern.flatten())
     flat = values.expand(-(-count // len(values)), len(values)).contiguous().reshape(-1)[:count]
     if not spec.channels_last:
         return flat.reshape(spec.shape)

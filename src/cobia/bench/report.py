@@ -11,7 +11,7 @@ from typing import Any
 
 from cobia.bench.cases import MEMORY_BOUND
 from cobia.bench.runner import CACHE_STATES, Result
-from cobia.bench.sides import INTEROP
+from cobia.bench.sides import INTEROP, UNTUNED
 from cobia.core.errors import FileFormatError
 
 _ROW = "{:<32}{:>12}  {:<10}{:>12}  {:<10}{:>8}{:>10}  {}"
@@ -24,6 +24,10 @@ _ZOO_ROW = "{:<34}{:>10}{:>12}  {:<10}{:>7}{:>18}{:>18}"
 ZOO_HEADER = _ZOO_ROW.format(
     "model", "cobia ms", "PyTorch ms", "", "ratio", "compile s, each", "peak MB, each"
 )
+
+_SWEEP_ROW = "{:<70}{:>9}{:>9}{:>9} {:<9}{:>7}{:>6}"
+SWEEP_HEADER = _SWEEP_ROW.format("case, in us", "untuned", "tuned", "PyTorch", "", "ratio", "floor")
+_LEVEL = 0.95  # A lower ratio counts as a loss.
 
 
 def wrap(text: str, indent: str = "") -> str:
@@ -49,6 +53,8 @@ def rows(result: Result) -> list[Result]:
 
 def format_result(result: Result) -> str:
     format_row = _format_zoo_row if result.kind == "zoo" else _format_row
+    if UNTUNED in result.seconds:
+        format_row = _format_sweep_row
     lines = [format_row(row) for row in rows(result)] if result.seconds else []
     if result.error:
         lines += [f"{result.name:<32}{'FAILED':>12}", wrap(result.error, "    ")]
@@ -71,6 +77,17 @@ def _format_row(result: Result) -> str:
     if result.kind == "start" and (compiled := result.seconds.get("torch", {}).get("compiled")):
         aside = f"compiled {show(compiled)}" + (f" {compiled / ours[1]:.1f}x" if ours else "")
     return _ROW.format(result.name, *times, ratio, share, aside).rstrip()
+
+
+def _format_sweep_row(result: Result) -> str:
+    bests = [result.best(side) for side in (UNTUNED, "cobia", "torch")]
+    return _SWEEP_ROW.format(
+        result.name,
+        *(f"{best[1] * 1e6:.1f}" if best else "-" for best in bests),
+        bests[-1][0] if bests[-1] else "",
+        f"{result.ratio:.2f}x" if result.ratio else "-",
+        f"{result.floor_share:.0%}",
+    )
 
 
 def _format_zoo_row(result: Result) -> str:
@@ -97,6 +114,7 @@ class Report:
     copy_bandwidth: float
     gemm_rates: dict[str, float]
     results: list[Result] = field(default_factory=list)
+    is_sweep: bool = False
 
     @property
     def op_ratios(self) -> dict[str, list[float]]:
@@ -122,7 +140,8 @@ class Report:
 
     def opening(self) -> str:
         versions = "; ".join(f"{name} {version}" for name, version in self.versions.items())
-        return "\n".join([*map(wrap, [versions, *self.notes]), "", ZOO_HEADER if self.is_zoo else HEADER])
+        header = SWEEP_HEADER if self.is_sweep else ZOO_HEADER if self.is_zoo else HEADER
+        return "\n".join([*map(wrap, [versions, *self.notes]), "", header])
 
     def closing(self) -> str:
         rates = "".join(f", {rate / 1e9:,.0f} GFLOP/s in {dtype}" for dtype, rate in self.gemm_rates.items())
@@ -134,10 +153,22 @@ class Report:
                 f"  {family:<14}{means[family]:6.2f}x over {len(ratios):>2}, the lowest {min(ratios):.2f}x"
                 for family, ratios in self.op_ratios.items()
             ]
-        lines += self._memory_lines() + self._compile_lines()
+        lines += self._sweep_lines() + self._memory_lines() + self._compile_lines()
         if self.failures:
             lines.append(f"Failed, and not in the means: {', '.join(self.failures)}.")
         return "\n".join(map(wrap, lines))
+
+    def _sweep_lines(self) -> list[str]:
+        slowdowns = [(each.untuned_slowdown, each.name) for each in self.results if each.untuned_slowdown]
+        lines = []
+        if slowdowns and (ratios := self.op_ratios.get("all ops")):
+            lines.append(
+                f"{sum(ratio < _LEVEL for ratio in ratios)} of the {len(ratios)} are below {_LEVEL}x."
+            )
+        if slowdowns:
+            mean, (most, name) = statistics.geometric_mean(each for each, _ in slowdowns), max(slowdowns)
+            lines.append(f"Untuned calls take {mean:.2f} times as long, and at most {most:.2f} ({name}).")
+        return lines
 
     def _memory_lines(self) -> list[str]:
         bound = [result for result in self.results if result.family in MEMORY_BOUND]

@@ -19,7 +19,7 @@ from cobia.bench import start
 from cobia.bench.cases import Case, matmul
 from cobia.bench.clocks import Clock
 from cobia.bench.data import NDArray, Shape, normal_values, strided_sample
-from cobia.bench.sides import Backward, Call, MemoryMeter, Side, Streamed
+from cobia.bench.sides import UNTUNED, Backward, Call, MemoryMeter, Side, Streamed
 
 # Of the largest difference, relative to the largest value. Both sides round, and in different places.
 _TOLERANCES = {"float32": 1e-4, "float16": 4e-3, "bfloat16": 2e-2}
@@ -52,6 +52,11 @@ class Result:
         """How many times faster cobia is than PyTorch, each at its best."""
         ours, theirs = self.best("cobia"), self.best("torch")
         return theirs[1] / ours[1] if ours and theirs else None
+
+    @property
+    def untuned_slowdown(self) -> float | None:
+        tuned, untuned = self.best("cobia"), self.best(UNTUNED)
+        return untuned[1] / tuned[1] if tuned and untuned else None
 
     @property
     def floor_share(self) -> float | None:
@@ -250,7 +255,7 @@ def _compare(what: str, sample: Sample, reference: Sample, tolerance: float) -> 
         return 0.0
     if sample.shape != reference.shape:
         raise ValueError(f"{what} has shape {sample.shape}, and PyTorch's has {reference.shape}")
-    difference = float(np.abs(sample.values - reference.values).max() / np.abs(reference.values).max())
+    difference = float(np.abs(sample.values - reference.values).max() / (np.abs(reference.values).max() or 1))
     if not difference <= tolerance:
         raise ValueError(f"{what} differs from PyTorch's by {difference:.2g}; {tolerance:.2g} is allowed")
     return difference

@@ -20,6 +20,7 @@ from cobia.bench.data import Input, NDArray, Upload
 from cobia.bench.sequences import Peer
 
 INTEROP = "cobia on "  # How the names of such sides begin.
+UNTUNED = "cobia untuned"
 Call = Callable[[], Any]
 Variants = dict[str, Callable[[], Call]]  # Built one by one, so that each can fail on its own.
 
@@ -83,7 +84,10 @@ def _primals(case: Case, inputs: Sequence[Any]) -> list[Any]:
 
 def _cotangent(case: Case, output: Any, upload: Upload) -> Any:
     """Laid out like this side's output. PyTorch would spend a copy on any other layout."""
-    cotangent = data.make(Input(tuple(output.shape), case.inputs[0].channels_last), len(case.inputs), upload)
+    x, shape = case.inputs[0], tuple(output.shape)
+    cotangent = data.make(
+        Input(shape, x.channels_last and len(shape) == len(x.shape)), len(case.inputs), upload
+    )
     is_contiguous = output.spec.is_contiguous if isinstance(output, cb.Tensor) else output.is_contiguous()
     return cotangent.contiguous() if is_contiguous else cotangent
 
@@ -91,6 +95,7 @@ def _cotangent(case: Case, output: Any, upload: Upload) -> Any:
 class Cobia:
     name = "cobia"
     starts: tuple[str, ...] = ("compiled",)
+    _tune = True
 
     def __init__(self, device: str) -> None:
         self.device = device
@@ -129,7 +134,7 @@ class Cobia:
 
         def eager() -> Call:
             call = backward() if case.backward else partial(function, *inputs)
-            with cb.options(tune=True):  # The winners also serve the later calls.
+            with cb.options(tune=self._tune):  # The winners also serve the later calls.
                 call()
             return call
 
@@ -154,6 +159,22 @@ class Cobia:
     def release(self) -> None:
         if self.device != "cpu":
             cb.cuda.empty_cache()
+
+
+class CobiaApart(Cobia):
+    """cobia with plans and winners of its own, for they are kept under the options, and these differ."""
+
+    def __init__(self, device: str, name: str, tune: bool) -> None:
+        super().__init__(device)
+        self.name, self._tune = name, tune
+
+    def variants(self, case: Case, checkpoint: Path) -> Variants:
+        def apart(call: Call) -> Any:
+            with cb.options(tune=self._tune, exclude=self.name):  # No candidate has such a name.
+                return call()
+
+        builders = super().variants(case, checkpoint)
+        return {name: partial(lambda b: partial(apart, apart(b)), build) for name, build in builders.items()}
 
 
 class CobiaInterop:
@@ -233,8 +254,9 @@ class PyTorch:
             return {name: partial(self._bind, case, case.peers[name], inputs, upload) for name in names}
         function = partial(case.function, self.namespace)
         variants = {"eager": lambda: bind(function)}
-        if case.attention and self.device != "cpu":
-            variants["flash"] = lambda: bind(self._with_backend(function, "FLASH_ATTENTION"))
+        if case.attention and self.device != "cpu" and case.dtype != "float32":
+            if len(inputs) == 3:  # It takes no mask.
+                variants["flash"] = lambda: bind(self._with_backend(function, "FLASH_ATTENTION"))
             variants["cudnn"] = lambda: bind(self._with_backend(function, "CUDNN_ATTENTION"))
         if self.compiles and case.compiles:
             variants["compiled"] = lambda: bind(self._compile(function))
@@ -345,7 +367,9 @@ class CuPy:
         self.cupy.get_default_memory_pool().free_all_blocks()
 
 
-def available(device: str, cases: list[Case], compiles: bool) -> tuple[list[Side], list[str]]:
+def available(
+    device: str, cases: list[Case], compiles: bool, is_sweep: bool = False
+) -> tuple[list[Side], list[str]]:
     """The sides that can run, the one to check the others against first, and notes on those that cannot."""
     sides: list[Side] = [Cobia(device)]
     notes = []
@@ -359,4 +383,8 @@ def available(device: str, cases: list[Case], compiles: bool) -> tuple[list[Side
         with contextlib.suppress(ImportError, OSError):
             sides.append(CuPy())
     sides += [CobiaInterop(side, device) for side in sides if side.name != "cobia"]
+    if is_sweep:
+        sides.append(CobiaApart(device, UNTUNED, tune=False))
+        for side in sides:
+            side.meter = None
     return sides, notes

@@ -8,6 +8,7 @@ import importlib.util
 import os
 import time
 from collections.abc import Iterable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -29,6 +30,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--quick", action="store_true", help="leave out torch.compile, which takes minutes")
     parser.add_argument("--cpu", action="store_true", help="time two float32 models on the CPU, at full size")
     parser.add_argument("--zoo", action="store_true", help="time whole models through torch.compile")
+    parser.add_argument(
+        "--sweep", type=int, metavar="SEED", help="draw fresh shapes for every op, and time them untuned too"
+    )
+    parser.add_argument("--zoo-ops", action="store_true", help="time every distinct op of the zoo so")
     parser.add_argument(
         "--torch",
         metavar="MODULE:FUNCTION",
@@ -57,15 +62,19 @@ def run(arguments: argparse.Namespace) -> int:
 
     if arguments.jobs < 1:
         raise ArgumentError(f"--jobs must be at least 1, got {arguments.jobs}")
-    suite: Sequence[Any] = cases.CPU_CASES if arguments.cpu else cases.CASES
     own = [] if arguments.torch is None else [ZooCase(arguments.torch, arguments.torch)]
-    if is_zoo := bool(arguments.zoo or own):
-        suite = ZOO * arguments.zoo + own
+    is_zoo = bool(arguments.zoo or own)
+    if _is_sweep(arguments) and (is_zoo or arguments.cpu):
+        raise ArgumentError(
+            "--sweep and --zoo-ops time single ops, and do not go with --zoo, --torch or --cpu"
+        )
+    _require(*["torch", "transformers"] * arguments.zoo_ops)
+    suite: Sequence[Any] = ZOO * arguments.zoo + own if is_zoo else _suite(arguments)
     chosen = cases.select(arguments.filters, arguments.skip, suite)
     if arguments.list:
         for case in chosen:
             operands = "" if is_zoo else f"{case.dtype:<10}{', '.join(str(x.shape) for x in case.inputs)}"
-            print(f"{case.name:<32}{operands}".rstrip())
+            print(f"{case.name:<31} {operands}".rstrip())
         return 0
     _check_outputs(arguments.json, arguments.plot)
     report = (_load_report if arguments.saved else _measure_zoo if is_zoo else _measure)(arguments, chosen)
@@ -73,6 +82,30 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.plot:
         chart.draw(report, arguments.plot)
     return 1 if report.failures else 0
+
+
+def _is_sweep(arguments: argparse.Namespace) -> bool:
+    return arguments.sweep is not None or arguments.zoo_ops
+
+
+def _suite(arguments: argparse.Namespace) -> list[Case]:
+    from cobia.bench import cases, sweep
+
+    if not _is_sweep(arguments):
+        return cases.CPU_CASES if arguments.cpu else cases.CASES
+    small = not (arguments.list or arguments.saved or cb.cuda.is_available())
+    suite = [] if arguments.sweep is None else sweep.draw_cases(arguments.sweep, small)
+    if arguments.zoo_ops:
+        from cobia.bench.zoo.ops import record_cases
+
+        suite += record_cases(small)
+    return suite
+
+
+def _require(*packages: str) -> None:
+    for package in packages:
+        if not importlib.util.find_spec(package):
+            raise LibraryError(f"this benchmark needs {package}: `pip install {package}`")
 
 
 def _load_report(arguments: argparse.Namespace, chosen: list[Case]) -> Report:
@@ -96,7 +129,9 @@ def _measure(arguments: argparse.Namespace, chosen: list[Case]) -> Report:
 
     on_gpu = not arguments.cpu and cb.cuda.is_available()
     device, compiles = "cuda" if on_gpu else "cpu", on_gpu and not arguments.quick
-    libraries, notes = sides.available(device, chosen, compiles)
+    libraries, notes = sides.available(device, chosen, compiles, _is_sweep(arguments))
+    if arguments.sweep is not None:
+        notes.append(f"The sweep of seed {arguments.sweep}.")
     if arguments.cpu:
         notes.append("Float32 models on the CPU, against eager PyTorch.")
     elif not on_gpu:
@@ -108,7 +143,7 @@ def _measure(arguments: argparse.Namespace, chosen: list[Case]) -> Report:
     elif any(side.name == "torch" for side in libraries):
         print("Compiling PyTorch's side, which --quick leaves out.")
         began = time.perf_counter()
-        precompile(chosen, device)
+        precompile(chosen, partial(_suite, arguments), device)
         print(f"That took {time.perf_counter() - began:.0f} s.")
 
     clock = clocks.GpuClock() if on_gpu else clocks.CpuClock() if arguments.cpu else clocks.Clock()
@@ -116,7 +151,9 @@ def _measure(arguments: argparse.Namespace, chosen: list[Case]) -> Report:
     versions = clock.describe() | (info.library_versions() if on_gpu else {})
     for side in libraries:
         versions |= side.versions()
-    report = Report(device, versions, notes, runner.bandwidth, runner.gemm_rates)
+    report = Report(
+        device, versions, notes, runner.bandwidth, runner.gemm_rates, is_sweep=_is_sweep(arguments)
+    )
     return _collect(report, map(runner.run, chosen), arguments.json)
 
 
@@ -127,8 +164,7 @@ def _measure_zoo(arguments: argparse.Namespace, chosen: list[Any]) -> Report:
 
     versions = {"cobia": cb.__version__}
     for package in ("torch", "transformers")[: 1 + arguments.zoo]:
-        if not importlib.util.find_spec(package):
-            raise LibraryError(f"this benchmark needs {package}: `pip install {package}`")
+        _require(package)
         versions[package] = importlib.metadata.version(package)
     on_gpu = not arguments.cpu and cb.cuda.is_available()
     notes, mode = [], "max-autotune" if arguments.max_autotune else "reduce-overhead"
