@@ -22,8 +22,8 @@ def test_cross_entropy_goes_over_16_bit_logits_once_each_way(device):
     compiled = cb.compile(step)
     assert_same(on_cpu(compiled(*arguments)), step(*on_cpu(arguments)))
     ops = [each.op for each in compiled.explain(*arguments).steps]
-    passes = [op.partition("(")[0].partition("[")[0] for op in ops if "1003" in op and "Logit" not in op]
-    assert passes == ["SoftmaxNormalizer", "Elementwise"]
+    passes = [op.partition("(")[0].partition("[")[0] for op in ops if "1003" in op]
+    assert passes == ["CrossEntropy", "Elementwise"]
     assert not any("float32[6, 1003]" in op for op in ops)
 
 

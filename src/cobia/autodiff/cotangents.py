@@ -40,7 +40,7 @@ class Cotangent:
             size if stride else min(size, 1) for size, stride in zip(spec.shape, spec.strides, strict=True)
         )
         view = View(spec.view(shape, spec.strides), view.offset)
-        contribution = _sum_to(contribution, view.spec).to(spec.dtype)
+        contribution = sum_to(contribution, view.spec).to(spec.dtype)
         if not self:
             self._single = view, contribution
         elif (earlier := self._single_as(view)) is not None:
@@ -106,7 +106,7 @@ def _rearrange(spec: Spec, values: Tensor, other: Spec) -> Tensor:
     return values.permute(spec.order).reshape(other.permute(order).shape).permute(inverse(order))
 
 
-def _sum_to(contribution: Tensor, spec: Spec) -> Tensor:
+def sum_to(contribution: Tensor, spec: Spec) -> Tensor:
     """With the shape of `spec`; and with its layout, if there is anything to sum."""
     added = contribution.ndim - spec.ndim
     padded = (1,) * added + spec.shape

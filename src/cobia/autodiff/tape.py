@@ -6,9 +6,11 @@ import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import partial
+from itertools import compress
+from typing import Any, NamedTuple
 
-from cobia.autodiff.cotangents import Cotangent, View
+from cobia.autodiff.cotangents import Cotangent, View, sum_to
 from cobia.autodiff.intervals import IntervalIndex
 from cobia.core import dispatch
 from cobia.core.backend import Problem
@@ -16,10 +18,11 @@ from cobia.core.buffer import Buffer
 from cobia.core.errors import TraceError
 from cobia.core.interceptor import Interceptor, Observer, current_interceptor
 from cobia.core.layout import Spec
-from cobia.core.op import Op
+from cobia.core.op import Gradients, Op
 from cobia.core.options import Options, current_options
+from cobia.core.subgraph import Subgraph, run_fused
 from cobia.core.tensor import Tensor
-from cobia.ops.conversion import Convert, Fill
+from cobia.ops.conversion import Convert, Fill, filled
 
 
 @dataclass(eq=False)
@@ -55,6 +58,7 @@ class Tape(Observer):
 
     def __init__(self, outer: Interceptor | None) -> None:
         self._outer = outer
+        self.is_eager = outer is None or (isinstance(outer, Observer) and outer.is_eager)
         self._blocks: weakref.WeakKeyDictionary[Buffer, _Block] = weakref.WeakKeyDictionary()
         self._primals: dict[Buffer, IntervalIndex] = defaultdict(IntervalIndex)  # By their root.
         self._changed: dict[Buffer, set[Tensor]] = defaultdict(set)  # The primals that were written into.
@@ -200,11 +204,11 @@ def pull_back(
 
 
 def _gradient(record: Record, cotangents: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
-    operands = [each if isinstance(each, Tensor) else Tensor.without_data(each) for each in record.operands]
+    op, operands = record.op, _as_tensors(record.operands)
     for position, version in record.versions.items():
         if operands[position].buffer.root.version != version:
             raise TraceError(
-                f"the gradient of {record.op.name} needs a {operands[position].spec} that has since been "
+                f"the gradient of {op.name} needs a {operands[position].spec} that has since been "
                 "overwritten. Write into a copy, or only after the pullback"
             )
     # What was asked for the forward pass holds for the backward, which may add to it.
@@ -213,5 +217,36 @@ def _gradient(record: Record, cotangents: Sequence[Tensor | None]) -> Sequence[T
         tune=before.tune if now.tune is None else now.tune,
         deterministic=before.deterministic or now.deterministic,
     )
-    wanted = [place is not None for place in record.inputs]
-    return current_options.call_with(options, record.op.gradient, operands, cotangents, wanted)
+    wanted = tuple([place is not None for place in record.inputs])
+    if not op.fuses_gradient([each.spec for each in operands], wanted):
+        return current_options.call_with(options, op.gradient, operands, cotangents, wanted)
+    arguments = op, wanted, len(operands), *record.operands, *cotangents
+    gradients = iter(current_options.call_with(options, run_fused, _summed_gradient, *arguments))
+    return [next(gradients) if is_wanted else None for is_wanted in wanted]
+
+
+def _as_tensors(operands: Sequence[Tensor | Spec]) -> list[Tensor]:
+    return [each if isinstance(each, Tensor) else Tensor.without_data(each) for each in operands]
+
+
+def _summed_gradient(op: Op, wanted: Sequence[bool], count: int, *values: Any) -> list[Tensor]:
+    """Of each wanted input, with its shape and dtype. `values` are so many operands, and the cotangents."""
+    operands, cotangents = _as_tensors(values[:count]), values[count:]
+    rule = partial(_gradient_of_body, op) if isinstance(op, Subgraph) else op.gradient
+    return [
+        filled(x.spec, 0) if gradient is None else sum_to(gradient, x.spec).to(x.dtype)
+        for x, gradient in compress(zip(operands, rule(operands, cotangents, wanted), strict=False), wanted)
+    ]
+
+
+def _gradient_of_body(
+    op: Subgraph, operands: Sequence[Tensor], cotangents: Gradients, wanted: Sequence[bool]
+) -> Gradients:
+    """The body runs again, and the compiler keeps what the gradient needs of it."""
+    tape = Tape(current_interceptor.value)
+    inputs = [tape.watch(x) if is_wanted else x for x, is_wanted in zip(operands, wanted, strict=False)]
+    results = zip(current_interceptor.call_with(tape, op.call, *inputs), cotangents, strict=True)
+    seeds = [(place, dy) for y, dy in results if dy is not None and (place := tape.place_of(y))]
+    primals = [place for x in compress(inputs, wanted) if (place := tape.place_of(x))]
+    gradients = iter(pull_back(tape.records, seeds, primals))
+    return [next(gradients) if is_wanted else None for is_wanted in wanted]

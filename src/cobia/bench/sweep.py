@@ -158,8 +158,8 @@ def reduction(draw: _Draw, *names: str) -> Case:
     name, rows, image = draw.pick(*names), draw.rows(*_WIDTHS, *_LENGTHS), draw.image()
     forms: list[tuple[Input, Any]] = [(rows, -1), (rows, -1), (rows, 0), (image, 1)]
     x, dims = draw.pick(*forms, *[(image, (2, 3)), (image, (0, 2, 3))] * (name != "argmax"))
-    case = call(name, x._replace(has_gradient=name != "argmax"), dims)
-    return replace(case, saved=0 if name in ("sum", "mean") else None)
+    case = call(name, x._replace(has_gradient=name not in ("sum", "argmax")), dims)  # A sum's is a view.
+    return replace(case, saved=0 if name == "mean" else None)
 
 
 def cumsum(draw: _Draw) -> Case:
@@ -183,7 +183,8 @@ def broadcast(draw: _Draw) -> Case:
     of_image = (channels, 1, 1), (batch, channels, 1, 1), (batch, 1, *plane)
     forms = [(image, shape) for shape in of_image] + [(rows, rows.shape[1:]), (rows, (rows.shape[0], 1))]
     x, shape = draw.pick(*forms)
-    return call(draw.pick("add", "mul"), x, Input(shape))
+    name = draw.pick("add", "mul")
+    return call(name, x._replace(has_gradient=name == "mul"), Input(shape))  # A term's is a view.
 
 
 def chain(draw: _Draw) -> Case:
@@ -221,7 +222,7 @@ def cat(draw: _Draw) -> Case:
 
 def rearrange(draw: _Draw) -> Case:
     x = draw.image(draw.size(*_CHANNELS[:8], step=4))
-    forms = ("pixel_shuffle", 2), ("roll", (3, 3), (2, 3)), ("flip", (3,))
+    forms: list[Any] = [("pixel_shuffle", 2), ("roll", (3, 3), (2, 3)), ("flip", (3,))]
     name, *arguments = draw.pick(*forms)
     return replace(call(name, x, *arguments), saved=0)
 

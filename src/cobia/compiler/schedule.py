@@ -24,7 +24,7 @@ class Schedule:
     """`plan` has the commands of all `steps`. Its workspace is the arena, and its bases are the storages
     of `arguments`, of `outputs` and of `fixed`, in that order. `branches` count its commands."""
 
-    def __init__(self, graph: OpGraph, overlaps: bool) -> None:
+    def __init__(self, graph: OpGraph, overlaps: bool, *, has_branches: bool = True) -> None:
         """With `overlaps`, a write to one of the user's arrays may reach any other."""
         nodes = [node for node in graph.nodes if not isinstance(node.op, Empty)]
         nodes = [node for node in nodes if any(ref.spec.numel for ref in node.outputs)]
@@ -39,7 +39,7 @@ class Schedule:
         plans = dispatch.plans_for(problems)
 
         options = {problem.options for problem in problems}
-        may_race = all(each.tune and each.workspace_limit is None for each in options)
+        may_race = has_branches and all(each.tune and each.workspace_limit is None for each in options)
         branches = find_branches(nodes) if may_race and not overlaps and CPU not in graph.devices else []
         uses: list[dict[Hashable, int]] = []
         for at, (node, problem) in enumerate(zip(nodes, problems, strict=True)):

@@ -175,7 +175,8 @@ def require_one_device(specs: Sequence[Spec]) -> None:
 def plan_for(problem: Problem) -> Plan:
     if all(spec.numel == 0 for spec in problem.outputs):
         return Plan()
-    return backend_for(problem.outputs[0].device).plan(lowered(problem))
+    own = problem.op.plan(problem.inputs, problem.options)
+    return own or backend_for(problem.outputs[0].device).plan(lowered(problem))
 
 
 def plans_for(problems: Sequence[Problem]) -> dict[Problem, Plan]:

@@ -25,5 +25,12 @@ class Interceptor(Protocol):
 class Observer:
     """An interceptor that is shown `out=` as the device would get it, and not as an op and then a copy."""
 
+    is_eager = False  # Whether the ops go on to the device, with no transform to fuse them.
+
 
 current_interceptor: ThreadLocal[Interceptor | None] = ThreadLocal(None)
+
+
+def is_eager() -> bool:
+    interceptor = current_interceptor.value
+    return interceptor is None or (isinstance(interceptor, Observer) and interceptor.is_eager)

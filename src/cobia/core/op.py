@@ -9,6 +9,8 @@ from typing import ClassVar, NamedTuple
 from cobia.core import dtypes
 from cobia.core.errors import ArgumentTypeError, TraceError
 from cobia.core.layout import Spec
+from cobia.core.options import Options
+from cobia.core.plan import Plan
 from cobia.core.tensor import Tensor
 
 Gradients = Sequence[Tensor | None]
@@ -41,6 +43,10 @@ class Op:
 
         Backends and transforms then never meet this one, and an eager call pays nothing for the views.
         """
+        return None
+
+    def plan(self, inputs: Sequence[Spec], options: Options) -> Plan | None:
+        """Of an op that is made of others: its plan, for which no backend is asked."""
         return None
 
     def channel_dims(self, inputs: Sequence[Spec]) -> tuple[int, int] | None:
@@ -78,6 +84,10 @@ class Op:
     def saves(self, wanted: Sequence[bool]) -> Iterable[int]:
         """Which operands, counting inputs and then outputs, `gradient` reads the values of."""
         return range(len(wanted))
+
+    def fuses_gradient(self, operands: Sequence[Spec], wanted: Sequence[bool]) -> bool:
+        """Whether `gradient` and the sums that follow it are several ops, which an eager call should fuse."""
+        return False
 
     def gradient(
         self, operands: Sequence[Tensor], cotangents: Gradients, wanted: Sequence[bool]

@@ -1,4 +1,4 @@
-"""Connectionist temporal classification (CTC), by Graves's forward-backward algorithm in float64 logs."""
+"""Cross-entropy; and CTC, by Graves's forward-backward algorithm in float64 logarithms."""
 
 from __future__ import annotations
 
@@ -7,7 +7,23 @@ import numpy as np
 from cobia.core.errors import OutOfRangeError
 from cobia.core.host import NDArray
 from cobia.cpu.registry import run, store, widened
+from cobia.ops.cross_entropy import CrossEntropy
 from cobia.ops.ctc import Ctc, CtcBackward
+
+
+@run.register
+def _cross_entropy(op: CrossEntropy, x: NDArray, target: NDArray, *outputs: NDArray) -> None:
+    x, counts = widened(x), target != op.ignore_index
+    _require_below(target[counts], x.shape[op.dim])
+    maximum = x.max(op.dim, keepdims=True)
+    shifted = x - maximum
+    log_total = np.log(np.exp(shifted).sum(op.dim, np.float64, keepdims=True))
+    losses = np.where(counts, log_total - np.take_along_axis(shifted, target * counts, op.dim), 0)
+    is_mean = op.reduction == "mean"
+    loss = losses if op.reduction == "none" else losses.sum() / (counts.sum() if is_mean else 1)
+    results = loss, *[maximum, log_total] * op.statistics, *[counts.sum()] * is_mean
+    for out, result in zip(outputs, results, strict=True):
+        store(out, np.asarray(result))
 
 
 @run.register

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, reduce
+from itertools import compress
 from typing import ClassVar, Literal
 
 from cobia.core import dispatch, dtypes
@@ -40,6 +41,13 @@ class Elementwise(Op):
         seeded = (True,) * len(self.program.results)
         reads = differentiate(self.program, tuple(wanted), seeded).reads
         return [position for position in reads if position < len(wanted) + len(seeded)]
+
+    def fuses_gradient(self, operands: Sequence[Spec], wanted: Sequence[bool]) -> bool:
+        """If it computes a broadcast input's terms, which then need not reach memory before their sum."""
+        if all(x.numel == operands[-1].numel for x in compress(operands, wanted)):
+            return False
+        program = differentiate(self.program, tuple(wanted), (True,) * len(self.program.results)).program
+        return all(program.nodes[result].args for result in program.results)
 
     def gradient(
         self, operands: Sequence[Tensor], cotangents: Gradients, wanted: Sequence[bool]

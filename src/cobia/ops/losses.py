@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from functools import cache
+from collections.abc import Callable
 
 from cobia.core import dispatch, dtypes
 from cobia.core.arguments import as_float, as_int
@@ -13,17 +11,17 @@ from cobia.core.arrays import Array, T, public
 from cobia.core.dtypes import DType, Kind, promote
 from cobia.core.errors import ArgumentError, ArgumentTypeError
 from cobia.core.interceptor import current_interceptor
-from cobia.core.layout import broadcasts_to
-from cobia.core.op import Gradients, require_floating
+from cobia.core.layout import broadcast_shapes, broadcasts_to
+from cobia.core.op import require_floating
+from cobia.core.subgraph import run_fused
 from cobia.core.tensor import Tensor
 from cobia.ops.binary import ne, where
 from cobia.ops.conversion import delivered
-from cobia.ops.creation import arange
-from cobia.ops.elementwise import FLOATS, Elementwise, Formula, common_type
-from cobia.ops.indexed import Gather, Lookup
+from cobia.ops.cross_entropy import CrossEntropy
+from cobia.ops.elementwise import FLOATS, Formula, common_type, require_in_range
 from cobia.ops.indexing import gather, index_select
-from cobia.ops.program import Builder, Value, call
-from cobia.ops.reduce import mean, softmax_normalizer
+from cobia.ops.program import Value, call
+from cobia.ops.reduce import mean
 from cobia.ops.reduce import sum as reduce_sum
 from cobia.ops.softmax import Softmax
 
@@ -32,7 +30,7 @@ def _terms(body: Callable[..., Value]) -> Formula:
     return Formula(body, kinds=FLOATS, gives="accumulator")
 
 
-def _binary_cross_entropy(x: Value, target: Value, weight: Value, positive: Value) -> Value:
+def _binary_term(x: Value, target: Value, weight: Value, positive: Value) -> Value:
     return weight * ((1 - target) * call("softplus", x) + positive * target * call("softplus", -x))
 
 
@@ -41,60 +39,7 @@ _SOFT_TERMS = _terms(
 )
 _SQUARED_ERROR = _terms(lambda x, target, weight: (x - target) * (x - target) * weight)
 _ABSOLUTE_ERROR = _terms(lambda x, target, weight: call("abs", x - target) * weight)
-_BINARY_CROSS_ENTROPY = _terms(_binary_cross_entropy)
-
-
-_LOG_PROBABILITY = _terms(lambda logit, maximum, total: logit - maximum - call("log", total))
-
-
-@dataclass(frozen=True)
-class PickedLogit(Gather):
-    """Its gradient is that of the log-probability made from it, which takes one pass over the logits."""
-
-    def saves(self, wanted: Sequence[bool]) -> Iterable[int]:
-        return 0, 1
-
-    def gradient(
-        self, operands: Sequence[Tensor], cotangents: Gradients, wanted: Sequence[bool]
-    ) -> Gradients:
-        (x, classes, _), (dy,), (dim,) = operands, cotangents, self.lookup.dims
-        assert dy is not None
-        maximum, total = softmax_normalizer(x, dim).unbind(-1)  # Under `compile`, the forward pass's.
-        each = _along_classes(arange(x.shape[dim], dtype=classes.dtype, device=x.device), x, dim)
-        dy = dy.unsqueeze(dim)
-        return [
-            dispatch.apply(
-                _logits_gradient(x.dtype, classes.dtype),
-                x,
-                maximum,
-                dy / total,
-                dy,
-                each,
-                classes.unsqueeze(dim),
-            ),
-            None,
-        ]
-
-
-@cache
-def _logits_gradient(dtype: DType, index: DType) -> Elementwise:
-    builder = Builder()
-    kinds = dtype, dtype.accumulator, dtype.accumulator, dtype, index, index
-    x, maximum, share, dy, each, picked = (builder.input(at, kind).widened() for at, kind in enumerate(kinds))
-    dx = call("where", call("eq", each, picked), dy, 0) - call("exp", x - maximum) * share
-    return Elementwise(builder.finish([dx.to(dtype)]))
-
-
-def _pick(log_probs: Tensor, dim: int, classes: Tensor) -> Tensor:
-    return gather(log_probs, dim, classes.unsqueeze(dim)).squeeze(dim).to(log_probs.dtype.accumulator)
-
-
-def _log_probability(logits: Tensor, dim: int, classes: Tensor) -> Tensor:
-    """From each row's normaliser and one logit. The other log-probabilities never reach memory."""
-    if current_interceptor.value is not None:  # The gradient reads them, and the caller may overwrite them.
-        logits = logits.clone()
-    maximum, total = softmax_normalizer(logits.detach(), dim).squeeze(dim).unbind(-1)
-    return _LOG_PROBABILITY(dispatch.apply(PickedLogit(Lookup((dim,))), logits, classes), maximum, total)
+_BINARY_TERMS = _terms(_binary_term)
 
 
 def require_reduction(reduction: object) -> None:
@@ -148,11 +93,13 @@ def cross_entropy(
     if is_soft and ignore_index >= 0:
         raise ArgumentError("ignore_index needs a target that holds the indices of classes")
     dim = _class_dim(input, target, weight, is_soft)
-    if not (is_soft or smoothing):
-        return _nll(input, dim, target, weight, ignore_index, reduction, 0, out, _log_probability)
+    if input.numel() and not (is_soft or smoothing):
+        return rounded(_of_classes(input, dim, target, weight, ignore_index, reduction), input.dtype, out)
     log_probs = dispatch.apply(Softmax(dim, log=True, contiguous=False), input)
     if not is_soft:
-        return _nll(log_probs, dim, target, weight, ignore_index, reduction, smoothing, out)
+        return rounded(
+            _nll(log_probs, dim, target, weight, ignore_index, reduction, smoothing), input.dtype, out
+        )
     scale = 1 if weight is None else _along_classes(weight, log_probs, dim)
     terms = _SOFT_TERMS(log_probs, target, scale, 1 - smoothing, smoothing / (input.shape[dim] or 1))
     return rounded(_reduced(reduce_sum(terms, dim), reduction), promote(input.dtype, target.dtype), out)
@@ -173,7 +120,36 @@ def nll_loss(
     """`cross_entropy` for the indices of classes, where `input` has been through `log_softmax`."""
     _check_options(size_average, reduce, reduction)
     dim = _class_dim(input, target, weight, is_soft=False)
-    return _nll(input, dim, target, weight, as_int(ignore_index, "ignore_index"), reduction, 0, out)
+    loss = _nll(input, dim, target, weight, as_int(ignore_index, "ignore_index"), reduction, 0)
+    return rounded(loss, input.dtype, out)
+
+
+def _as_classes(target: Tensor) -> Tensor:
+    return target.to(dtypes.int64) if target.dtype.itemsize < 4 else target
+
+
+def _sample_weights(weight: Tensor, target: Tensor, ignore_index: int) -> Tensor:
+    is_valid = ne(target, ignore_index)
+    picked = index_select(weight.to(weight.dtype.accumulator), 0, where(is_valid, target, 0).reshape(-1))
+    return where(is_valid, picked.reshape(target.shape), 0)
+
+
+def _of_classes(
+    logits: Tensor, dim: int, target: Tensor, weight: Tensor | None, ignore_index: int, reduction: str
+) -> Tensor:
+    target = _as_classes(target)
+    require_in_range(ignore_index, target.dtype, target.dtype)
+    if current_interceptor.value is not None:  # The gradient reads them, and the caller may overwrite them.
+        logits, target = logits.clone(), target.clone()
+    inputs = logits, target.unsqueeze(dim)
+    if weight is None and reduction != "none":
+        return dispatch.apply(CrossEntropy(dim, ignore_index, reduction, logits.dtype), *inputs)
+    op = CrossEntropy(dim, ignore_index, "none", logits.dtype.accumulator)
+    losses = dispatch.apply(op, *inputs).squeeze(dim)
+    if weight is None:
+        return losses
+    weights = _sample_weights(weight, target, ignore_index)
+    return _reduced(losses * weights, reduction, weights)
 
 
 def _nll(
@@ -184,26 +160,21 @@ def _nll(
     ignore_index: int,
     reduction: str,
     smoothing: float,
-    out: Tensor | None,
-    pick: Callable[[Tensor, int, Tensor], Tensor] = _pick,
 ) -> Tensor:
-    classes, dtype, wide = log_probs.shape[dim], log_probs.dtype, log_probs.dtype.accumulator
-    target = target.to(dtypes.int64) if target.dtype.itemsize < 4 else target
-    is_valid = ne(target, ignore_index)
-    target = where(is_valid, target, 0)
+    classes, wide, target = log_probs.shape[dim], log_probs.dtype.accumulator, _as_classes(target)
+    sample_weights = is_valid = ne(target, ignore_index)
+    picked = gather(log_probs, dim, where(is_valid, target, 0).unsqueeze(dim)).squeeze(dim).to(wide)
     # Selected away and not multiplied by zero: an ignored row may hold infinities, and so may its cotangent.
-    losses = -where(is_valid, pick(log_probs, dim, target), 0)
-    sample_weights = is_valid
+    losses = -where(is_valid, picked, 0)
     if weight is not None:
-        weight = weight.to(wide)
-        sample_weights = where(is_valid, index_select(weight, 0, target.reshape(-1)).reshape(target.shape), 0)
+        sample_weights = _sample_weights(weight, target, ignore_index)
         losses = losses * sample_weights
     if smoothing and classes:
         if weight is not None:
-            log_probs = log_probs * _along_classes(weight, log_probs, dim)
+            log_probs = log_probs * _along_classes(weight.to(wide), log_probs, dim)
         smoothing_term = where(is_valid, reduce_sum(log_probs, dim, dtype=wide), 0)
         losses = losses * (1 - smoothing) - smoothing_term * (smoothing / classes)
-    return rounded(_reduced(losses, reduction, sample_weights), dtype, out)
+    return _reduced(losses, reduction, sample_weights)
 
 
 def _along_classes(weight: Tensor, input: Tensor, dim: int) -> Tensor:
@@ -269,15 +240,21 @@ def _error(
         require_floating(input=input.spec)
     if weight is not None and weight.shape != input.shape:
         raise ArgumentError(f"weight must have the shape of input, {input.shape}, got {weight.shape}")
+    (loss,) = run_fused(_weighted_error, formula, input, target, weight, reduction)
+    if input.shape != target.shape:  # (N, 1) against (N,) is a common mistake, and trains to the mean.
+        shape = broadcast_shapes(input.shape, target.shape)
+        message = f"input of shape {input.shape} and target of shape {target.shape} broadcast to {shape}"
+        warnings.warn(message, stacklevel=4)
+    return delivered(loss, out)
+
+
+def _weighted_error(
+    formula: Formula, input: Tensor, target: Tensor, weight: Tensor | None, reduction: str
+) -> list[Tensor]:
     operands = input, target, 1 if weight is None else weight
     losses = formula(*operands)
-    if input.shape != target.shape:  # (N, 1) against (N,) is a common mistake, and trains to the mean.
-        message = (
-            f"input of shape {input.shape} and target of shape {target.shape} broadcast to {losses.shape}"
-        )
-        warnings.warn(message, stacklevel=4)
     weights = None if weight is None else weight.to(losses.dtype)
-    return delivered(_reduced(losses, reduction, weights), out, common_type(*operands))
+    return [_reduced(losses, reduction, weights).to(common_type(*operands))]
 
 
 @public
@@ -301,5 +278,10 @@ def binary_cross_entropy_with_logits(
         if scale is not None and not broadcasts_to(scale.shape, input.shape):
             raise ArgumentError(f"{name} of shape {scale.shape} does not broadcast to {input.shape}")
     scales = [1 if scale is None else scale for scale in (weight, pos_weight)]
-    losses = _BINARY_CROSS_ENTROPY(input, target, scales[0], scales[1])
-    return delivered(_reduced(losses, reduction), out, common_type(input, target))
+    return delivered(run_fused(_binary_cross_entropy, input, target, reduction, *scales)[0], out)
+
+
+def _binary_cross_entropy(
+    input: Tensor, target: Tensor, reduction: str, *scales: Tensor | int
+) -> list[Tensor]:
+    return [_reduced(_BINARY_TERMS(input, target, *scales), reduction).to(common_type(input, target))]

@@ -1,6 +1,7 @@
 """Joining, splitting, flipping, rolling, tiling and padding: views, and writes of views into a new array.
 
-None is an op of its own. `vjp` follows the writes, and `compile` fuses each with the work that feeds it.
+`vjp` follows the writes, and `compile` fuses each with the work that feeds it. Where nothing would be fused,
+a GPU pads and rolls in one launch instead.
 """
 
 from __future__ import annotations
@@ -13,15 +14,17 @@ from typing import Any
 from cobia.core import dispatch
 from cobia.core.arguments import as_dim, as_dims, as_int, as_ints
 from cobia.core.arrays import Array, T, public
+from cobia.core.device import CPU
 from cobia.core.dtypes import promote
 from cobia.core.errors import ArgumentError
-from cobia.core.interceptor import current_interceptor
+from cobia.core.interceptor import current_interceptor, is_eager
 from cobia.core.layout import Spec
 from cobia.core.tensor import Tensor
 from cobia.ops.conversion import Convert, convert, delivered
 from cobia.ops.creation import Empty, number_of
 from cobia.ops.elementwise import require_in_range
-from cobia.ops.program import Number
+from cobia.ops.pad import MODES, Axis, Pad
+from cobia.ops.program import Number, spell
 from cobia.ops.strides import shared_memory_format
 
 Part = tuple[Any, Tensor | Number]  # An index into the result, and what goes there.
@@ -161,8 +164,15 @@ def roll(
     totals = [0] * input.ndim
     for step, dim in zip(steps, given, strict=True):
         totals[_dim_of(input, dim)] += step
-    copies = [_rotation(size, step % (size or 1)) for size, step in zip(input.shape, totals, strict=True)]
-    return assemble(input.spec.fresh(order=shared_memory_format(input.spec)), _boxes(input, copies), out)
+    axes = [Axis(size, size, step % (size or 1)) for size, step in zip(input.shape, totals, strict=True)]
+    like = input.spec.fresh(order=shared_memory_format(input.spec))
+    if _can_gather(input, like, out) and is_eager():
+        return dispatch.apply(Pad(tuple(axes), "circular", like.order), input)
+    return assemble(like, _boxes(input, [_rotation(size, step) for size, _, step in axes]), out)
+
+
+def _can_gather(input: Tensor, like: Spec, out: Tensor | None) -> bool:
+    return out is None and input.device is not CPU and input.ndim > 0 and min(input.numel(), like.numel) > 0
 
 
 def _rotation(size: int, step: int) -> Copies:
@@ -209,30 +219,40 @@ def pad(
     widths = as_ints(pad, "pad")
     if len(widths) % 2 or len(widths) > 2 * input.ndim:
         raise ArgumentError(f"pad must be pairs of widths, for at most {input.ndim} dimensions; got {widths}")
-    if mode not in ("constant", "reflect", "replicate", "circular"):
+    if mode not in MODES:
         raise ArgumentError(f'mode must be "constant", "reflect", "replicate" or "circular", got {mode!r}')
     value = 0 if value is None else number_of(value, "value")
     if value and mode != "constant":
         raise ArgumentError(f'mode "{mode}" takes no value')
     require_in_range(value, input.dtype, input.dtype)
     widths += (0,) * (2 * input.ndim - len(widths))
-    axes = [_Axis(*each, mode) for each in zip(input.shape, widths[-2::-2], widths[::-2], strict=True)]
+    axes = [_Pieces(*each, mode) for each in zip(input.shape, widths[-2::-2], widths[::-2], strict=True)]
+    only_crops = mode == "constant" and max(widths, default=0) <= 0  # PyTorch then clones a view.
+    order = input.spec.order if only_crops else shared_memory_format(input.spec)
+    like = input.spec.fresh([axis.length for axis in axes], order=order)
+    # In a trace the pieces fuse with what is around them, unless corners make too many small ones.
+    has_corners = sum(len(axis.copies) > 1 for axis in axes) > 1
+    if _can_gather(input, like, out) and (is_eager() or has_corners):
+        if mode == "circular":
+            input = input[tuple(axis.period for axis in axes)]
+        shifts = (max(axis.before, 0) if mode == "circular" else axis.before for axis in axes)
+        op = Pad(tuple(map(Axis, input.shape, like.shape, shifts)), mode, like.order, spell(value))
+        return dispatch.apply(op, input)
 
     parts = _boxes(input, [axis.copies for axis in axes])
     if mode == "constant":
         for dim, axis in enumerate(axes):  # The corners go with the first dimension that has them.
             inside = [[place for place, _ in earlier.copies] for earlier in axes[:dim]]
             parts += [(index, value) for index in itertools.product(*inside, axis.borders)]
-    only_crops = mode == "constant" and max(widths, default=0) <= 0  # PyTorch then clones a view.
-    order = input.spec.order if only_crops else shared_memory_format(input.spec)
-    return assemble(input.spec.fresh([axis.length for axis in axes], order=order), parts, out)
+    return assemble(like, parts, out)
 
 
-class _Axis:
+class _Pieces:
     """One padded dimension. `borders` are what `copies` leaves of the result."""
 
     def __init__(self, size: int, before: int, after: int, mode: str) -> None:
-        self.length = before + size + after
+        self.before, self.length = before, before + size + after
+        self.period = slice(max(-before, 0), size + min(after, 0))
         if self.length < 0:
             raise ArgumentError(f"widths of {before} and {after} crop more than the size of {size}")
         widest = max(before, after)

@@ -14,10 +14,11 @@ from cobia.core.dtypes import DType, as_dtype
 from cobia.core.errors import ArgumentError, ArgumentTypeError, OutOfRangeError
 from cobia.core.layout import Shape, Spec
 from cobia.core.op import FrontendOp, Gradients, Lowered, Op, require_floating
+from cobia.core.subgraph import run_fused
 from cobia.core.tensor import Tensor
 from cobia.ops.conversion import delivered
 from cobia.ops.elementwise import Formula
-from cobia.ops.program import Value, call, where
+from cobia.ops.program import Value, call, parse, spell, where
 
 Dims: TypeAlias = int | Sequence[int] | None
 
@@ -71,6 +72,9 @@ class Reduce(Op):
 
     def saves(self, wanted: Sequence[bool]) -> Iterable[int]:
         return () if self.kind in ("sum", "mean") else (0, 1) if self.kind in _SELECTIONS else (0,)
+
+    def fuses_gradient(self, operands: Sequence[Spec], wanted: Sequence[bool]) -> bool:
+        return self.kind not in ("sum", "mean")  # Theirs stays a broadcast view.
 
     def gradient(
         self, operands: Sequence[Tensor], cotangents: Gradients, wanted: Sequence[bool]
@@ -295,13 +299,18 @@ def norm(
     dtype: Any = None,
 ) -> T:
     """The `p`-norm of the elements over `dim`, by default of all. `p` is 1, 2, "fro" (the same) or inf."""
-    order = 2 if p is None else p if isinstance(p, str) else as_number(p)
-    if order not in _NORMS:
-        raise ArgumentError(f'p must be 1, 2, "fro" or inf, got {p!r}')
+    kind = _norm_kind(p)
     dtype = input.dtype if dtype is None else as_dtype(dtype)
     if dtypes.promote(input.dtype, dtype) is not dtype:
         raise ArgumentTypeError(f"dtype {dtype} is narrower than the input's {input.dtype}")
-    return _reduce(_NORMS[order], input, dtype, dim, keepdim, out)
+    return _reduce(kind, input, dtype, dim, keepdim, out)
+
+
+def _norm_kind(p: float | str | None) -> str:
+    order = 2 if p is None else p if isinstance(p, str) else as_number(p)
+    if order not in _NORMS:
+        raise ArgumentError(f'p must be 1, 2, "fro" or inf, got {p!r}')
+    return _NORMS[order]
 
 
 @public
@@ -309,8 +318,12 @@ def normalize(
     input: Array[T], p: float = 2.0, dim: Dims = 1, eps: float = 1e-12, out: Array[T] | None = None
 ) -> T:
     """`input` over its `p`-norm along `dim`, or over `eps` if that is greater."""
-    norms = norm(input, p, dim, True, dtype=input.dtype.accumulator)
-    return _NORMALIZE(input, norms, as_float(eps, "eps"), out=out)
+    settings = _norm_kind(p), None if dim is None else as_dims(dim, input.ndim), spell(as_float(eps, "eps"))
+    return delivered(run_fused(_normalized, input, *settings)[0], out)
+
+
+def _normalized(x: Tensor, kind: str, dims: Dims, eps: str) -> list[Tensor]:
+    return [_NORMALIZE(x, _reduce(kind, x, x.dtype.accumulator, dims, True, None), parse(eps))]
 
 
 @public

@@ -43,7 +43,7 @@ def _input(x: torch.Tensor, trains: bool, bound: int) -> Input:
     return Input(shape, _is_channels_last(x), pattern=pattern, has_gradient=trains and x.requires_grad)
 
 
-class _Recorder(TorchFunctionMode):
+class _Recorder(TorchFunctionMode):  # type: ignore[misc]
     def __init__(self, found: dict[str, Case], trains: bool) -> None:
         super().__init__()
         self._found, self._trains = found, trains

@@ -22,7 +22,7 @@ from cobia.compiler.passes.scatters import fuse_prologues, scatter_in_place
 from cobia.compiler.passes.siblings import join_sibling_products
 from cobia.compiler.passes.statistics import expose_norms_sums
 
-__all__ = ["Folded", "drop_dead_code", "optimize"]
+__all__ = ["Folded", "drop_dead_code", "fuse_generally", "optimize"]
 
 
 def optimize(graph: OpGraph, folded: Folded) -> OpGraph:
@@ -38,6 +38,15 @@ def optimize(graph: OpGraph, folded: Folded) -> OpGraph:
     # Products take what they can, since there it is free. The rest is left to the general kernels.
     graph = drop_dead_code(fuse_prologues(fuse_epilogues(fuse_casts(graph))))
     graph = fuse_into_products(expose_norms_sums(graph))
+    return batch_independent_steps(align_rows(_fuse_programs(graph)))
+
+
+def fuse_generally(graph: OpGraph) -> OpGraph:
+    """Only the passes for elementwise work and reductions, which make no constants."""
+    graph = fuse_chains(drop_common_subexpressions(drop_dead_code(graph)))
+    return batch_independent_steps(_fuse_programs(graph))
+
+
+def _fuse_programs(graph: OpGraph) -> OpGraph:
     graph = recompute_cheap_values(fuse_chains(compute_from_indices(graph)))
-    graph = align_rows(drop_dead_code(store_in_place(fuse_rows(graph))))
-    return batch_independent_steps(graph)
+    return drop_dead_code(store_in_place(fuse_rows(graph)))

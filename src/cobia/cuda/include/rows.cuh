@@ -39,13 +39,26 @@ INLINE int member() { return ALONG ? threadIdx.x % TEAM : threadIdx.x / TEAMS; }
 INLINE int team() { return ALONG ? threadIdx.x / TEAM : threadIdx.x % TEAMS; }
 INLINE Index first_row() { return Index(blockIdx.x) * TEAMS + team(); }
 
-template <class Term>
-INLINE Pack<Acc, VEC> run_of(At at, Term term) {
-  Pack<Acc, VEC> values;
+// N of a thread's runs, whose loads can all be in flight together.
+template <int N>
+struct Batch {
+  static constexpr int RUNS = N;
+  At start;
+
+  INLINE At operator[](int n) const { return {start.slot, start.run + n * TEAM, 0, start.first}; }
+
+  template <class Term>
+  INLINE Pack<Acc, N * VEC> values(Term term) const {
+    Pack<Acc, N * VEC> found;
 #pragma unroll
-  for (at.i = 0; at.i < VEC; ++at.i) values[at.i] = term(at);
-  return values;
-}
+    for (int i = 0; i < N * VEC; ++i) {
+      At at = (*this)[i / VEC];
+      at.i = i % VEC;
+      found[i] = term(at);
+    }
+    return found;
+  }
+};
 
 class Row {
  public:
@@ -63,19 +76,27 @@ class Row {
   INLINE Index step() const { return VEC > 1 ? VEC : p->strides[A][OUTER]; }
   INLINE Acc length() const { return Acc(p->runs * VEC); }
 
-  // A pass: calls visit(at) at the start of each of the thread's runs.
+  // A pass: calls visit(batch) for all of the thread's runs.
   template <class Visit>
-  INLINE void for_each_run(Visit visit) const {
+  INLINE void for_each_batch(Visit visit) const {
     if constexpr (REG_RUNS > 0) {
 #pragma unroll
       for (int slot = 0; slot < REG_RUNS; ++slot) {
-        if (FULL || member() + slot * TEAM < p->runs) visit(At{slot, member() + slot * TEAM});
+        if (FULL || member() + slot * TEAM < p->runs) visit(Batch<1>{{slot, member() + slot * TEAM}});
       }
     } else {
-#pragma unroll 4
-      for (Index run = member(); run < p->runs; run += TEAM) visit(At{0, run, 0, first_pass});
+      Index run = member();
+      take_batches<VEC < 4 ? 16 / VEC : 4>(run, visit);
       first_pass = false;
     }
+  }
+
+  template <class Visit>
+  INLINE void for_each_run(Visit visit) const {
+    for_each_batch([&](auto batch) {
+#pragma unroll
+      for (int n = 0; n < batch.RUNS; ++n) visit(batch[n]);
+    });
   }
 
   template <class Visit>
@@ -124,7 +145,11 @@ class Row {
   template <int A, class E = T, class Term>
   INLINE void write(Term term) const {
     if (!exists) return;
-    for_each_run([&](At at) { store(start<A, E>() + at.run * step<A>(), run_of(at, term)); });
+    for_each_batch([&](auto batch) {
+      const auto values = batch.values(term);  // A load could not move above a store.
+#pragma unroll
+      for (int n = 0; n < batch.RUNS; ++n) store<VEC>(start<A, E>() + batch[n].run * step<A>(), values.values + n * VEC);
+    });
   }
 
   // Writes the row's one value to operand A, unless A is -1.
@@ -138,6 +163,14 @@ class Row {
  private:
   Pack<Index, OUTER> at;
   mutable bool first_pass = true;
+
+  // Batches of N while there are that many runs left, and then smaller ones.
+  template <int N, class Visit>
+  INLINE void take_batches(Index& run, Visit visit) const {
+#pragma unroll 1
+    for (; run + (N - 1) * TEAM < p->runs; run += N * TEAM) visit(Batch<N>{{0, run, 0, first_pass}});
+    if constexpr (N > 1) take_batches<(N + 3) / 4>(run, visit);
+  }
 
   // Combines the members' values: by shuffles within a warp, and through shared memory between warps.
   template <int N, class Fold>

@@ -13,6 +13,7 @@ from cobia.cuda.ops import (  # noqa: F401
     losses,
     multi_tensor,
     norm,
+    pad,
     pool,
     products,
     recurrent,

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from cobia.core.layout import MAX_ALIGN, Spec, collapse_dims
 from cobia.core.plan import Plan
 from cobia.cuda.plan.kernel import ceil_div, kernel_plan, power_of_two, run_length
-from cobia.cuda.plan.params import Constant, View
+from cobia.cuda.plan.params import Constant, Params, View
 from cobia.driver.context import Context
 
 _MOST_THREADS = 1024
@@ -49,12 +49,21 @@ class Rows:
     def teams(
         self, targets: Sequence[int], max_reg_runs: int, *, largest: int = _MOST_THREADS, exact: bool = False
     ) -> Iterator[Teams]:
-        """Teams whose threads have about `targets` runs each. `exact` is for widths that a model fixes."""
+        """Teams whose threads have about `targets` runs each. `exact` is for widths that a model fixes.
+
+        Both numbers are of runs that fill four registers. Of shorter ones a thread has more.
+        """
+        scale = max(4 // ceil_div(self.length * self._operands[0].dtype.itemsize, 4), 1)
         found = {}
         for runs in targets:
-            size = min(power_of_two(ceil_div(self.runs, runs)), largest if self._along else largest // 32)
-            reg_runs = max(ceil_div(self.runs, size), 1) if exact else power_of_two(ceil_div(self.runs, size))
-            found[size] = Teams(size, reg_runs if reg_runs <= max_reg_runs else 0)
+            size = power_of_two(ceil_div(self.runs, runs * scale))
+            if self._along:  # Neighbours in a warp should read whole sectors.
+                size = max(size, min(power_of_two(self.runs) // 2, 2 * scale))
+            size = min(size, largest if self._along else largest // 32)
+            reg_runs = max(ceil_div(self.runs, size), 1)
+            step = 1 if exact else max(power_of_two(reg_runs) // 4, 1)  # So that few lengths compile anew.
+            reg_runs += -reg_runs % step
+            found[size] = Teams(size, reg_runs if reg_runs <= max_reg_runs * scale else 0)
         return iter(found.values())
 
     def with_smem_cache(self, choices: Iterable[Teams], arrays: int) -> Iterator[Teams]:
@@ -83,6 +92,7 @@ class Rows:
         *,
         grid: int | None = None,
         epsilon: float = 0,
+        params: Params | None = None,
     ) -> Plan:
         return kernel_plan(
             self._context,
@@ -107,7 +117,8 @@ class Rows:
                     "runs": self.runs,
                     "outer": self._outer,
                     "strides": self._strides,
-                }
+                },
+                **(params or {}),
             },
             grid=self.blocks(teams) if grid is None else grid,
             threads=self.threads(teams),

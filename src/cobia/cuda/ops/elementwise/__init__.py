@@ -23,6 +23,7 @@ _THREADS = 128
 _SHORTEST_TRANSPOSED = 16  # Below this a tile is mostly empty, and the cache serves strided reads well.
 _LONGEST_RUN = 8
 _SHORTEST_RAGGED = 1024  # Below this a second launch costs more than vector stores save.
+_LONG_ROW = 4096  # From here on, most warps meet no end of a row.
 _SHARED_BYTES = 40 << 10
 _LINE_BYTES = 128
 _STACKED = 4  # Runs that share their tables.
@@ -92,9 +93,7 @@ def _linear(
         ]
         # Scattered stores are slow, so the outputs decide how long a run is.
         stores_whole = all(each.access in ("FLAT", "VECTOR") for each in patterns[inputs:])
-        # Half a run that stays within its row is cheaper than a whole one whose elements are each looked up.
-        half_is_better = length == 8 and sizes[-1] % 8 == 4 and _AccessPattern("SCATTERED") in patterns
-        if length == 1 or (stores_whole and not half_is_better):
+        if length == 1 or stores_whole:
             break
         length //= 2
     patterns = [
@@ -103,8 +102,9 @@ def _linear(
     ]
     access, steps, row_steps, spans = map(list, zip(*patterns, strict=True))
     # With few elements, more threads beat more loads in flight for each.
-    runs = 1 if prod(sizes) < context.sm_count * 2048 * length else 2 if length > 2 else 4
-    stack = _stacking_dim(specs, sizes, strides, length) if runs > 1 else -1
+    runs = 1 if prod(sizes) < context.sm_count * 2048 * length else 2 if length > 2 else 8 // length
+    is_ragged = _is_ragged(sizes, length)
+    stack = _stacking_dim(specs, sizes, strides, length) if runs > 1 and not is_ragged else -1
     height, shared = sizes[stack], [int(stack >= 0 and not each[stack]) for each in strides]
     if stack >= 0:
         runs, access = _STACKED, ["VECTOR" if each == "FLAT" else each for each in access]
@@ -119,6 +119,8 @@ def _linear(
             "RUNS": runs,
             "STACK": stack,
             "ROW": _row(sizes, length),
+            "RAGGED": is_ragged,
+            "LONG_ROWS": is_ragged and sizes[-1] >= _LONG_ROW,
             "SHARED": shared,
             "SPAN": spans,
             "STEP": steps,
@@ -146,12 +148,19 @@ def _row(sizes: list[int], length: int) -> int:
     return sizes[-1] if is_short else length
 
 
+def _is_ragged(sizes: list[int], length: int) -> bool:
+    """Whether a run may end in the next row, but no further."""
+    return len(sizes) > 1 and sizes[-1] > length and sizes[-1] % length != 0
+
+
 def _access_pattern(spec: Spec, sizes: list[int], steps: list[int], length: int) -> _AccessPattern:
     alignment = min(length * spec.dtype.itemsize, MAX_ALIGN)
     if tuple(steps) == dense_strides(sizes) and spec.align >= alignment:
         return _AccessPattern("FLAT")
     row = _row(sizes, length)
     if row == length:
+        if _is_ragged(sizes, length):
+            return _AccessPattern("STRIDED" if steps[-1] else "SPLAT")
         if len(sizes) > 1 and sizes[-1] % length:
             return _AccessPattern("SCATTERED")
         if steps[-1] == -1 and length > 1:

@@ -5,7 +5,10 @@
 // SHARED[OPERANDS]: the array does not vary along that coordinate, so one load serves all the runs.
 // ROW: elements of a run that differ only in the last coordinate. The others follow the one before it.
 // SPAN[OPERANDS]: if not 0, a run picks from so many neighbours, by STEP within a row and by ROW_STEP.
+// RAGGED: a run may end in the next row. LONG_ROWS: few do, so the others get code of their own.
 #include "program.cuh"
+
+constexpr int LAST = COORD_RANK - 1;
 
 struct Params {
   Index count, height;  // With STACK, `count` and `sizes` are of stacks, and `height` is the true size.
@@ -33,7 +36,7 @@ INLINE void read_shuffled(const Operands& operands, const Pack<Index, COORD_RANK
   for (int i = 0; i < N; ++i) values[i] = window.get(i % ROW * STEP[I] + i / ROW * ROW_STEP[I] - LOW);
 }
 
-template <int N, int COUNT>
+template <int N, int COUNT, bool STRADDLES = false>
 struct Runs {
   static constexpr int WIDTH = N * COUNT;
   const Operands& operands;
@@ -55,6 +58,29 @@ struct Runs {
     return at;
   }
 
+  INLINE bool straddles() const {
+    bool found = false;
+#pragma unroll
+    for (int run = 0; run < COUNT; ++run) found |= place(run)[LAST] + N > p.sizes[LAST].value;
+    return found;
+  }
+
+  // Each element is counted on from the run's first, or back from its last.
+  template <int I, class T>
+  INLINE void read_from_two_rows(int run, Wide<T>* values) const {
+    const T* data = static_cast<const T*>(operands.data[I]);
+    const Index head = dot(place(run), operands.strides[I]), tail = dot(place(run, N - 1), operands.strides[I]);
+    const Index step = operands.strides[I][LAST], left = p.sizes[LAST].value - place(run)[LAST];
+    if constexpr (ACCESS[I] == SPLAT) {
+      const Wide<T> own = widen(data[head]), next = widen(data[tail]);
+#pragma unroll
+      for (int i = 0; i < N; ++i) values[i] = i < left ? own : next;
+    } else {
+#pragma unroll
+      for (int i = 0; i < N; ++i) values[i] = widen(data[(i < left ? head : tail - (N - 1) * step) + i * step]);
+    }
+  }
+
   template <int I, class T>
   INLINE Pack<Wide<T>, WIDTH> load() const {
     Pack<Wide<T>, WIDTH> pack;
@@ -73,6 +99,8 @@ struct Runs {
       } else if constexpr (ACCESS[I] == SCATTERED) {
 #pragma unroll
         for (int i = 0; i < N; ++i) operands.read<I, T, 1>(place(run, i), values + i);
+      } else if constexpr (STRADDLES) {
+        read_from_two_rows<I, T>(run, values);
       } else {
         operands.read<I, T, N>(place(run), values);
       }
@@ -96,7 +124,11 @@ KERNEL(THREADS) elementwise(const Operands operands, const Params p) {
   pdl_wait();
   const Index whole = p.count / VEC * VEC;
   const Index first = (Index(blockIdx.x) * THREADS * (STACK < 0 ? RUNS : 1) + Index(threadIdx.x)) * VEC;
-  if (first < whole) program(Runs<VEC, RUNS>{operands, p, first, whole - VEC});
+  if (first < whole) {
+    const Runs<VEC, RUNS> runs = {operands, p, first, whole - VEC};
+    if (RAGGED && (!LONG_ROWS || runs.straddles())) program(Runs<VEC, RUNS, RAGGED>{operands, p, first, whole - VEC});
+    else program(runs);
+  }
   if constexpr (VEC > 1 && STACK < 0 && ROW == VEC) {
     const Index leftover = whole + Index(threadIdx.x);
     if (blockIdx.x == 0 && leftover < p.count) program(Runs<1, 1>{operands, p, leftover, leftover});

@@ -10,6 +10,7 @@ from cobia.core import dtypes
 from cobia.core.backend import Problem
 from cobia.core.layout import Spec, collapse
 from cobia.core.plan import WORKSPACE, Plan, Pointer, concatenate
+from cobia.cuda.ops.row_program import as_row_program
 from cobia.cuda.plan.kernel import THREADS, ceil_div, kernel_plan, power_of_two, run_length
 from cobia.cuda.plan.params import Constant, View, views
 from cobia.cuda.tuning.candidates import Candidate, Provider, Task, providers
@@ -33,7 +34,7 @@ _SAME_STATE = {"mean": "sum", "any": "amax", "all": "amin"}
 
 @providers.register
 def _(op: Reduce, problem: Problem) -> Sequence[Provider]:
-    return [teams]
+    return [as_row_program, teams]
 
 
 class _Reduction:
@@ -72,6 +73,7 @@ class _Layout:
         *,
         threads: int = THREADS,
         coalesced_teams: int = 8,
+        loads: int = 8,
         from_states: bool = False,
     ) -> None:
         self.reduction, self.x, self.y, self.context = reduction, x, y, context
@@ -95,8 +97,9 @@ class _Layout:
 
         self.teams, self.runs = prod(self.kept), prod(self.reduced)
         wanted = power_of_two(ceil_div(context.sm_count * _SM_THREADS, self.teams))
-        if self.inner:  # A warp along the row at least, so that it reads whole lines.
-            self.members = min(max(wanted, 32), power_of_two(ceil_div(self.runs, 2)), threads)
+        if self.inner:  # Enough threads along a row to read whole lines, but none with few loads.
+            fewest = min(power_of_two(ceil_div(self.runs, loads)), 32)
+            self.members = min(max(wanted, fewest), power_of_two(ceil_div(self.runs, 2)), threads)
         else:
             most = threads // min(power_of_two(self.teams), coalesced_teams)
             self.members = min(wanted, power_of_two(ceil_div(self.runs, 4)), most)
@@ -210,4 +213,9 @@ def teams(task: Task) -> Iterator[Candidate]:
             if members > whole.members and large.loads <= _MOST_LOADS and large.shared <= _MOST_SHARED:
                 name = f"reduce by {members} threads a result"
                 yield Candidate(name, partial(large.plan, name))
+    if task.thorough and whole.inner:
+        for members, other in {each.members: each for each in (layout(y, loads=n) for n in (4, 16))}.items():
+            if members != whole.members:
+                name = f"reduce by {members} threads a result"
+                yield Candidate(name, partial(other.plan, name))
     yield Candidate("reduce", whole.plan, last_resort=whole.loads > _MOST_LOADS)

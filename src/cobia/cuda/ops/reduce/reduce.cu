@@ -1,4 +1,4 @@
-// Reductions over any dimensions. A team of threads shares each result, and merges by a tree in shared memory. With
+// Reductions over any dimensions. A team of threads shares each result, and merges by a tree. With
 // gridDim.y > 1 several blocks share it too: each writes its partial state, and a second launch merges those.
 //
 // T, Out: the dtypes. FROM_STATES, TO_STATES: whether x and y hold states instead, of STATE_BYTES each.
@@ -38,6 +38,15 @@ INLINE void accumulate(Pack<State, RESULTS>& states, const Run& run, Index numbe
       states[r].accumulate(values, Position(number) * EACH);
     }
   }
+}
+
+INLINE State shuffle_xor(State state, int mask) {
+  unsigned words[(STATE_BYTES + 3) / 4] = {};
+  memcpy(words, &state, STATE_BYTES);
+#pragma unroll
+  for (unsigned& word : words) word = __shfl_xor_sync(~0u, word, mask);
+  memcpy(&state, words, STATE_BYTES);
+  return state;
 }
 
 KERNEL(THREADS, 1024 / THREADS)
@@ -83,8 +92,11 @@ reduce(const void* __restrict__ x, void* __restrict__ y, const double divisor, c
     }
   }
 
+  // A tree: in shared memory between warps, and by shuffles within one.
+  const int pitch = INNER ? 1 : teams;
   __shared__ State shared[RESULTS][THREADS];
-  for (int half = members / 2; half; half /= 2) {
+  int half = members / 2;
+  for (; half && half * pitch >= 32; half /= 2) {
     if (member >= half && member < 2 * half) {
 #pragma unroll
       for (int r = 0; r < RESULTS; ++r) shared[r][threadIdx.x] = states[r];
@@ -92,8 +104,13 @@ reduce(const void* __restrict__ x, void* __restrict__ y, const double divisor, c
     __syncthreads();
     if (member < half) {
 #pragma unroll
-      for (int r = 0; r < RESULTS; ++r) states[r].merge(shared[r][threadIdx.x + half * (INNER ? 1 : teams)]);
+      for (int r = 0; r < RESULTS; ++r) states[r].merge(shared[r][threadIdx.x + half * pitch]);
     }
+  }
+  if (member * pitch >= 32) return;
+  for (; half; half /= 2) {
+#pragma unroll
+    for (int r = 0; r < RESULTS; ++r) states[r].merge(shuffle_xor(states[r], half * pitch));
   }
 
   if (member || team >= p.teams) return;

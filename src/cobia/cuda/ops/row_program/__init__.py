@@ -16,12 +16,14 @@ from cobia.cuda.plan.composite import composite, write_all
 from cobia.cuda.plan.params import View, temporary, views, workspace_layout
 from cobia.cuda.tuning.candidates import Candidate, Provider, Task, providers
 from cobia.ops.elementwise import Elementwise
+from cobia.ops.row_forms import row_form
 from cobia.ops.row_program import (
     COLUMN_SUM,
     ROW_REDUCTIONS,
     RowProgram,
     dependents,
     extract,
+    in_rows,
     nodes_of,
     stages_of,
 )
@@ -46,6 +48,15 @@ def row_program(task: Task) -> Iterator[Candidate]:
     else:
         yield composite("pass by pass", task, partial(_pass_by_pass, op))
     yield whole._replace(last_resort=4 * teams.blocks < task.context.sm_count)
+
+
+def as_row_program(task: Task) -> Iterator[Candidate]:
+    """For an op that has kernels of its own. Unlike those, this takes vectors across neighbouring rows."""
+    op, inputs, _, options = task.problem
+    if task.thorough and inputs[0].numel and (form := row_form(op, inputs)):
+        rows, specs = in_rows(form.program, inputs[0].shape, form.dims, task.problem.operands)
+        problem = Problem(rows, tuple(specs[: len(inputs)]), tuple(specs[len(inputs) :]), options)
+        yield from row_program(task._replace(problem=problem))
 
 
 def _whole(task: Task, teams: Teams) -> Plan:

@@ -1,0 +1,44 @@
+"""The plan of a `Subgraph`: the general fusions, with the arena as its workspace."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from cobia.compiler.graph import Kind, OpGraph, Ref, Storage
+from cobia.compiler.passes import fuse_generally
+from cobia.compiler.schedule import Schedule
+from cobia.compiler.tracer import Tracer
+from cobia.core.interceptor import current_interceptor
+from cobia.core.layout import Spec
+from cobia.core.options import Options, current_options
+from cobia.core.plan import Plan, Pointer
+from cobia.core.subgraph import Subgraph
+from cobia.ops.creation import Arange
+
+
+def trace(op: Subgraph, inputs: Sequence[Spec]) -> OpGraph:
+    """Each result is all of a new array, as an op's outputs are."""
+    tracer, results = Tracer(), list[Ref]()
+    arguments = tuple(Storage(Kind.ARGUMENT, spec) for spec in inputs)
+    with current_interceptor.override(tracer):
+        for tensor in op.call(*map(tracer.placeholder, arguments)):
+            ref = tracer.ref(tensor)
+            is_new = ref.storage.kind is Kind.TEMPORARY and all(ref.storage is not r.storage for r in results)
+            is_whole = (
+                is_new and not ref.offset and ref.spec.is_dense and ref.spec.numel == ref.storage.whole.numel
+            )
+            results.append(ref if is_whole else tracer.ref(tensor.clone()))
+    for node in tracer.nodes:
+        if isinstance(node.op, Arange):  # As if it had been folded, so that its readers compute it.
+            node.outputs[0].storage.made_by = node.op
+    return OpGraph(tuple(tracer.nodes), arguments, tuple(results))
+
+
+def plan(op: Subgraph, inputs: Sequence[Spec], options: Options) -> Plan:
+    options = options._replace(tune=bool(options.tune))  # A schedule tunes unless it is told not to.
+    graph = fuse_generally(current_options.call_with(options, trace, op, inputs))
+    schedule = Schedule(graph, overlaps=False, has_branches=False)
+    operands = [*graph.arguments, *(ref.storage for ref in graph.results)]
+    bases = [Pointer(operands.index(storage)) for storage in (*schedule.arguments, *schedule.outputs)]
+    return replace(schedule.plan.rebased(bases), name=", ".join(step.plan.name for step in schedule.steps))

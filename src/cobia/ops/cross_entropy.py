@@ -1,0 +1,78 @@
+"""Cross-entropy for the indices of classes, in one pass over the logits each way."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+from cobia.core import dispatch
+from cobia.core.dtypes import DType
+from cobia.core.layout import Spec
+from cobia.core.op import Gradients, Op
+from cobia.core.tensor import Tensor
+from cobia.ops.creation import arange
+from cobia.ops.elementwise import Elementwise
+from cobia.ops.program import Builder, call, where
+
+
+@dataclass(frozen=True)
+class CrossEntropy(Op):
+    """From logits, and a target that has size 1 along `dim`. The log-probabilities never reach memory.
+
+    Its outputs are the loss; with `statistics`, each row's maximum and log(sum(exp(x - maximum))), whose
+    sum would be rounded at the maximum's magnitude; and last, for a mean, how many rows are not ignored.
+    """
+
+    dim: int
+    ignore_index: int
+    reduction: str
+    dtype: DType  # Of the loss. With no reduction it is the accumulator's.
+    statistics: bool = False
+
+    def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
+        x, target = inputs
+        rows, scalar = (x.fresh(shape, x.dtype.accumulator) for shape in (target.shape, ()))
+        loss = rows if self.reduction == "none" else scalar.fresh(dtype=self.dtype)
+        return loss, *[rows, rows] * self.statistics, *[scalar] * (self.reduction == "mean")
+
+    def loading(self, position: int, inputs: Sequence[Spec], dtype: DType) -> Op | None:
+        return self
+
+    def for_gradient(self, wanted: Sequence[bool]) -> Op:
+        return replace(self, statistics=True)
+
+    def saves(self, wanted: Sequence[bool]) -> Iterable[int]:
+        return 0, 1, *range(3, 5 + (self.reduction == "mean"))
+
+    def fuses_gradient(self, operands: Sequence[Spec], wanted: Sequence[bool]) -> bool:
+        return True
+
+    def gradient(
+        self, operands: Sequence[Tensor], cotangents: Gradients, wanted: Sequence[bool]
+    ) -> Gradients:
+        """The maximum counts as a constant, since whatever is made of the two does not depend on it."""
+        (x, target, _, maximum, log_total, *count), (d_loss, _, d_log_total, *_) = operands, cotangents
+        terms = []
+        if d_loss is not None:
+            classes = arange(x.shape[self.dim], dtype=target.dtype, device=x.device)
+            classes = classes[:, *[None] * (x.ndim - self.dim - 1)]
+            inputs = x, maximum, log_total, target, classes, d_loss, *count
+            op = _logits_gradient(self.ignore_index, x.spec, *(each.dtype for each in inputs))
+            terms.append(dispatch.apply(op, *inputs))
+        if d_log_total is not None:  # In a second derivative.
+            terms.append((x - maximum - log_total).exp() * d_log_total)
+        return [sum(terms[1:], terms[0]) if terms else None, None]
+
+
+@lru_cache(1024)
+def _logits_gradient(ignore_index: int, like: Spec, *dtypes: DType) -> Elementwise:
+    builder = Builder()
+    x, maximum, log_total, target, each, dy, *count = (
+        builder.input(position, dtype).widened() for position, dtype in enumerate(dtypes)
+    )
+    probability = call("exp", x - maximum - log_total)
+    dx = where(call("eq", each, target), probability - 1, probability) * (dy / count[0] if count else dy)
+    # Selected away and not multiplied by zero: an ignored row may hold infinities, and so may its cotangent.
+    dx = where(call("eq", target, builder.number(ignore_index, target.dtype)), 0, dx)
+    return Elementwise(builder.finish([dx.to(like.dtype)]), like.fresh(order=like.order))
