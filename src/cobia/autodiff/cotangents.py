@@ -41,6 +41,10 @@ class Cotangent:
         )
         view = View(spec.view(shape, spec.strides), view.offset)
         contribution = sum_to(contribution, view.spec).to(spec.dtype)
+        if min(spec.strides, default=0) < 0:  # Seen forwards, it may cover the block.
+            steps = tuple(slice(None, None, -1 if stride < 0 else 1) for stride in spec.strides)
+            first = view.offset + view.spec.extent[0] // spec.dtype.itemsize
+            view, contribution = View(spec.view(shape, map(abs, spec.strides)), first), contribution[steps]
         if not self:
             self._single = view, contribution
         elif (earlier := self._single_as(view)) is not None:

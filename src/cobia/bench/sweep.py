@@ -118,7 +118,10 @@ def depthwise(draw: _Draw, kernels: tuple[int, ...], dims: int = 2, multiplier: 
 
 def pool(draw: _Draw, kind: str, dims: int = 2) -> Case:
     window = draw.pick((2, 2, 0), (3, 2, 1), (3, 2, 0), (3, 1, 1), (5, 1, 2) if kind == "max" else (4, 4, 0))
-    return replace(call(f"{kind}_pool{dims}d", draw.image(dims=dims), *window), saved=int(kind == "max"))
+    case = call(f"{kind}_pool{dims}d", draw.image(dims=dims), *window)
+    return replace(
+        case, saved=int(kind == "max"), tolerance_factor=2.5
+    )  # PyTorch's gradient rounds as it adds.
 
 
 def adaptive_pool(draw: _Draw, *sizes: int) -> Case:
@@ -237,7 +240,8 @@ def embedding(draw: _Draw) -> Case:
 def cross_entropy(draw: _Draw, of_pixels: bool) -> Case:
     draw.dtype = draw.pick("bfloat16", "float32")  # The gradient of a mean underflows in float16.
     x = draw.image(draw.size(2, 4, 19, 21, 150), least=56) if of_pixels else draw.rows(*_CLASSES[2:])
-    return call("cross_entropy", x, data.indices((x.shape[0], *x.shape[2:]), x.shape[1]))
+    case = call("cross_entropy", x, data.indices((x.shape[0], *x.shape[2:]), x.shape[1]))
+    return replace(case, tolerance_factor=10 if of_pixels else 1)  # There PyTorch sums in the input's dtype.
 
 
 def elementwise_loss(draw: _Draw) -> Case:

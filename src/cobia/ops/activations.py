@@ -25,7 +25,7 @@ def _hardsigmoid(x: Value) -> Value:
 
 
 def _softplus(x: Value, beta: Value, threshold: Value) -> Value:
-    return where(x * beta > threshold, x, call("softplus", x * beta) / beta)
+    return where(x * beta > threshold, x, call("softplus", x * beta) * (1 / beta))
 
 
 _RELU = Formula(partial(call, "relu"), kinds=NUMERIC)

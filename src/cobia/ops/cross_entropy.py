@@ -72,7 +72,8 @@ def _logits_gradient(ignore_index: int, like: Spec, *dtypes: DType) -> Elementwi
         builder.input(position, dtype).widened() for position, dtype in enumerate(dtypes)
     )
     probability = call("exp", x - maximum - log_total)
-    dx = where(call("eq", each, target), probability - 1, probability) * (dy / count[0] if count else dy)
-    # Selected away and not multiplied by zero: an ignored row may hold infinities, and so may its cotangent.
-    dx = where(call("eq", target, builder.number(ignore_index, target.dtype)), 0, dx)
+    # Selected away and not multiplied by zero: an ignored row's cotangent may be infinite.
+    is_ignored = call("eq", target, builder.number(ignore_index, target.dtype))
+    scale = where(is_ignored, 0, dy / count[0] if count else dy)
+    dx = where(call("eq", each, target), probability - 1, probability) * scale
     return Elementwise(builder.finish([dx.to(like.dtype)]), like.fresh(order=like.order))

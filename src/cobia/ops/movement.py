@@ -1,7 +1,7 @@
 """Joining, splitting, flipping, rolling, tiling and padding: views, and writes of views into a new array.
 
 `vjp` follows the writes, and `compile` fuses each with the work that feeds it. Where nothing would be fused,
-a GPU pads and rolls in one launch instead.
+a GPU joins, pads and rolls in one launch instead.
 """
 
 from __future__ import annotations
@@ -20,6 +20,7 @@ from cobia.core.errors import ArgumentError
 from cobia.core.interceptor import current_interceptor, is_eager
 from cobia.core.layout import Spec
 from cobia.core.tensor import Tensor
+from cobia.ops.concatenate import MOST_PIECES, Concatenate
 from cobia.ops.conversion import Convert, convert, delivered
 from cobia.ops.creation import Empty, number_of
 from cobia.ops.elementwise import require_in_range
@@ -94,8 +95,13 @@ def _join(tensors: Sequence[Tensor], dim: int, order: Sequence[int] | None, out:
             raise ArgumentError(f"shapes {first.shape} and {tensor.shape} may differ only in dimension {dim}")
     sizes = [tensor.shape[dim] for tensor in tensors]
     shape = [sum(sizes) if at == dim else size for at, size in enumerate(first.shape)]
+    like = first.spec.fresh(shape, dtype, order)
+    if _can_gather(first, like, out) and is_eager() and 1 < len(tensors) <= MOST_PIECES and min(sizes):
+        order = like.order
+        if all(tensor.dtype is dtype and tensor.spec.is_dense_in(order) for tensor in tensors):
+            return dispatch.apply(Concatenate(dim, like), *tensors)
     parts = [(_along(dim, piece), tensor) for piece, tensor in zip(_pieces(sizes), tensors, strict=True)]
-    return assemble(first.spec.fresh(shape, dtype, order), parts, out)
+    return assemble(like, parts, out)
 
 
 @public

@@ -24,6 +24,7 @@ Dims: TypeAlias = int | Sequence[int] | None
 
 POSITIONS = ("argmax", "argmin")
 _SELECTIONS = ("amax", "amin", "max_norm", *POSITIONS)  # They have no answer for no elements.
+_WRITTEN_OUT = 16 << 20  # Bytes.
 _NORMS = {1: "l1_norm", 2: "l2_norm", "fro": "l2_norm", math.inf: "max_norm"}
 
 
@@ -74,7 +75,9 @@ class Reduce(Op):
         return () if self.kind in ("sum", "mean") else (0, 1) if self.kind in _SELECTIONS else (0,)
 
     def fuses_gradient(self, operands: Sequence[Spec], wanted: Sequence[bool]) -> bool:
-        return self.kind not in ("sum", "mean")  # Theirs stays a broadcast view.
+        if self.kind == "mean":  # Writing out a small gradient costs less than the launch that it may save.
+            return operands[0].nbytes <= _WRITTEN_OUT
+        return self.kind != "sum"  # Its gradient is a broadcast view.
 
     def gradient(
         self, operands: Sequence[Tensor], cotangents: Gradients, wanted: Sequence[bool]

@@ -26,24 +26,30 @@ class RowForm(NamedTuple):
 
     program: Program
     dims: Shape = ()
+    takes_passes: bool = False  # Over a row.
+
+
+def row_form(op: Op, inputs: Sequence[Spec], widest: float = _WIDEST) -> RowForm | None:
+    form = _form(op, inputs)
+    is_wide = form and form.takes_passes and math.prod(inputs[0].shape[dim] for dim in form.dims) > widest
+    return None if is_wide else form
 
 
 @singledispatch
-def row_form(op: Op, inputs: Sequence[Spec]) -> RowForm | None:
+def _form(op: Op, inputs: Sequence[Spec]) -> RowForm | None:
     return None
 
 
-@row_form.register
+@_form.register
 def _(op: Elementwise, inputs: Sequence[Spec]) -> RowForm:
     return RowForm(op.program)
 
 
-@row_form.register
+@_form.register
 def _(op: Reduce, inputs: Sequence[Spec]) -> RowForm | None:
     (spec,), builder = inputs, Builder()
     count = op.count(spec.shape)
-    takes_two_passes = op.kind in ("var", "logsumexp")
-    if op.kind in POSITIONS or isinstance(op, SoftmaxNormalizer) or (takes_two_passes and count > _WIDEST):
+    if op.kind in POSITIONS or isinstance(op, SoftmaxNormalizer):
         return None
     x = builder.input(0, spec.dtype).to(dtypes.bool if op.kind in ("any", "all") else op.dtype.accumulator)
     match op.kind:
@@ -67,28 +73,28 @@ def _(op: Reduce, inputs: Sequence[Spec]) -> RowForm | None:
             y = call("sqrt", call("sum", x * x))
         case _:
             y = call("sum" if op.kind == "l1_norm" else "amax", call("abs", x))
-    return RowForm(builder.finish([y.to(op.dtype)]), op.dims)
+    return RowForm(builder.finish([y.to(op.dtype)]), op.dims, op.kind in ("var", "logsumexp"))
 
 
-@row_form.register
+@_form.register
 def _(op: Softmax, inputs: Sequence[Spec]) -> RowForm | None:
     (spec,), builder = inputs, Builder()
     x = builder.input(0, spec.dtype).widened()
     shifted = x - call("amax", x)
     total = call("sum", call("exp", shifted))
     y = shifted - call("log", total) if op.log else call("exp", shifted) * (1 / total)
-    return _along(op.dim, spec, builder.finish([y.to(spec.dtype)]))
+    return _along(op.dim, builder.finish([y.to(spec.dtype)]))
 
 
-@row_form.register
+@_form.register
 def _(op: SoftmaxBackward, inputs: Sequence[Spec]) -> RowForm | None:
     builder = Builder()
     y, dy = (builder.input(position, spec.dtype).widened() for position, spec in enumerate(inputs))
     dx = dy - call("exp", y) * call("sum", dy) if op.log else y * (dy - call("sum", y * dy))
-    return _along(op.dim, inputs[0], builder.finish([dx.to(inputs[0].dtype)]))
+    return _along(op.dim, builder.finish([dx.to(inputs[0].dtype)]))
 
 
-@row_form.register
+@_form.register
 def _(op: RowNorm, inputs: Sequence[Spec]) -> RowForm | None:
     builder, spec = Builder(), inputs[0]
     given = _by_role(builder, op.roles, inputs)
@@ -99,10 +105,10 @@ def _(op: RowNorm, inputs: Sequence[Spec]) -> RowForm | None:
     y = (deviation if op.center else x) * rstd
     y = y * given["weight"] if op.weight else y
     y = y + given["bias"] if op.bias else y
-    return _along(spec.ndim - 1, spec, builder.finish([y.to(spec.dtype), *[mean, rstd] * op.statistics]))
+    return _along(spec.ndim - 1, builder.finish([y.to(spec.dtype), *[mean, rstd] * op.statistics]))
 
 
-@row_form.register
+@_form.register
 def _(op: RowNormBackward, inputs: Sequence[Spec]) -> RowForm | None:
     builder, spec, norm = Builder(), inputs[0], op.norm
     given = _by_role(builder, op.roles, inputs)
@@ -116,7 +122,7 @@ def _(op: RowNormBackward, inputs: Sequence[Spec]) -> RowForm | None:
     if terms and count > WIDEST_SUMMED:
         return None
     results = zip([dx, *(call(COLUMN_SUM, term) for term in terms)], op.infer(*inputs), strict=True)
-    return _along(spec.ndim - 1, spec, builder.finish([value.to(out.dtype) for value, out in results]))
+    return _along(spec.ndim - 1, builder.finish([value.to(out.dtype) for value, out in results]))
 
 
 def _by_role(builder: Builder, roles: Sequence[str], inputs: Sequence[Spec]) -> dict[str, Value]:
@@ -135,5 +141,5 @@ def _quick_mean(x: Value, count: int) -> Value:
     return call("sum", x) * x.builder.number(1 / count, x.dtype)
 
 
-def _along(dim: int, x: Spec, program: Program) -> RowForm | None:
-    return RowForm(program, (dim,)) if x.shape[dim] <= _WIDEST else None
+def _along(dim: int, program: Program) -> RowForm:
+    return RowForm(program, (dim,), takes_passes=True)

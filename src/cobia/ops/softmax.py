@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 from cobia.core import dispatch
 from cobia.core.arguments import as_dim
 from cobia.core.arrays import Array, T, public
-from cobia.core.layout import Spec
+from cobia.core.layout import Shape, Spec
 from cobia.core.op import Gradients, Lowered, Op, require_floating
 from cobia.core.tensor import Tensor
 
@@ -42,7 +42,9 @@ class Softmax(Op):
     ) -> Gradients:
         (cotangent,) = cotangents
         assert cotangent is not None
-        return [dispatch.apply(SoftmaxBackward(self.dim, self.log), operands[1], cotangent)]
+        x, y = (tensor.spec for tensor in operands)
+        order = None if y.is_dense_in(x.order) else x.order
+        return [dispatch.apply(SoftmaxBackward(self.dim, self.log, order), operands[1], cotangent)]
 
 
 @dataclass(frozen=True)
@@ -51,9 +53,11 @@ class SoftmaxBackward(Op):
 
     dim: int
     log: bool = False
+    order: Shape | None = None  # Of the gradient's dimensions in memory, if not as y's.
 
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
-        return Softmax(self.dim, contiguous=False).infer(*inputs)
+        require_floating(input=inputs[0])
+        return (inputs[0].fresh(order=self.order or inputs[0].order),)
 
 
 @public

@@ -44,7 +44,8 @@ def optimize(graph: OpGraph, folded: Folded) -> OpGraph:
 def fuse_generally(graph: OpGraph) -> OpGraph:
     """Only the passes for elementwise work and reductions, which make no constants."""
     graph = fuse_chains(drop_common_subexpressions(drop_dead_code(graph)))
-    return batch_independent_steps(_fuse_programs(graph))
+    # Outside a CUDA graph, a launch costs more than repeating a little arithmetic.
+    return batch_independent_steps(fuse_chains(_fuse_programs(graph), most_repeated=8))
 
 
 def _fuse_programs(graph: OpGraph) -> OpGraph:

@@ -15,14 +15,18 @@ from cobia.ops.program import Builder, Program, Value
 _MOST_OPERANDS = 16
 _MOST_SCALARS = 128  # The operands of a kernel that has one element, such as the sum of many norms.
 MOST_STEPS = 256
+_MOST_REPEATED = 2  # A cast.
 
 
 class _TooLongError(Exception):
     """A fused program would have more than `MOST_STEPS` nodes."""
 
 
-def fuse_chains(graph: OpGraph) -> OpGraph:
-    """Each elementwise node in turn is fused with its producers, which so move down to its position."""
+def fuse_chains(graph: OpGraph, most_repeated: int = _MOST_REPEATED) -> OpGraph:
+    """Each elementwise node in turn is fused with its producers, which so move down to its position.
+
+    Through a broadcast each element is computed many times over, so its program may have only so many nodes.
+    """
     nodes: list[Node | None] = list(graph.nodes)
     producers: dict[Storage, int] = {}
     # Where the readers since the last write now are.
@@ -49,7 +53,7 @@ def fuse_chains(graph: OpGraph) -> OpGraph:
             if any(ref.storage in storages and ref not in producer.outputs for ref in node.inputs):
                 return None
         try:
-            return _merged(producer, node, kept)
+            return _merged(producer, node, kept, most_repeated)
         except _TooLongError:  # The rest of the chain only adds to `node`, so it need not try again.
             for ref in producer.outputs:
                 del producers[ref.storage]
@@ -81,12 +85,12 @@ def fuse_chains(graph: OpGraph) -> OpGraph:
 def inlined(producer: Node, node: Node) -> Node | None:
     """`node`, computing for itself what it reads from `producer`."""
     try:
-        return _merged(producer, node, [])
+        return _merged(producer, node, [], _MOST_REPEATED)
     except _TooLongError:
         return None
 
 
-def _merged(producer: Node, node: Node, kept: Sequence[Ref]) -> Node | None:
+def _merged(producer: Node, node: Node, kept: Sequence[Ref], most_repeated: int) -> Node | None:
     """`node` with `producer` inside it. Those of the producer's outputs in `kept` stay outputs."""
     assert isinstance(producer.op, Elementwise) and isinstance(node.op, Elementwise)
     produced = {ref.storage: index for index, ref in enumerate(producer.outputs)}
@@ -103,13 +107,12 @@ def _merged(producer: Node, node: Node, kept: Sequence[Ref]) -> Node | None:
             continue
         output = producer.outputs[produced[ref.storage]]
         sources = list(producer.inputs) if ref == output else map_view(ref, output, producer.inputs)
-        # Through a broadcast, each element would be computed many times over.
-        repeats = len(producer.op.program.nodes) > 2 and output.spec.numel * 2 <= first.numel
+        repeats = len(producer.op.program.nodes) > most_repeated and output.spec.numel * 2 <= first.numel
         if repeats or (kept and ref != output):
             return None
         if sources is None:
             unmerged = _by_coordinates_of(output, ref, node)
-            return unmerged and _merged(producer, unmerged, kept)
+            return unmerged and _merged(producer, unmerged, kept, most_repeated)
         values.append(composer.run(producer.op.program, sources)[produced[ref.storage]])
     results = composer.builder.inline(node.op.program, values)
     if kept:

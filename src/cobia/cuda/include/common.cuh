@@ -154,6 +154,12 @@ INLINE void store(T* destination, const Wide<T>* values) {
 template <class T, int N>
 INLINE void store(T* destination, const Pack<Wide<T>, N>& pack) { store<N>(destination, pack.values); }
 
+// How many elements lie before the next address at which a run of N is aligned.
+template <int N, class T>
+INLINE int elements_to_alignment(const T* data) {
+  return int(-(reinterpret_cast<unsigned long long>(data) / sizeof(T)) % N);
+}
+
 // An index that is out of range, in host memory: the size, then the index. One store writes both, so that
 // those of two threads never mix.
 using BadIndex = Vector<long long, 2>;

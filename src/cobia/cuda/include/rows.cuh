@@ -5,6 +5,8 @@
 // REG_RUNS: runs a thread, which stay in registers; 0 if rows are too wide, and are reread at each pass.
 // SMEM_RUNS: so many runs of a wider row are cached in shared memory after the first pass.
 // FULL: whether a row is exactly that many runs for each thread.
+// PEELS: rows are not aligned, but all arrays' alike. Runs start at the first aligned element, and the elements before
+// and after them, the row's edges, are accessed one by one.
 // ALONG: whether a warp lies along a row; if not, it lies across neighbouring rows.
 #pragma once
 #include "compensated.cuh"
@@ -13,11 +15,12 @@
 using Acc = Wide<T>;
 using RowSum = CompensatedSum<Acc, REG_RUNS == 0>;
 constexpr int TEAMS = THREADS / TEAM;
+constexpr int EDGES = PEELS ? (2 * VEC + TEAM - 1) / TEAM : 0;  // A thread's.
 
 struct Params {
   void* data[ARRAYS];
   double epsilon;
-  Index rows, runs;  // `runs` is a row's length.
+  Index rows, runs, length;  // A row's length, in whole runs and in elements.
   Divisor outer[OUTER];
   Index strides[ARRAYS][OUTER + 1];  // The last is from one run to the next.
 };
@@ -28,6 +31,7 @@ struct At {
   Index run;
   int i;
   bool first;  // Whether this is the first pass over the row.
+  bool edge;   // Then `slot` counts edges, and `run` counts elements from the first run.
 };
 
 // Which of the shared-memory caches, of SMEM_RUNS runs each, an operand uses.
@@ -39,23 +43,19 @@ INLINE int member() { return ALONG ? threadIdx.x % TEAM : threadIdx.x / TEAMS; }
 INLINE int team() { return ALONG ? threadIdx.x / TEAM : threadIdx.x % TEAMS; }
 INLINE Index first_row() { return Index(blockIdx.x) * TEAMS + team(); }
 
-// N of a thread's runs, whose loads can all be in flight together.
-template <int N>
+// N of a thread's runs, whose loads can all be in flight together; or one element of an edge.
+template <int N, bool EDGE = false>
 struct Batch {
-  static constexpr int RUNS = N;
+  static constexpr int RUNS = N, WIDTH = EDGE ? 1 : VEC;
   At start;
 
-  INLINE At operator[](int n) const { return {start.slot, start.run + n * TEAM, 0, start.first}; }
+  INLINE At at(int n, int i = 0) const { return {start.slot, start.run + n * TEAM, i, start.first, EDGE}; }
 
   template <class Term>
-  INLINE Pack<Acc, N * VEC> values(Term term) const {
-    Pack<Acc, N * VEC> found;
+  INLINE Pack<Acc, N * WIDTH> values(Term term) const {
+    Pack<Acc, N * WIDTH> found;
 #pragma unroll
-    for (int i = 0; i < N * VEC; ++i) {
-      At at = (*this)[i / VEC];
-      at.i = i % VEC;
-      found[i] = term(at);
-    }
+    for (int i = 0; i < N * WIDTH; ++i) found[i] = term(at(i / WIDTH, i % WIDTH));
     return found;
   }
 };
@@ -65,16 +65,30 @@ class Row {
   // A team beyond the last row works on that row again, since it must reach the barriers, and writes nothing.
   const Params* p;
   bool exists;
+  int head = 0;  // Elements before the first run.
 
   INLINE Row(const Params& p, Index index)
-      : p(&p), exists(index < p.rows), at(unravel(min(index, p.rows - 1), p.outer)) {}
+      : p(&p), exists(index < p.rows), at(unravel(min(index, p.rows - 1), p.outer)) {
+    if constexpr (PEELS) head = elements_to_alignment<VEC>(start<0, T>());
+  }
 
   // Where this row starts in operand A.
   template <int A, class E>
   INLINE E* start() const { return static_cast<E*>(p->data[A]) + dot(at, p->strides[A]); }
   template <int A>
   INLINE Index step() const { return VEC > 1 ? VEC : p->strides[A][OUTER]; }
-  INLINE Acc length() const { return Acc(p->runs * VEC); }
+  INLINE Acc length() const { return Acc(p->length); }
+  INLINE Index runs() const { return PEELS ? (p->length - head) / VEC : p->runs; }
+
+  template <class Visit>
+  INLINE void for_each_edge(Visit visit) const {
+#pragma unroll
+    for (int slot = 0; slot < EDGES; ++slot) {
+      const int n = member() + slot * TEAM - VEC;
+      const Index place = n < 0 ? n : runs() * VEC + n;
+      if (within(head + place, p->length)) visit(Batch<1, true>{{slot, place}});
+    }
+  }
 
   // A pass: calls visit(batch) for all of the thread's runs.
   template <class Visit>
@@ -82,28 +96,21 @@ class Row {
     if constexpr (REG_RUNS > 0) {
 #pragma unroll
       for (int slot = 0; slot < REG_RUNS; ++slot) {
-        if (FULL || member() + slot * TEAM < p->runs) visit(Batch<1>{{slot, member() + slot * TEAM}});
+        if (FULL || member() + slot * TEAM < runs()) visit(Batch<1>{{slot, member() + slot * TEAM}});
       }
     } else {
       Index run = member();
       take_batches<VEC < 4 ? 16 / VEC : 4>(run, visit);
       first_pass = false;
     }
-  }
-
-  template <class Visit>
-  INLINE void for_each_run(Visit visit) const {
-    for_each_batch([&](auto batch) {
-#pragma unroll
-      for (int n = 0; n < batch.RUNS; ++n) visit(batch[n]);
-    });
+    for_each_edge(visit);
   }
 
   template <class Visit>
   INLINE void for_each(Visit visit) const {
-    for_each_run([&](At at) {
+    for_each_batch([&](auto batch) {
 #pragma unroll
-      for (at.i = 0; at.i < VEC; ++at.i) visit(at);
+      for (int i = 0; i < batch.RUNS * batch.WIDTH; ++i) visit(batch.at(i / batch.WIDTH, i % batch.WIDTH));
     });
   }
 
@@ -148,7 +155,10 @@ class Row {
     for_each_batch([&](auto batch) {
       const auto values = batch.values(term);  // A load could not move above a store.
 #pragma unroll
-      for (int n = 0; n < batch.RUNS; ++n) store<VEC>(start<A, E>() + batch[n].run * step<A>(), values.values + n * VEC);
+      for (int n = 0; n < batch.RUNS; ++n) {
+        const At at = batch.at(n);
+        store<decltype(batch)::WIDTH>(start<A, E>() + (head + at.run * (at.edge ? 1 : step<A>())), values.values + n * VEC);
+      }
     });
   }
 
@@ -168,7 +178,7 @@ class Row {
   template <int N, class Visit>
   INLINE void take_batches(Index& run, Visit visit) const {
 #pragma unroll 1
-    for (; run + (N - 1) * TEAM < p->runs; run += N * TEAM) visit(Batch<N>{{0, run, 0, first_pass}});
+    for (; run + (N - 1) * TEAM < runs(); run += N * TEAM) visit(Batch<N>{{0, run, 0, first_pass}});
     if constexpr (N > 1) take_batches<(N + 3) / 4>(run, visit);
   }
 
@@ -201,10 +211,17 @@ class Fragment {
   bool has_cache = false;
   Index step;
   mutable Vector<E, VEC> registers[PRELOAD ? REG_RUNS : 1];
+  E edges[PEELS ? EDGES : 1];
 
  public:
-  INLINE explicit Fragment(const Row& row, Acc = 0) : data(row.start<A, const E>()), step(row.step<A>()) {
-    if constexpr (PRELOAD) row.for_each_run([&](At at) { registers[at.slot] = fetch<VEC>(data + at.run * step); });
+  INLINE explicit Fragment(const Row& row, Acc = 0) : data(row.start<A, const E>() + row.head), step(row.step<A>()) {
+    const auto preload = [&](auto batch) {
+      const At at = batch.at(0);
+      if (at.edge) edges[at.slot] = data[at.run];
+      else registers[at.slot] = fetch<VEC>(data + at.run * step);
+    };
+    if constexpr (PRELOAD) row.for_each_batch(preload);
+    else row.for_each_edge(preload);
   }
   // For an operand that the first pass reads, and later ones again. No thread reads another's runs.
   INLINE Fragment(const Row& row, SmemCache which) : Fragment(row) {
@@ -213,6 +230,7 @@ class Fragment {
   }
   // A run's elements must be asked for in order.
   INLINE Acc operator[](At at) const {
+    if (at.edge) return widen(edges[at.slot]);
     if (!PRELOAD && at.i == 0) {
       const bool cached = has_cache && at.run < SMEM_RUNS;
       const auto* source = reinterpret_cast<const Vector<E, VEC>*>(data + at.run * step);

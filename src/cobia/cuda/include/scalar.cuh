@@ -138,6 +138,12 @@ INLINE float expm1(float x) {
 
 INLINE float sigmoid(float x) { return rcp_approx(1 + exp(-x)); }
 INLINE float silu(float x) { return x * sigmoid(x); }
+
+INLINE float softplus(float x) {
+  const float e = exp(-::fabs(x));
+  return relu(x) + (e < 0.03125f ? e * (1 + e * (-0.5f + e * (1 / 3.0f))) : __log2f(1 + e) * 0.693147181f);
+}
+
 INLINE float gelu_tanh(float x) { return x * sigmoid(x * (1.59576912f + 0.0713548163f * x * x)); }
 
 // A minimax polynomial for the logarithm of the tail, which so keeps its digits where 1 + erf cancels. From -4 up the

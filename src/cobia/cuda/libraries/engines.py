@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
+from itertools import islice
 from typing import TYPE_CHECKING
 
 from cobia.core import dtypes
@@ -54,12 +55,18 @@ class CudnnExecute(Call[Stream]):
 
 
 def candidates(
-    task: Task, graph: GraphBuilder, *, worth_compiling: bool = False, float32_result: int | None = None
+    task: Task,
+    graph: GraphBuilder,
+    *,
+    worth_compiling: bool = False,
+    float32_result: int | None = None,
+    first: Sequence[int] = (),
 ) -> Iterator[Candidate]:
     """`graph` has one tensor for each of the plan's bases, in their order.
 
     worth_compiling: offer engines that compile at run time even if there will be no race.
     float32_result: a filter gradient's bytes in float32, if nothing else would make a workspace so large.
+    first: engines to offer in this order, before the heuristics' choices.
     """
     from cobia.cudnn.engines import knob_type
     from cobia.cudnn.graph import description_of
@@ -86,9 +93,11 @@ def candidates(
     # A race looks at all, to say why it refuses them. A plain call would spend 10 ms on that.
     options, versions = task.problem.options, partial(libraries.version_of, task.context)
     exact = task.problem.inputs[0].dtype is dtypes.float32 and not options.tf32
-    limit, without = (None, []) if task.thorough or options.exclude else (8, ["tensor_core"] * exact)
+    limit, without = (None, []) if task.thorough or options.exclude or first else (8, ["tensor_core"] * exact)
     refusals = set()
-    for engine in graph.finalize(handle).engines(limit=limit, without=without):
+    found = graph.finalize(handle).engines(limit=limit, without=without)
+    favourites = [engine for index in first for engine in islice((e for e in found if e.index == index), 1)]
+    for engine in dict.fromkeys([*favourites, *found]):
         name, family, build = f"cuDNN {engine.name}", f"cuDNN eng{engine.index}", cache(engine.build)
         ruling = errata.of_engine(engine, task.problem, versions, partial(_has_room, build, float32_result))
         compiles = "runtime_compilation" in engine.behaviors
@@ -96,7 +105,7 @@ def candidates(
             if (family, reason) not in refusals:  # Once will do for all its settings.
                 refusals.add((family, reason))
                 yield Candidate(family, Plan, refused=reason)
-        elif left[compiles]:
+        elif left[compiles] > 0 or engine in favourites:
             left[compiles] -= 1
             yield candidate(name, build, ruling.deterministic)._replace(family=family)
 

@@ -4,6 +4,7 @@ from cobia.cuda import libraries
 from cobia.cuda.ops import (  # noqa: F401
     attention,
     channel_norm,
+    concatenate,
     conv,
     creation,
     elementwise,

@@ -17,7 +17,7 @@ from cobia.ops import fused
 from cobia.ops.program import Builder, Program, parse
 
 # These have short forms in scalar.cuh.
-_APPROXIMATE = frozenset({"exp", "expm1", "sigmoid", "silu", "normal_cdf", "gelu", "gelu_tanh"})
+_APPROXIMATE = frozenset({"exp", "expm1", "sigmoid", "silu", "softplus", "normal_cdf", "gelu", "gelu_tanh"})
 # In an epilogue, these take their argument before its rounding to 16 bits, as they do in the libraries.
 _ACTIVATIONS = frozenset({"relu", "sigmoid", "tanh", "silu", "gelu", "gelu_tanh"})
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from cobia.core.layout import MAX_ALIGN, Spec, collapse_dims
 from cobia.core.plan import Plan
-from cobia.cuda.plan.kernel import ceil_div, kernel_plan, power_of_two, run_length
+from cobia.cuda.plan.kernel import SHORTEST_PEELED, ceil_div, kernel_plan, power_of_two, run_length
 from cobia.cuda.plan.params import Constant, Params, View
 from cobia.driver.context import Context
 
@@ -30,7 +30,10 @@ class Teams(NamedTuple):
 class Rows:
     """The rows along `dim` of the first operand. The others broadcast to it, or have one value a row."""
 
-    def __init__(self, context: Context, arrays: Sequence[View], dim: int, *, vectors: bool = True) -> None:
+    def __init__(
+        self, context: Context, arrays: Sequence[View], dim: int, *, vectors: bool = True, peels: bool = False
+    ) -> None:
+        """peels: the kernel can take the elements at a row's ends one by one, and vectors between them."""
         self._context, self._views = context, arrays
         self._operands = operands = [view.spec for view in arrays]
         first = operands[0]
@@ -40,6 +43,13 @@ class Rows:
             spec for spec, operand in zip(specs, operands, strict=True) if operand.shape[dim - first.ndim] > 1
         ]
         self.length = min((_run_length(spec, first, dim) for spec in wide), default=1) if vectors else 1
+        widest = min(MAX_ALIGN // first.dtype.itemsize, 8)
+        are_alike = (
+            all(spec == first for spec in wide) and first.strides[dim] == 1 and first.align == MAX_ALIGN
+        )
+        self._size = first.shape[dim]
+        self._peels = peels and are_alike and self.length < widest and self._size >= SHORTEST_PEELED * widest
+        self.length = widest if self._peels else self.length
         self.count, self.runs = prod(self._outer), first.shape[dim] // self.length
         self._along = self.count == 1 or abs(first.strides[dim]) <= abs(strides[0][-1]) or not strides[0][-1]
         self._strides = [
@@ -58,7 +68,7 @@ class Rows:
         for runs in targets:
             size = power_of_two(ceil_div(self.runs, runs * scale))
             if self._along:  # Neighbours in a warp should read whole sectors.
-                size = max(size, min(power_of_two(self.runs) // 2, 2 * scale))
+                size = max(size, min(power_of_two(self.runs) // 2, 4 * scale), self.length * self._peels)
             size = min(size, largest if self._along else largest // 32)
             reg_runs = max(ceil_div(self.runs, size), 1)
             step = 1 if exact else max(power_of_two(reg_runs) // 4, 1)  # So that few lengths compile anew.
@@ -106,7 +116,8 @@ class Rows:
                 "VEC": self.length,
                 "REG_RUNS": teams.reg_runs,
                 "SMEM_RUNS": teams.smem_runs,
-                "FULL": teams.reg_runs * teams.size == self.runs,
+                "FULL": teams.reg_runs * teams.size == self.runs and not self._peels,
+                "PEELS": self._peels,
                 "ALONG": self._along,
             },
             params={
@@ -115,6 +126,7 @@ class Rows:
                     "epsilon": epsilon,
                     "rows": self.count,
                     "runs": self.runs,
+                    "length": self._size,
                     "outer": self._outer,
                     "strides": self._strides,
                 },

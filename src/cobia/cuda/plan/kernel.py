@@ -14,6 +14,7 @@ from cobia.driver.context import Context
 from cobia.driver.kernel import PROGRAMMATIC_DEPENDENT_LAUNCH, Attribute
 
 THREADS = 256
+SHORTEST_PEELED = 16  # Runs in a misaligned row, below which its two ends are too large a part of it.
 NARROW_LIMIT = 2**31 - 2**24  # Leaves room for indices that overshoot the end by a grid's stride.
 
 

@@ -26,6 +26,7 @@ from cobia.driver.context import Context
 from cobia.driver.streams import Event, Stream, current_stream, drain
 
 _LOOP_SECONDS = 300e-6  # Long enough for the events' own microseconds not to matter.
+_LONG_SECONDS = 3e-3
 
 _timing_lock = threading.Lock()  # Races run side by side, but only one may be timing.
 
@@ -140,7 +141,7 @@ class Scratch:
     def time(self, plan: Plan, expected: float = math.inf) -> float:
         """The seconds a run takes in a graph: back to back, if it is expected to be short."""
         repeats = max(min(int(_LOOP_SECONDS / max(expected, 1e-6)), 20), 1)
-        return self._seconds(self._work(plan, repeats), 4 if expected < 10 * _LOOP_SECONDS else 1) / repeats
+        return self._seconds(self._work(plan, repeats), 4 if expected < _LONG_SECONDS else 2) / repeats
 
     def _work(self, plan: Plan, repeats: int) -> Callable[[Stream], None]:
         executor = Executor(plan, self._context.device)
@@ -170,6 +171,8 @@ class Scratch:
                 graph.launch(self._stream)
                 self.wait()
             best = min(best, end.seconds_since(start))
+            if best > _LONG_SECONDS * 4:  # A shorter one may have waited for another process's time slice.
+                break
         return best
 
     def _allocate(self, specs: Sequence[Spec]) -> list[_Allocation]:

@@ -7,15 +7,13 @@ from collections.abc import Sequence
 from cobia.core.backend import Problem
 from cobia.cuda.ops.conv.depthwise import depthwise, is_depthwise
 from cobia.cuda.ops.conv.depthwise_sliding import sliding
-from cobia.cuda.ops.conv.general import implicit_gemm, narrow
+from cobia.cuda.ops.conv.general import implicit_gemm
 from cobia.cuda.ops.conv.graphs import cudnn
 from cobia.cuda.ops.conv.operands import operands_of
-from cobia.cuda.ops.conv.rewrites import as_forward, as_gemv, as_matmul, by_groups, padded, repacked
-from cobia.cuda.ops.conv.unfolding import col2im, unfolded
-from cobia.cuda.ops.tensor_cores import tensor_cores
+from cobia.cuda.ops.conv.selection import dense_providers
 from cobia.cuda.plan.composite import unfused
 from cobia.cuda.tuning.candidates import Provider, providers
-from cobia.ops.conv import ConvBackwardData, Convolution
+from cobia.ops.conv import Convolution
 
 
 @providers.register
@@ -24,18 +22,4 @@ def _(op: Convolution, problem: Problem) -> Sequence[Provider]:
         return [implicit_gemm]
     if is_depthwise(problem):
         return [sliding, depthwise, cudnn, unfused, implicit_gemm]
-    if isinstance(op, ConvBackwardData):
-        return [cudnn, as_matmul, tensor_cores, padded, unfused, repacked, as_forward, col2im, implicit_gemm]
-    return [
-        cudnn,
-        as_matmul,
-        tensor_cores,
-        by_groups,
-        padded,
-        unfused,
-        repacked,
-        unfolded,
-        as_gemv,
-        narrow,
-        implicit_gemm,
-    ]
+    return dense_providers(problem)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from math import prod
 
 from cobia.core import dispatch
@@ -17,9 +18,11 @@ from cobia.cuda.tuning.candidates import Candidate, Refused, Task
 from cobia.ops.conv import Conv, ConvBackwardData, ConvBackwardFilter, Geometry
 from cobia.ops.conversion import filled
 from cobia.ops.products import Matmul
+from cobia.ops.reduce import Reduce
 
 _SMALL_FOR_GEMV = 1 << 26  # Multiplications.
 _WORTH_A_LAUNCH = 1 << 28  # Likewise.
+_MOST_MERGED = 768  # Channels, beyond which the blocks off the diagonal cost more than they save.
 _WIDE_GROUP = 32  # Channels, which tensor cores then fill.
 
 
@@ -81,6 +84,35 @@ def by_groups(task: Task) -> Iterator[Candidate]:
     yield composite("by groups", task, body)
 
 
+def merged_groups(task: Task) -> Iterator[Candidate]:
+    """A filter gradient with fewer and wider groups, of which the blocks on the diagonal are kept.
+
+    cuDNN has fast engines for one group, and for groups of 8 to 64 channels that are a power of two.
+    """
+    op, x, w, _ = operands_of(task.problem)
+    groups, depth = op.geometry.groups, w.shape[1]
+    if not (isinstance(op, ConvBackwardFilter) and groups > 1 and x.dtype.is_low_precision):
+        return
+
+    def body(count: int, x: Tensor, y: Tensor, w: Tensor) -> None:
+        order, wider = (
+            channels_last(x.ndim),
+            replace(op, geometry=op.geometry._replace(groups=groups // count)),
+        )
+        result = dispatch.apply(wider, packed(x, order), packed(y, order))
+        blocks = _viewed(result, groups // count, count, len(w) // groups, count, *w.shape[1:])
+        outer, down, row, across, *inner = blocks.strides
+        diagonal = blocks.spec.view((*blocks.shape[:3], *w.shape[1:]), (outer, down + across, row, *inner))
+        _viewed(w, *diagonal.shape).copy_(blocks.view_as(diagonal))
+
+    counts = [width // depth for width in (8, 16)] if depth in (2, 4) else []
+    if depth.bit_count() > 1 and groups * depth <= _MOST_MERGED:
+        counts = [groups]
+    for count in counts:
+        if groups % count == 0:
+            yield composite(f"{count} groups as one", task, partial(body, count))
+
+
 def as_matmul(task: Task) -> Iterator[Candidate]:
     """A 1x1 convolution multiplies each image's pixels by one matrix."""
     problem = task.problem
@@ -96,6 +128,10 @@ def as_matmul(task: Task) -> Iterator[Candidate]:
         return _viewed(w, groups, w.shape[0] // groups, w.shape[1])
 
     def filter_gradient(x: Tensor, y: Tensor, w: Tensor) -> None:
+        if len(x) > 1 and not x.spec.is_channels_last and prod(x.shape[2:]) >= 2 * min(w.shape[:2]):
+            # Each image's product is smaller than the image, and summing those is cheaper than a transpose.
+            products = dispatch.apply(Matmul(wide=True), matrices(y).transpose(2, 3), matrices(x))
+            return dispatch.write(Reduce("sum", (0,), w.dtype), [products], filters(w)[None])
         x, y = (matrices(image).transpose(0, 1) for image in (x, y))
         x, y = (_viewed(each, groups, prod(each.shape[1:3]), each.shape[3]) for each in (x, y))
         dispatch.write(Matmul(), [y.transpose(1, 2), x], filters(w))

@@ -49,10 +49,10 @@ def unfolded(task: Task) -> Iterator[Candidate]:
     axes = list(zip(w.shape[2:], op.geometry.stride, op.geometry.dilation, strict=True))
     whole = [_Fold(size, stride, dilation, 1, 1, 1) for size, stride, dilation in axes]
     ragged = x.shape[1] * x.dtype.itemsize % MAX_ALIGN != 0
-    if op.geometry.groups == 1 and ragged and prod(w.shape[2:-1]) > 1 and x.shape[1] * w.shape[-1] <= 64:
-        yield _unfolded("unfolded rows", task, [*(_Fold(1, 1, 1, *axis) for axis in axes[:-1]), whole[-1]])
     if _may_pay(task, x.dtype.itemsize):
         yield _unfolded("im2col", task, whole)
+    if op.geometry.groups == 1 and ragged and prod(w.shape[2:-1]) > 1 and x.shape[1] * w.shape[-1] <= 64:
+        yield _unfolded("unfolded rows", task, [*(_Fold(1, 1, 1, *axis) for axis in axes[:-1]), whole[-1]])
 
 
 def _unfolded(name: str, task: Task, folds: Sequence[_Fold]) -> Candidate:

@@ -51,7 +51,8 @@ def _plan(problem: Problem, context: Context) -> Plan:
                 return _tiled(problem.op.program, context, specs, sizes, strides, across=steps.index(1))
     rest, outputs = sizes[-1] % _LONGEST_RUN, slice(len(problem.inputs), None)
     body = [*sizes[:-1], sizes[-1] - rest]
-    is_ragged = len(sizes) > 1 and rest and body[-1] >= _SHORTEST_RAGGED
+    is_flat = all(tuple(steps) == dense_strides(sizes) for steps in strides[outputs])
+    is_ragged = not is_flat and len(sizes) > 1 and rest and body[-1] >= _SHORTEST_RAGGED
     if is_ragged and all(
         run_length(x, body, steps) > 2 for x, steps in zip(specs[outputs], strides[outputs], strict=True)
     ):

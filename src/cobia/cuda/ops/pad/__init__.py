@@ -74,8 +74,9 @@ def _plan(task: Task) -> Plan:
         "DENSE": is_dense,
         "VEC": length,
         "ALIGNED": is_aligned,
+        "UNIT_STRIDE": x_strides[-1] == 1,
     }
-    fields = {"count": y.numel, "sizes": sizes, "axes": [axis._asdict() for axis in axes]}
+    fields: Params = {"count": y.numel, "sizes": sizes, "axes": [axis._asdict() for axis in axes]}
     params: Params = {**named([x, y], "x y"), "p": {**fields, "x_strides": x_strides, "y_strides": y_strides}}
     if op.transposed:
         margin = max(abs(row.before), abs(row.outputs - row.inputs - row.before)) + 1

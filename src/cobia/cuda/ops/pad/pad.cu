@@ -27,7 +27,11 @@ INLINE Pack<T, VEC> gather(const T* x, T value, const Params& p, Index first) {
   auto values = splat<VEC>(value);
   if constexpr (ALIGNED) {
     const Index input = axis.source<LAST>(at[LAST]);
-    if (exists(row, input)) values = load<VEC>(x + (row.offset + input * p.x_strides[LAST]));
+    if (exists(row, input)) values = load<VEC>(x + (row.offset + input * row_stride(p)));
+  } else if (row.exists && within(at[LAST] - axis.before, max(axis.inputs - VEC + 1, Index(0))) && at[LAST] + VEC <= axis.outputs) {
+    const T* source = x + (row.offset + (at[LAST] - axis.before) * row_stride(p));
+#pragma unroll
+    for (int i = 0; i < VEC; ++i) values[i] = source[i * row_stride(p)];
   } else {
     // A row is no shorter than a run, so the run ends in this row or in the next.
     const Row next = source_row(p, unravel(min(first + VEC, p.count) - 1, p.sizes));
@@ -36,7 +40,7 @@ INLINE Pack<T, VEC> gather(const T* x, T value, const Params& p, Index first) {
       const bool is_next = at[LAST] + i >= axis.outputs;
       const Index input = axis.source<LAST>(at[LAST] + i - (is_next ? axis.outputs : 0));
       const Row own = is_next ? next : row;
-      if (exists(own, input)) values[i] = x[own.offset + input * p.x_strides[LAST]];
+      if (exists(own, input)) values[i] = x[own.offset + input * row_stride(p)];
     }
   }
   return values;

@@ -2,7 +2,7 @@
 //
 // MODE: one of `Mode`. RANK: the axes, in the order of the result in memory. PADDED[RANK]: whether each has borders.
 // DENSE: the result is dense and aligned. A thread stores a run of VEC elements of it, wherever its rows end.
-// ALIGNED: a run never leaves its row or crosses a border, and one access loads it.
+// ALIGNED: a run never leaves its row or crosses a border, and one access loads it. UNIT_STRIDE: along a row.
 #pragma once
 #include "common.cuh"
 
@@ -48,6 +48,8 @@ struct Params {
   Axis axes[RANK];
   Index x_strides[RANK], y_strides[RANK];
 };
+
+INLINE Index row_stride(const Params& p) { return UNIT_STRIDE ? 1 : p.x_strides[LAST]; }
 
 INLINE void store_run(T* y, const Params& p, Index first, const Pack<Wide<T>, VEC>& values) {
   if (first + VEC <= p.count) return store(y + (DENSE ? first : dot(unravel(first, p.sizes), p.y_strides)), values);

@@ -17,7 +17,7 @@ KERNEL(THREADS) pad_backward(const T* __restrict__ x, T* __restrict__ y, const P
   const Index first = thread_index() * VEC;
   if (first >= p.count) return;
   const Axis& axis = p.axes[LAST];
-  const Index stride = p.x_strides[LAST];
+  const Index stride = row_stride(p);
   CompensatedSum<Wide<T>, MODE == REPLICATE> sums[VEC] = {};  // Only there can a border's width add up.
   const auto add = [&](int i, Wide<T> term) { sums[i] += term, sums[i].carry(); };
 

@@ -16,7 +16,7 @@ from cobia.core.tensor import Tensor
 from cobia.cuda import libraries
 from cobia.cuda.ops.products import gemv
 from cobia.cuda.ops.program import bind_epilogue, epilogue_operands
-from cobia.cuda.ops.tensor_cores import tensor_cores
+from cobia.cuda.ops.tensor_cores import has_wgmma, tensor_cores
 from cobia.cuda.plan.composite import composite, finish, is_packed, packed, unfused, write_by_way_of
 from cobia.cuda.plan.kernel import ceil_div, kernel_plan
 from cobia.cuda.plan.params import named
@@ -33,18 +33,31 @@ TILE = 64  # As in gemm.cuh.
 SMALL_PRODUCT = 1 << 24  # Multiplications, up to which launches cost more than the lack of tensor cores.
 _WORKSPACE = 32 << 20  # What NVIDIA advises for Hopper.
 _MOST_ALGORITHMS = 64
-_WORTH_PADDING = 128  # The least of a product's sizes, below which the copies cost more than they save.
+_MOST_GEMV_ROWS = 32  # Without tensor cores. It takes them eight at a time.
+_WORTH_PADDING = 32  # The least of a product's sizes, below which the copies cost more than they save.
 
 
 @providers.register
 def _(op: Matmul, problem: Problem) -> Sequence[Provider]:
     if not problem.inputs[0].dtype.is_floating_point or not problem.inputs[0].numel:
         return [tiled]
-    rows = _matrices(problem)[0].shape[-2]
-    if rows > gemv.MOST_ROWS:
-        return [cublaslt, tensor_cores, unfused, repacked, padded, tiled]
-    # From three rows on, tensor cores begin to pay.
-    return [*([few_rows, cublaslt] if rows < 3 else [cublaslt, few_rows]), unfused, repacked, tiled]
+    a, b, *_, out = _matrices(problem)
+    rows, has_tensor_cores = a.shape[-2], a.dtype.is_low_precision or problem.options.tf32
+    # On rows that are not aligned, cuBLASLt falls back on kernels that are several times slower.
+    is_misaligned = has_tensor_cores and out.numel * a.shape[-1] > SMALL_PRODUCT
+    is_misaligned &= not all(map(_has_aligned_rows, (a, b, out)))
+    if rows <= gemv.MOST_ROWS:  # From three rows on, tensor cores begin to pay.
+        is_ours = rows < 3 or is_misaligned or not has_tensor_cores
+        return [*([few_rows, cublaslt] if is_ours else [cublaslt, few_rows]), unfused, repacked, tiled]
+    if is_misaligned:
+        return [tensor_cores, realigned, padded, cublaslt, unfused, repacked, tiled]
+    few = [few_rows] if rows <= _MOST_GEMV_ROWS and not has_tensor_cores else []
+    return [cublaslt, *few, tensor_cores, unfused, repacked, tiled]
+
+
+def _has_aligned_rows(matrix: Spec) -> bool:
+    steps = [abs(matrix.strides[dim]) * matrix.dtype.itemsize for dim in matrix.moving_dims]
+    return matrix.align == MAX_ALIGN and not any(step % MAX_ALIGN for step in sorted(steps)[1:])
 
 
 def few_rows(task: Task) -> Iterator[Candidate]:
@@ -160,6 +173,24 @@ def repacked(task: Task) -> Iterator[Candidate]:
         write_by_way_of(range(out.ndim), problem.op, [*operands, *rest[:-1]], rest[-1])
 
     yield composite("repacked", task, body)
+
+
+def realigned(task: Task) -> Iterator[Candidate]:
+    """Copies a factor's rows to aligned addresses. Unlike padding, that leaves the other factor alone."""
+    problem, step = task.problem, MAX_ALIGN // task.problem.inputs[0].dtype.itemsize
+    is_aligned = [_has_aligned_rows(spec) for spec in problem.inputs[:2]]
+
+    def aligned(x: Tensor) -> Tensor:
+        if abs(x.strides[-1]) > abs(x.strides[-2]):
+            return aligned(x.mT).mT
+        return pad(x, (0, -x.shape[-1] % step))[..., : x.shape[-1]]
+
+    def body(a: Tensor, b: Tensor, *rest: Tensor) -> None:
+        factors = [x if is_fine else aligned(x) for x, is_fine in zip((a, b), is_aligned, strict=True)]
+        dispatch.write(problem.op, [*factors, *rest[:-1]], rest[-1])
+
+    if is_aligned.count(False) == 1 and has_wgmma(task.context):
+        yield composite("realigned", task, body)
 
 
 def padded(task: Task) -> Iterator[Candidate]:

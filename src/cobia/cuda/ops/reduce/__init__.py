@@ -8,10 +8,9 @@ from math import prod
 
 from cobia.core import dtypes
 from cobia.core.backend import Problem
-from cobia.core.layout import Spec, collapse
+from cobia.core.layout import MAX_ALIGN, Spec, collapse
 from cobia.core.plan import WORKSPACE, Plan, Pointer, concatenate
-from cobia.cuda.ops.row_program import as_row_program
-from cobia.cuda.plan.kernel import THREADS, ceil_div, kernel_plan, power_of_two, run_length
+from cobia.cuda.plan.kernel import SHORTEST_PEELED, THREADS, ceil_div, kernel_plan, power_of_two, run_length
 from cobia.cuda.plan.params import Constant, View, views
 from cobia.cuda.tuning.candidates import Candidate, Provider, Task, providers
 from cobia.driver.context import Context
@@ -34,7 +33,7 @@ _SAME_STATE = {"mean": "sum", "any": "amax", "all": "amin"}
 
 @providers.register
 def _(op: Reduce, problem: Problem) -> Sequence[Provider]:
-    return [as_row_program, teams]
+    return [teams]
 
 
 class _Reduction:
@@ -88,6 +87,10 @@ class _Layout:
         )
 
         self.length = 1 if from_states else self._run_length()
+        self.row, widest = self.reduced[-1], min(MAX_ALIGN // x.dtype.itemsize, 8)
+        is_one_row = self.inner and self.x_reduced == [1] and not from_states
+        self.peels = is_one_row and self.length < widest and self.row >= SHORTEST_PEELED * widest
+        self.length = widest if self.peels else self.length
         sizes, *strides = (
             (self.reduced, self.x_reduced) if self.inner else (self.kept, self.x_kept, self.y_kept)
         )
@@ -99,6 +102,7 @@ class _Layout:
         wanted = power_of_two(ceil_div(context.sm_count * _SM_THREADS, self.teams))
         if self.inner:  # Enough threads along a row to read whole lines, but none with few loads.
             fewest = min(power_of_two(ceil_div(self.runs, loads)), 32)
+            fewest = max(fewest, self.length) if self.peels else fewest  # One for each element of an end.
             self.members = min(max(wanted, fewest), power_of_two(ceil_div(self.runs, 2)), threads)
         else:
             most = threads // min(power_of_two(self.teams), coalesced_teams)
@@ -136,6 +140,7 @@ class _Layout:
                 "REDUCED": len(self.reduced),
                 "INNER": self.inner,
                 "VEC": self.length,
+                "PEELS": self.peels,
                 "CHUNK": _CHUNK if self.loads // parts > 2 * _CHUNK else 0,
             },
             params={
@@ -145,6 +150,7 @@ class _Layout:
                 "p": {
                     "teams": self.teams,
                     "runs": self.runs,
+                    "row": self.row,
                     "team_bits": self.members.bit_length() - 1,
                     "part_stride": self.y.numel * (parts > 1),
                     "kept": self.kept,

@@ -4,17 +4,21 @@
 // T, Out: the dtypes. FROM_STATES, TO_STATES: whether x and y hold states instead, of STATE_BYTES each.
 // KEPT, REDUCED: how many dimensions of each kind.
 // INNER: whether neighbours in memory go into the same result. Either way a thread loads VEC of them at once.
+// PEELS: a result is one row, whose ends may lie within a run. The elements there are loaded one by one.
 // CHUNK: if a thread has so many loads that one running state would lose digits, how many each takes; else 0.
 #include "reduce_states.cuh"
 
 static_assert(sizeof(State) == STATE_BYTES);
 constexpr int RESULTS = INNER ? 1 : VEC;  // A thread's.
 // An SM holds 1024 threads, so that each may have 64 registers: for its states, and the rest for loads.
-constexpr int IN_FLIGHT = FROM_STATES || RESULTS * STATE_BYTES > 32 || KEPT + REDUCED > 3 ? 4 : 8;
+constexpr int IN_FLIGHT = FROM_STATES || RESULTS * STATE_BYTES > 32 || KEPT + REDUCED > 3 ? 4 : VEC * sizeof(T) < 4 ? 16 : 8;
+
+// These states pay a division or an exponential for each update, which a short run cannot spread.
+constexpr bool BY_BATCH = (KIND == VAR || KIND == LOGSUMEXP) && !FROM_STATES && VEC / RESULTS < 8;
 
 struct Params {
   Index teams, runs;  // `runs` is how many loads make a result.
-  Index team_bits, part_stride;
+  Index row, team_bits, part_stride;
   Divisor kept[KEPT], reduced[REDUCED];
   Index x_kept[KEPT], x_reduced[REDUCED], y_kept[KEPT];
 };
@@ -25,7 +29,7 @@ INLINE auto read(const void* x, Index offset) {
 }
 
 template <class Run>
-INLINE void accumulate(Pack<State, RESULTS>& states, const Run& run, Index number) {
+INLINE void accumulate(Pack<State, RESULTS>& states, const Run& run, Index position) {
   if constexpr (FROM_STATES) {
     states[0].merge(run[0]);
   } else {
@@ -35,8 +39,20 @@ INLINE void accumulate(Pack<State, RESULTS>& states, const Run& run, Index numbe
       Pack<Acc, EACH> values;
 #pragma unroll
       for (int i = 0; i < EACH; ++i) values[i] = Acc(run.get(r + i));
-      states[r].accumulate(values, Position(number) * EACH);
+      states[r].accumulate(values, Position(position));
     }
+  }
+}
+
+template <class Run>
+INLINE void accumulate_together(Pack<State, RESULTS>& states, const Run (&batch)[IN_FLIGHT]) {
+  constexpr int EACH = VEC / RESULTS;
+#pragma unroll
+  for (int r = 0; r < RESULTS; ++r) {
+    Pack<Acc, IN_FLIGHT * EACH> values;
+#pragma unroll
+    for (int i = 0; i < IN_FLIGHT * EACH; ++i) values[i] = Acc(batch[i / EACH].get(r + i % EACH));
+    states[r].accumulate(values, 0);
   }
 }
 
@@ -57,7 +73,7 @@ reduce(const void* __restrict__ x, void* __restrict__ y, const double divisor, c
   const int member = INNER ? threadIdx.x % members : threadIdx.x / teams;
   const Index team = Index(blockIdx.x) * teams + Index(INNER ? threadIdx.x / members : threadIdx.x % teams);
   const auto at = unravel(min(team, p.teams - 1), p.kept);
-  const Index origin = dot(at, p.x_kept);
+  Index origin = dot(at, p.x_kept);
 
   auto states = splat<RESULTS>(State::start(0));
   if (KIND == VAR && !FROM_STATES && p.runs) {
@@ -65,6 +81,22 @@ reduce(const void* __restrict__ x, void* __restrict__ y, const double divisor, c
 #pragma unroll
     for (int r = 0; r < RESULTS; ++r) states[r] = State::start(Acc(firsts[r]));
   }
+  const auto empty = states;
+
+  Index runs = p.runs, head = 0;
+  Pack<T, 2> ends = {};
+  if constexpr (PEELS) {
+    const T* row = static_cast<const T*>(x) + origin;
+    head = elements_to_alignment<VEC>(row), runs = (p.row - head) / VEC, origin += head;
+    if (member < head) ends[0] = row[member];
+    if (head + runs * VEC + member < p.row) ends[1] = row[head + runs * VEC + member];
+  }
+  const auto accumulate_end = [&](T value, Index position, Index limit) {
+    if (!PEELS || blockIdx.y || position >= limit) return;
+    auto own = empty[0];  // A state takes its elements in order, but merges in any.
+    own.accumulate(Pack<Acc, 1>{Acc(widen(value))}, Position(position));
+    states[0].merge(own);
+  };
 
   const Index step = members * Index(gridDim.y);
   // The last batch is as any other but for its predicates: a loop over leftovers would wait for each in turn.
@@ -73,24 +105,30 @@ reduce(const void* __restrict__ x, void* __restrict__ y, const double divisor, c
 #pragma unroll
     for (int j = 0; j < IN_FLIGHT; ++j) {
       const Index next = run + j * step;
-      if (next < p.runs) batch[j] = read(x, origin + dot(unravel(next, p.reduced), p.x_reduced));
+      if (next < runs) batch[j] = read(x, origin + dot(unravel(next, p.reduced), p.x_reduced));
+    }
+    if constexpr (BY_BATCH) {
+      if (run + (IN_FLIGHT - 1) * step < runs) return accumulate_together(into, batch);
     }
 #pragma unroll
     for (int j = 0; j < IN_FLIGHT; ++j) {
-      if (run + j * step < p.runs) accumulate(into, batch[j], run + j * step);
+      if (run + j * step < runs) accumulate(into, batch[j], head + (run + j * step) * (VEC / RESULTS));
     }
   };
   Index run = Index(blockIdx.y) * members + member;
   if constexpr (CHUNK == 0) {
-    for (; run < p.runs; run += IN_FLIGHT * step) accumulate_batch(states, run);
+    for (; run < runs; run += IN_FLIGHT * step) accumulate_batch(states, run);
   } else {
-    for (const auto empty = states; run < p.runs;) {
+    while (run < runs) {
       auto chunk = empty;
-      for (int i = 0; i < CHUNK && run < p.runs; i += IN_FLIGHT, run += IN_FLIGHT * step) accumulate_batch(chunk, run);
+      for (int i = 0; i < CHUNK && run < runs; i += IN_FLIGHT, run += IN_FLIGHT * step) accumulate_batch(chunk, run);
 #pragma unroll
       for (int r = 0; r < RESULTS; ++r) states[r].merge(chunk[r]);
     }
   }
+
+  accumulate_end(ends[0], member, head);
+  accumulate_end(ends[1], head + runs * VEC + member, p.row);
 
   // A tree: in shared memory between warps, and by shuffles within one.
   const int pitch = INNER ? 1 : teams;

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from functools import partial
-from math import prod
+from math import inf, prod
 
 from cobia.core import dispatch
 from cobia.core.backend import Problem
@@ -37,7 +37,11 @@ def _(op: RowProgram, problem: Problem) -> Sequence[Provider]:
 def row_program(task: Task) -> Iterator[Candidate]:
     op = task.problem.op
     assert isinstance(op, RowProgram)
-    teams = teams_for(op, task.problem.operands, task.context)
+    for teams in teams_for(op, task.problem.operands, task.context):
+        yield from _candidates(task, op, teams)
+
+
+def _candidates(task: Task, op: RowProgram, teams: Teams) -> Iterator[Candidate]:
     whole = Candidate(f"row_program {teams}", partial(_whole, task, teams))
     if teams.parts == 1:
         yield whole
@@ -51,9 +55,9 @@ def row_program(task: Task) -> Iterator[Candidate]:
 
 
 def as_row_program(task: Task) -> Iterator[Candidate]:
-    """For an op that has kernels of its own. Unlike those, this takes vectors across neighbouring rows."""
+    """Unlike the op's own kernel, this loads vectors across rows, and shares a row among blocks."""
     op, inputs, _, options = task.problem
-    if task.thorough and inputs[0].numel and (form := row_form(op, inputs)):
+    if inputs[0].numel and (form := row_form(op, inputs, widest=inf)):
         rows, specs = in_rows(form.program, inputs[0].shape, form.dims, task.problem.operands)
         problem = Problem(rows, tuple(specs[: len(inputs)]), tuple(specs[len(inputs) :]), options)
         yield from row_program(task._replace(problem=problem))

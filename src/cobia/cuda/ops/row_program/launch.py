@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from cobia.core.layout import Spec
@@ -34,28 +34,28 @@ class Teams(NamedTuple):
     parts: int = 1  # How many blocks should share a row, to fill the GPU.
 
     def __str__(self) -> str:
-        return f"by {self.size} threads a row"
+        return f"by {self.size} threads a row{'' if self.along else ', across rows'}"
 
 
-def teams_for(op: RowProgram, operands: Sequence[Spec], context: Context) -> Teams:
+def teams_for(op: RowProgram, operands: Sequence[Spec], context: Context) -> Iterator[Teams]:
+    """A warp lies as an array does. If the arrays differ in that, there are two choices."""
     sums = len(nodes_of(op.program, {COLUMN_SUM}))
     inputs = [spec for spec in operands[: -len(op.outputs)] if spec.dtype is not iota]
     specs = [spec.broadcast(op.shape) for spec in operands if spec.dtype is not iota]
     most = max(len(spec.moving_dims) for spec in specs)
     streamed = [spec for spec in specs if len(spec.moving_dims) == most]
-    inner = min(streamed[0].moving_dims, key=lambda dim: abs(streamed[0].strides[dim]), default=op.kept)
-    along = bool(sums) or inner >= op.kept
-    dim = -1 if along else op.kept - 1
-    vec = min(8, *(run_length(spec, op.shape, spec.strides, dim) for spec in streamed))
     # In registers an element.
     arrays = sum(ceil_div(spec.dtype.itemsize, 4) for spec in inputs if max(spec.shape[op.kept :]) > 1)
     arrays = max(arrays + sums, 1)
-    teams = _along(op, vec, arrays, bool(sums), context) if along else _across(op, vec, arrays, context)
-    if sums:
-        return teams
-    batches = op.columns // (vec if along else 1) // (teams.size * teams.runs)
-    to_fill = context.sm_count * 1024 // teams.threads // teams.blocks
-    return teams._replace(parts=max(min(to_fill, batches // 2), 1) if batches >= _FEWEST_BATCHES else 1)
+    inners = [min(x.moving_dims, key=lambda dim: abs(x.strides[dim]), default=op.kept) for x in streamed]
+    for along in dict.fromkeys(bool(sums) or inner >= op.kept for inner in inners):
+        dim = -1 if along else op.kept - 1
+        vec = min(8, *(run_length(spec, op.shape, spec.strides, dim) for spec in streamed))
+        teams = _along(op, vec, arrays, bool(sums), context) if along else _across(op, vec, arrays, context)
+        batches = op.columns // (vec if along else 1) // (teams.size * teams.runs)
+        to_fill = context.sm_count * 1024 // teams.threads // teams.blocks
+        is_shared = not sums and batches >= _FEWEST_BATCHES
+        yield teams._replace(parts=max(min(to_fill, batches // 2), 1) if is_shared else 1)
 
 
 def _along(op: RowProgram, vec: int, arrays: int, has_sums: bool, context: Context) -> Teams:

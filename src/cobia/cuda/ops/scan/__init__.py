@@ -11,7 +11,7 @@ from cobia.core.layout import Spec, collapse_dims
 from cobia.core.plan import Plan, concatenate
 from cobia.cuda.ops.reduce import widest_run
 from cobia.cuda.plan.composite import in_input_layout
-from cobia.cuda.plan.kernel import THREADS, ceil_div, kernel_plan, run_length
+from cobia.cuda.plan.kernel import THREADS, ceil_div, kernel_plan, power_of_two, run_length
 from cobia.cuda.plan.params import named, temporary
 from cobia.cuda.tuning.candidates import Candidate, Provider, Task, providers
 from cobia.ops.scan import Cumprod, Cumsum, Draw
@@ -39,9 +39,11 @@ def cumsum(task: Task) -> Iterator[Candidate]:
     resident = task.context.sm_count * 1024
     if runs <= 8 or (rows >= 32 and 0 < abs(strides[0][-2]) < abs(x.strides[op.dim])):
         team = 1  # A warp lies across the rows.
-    else:
-        team = 32 if runs <= 256 or rows * 32 >= resident else THREADS
+    else:  # As few as take a row in one tile. With rows enough, one warp, which needs no barrier.
+        team = min(max(power_of_two(ceil_div(runs, 4)), 4), 32 if rows * 32 >= resident else THREADS)
+    threads = team if team > 32 else THREADS
     items = 16 if team == length == 1 else 4
+    items = min(items, max(ceil_div(runs, team), 1)) if team > 1 else items
     tiles = ceil_div(runs, team * items)
 
     def build(name: str, part_tiles: int) -> Plan:
@@ -74,7 +76,8 @@ def cumsum(task: Task) -> Iterator[Candidate]:
                         "y_strides": strides[1],
                     },
                 },
-                grid=(ceil_div(rows, THREADS // team), parts - first),  # Nothing needs the last total.
+                grid=(ceil_div(rows, threads // team), parts - first),  # Nothing needs the last total.
+                threads=threads,
             )
             for first in ((True, False) if parts > 1 else (False,))
         ]

@@ -2,7 +2,7 @@
 // its total. With gridDim.y > 1 it is reduce-then-scan: a first launch totals each part of the row, and in the second
 // each part starts from the totals before it. So the order of the additions is fixed.
 //
-// T, Out: the dtypes. OUTER: dimensions besides the row's. TEAM: threads a row, 1, 32 or all of the block.
+// T, Out: the dtypes. OUTER: dimensions besides the row's. TEAM: threads a row, up to 32 or all of the block.
 // VEC: elements a load. ITEMS: loads a thread in each tile. REVERSE: from the end. TOTALS: the first launch.
 // PRODUCT: it multiplies in place of adding.
 #include "compensated.cuh"
@@ -41,7 +41,7 @@ INLINE Scanned<N> scan(Pack<Acc, N> values) {
       }
       const Acc previous = __shfl_up_sync(~0u, values[slot], 1);  // Subtracting would fail on infinities.
       if (lane) result.before[slot] = previous;
-      if constexpr (WARPS == 1) values[slot] = __shfl_sync(~0u, values[slot], LANES - 1);
+      if constexpr (WARPS == 1) values[slot] = __shfl_sync(~0u, values[slot], LANES - 1, LANES);
     }
   }
   __shared__ Acc of_warps[N][WARPS];
@@ -67,8 +67,8 @@ INLINE Scanned<N> scan(Pack<Acc, N> values) {
 KERNEL(THREADS) cumsum(const T* __restrict__ x, Out* __restrict__ y, Acc* totals, const Params p) {
   pdl_wait();
   const int member = threadIdx.x % TEAM, part = blockIdx.y;
-  const Index row = Index(blockIdx.x) * (THREADS / TEAM) + Index(threadIdx.x / TEAM);
-  if (row >= p.rows) return;
+  // A team beyond the last row scans that row again, since its warp shuffles, and stores nothing.
+  const Index team = Index(blockIdx.x) * (THREADS / TEAM) + Index(threadIdx.x / TEAM), row = min(team, p.rows - 1);
   const auto at = unravel(row, p.outer);
   x += dot(at, p.x_strides);
   y += dot(at, p.y_strides);
@@ -109,10 +109,10 @@ KERNEL(THREADS) cumsum(const T* __restrict__ x, Out* __restrict__ y, Acc* totals
         absorb(sum, runs[slot].get(element(i)));
         results[element(i)] = combine(before, sum);
       }
-      if (run < end) store(y + place(run) * p.y_strides[OUTER], results);
+      if (run < end && team == row) store(y + place(run) * p.y_strides[OUTER], results);
     }
     absorb(prefix.low, scanned.total);
     prefix.carry();
   }
-  if (TOTALS && member == 0) totals[part * p.rows + row] = prefix.total();
+  if (TOTALS && member == 0 && team == row) totals[part * p.rows + row] = prefix.total();
 }

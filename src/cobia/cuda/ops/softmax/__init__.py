@@ -20,18 +20,24 @@ from cobia.ops.row_program import in_rows
 from cobia.ops.softmax import Softmax, SoftmaxBackward
 
 _MAX_REG_RUNS = 8  # Loads of up to 16 bytes: half the registers that a thread of the largest block may have.
+# A block for each of so few rows, which are so long, takes longer than several launches that fill the GPU.
+_FEW_ROWS, _LONG_ROW_BYTES = 32, 384 << 10
 
 
 @providers.register
 def _(op: Softmax | SoftmaxBackward, problem: Problem) -> Sequence[Provider]:
-    return [in_input_layout, as_row_program, softmax]
+    x, length = problem.inputs[0], problem.inputs[0].shape[op.dim]
+    is_across = any(spec.strides[op.dim] != 1 for spec in problem.operands) and x.numel > length
+    has_few_long_rows = x.numel <= _FEW_ROWS * length and length * x.dtype.itemsize >= _LONG_ROW_BYTES
+    return [as_row_program, in_input_layout, softmax] if is_across or has_few_long_rows else [softmax]
 
 
 def softmax(task: Task) -> Iterator[Candidate]:
     op, inputs, _, _ = problem = task.problem
     assert isinstance(op, Softmax | SoftmaxBackward)
-    rows = Rows(task.context, views(problem.operands), op.dim)
-    choices = rows.teams((4, 2, 8) if task.thorough else (4,), _MAX_REG_RUNS // len(inputs))
+    rows = Rows(task.context, views(problem.operands), op.dim, peels=True)
+    targets = (4, 2, 8) if len(inputs) == 1 else (2, 4, 8)  # Runs of each input for a thread.
+    choices = rows.teams(targets if task.thorough else targets[:1], _MAX_REG_RUNS // len(inputs))
     for teams in rows.with_smem_cache(choices, 1 if op.log else len(inputs)):
         yield Candidate(f"softmax {teams}", partial(rows.plan, "softmax", teams, {"LOG": op.log}))
 
@@ -44,9 +50,11 @@ def _(op: CrossEntropy, problem: Problem) -> Sequence[Provider]:
 def cross_entropy(task: Task) -> Iterator[Candidate]:
     op, (_, target), _, _ = problem = task.problem
     assert isinstance(op, CrossEntropy)
-    rows = Rows(task.context, views(problem.operands), op.dim)
+    rows = Rows(task.context, views(problem.operands), op.dim, peels=True)
     params: Params = {"ignore_index": op.ignore_index, "report": BadIndexReport()}
-    for teams in rows.teams((8, 4, 32) if task.thorough else (8,), _MAX_REG_RUNS):
+    # One pass needs no row in registers, and small blocks leave fewer threads idle at the barriers.
+    targets = (32, 8, 4) if rows.count >= task.context.sm_count and rows.runs > 2048 else (4, 8, 32)
+    for teams in rows.teams(targets if task.thorough else targets[:1], _MAX_REG_RUNS):
         plan = partial(rows.plan, "cross_entropy", teams, {"Int": target.dtype}, params=params)
         yield Candidate(f"cross_entropy {teams}", plan)
 

@@ -7,7 +7,7 @@
 KERNEL(THREADS) cross_entropy(const Params p, const int64 ignore_index, BadIndex* report) {
   pdl_wait();
   const Row row(p, first_row());
-  const int64 target = *row.start<1, const Int>(), classes = p.runs * VEC;
+  const int64 target = *row.start<1, const Int>(), classes = p.length;
   const Fragment<0> x(row);
   const bool is_class = target >= 0 && target < classes;
   const Acc logit = widen(row.start<0, const T>()[is_class ? target * (VEC > 1 ? 1 : row.step<0>()) : 0]);

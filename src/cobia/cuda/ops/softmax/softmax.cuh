@@ -27,10 +27,10 @@ INLINE RowStats row_stats(const Row& row, const Fragment<0>& x) {
       const auto values = batch.values([&](At at) { return x[at]; });
       const Acc old_max = thread_max;
 #pragma unroll
-      for (int i = 0; i < batch.RUNS * VEC; ++i) thread_max = fmax(thread_max, values[i]);
+      for (int i = 0; i < batch.RUNS * batch.WIDTH; ++i) thread_max = fmax(thread_max, values[i]);
       sum *= exponential(old_max - thread_max);
 #pragma unroll
-      for (int i = 0; i < batch.RUNS * VEC; ++i) sum += exponential(values[i] - thread_max);
+      for (int i = 0; i < batch.RUNS * batch.WIDTH; ++i) sum += exponential(values[i] - thread_max);
       sum.carry();
     });
     const Acc row_max = row.combine(thread_max, greater);

@@ -19,6 +19,7 @@ from cobia.ops.order import TopK
 _TINY_ROW = 16  # Up to here, comparing all pairs may beat sorting.
 _SHORT_ROW = 512  # Up to here, a row fits a warp's registers.
 _SMALL_K = THREADS // 2  # Up to here, a prefilter leaves little to sort.
+_FEW_KEPT = 64  # The prefilter pays if it keeps one element in so many.
 _BINS = 256  # As in radix.cuh.
 
 
@@ -36,7 +37,8 @@ def topk(task: Task) -> Iterator[Candidate]:
         radix = Candidate("radix sort", sorter.in_blocks if length <= sorter.tile else sorter.onesweep)
         # With a large k, merging is several times slower, but may need less workspace.
         merging = Candidate("topk by sorting", sorter.by_merging, last_resort=sorter.k > _SMALL_K)
-        yield from (radix, merging) if merging.last_resort else (merging, radix)
+        keeps_few = sorter.k * _FEW_KEPT <= length
+        yield from (merging, radix) if keeps_few and not merging.last_resort else (radix, merging)
     seconds = sorter.rows * length**2 * COMPARISON_SECONDS
     yield Candidate("topk by counting", sorter.by_counting, last_resort=length > _TINY_ROW, seconds=seconds)
 
