@@ -122,6 +122,7 @@ NETS = [
     Net("gru", hidden=5, batch=6, both=True, lengths=(4, 1, 3, 2, 4, 4), dtype=cb.float64),
     Net(projection=4, both=True, bias=False, lengths=(5, 1, 3), dtype=cb.float16),
     Net("relu", hidden=36, batch=None, hx=False),
+    Net("gru", steps=3, batch=17, hidden=40, dtype=cb.bfloat16),
 ]
 MORE_NETS = [
     replace(net, cell=cell)
@@ -150,9 +151,10 @@ def test_more_networks_on_the_cpu(net):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("cell", ["lstm", "gru", "tanh"])
-def test_our_kernels_on_many_blocks(cell):
+@pytest.mark.parametrize("dtype", [cb.float32, cb.float16])
+def test_our_kernels_on_many_blocks(cell, dtype):
     net = Net(cell, 9, 10, 16, 264, both=True, projection=72 * (cell == "lstm"), lengths=(9, *range(1, 10)))
-    on_every_candidate("cuda", Trial(net, "cuda").check)
+    on_every_candidate("cuda", Trial(replace(net, dtype=dtype), "cuda").check)
 
 
 def test_compiled(device):

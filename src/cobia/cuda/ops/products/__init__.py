@@ -52,7 +52,7 @@ def _(op: Matmul, problem: Problem) -> Sequence[Provider]:
     if is_misaligned:
         return [tensor_cores, realigned, padded, cublaslt, unfused, repacked, tiled]
     few = [few_rows] if rows <= _MOST_GEMV_ROWS and not has_tensor_cores else []
-    return [cublaslt, *few, tensor_cores, unfused, repacked, tiled]
+    return [cublaslt, *few, tensor_cores, unfused, repacked, padded, tiled]
 
 
 def _has_aligned_rows(matrix: Spec) -> bool:

@@ -17,6 +17,7 @@ from cobia.core.options import Options
 from cobia.core.plan import NULL, WORKSPACE, Command, Executor, Plan, Pointer
 from cobia.cuda import libraries
 from cobia.cuda.libraries.rnn import CudnnRnnBackward, CudnnRnnForward, RnnLayer
+from cobia.cuda.ops.recurrent.kernels import beats_two_launches_a_step
 from cobia.cuda.plan.commands import Memcpy, Memset
 from cobia.cuda.plan.params import workspace_layout
 from cobia.cuda.tuning.candidates import Candidate, Refused, Task, refuse_if_excluded
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
     from cobia.cudnn.rnn import Network
 
 STANDARD, PERSISTENT, SMALL = "standard", "persist_static", "persist_static_small_h"
+_WIDE = 128  # Units, from which our kernels have been timed against cuDNN's.
 
 
 def _bases(problem: Problem, rnn: RnnLayer, names: str) -> defaultdict[str, Pointer]:
@@ -100,8 +102,11 @@ def find_terms(layer: Layer, x: Spec, options: Options, training: bool) -> Terms
         return None
     if layer.projection >= layer.hidden or libraries.status(libraries.CUDNN, context).fault:
         return None
+    likely = _likely_algorithms(layer, x, options, context)
+    if likely == [STANDARD] and layer.hidden >= _WIDE and beats_two_launches_a_step(layer, x, options):
+        return None
     with context, outside_capture(context):
-        for algorithm in _likely_algorithms(layer, x, options, context) if training else [STANDARD]:
+        for algorithm in likely if training else [STANDARD]:
             with suppress(Refused, CudaError):
                 refuse_if_excluded(f"cuDNN {algorithm}", options)
                 rnn = _describe(layer, x, algorithm, options.tf32, training=training)

@@ -5,6 +5,8 @@
 // only through global memory. So one launch can run them all if each block has every unit of its sequences, and
 // else each stage is a launch. No block ever waits for another.
 //
+// With MMA, a block multiplies 8 units by 16 sequences on tensor cores instead, and its warps split the sum.
+//
 // T: the dtype. CELL: its kind. HIDDEN: units. WIDTH: the size of h. DIRECTIONS. VEC: elements a load.
 // BIAS, PROJECTS, LENGTHS: whether the layer has those. STEPWISE: whether a launch runs `only` one stage.
 #pragma once
@@ -47,19 +49,69 @@ struct Team {
   Params p;
 
   INLINE Team(const int64* lengths, const Params& p)
-      : member(threadIdx.x % TEAM), own(member, lengths, p), lengths(lengths), p(p) {}
+      : member(MMA ? threadIdx.x / 8 : threadIdx.x % TEAM), own(member, lengths, p), lengths(lengths), p(p) {}
 
   // Calls finish(unit, sums) for this block's slice of a direction's matrix, which has COUNT groups of UNITS
   // rows of SIZE. Sum g is the product of the unit's row in group g with vector_of(the lane's sequence).
   template <int COUNT, int UNITS, int SIZE, class VectorOf, class Finish>
   INLINE void multiply(const T* matrices, VectorOf vector_of, Finish finish) const {
+    matrices += Index(own.direction) * COUNT * UNITS * SIZE;
+    if constexpr (MMA) on_tensor_cores<COUNT, UNITS, SIZE>(matrices, vector_of, finish);
+    else by_lanes<COUNT, UNITS, SIZE>(matrices, vector_of, finish);
+  }
+
+  // A sum takes its terms in any order, so a lane's 16 bytes of a row serve as its fragments for two products.
+  template <int COUNT, int UNITS, int SIZE, class VectorOf, class Finish>
+  INLINE void on_tensor_cores(const T* matrices, VectorOf vector_of, Finish finish) const {
+    using Run = Vector<unsigned, 4>;
+    constexpr int WARPS = THREADS / 32;
+    __shared__ float partials[WARPS][COUNT][ROWS * 8];
+    const int warp = threadIdx.x / 32, row = threadIdx.x % 32 / 4, quad = threadIdx.x % 4;
+    const T *top = vector_of(Sequence(row, lengths, p)), *bottom = vector_of(Sequence(row + 8, lengths, p));
+
+    for (int first = blockIdx.y * 8; first < UNITS; first += gridDim.y * 8) {
+      const T* weights = matrices + Index(min(first + row, UNITS - 1)) * SIZE;
+      float sums[COUNT][4] = {};
+#pragma unroll(COUNT == 1 ? 8 : 4)
+      for (int start = 0; start < SIZE; start += WARPS * 32) {
+        const int k = start + warp * 32 + quad * 8;
+        const auto run_of = [&](const T* source) { return k < SIZE ? *reinterpret_cast<const Run*>(source + k) : Run{}; };
+        const Run a = run_of(top), b = run_of(bottom);
+#pragma unroll
+        for (int g = 0; g < COUNT; ++g) {
+          const Run w = run_of(weights + Index(g) * UNITS * SIZE);
+#pragma unroll
+          for (int i = 0; i < 4; i += 2) {
+            const unsigned vectors[4] = {a.values[i], b.values[i], a.values[i + 1], b.values[i + 1]};
+            mma_m16n8k16<is_same<T, bfloat16>>(sums[g], vectors, w.values + i);
+          }
+        }
+      }
+#pragma unroll
+      for (int i = 0; i < COUNT * 4; ++i) {
+        partials[warp][i / 4][(row + (i & 2) * 4) * 8 + quad * 2 + i % 2] = sums[i / 4][i % 4];
+      }
+      __syncthreads();
+      const int unit = first + threadIdx.x % 8;
+      if (own.valid && unit < UNITS) {
+        Pack<Acc, COUNT> mine = {};
+#pragma unroll
+        for (int i = 0; i < WARPS * COUNT; ++i) mine[i % COUNT] += partials[i / COUNT][i % COUNT][threadIdx.x];
+        finish(unit, mine);
+      }
+      if (first + gridDim.y * 8 < UNITS) __syncthreads();
+    }
+  }
+
+  template <int COUNT, int UNITS, int SIZE, class VectorOf, class Finish>
+  INLINE void by_lanes(const T* matrices, VectorOf vector_of, Finish finish) const {
     const T* vectors[ROWS];
 #pragma unroll
     for (int r = 0; r < ROWS; ++r) vectors[r] = vector_of(Sequence(r, lengths, p));
 
     for (int first = blockIdx.y * TEAMS; first < UNITS; first += gridDim.y * TEAMS) {
       const int unit = first + threadIdx.x / TEAM;
-      const T* rows = matrices + (Index(own.direction) * COUNT * UNITS + min(unit, UNITS - 1)) * SIZE;
+      const T* rows = matrices + Index(min(unit, UNITS - 1)) * SIZE;
       Acc sums[ROWS][COUNT] = {};
 #pragma unroll(COUNT == 1 ? 4 : 2)
       for (int k = member * VEC; k < SIZE; k += TEAM * VEC) {
