@@ -7,12 +7,15 @@
 // T: the dtype. SIZE, STRIDE, PADDING, DILATION, TILE: one entry a dimension.
 // BACKWARD: the window's transpose: each result gathers from the windows that cover it. TILE is then a
 //   multiple of STRIDE, so which taps meet which result is known here, not at run time.
-// CHANNELS_LAST: a block is LANES wide in channels, VEC for each thread. If not, both are 1.
+// CHANNELS_LAST: a block is LANES wide in channels, VEC for each thread. If not, VEC is 1.
+// IN_VEC: how many channels one access takes in the input. It is VEC unless the two sides' channels differ.
+// STAGED: a block takes whole planes, by way of shared memory: see staging.cuh.
 // RUN, OUT_RUN: how many neighbours along a row one access takes, in the input and in the result.
 // STEP: the stride along a row if all arrays share one, so that loads need no address of their own; else 0.
 // UNROLLED: whether the loops over rows are, which suits only small windows.
 #pragma once
 #include "scalar.cuh"
+#include "staging.cuh"
 
 using Acc = Wide<T>;
 constexpr int D = 0, H = 1, W = 2;
@@ -49,6 +52,11 @@ struct Stencil {
   Divisor channel_blocks;
   Divisor counts[5];  // Of tiles: along the batch, the channels unless blocks split those, and each dimension.
   Index inputs[3], results[3];
+  Index planes, block_planes;  // If STAGED: of all images, and of a block.
+
+  INLINE Index input_plane() const { return inputs[D] * inputs[H] * inputs[W]; }
+  INLINE Index result_plane() const { return results[D] * results[H] * results[W]; }
+  INLINE Index plane_tiles() const { return counts[2].value * counts[3].value * counts[4].value; }
 };
 
 // An array's strides are those of (n, c, d, h, w).
@@ -70,6 +78,12 @@ struct Tile {
     }
   }
 
+  INLINE Tile in_channel(Index channel) const {
+    Tile other = *this;
+    other.c = channel;
+    return other;
+  }
+
   INLINE Index offset(const Strides& strides, Index d, Index h, Index w) const {
     return n * strides[0] + c * (CHANNELS_LAST ? 1 : strides[1]) + d * strides[2] + h * strides[3] + w * strides[4];
   }
@@ -86,6 +100,25 @@ struct ThreadCoord {
   }
 };
 
+// The planes that a block takes, if STAGED.
+INLINE Stage stage_of_block(const Stencil& s) {
+  const Index first = blockIdx.x * s.block_planes;
+  return {first, min(s.block_planes, s.planes - first)};
+}
+
+// Calls visit(tile) for each of a thread's tiles. Unless STAGED, it has one at most.
+template <class Visit>
+INLINE void for_each_tile(const Stencil& s, Visit visit) {
+  if constexpr (STAGED) {
+    const Index count = s.block_planes * s.plane_tiles(), first = blockIdx.x * count, end = min(first + count, s.tiles);
+#pragma unroll 1
+    for (Index index = first + threadIdx.x; index < end; index += THREADS) visit(Tile(s, index, 0));
+  } else {
+    const ThreadCoord coord(s, blockIdx.x);
+    if (coord.tile < s.tiles && coord.channel < s.channels) visit(Tile(s, coord.tile, coord.channel));
+  }
+}
+
 template <class V>
 using PerResult = Pack<V, VEC>[TILE[D]][TILE[H]][TILE[W]];
 
@@ -101,25 +134,25 @@ INLINE void for_each_result(Visit visit) {
   }
 }
 
-// Elements FROM to TO of a row, read N at a time. Each access lies wholly inside the image or wholly outside.
+// Pixels FROM to TO of a row, of C channels, read N at a time. Each access lies wholly inside the image or wholly outside.
 // They stay packed until used, and those that are never used are never loaded.
-template <class E, int FROM, int TO, int N>
+template <class E, int FROM, int TO, int N, int C>
 class Line {
   static constexpr int START = FROM - (FROM % N + N) % N, COUNT = (TO - START) / N + 1;
-  Vector<E, N * VEC> vectors[COUNT];
+  Vector<E, N * C> vectors[COUNT];
 
  public:
   INLINE Line(const E* data, const Strides& strides, const Index (&size)[3], const Tile& tile, Index d, Index h,
               Index w, Wide<E> outside) {
-    Vector<E, N * VEC> filler;
-    filler.set(splat<N * VEC>(outside).values);
+    Vector<E, N * C> filler;
+    filler.set(splat<N * C>(outside).values);
     const bool has_row = within(d, size[D]) && within(h, size[H]);
     const E* row = data + tile.offset(strides, d, h, w);
 #pragma unroll
     for (int i = 0; i < COUNT; ++i) {
       const int at = START + i * N;
       vectors[i] = filler;
-      if (has_row && within(w + at, size[W])) vectors[i] = fetch<N * VEC>(row + at * (STEP ? STEP : strides[4]));
+      if (has_row && within(w + at, size[W])) vectors[i] = fetch<N * C>(row + at * (STEP ? STEP : strides[4]));
     }
   }
 
@@ -135,7 +168,7 @@ struct Row {
   // What the tile needs of this row of an array, if there is such an array.
   template <bool PRESENT = true, class E>
   INLINE auto read(const E* data, const Strides& strides, const Stencil& s, const Tile& tile, Wide<E> outside) const {
-    using Needed = Line<E, input_bound(W, -1), input_bound(W, 1), RUN>;
+    using Needed = Line<E, input_bound(W, -1), input_bound(W, 1), RUN, IN_VEC>;
     const Index depth = PRESENT ? tile.origin[D] + d : -1;
     return Needed(data, strides, s.inputs, tile, depth, tile.origin[H] + h, tile.origin[W], outside);
   }

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from math import gcd, lcm, prod
+from dataclasses import dataclass, replace
+from math import gcd, prod
 from typing import NamedTuple
 
-from cobia.core.layout import Shape, Spec
-from cobia.cuda.plan.kernel import ceil_div, run_length
+from cobia.core.layout import MAX_ALIGN, Shape, Spec
+from cobia.cuda.plan.kernel import ceil_div, power_of_two, run_length
 from cobia.cuda.plan.params import Constant, Params
 
 _THREADS = 128  # Small blocks waste less of an SM on kernels that take many registers.
@@ -17,6 +17,8 @@ _LONGEST_LINE = 1200  # The compiler unrolls all of it before it drops what dila
 _MOST_ROWS = 1 << 13  # The compiler loops over them, and so does each thread, dilation's gaps included.
 _FARTHEST = 1 << 16  # Strides, padding and dilation are `int` constants, which the kernels multiply.
 _SHARED_BYTES = 40 << 10
+_STAGED_BYTES = 80 << 10  # With the kernels' own, under what every GPU allows a block.
+_SHORT = 32  # Tiles are fitted to sides up to this. Longer ones share a compiled kernel.
 
 
 class Window(NamedTuple):
@@ -54,21 +56,58 @@ class Tiling:
     inputs: tuple[Spec, ...]
     results: tuple[Spec, ...]
     channels_last: bool
-    vec: int
+    vec: int  # A thread's channels, on the side that has more of them.
     tile: Shape
+    staged: bool = False
+    by_channel: bool = False  # A block keeps to its channels, whatever the layout.
 
     @property
     def name(self) -> str:
-        return "x".join(map(str, self.tile)) + (f" of {self.vec} channels" if self.channels_last else "")
+        kind = f" of {self.vec} channels" if self.channels_last else " staged" * self.staged
+        return "x".join(map(str, self.tile)) + kind
+
+    @property
+    def multiplier(self) -> int:
+        fewer, more = sorted(specs[0].shape[1] for specs in (self.inputs, self.results))
+        return more // fewer
+
+    @property
+    def vecs(self) -> tuple[int, int]:
+        """A thread's channels in the input and in the result."""
+        fewer = ceil_div(self.vec, self.multiplier)
+        return (self.vec, fewer) if self.backward else (fewer, self.vec)
+
+    @property
+    def filters(self) -> int:
+        """How many a thread applies."""
+        return max(self.vec, self.multiplier) if self.backward else self.vec
+
+    @property
+    def plane_tiles(self) -> int:
+        return prod(map(ceil_div, self.results[0].shape[2:], self.tile))
+
+    @property
+    def block_planes(self) -> int:
+        """How many a block stages: enough for a tile a thread."""
+        if not self.staged:
+            return 0
+        if self.by_channel:
+            return max(_THREADS // power_of_two(self.plane_tiles), 1)
+        return max(_THREADS // self.plane_tiles, 1)
+
+    @property
+    def staged_bytes(self) -> int:
+        planes = (prod(spec.shape[2:]) * spec.dtype.itemsize for spec in (*self.inputs, *self.results))
+        return sum(self.block_planes * plane + 2 * MAX_ALIGN for plane in planes) if self.staged else 0
 
     @property
     def lanes(self) -> int:
         """Threads side by side in the channels: a divisor of them if there is a good one."""
         if not self.channels_last:
-            return 1
-        count = self.results[0].shape[1] // self.vec
+            return self.block_planes if self.staged and self.by_channel else 1
+        count = self.results[0].shape[1] // self.vecs[1]
         room = _SHARED_BYTES // (
-            prod(self.window.size) * self.vec * self.results[0].dtype.accumulator.itemsize
+            prod(self.window.size) * self.filters * self.results[0].dtype.accumulator.itemsize
         )
         most = max(min(count, room, 32), 1)
         return next((lanes for lanes in range(most, most // 3, -1) if count % lanes == 0), most)
@@ -86,10 +125,11 @@ class Tiling:
     def fits(self) -> bool:
         line = min(self._reach(2), self.tile[2] * self.window.size[2])
         values = max(prod(self.tile), line) * self.vec * self.results[0].dtype.accumulator.itemsize // 4
-        weights = prod(self.window.size) * self.vec * 8 * self.channels_last
+        weights = prod(self.window.size) * self.filters * 8 * self.channels_last
         return (
             values <= _MOST_VALUES
             and weights <= _SHARED_BYTES
+            and self.staged_bytes <= _STAGED_BYTES
             and self._reach(2) <= _LONGEST_LINE
             and self.rows <= _MOST_ROWS
             and max(map(max, self.window)) <= _FARTHEST
@@ -117,19 +157,21 @@ class Tiling:
             "BACKWARD": self.backward,
             "CHANNELS_LAST": self.channels_last,
             "LANES": self.lanes,
-            "VEC": self.vec,
+            "IN_VEC": self.vecs[0],
+            "VEC": self.vecs[1],
+            "STAGED": self.staged,
             "RUN": self._run(self.inputs, width // stride if self.backward else width * stride),
             "OUT_RUN": self.out_run,
             "STEP": max(steps) if len(steps) == 1 and 0 < max(steps) <= self.results[0].shape[1] else 0,
             "UNROLLED": unrolled,
         }
 
-    def launch(self, *, channel_a_block: bool = False) -> tuple[Params, int, int]:
+    def launch(self) -> tuple[Params, int, int]:
         """The `Stencil` parameter, the blocks across the channels, and the blocks that cover the tiles."""
         batch, channels, *size = self.results[0].shape
-        by_block = self.channels_last or channel_a_block
+        by_block = self.channels_last or self.by_channel
         counts = [batch, 1 if by_block else channels, *map(ceil_div, size, self.tile)]
-        across = ceil_div(channels, self.lanes * self.vec) if by_block else 1
+        across = ceil_div(channels, self.lanes * self.vecs[1]) if by_block else 1
         params: Params = {
             "tiles": prod(counts),
             "channels": channels,
@@ -137,28 +179,61 @@ class Tiling:
             "counts": counts,
             "inputs": self.inputs[0].shape[2:],
             "results": size,
+            "planes": batch * channels,
+            "block_planes": self.block_planes,
         }
+        if self.staged:
+            return params, across, batch if by_block else ceil_div(batch * channels, self.block_planes)
         return params, across, ceil_div(prod(counts), self.threads // self.lanes)
 
 
 def tilings(
-    window: Window, inputs: Sequence[Spec], results: Sequence[Spec], shapes: Shapes, *, backward: bool = False
+    window: Window,
+    inputs: Sequence[Spec],
+    results: Sequence[Spec],
+    shapes: Shapes,
+    *,
+    backward: bool = False,
+    by_channel: bool = False,
 ) -> Iterator[Tiling]:
     """The distinct tilings that `shapes` come to for these arrays. Some may not fit."""
     inputs, results = tuple(map(as_volume, inputs)), tuple(map(as_volume, results))
     arrays = (*inputs, *results)
     channels_last = all(spec.strides[1] == 1 for spec in arrays) and results[0].shape[1] > 1
-    widest = min(run_length(spec, spec.shape, spec.strides, 1) for spec in arrays)
-    options = shapes.channels_last if channels_last else shapes.planar
+    plain = Tiling(window, backward, inputs, results, channels_last, 1, (1, 1, 1), by_channel=by_channel)
+    options = [(*shape, False) for shape in (shapes.channels_last if channels_last else shapes.planar)]
+    if (
+        not channels_last
+        and plain.multiplier == 1
+        and all(spec.is_contiguous and spec.align == MAX_ALIGN for spec in arrays)
+    ):
+        options += [(1, *map(_fitted, results[0].shape[3:], shape), True) for shape in shapes.staged]
     found = {}
-    for vec, height, width in options:
+    for vec, height, width, staged in options:
         # A taller tile pays only where windows share rows.
         tile: Shape = (1, height if window.span(1) > window.stride[1] else 1, width)
         if backward:
-            tile = (*map(lcm, tile[:2], window.stride), lcm(width, window.stride[2]))
-        tiling = Tiling(window, backward, inputs, results, channels_last, min(vec, widest), tile)
+            tile = tuple(size + -size % stride for size, stride in zip(tile, window.stride, strict=True))
+        tiling = replace(plain, vec=_widest(plain, vec), tile=tile, staged=staged)
         found[tiling.name] = tiling
     return iter(found.values())
+
+
+def _fitted(size: int, most: int) -> int:
+    """The side of a tile that covers `size` in as few tiles as `most` does, with the least to spare."""
+    return ceil_div(size, ceil_div(size, most)) if size <= _SHORT else most
+
+
+def _widest(tiling: Tiling, most: int) -> int:
+    """The most channels that a thread can take in one access to each array."""
+
+    def is_possible(vec: int) -> bool:
+        sides = zip((tiling.inputs, tiling.results), replace(tiling, vec=vec).vecs, strict=True)
+        return max(vec, tiling.multiplier) % min(vec, tiling.multiplier) == 0 and all(
+            run_length(spec, spec.shape, spec.strides, 1) >= count for specs, count in sides for spec in specs
+        )
+
+    return next(vec for vec in (8, 4, 2, 1) if vec <= most and is_possible(vec))
 
 
 class Shapes(NamedTuple):
@@ -166,3 +241,4 @@ class Shapes(NamedTuple):
 
     channels_last: Sequence[tuple[int, int, int]]
     planar: Sequence[tuple[int, int, int]]
+    staged: Sequence[tuple[int, int]]

@@ -1,4 +1,4 @@
-"""Our own kernels for convolutions that have one channel to a group."""
+"""Our own kernels for convolutions that have one input channel to a group."""
 
 from __future__ import annotations
 
@@ -23,15 +23,18 @@ from cobia.ops.conv import ConvBackwardData, ConvBackwardFilter
 # use each value that they load and convert many times.
 _SMALL_WINDOW = Shapes(
     channels_last=[(4, 2, 4), (8, 2, 2), (4, 4, 4), (8, 1, 4), (4, 2, 2), (2, 1, 1)],
-    planar=[(1, 4, 8), (1, 2, 8), (1, 1, 16), (1, 2, 4), (1, 1, 1)],
+    planar=[(1, 4, 8), (1, 2, 8), (1, 1, 16), (1, 2, 4), (1, 8, 1), (1, 1, 1)],
+    staged=[(4, 7), (7, 7), (7, 2)],
 )
 _LARGE_WINDOW = Shapes(
     channels_last=[(4, 2, 8), (4, 1, 8), (2, 4, 8), (4, 2, 4), (2, 2, 8), (1, 1, 4)],
     planar=[(1, 4, 8), (1, 2, 16), (1, 2, 8), (1, 1, 32), (1, 1, 1)],
+    staged=[(4, 7), (2, 7), (7, 2)],
 )
 _FILTER = Shapes(
     channels_last=[(4, 1, 8), (4, 2, 4), (2, 2, 8), (2, 4, 4), (8, 1, 4), (1, 1, 1)],
-    planar=[(1, 4, 8), (1, 2, 8), (1, 1, 16), (1, 1, 1)],
+    planar=[(1, 4, 8), (1, 2, 8), (1, 1, 16), (1, 8, 1), (1, 1, 1)],
+    staged=[(4, 7), (2, 7), (7, 2)],
 )
 _MOST_UNROLLED = 1600  # Multiply-adds a thread. Longer code no longer fits the instruction cache.
 _MOST_SUMS = 112  # A thread's, in the filter gradient.
@@ -39,15 +42,16 @@ _FEWEST_TILES = 4  # A thread's, for adding up the block's sums to be a small pa
 
 
 def is_depthwise(problem: Problem) -> bool:
-    op, x, w, y = operands_of(problem)
-    return x.shape[1] == op.geometry.groups == y.shape[1] and w.shape[1] == 1
+    """With one group and several filters, it is better taken as a dense convolution."""
+    op, x, _, y = operands_of(problem)
+    return x.shape[1] == op.geometry.groups and (x.shape[1] > 1 or y.shape[1] == 1)
 
 
 def depthwise(task: Task) -> Iterator[Candidate]:
     op, x, w, y = operands_of(task.problem)
     window = Window.of(w.shape[2:], op.geometry.stride, op.geometry.before, op.geometry.dilation)
     if isinstance(op, ConvBackwardFilter):
-        banded = map(_banded, tilings(window, [x], [y], _FILTER))
+        banded = map(_banded, tilings(window, [x], [y], _FILTER, by_channel=True))
         options = list({tiling.name: tiling for tiling in banded}.values())
         fitting, build = [each for each in options if each.fits and _sums(each) <= _MOST_SUMS], _filter_plan
     else:
@@ -60,7 +64,8 @@ def depthwise(task: Task) -> Iterator[Candidate]:
     if not fitting:
         raise Refused("the window does not fit in registers")
     # The smallest tile is there for when no other fits.
-    for tiling in [tiling for tiling in fitting if tiling is not options[-1]] or fitting:
+    smallest = [tiling for tiling in options if not tiling.staged][-1]
+    for tiling in [tiling for tiling in fitting if tiling is not smallest] or fitting:
         name = f"depthwise {tiling.name}"
         yield Candidate(name, partial(build, task, tiling, name))
 
@@ -69,7 +74,7 @@ def _plan(task: Task, tiling: Tiling, name: str) -> Plan:
     problem = task.problem
     order = channels_last(5) if tiling.channels_last else range(5)
     operands = [as_volume(spec).permute(order) for spec in epilogue_operands(problem)]
-    epilogue = bind_epilogue(problem, operands, tiling.vec * tiling.out_run)
+    epilogue = bind_epilogue(problem, operands, tiling.vecs[1] * tiling.out_run)
     stencil, across, along = tiling.launch()
     w = as_volume(problem.inputs[1])
     work = prod(tiling.tile) * tiling.vec * prod(tiling.window.size)
@@ -79,6 +84,8 @@ def _plan(task: Task, tiling: Tiling, name: str) -> Plan:
         constants={
             **epilogue.constants,
             **tiling.constants(unrolled=work <= _MOST_UNROLLED and tiling.rows <= 18),
+            "MULTIPLIER": tiling.multiplier,
+            "Out": problem.outputs[0].dtype,
         },
         params={
             **named(problem.operands, "x w"),
@@ -91,6 +98,7 @@ def _plan(task: Task, tiling: Tiling, name: str) -> Plan:
         },
         grid=across * along,
         threads=tiling.threads,
+        shared=tiling.staged_bytes,
         code=epilogue.code,
         name=name,
     )
@@ -114,10 +122,10 @@ def _banded(tiling: Tiling) -> Tiling:
 def _filter_plan(task: Task, tiling: Tiling, name: str) -> Plan:
     (x,), (y,), (out,) = tiling.inputs, tiling.results, task.problem.outputs
     w = as_volume(out)
-    stencil, across, along = tiling.launch(channel_a_block=True)
+    stencil, across, along = tiling.launch()
     bands = [whole // band for whole, band in zip(w.shape[2:4], tiling.window.size, strict=False)]
     to_fill = task.context.sm_count * 8 // (across * prod(bands))
-    groups = max(min(to_fill, along // _FEWEST_TILES), along // 1024, 1)
+    groups = max(min(to_fill, along // (2 if tiling.staged else _FEWEST_TILES)), along // 1024, 1)
     part = out.fresh(
         dtype=out.dtype.accumulator, order=(*range(1, out.ndim), 0) if tiling.channels_last else None
     )
@@ -125,7 +133,7 @@ def _filter_plan(task: Task, tiling: Tiling, name: str) -> Plan:
     first = kernel_plan(
         task.context,
         "depthwise_filter",
-        constants=tiling.constants(unrolled=True),
+        constants={**tiling.constants(unrolled=True), "MULTIPLIER": tiling.multiplier},
         params={
             **named([x, y], "x y"),
             "parts": temporary(stacked(part, groups)),
@@ -140,5 +148,6 @@ def _filter_plan(task: Task, tiling: Tiling, name: str) -> Plan:
         },
         grid=groups * across * prod(bands),
         threads=tiling.threads,
+        shared=tiling.staged_bytes,
     )
     return summed_parts(name, task, first, part, groups)

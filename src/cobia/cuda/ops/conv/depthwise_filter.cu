@@ -2,6 +2,7 @@
 // tiles of y. The block then adds up its threads' sums and writes one partial sum, for a reduction to finish.
 //
 // SIZE is a band of the kernel, as much of it as fits in registers; other blocks take the other bands.
+// MULTIPLIER: how many filters, and so channels of y, each channel of x has.
 #include "stencil.cuh"
 
 struct Params {
@@ -20,35 +21,51 @@ depthwise_filter(const T* __restrict__ x, const T* __restrict__ y, Acc* __restri
   const ThreadCoord coord(s, block);
 
   Pack<Acc, VEC> sums[TAPS] = {};
-  for (Index index = coord.tile; index < s.tiles && coord.channel < s.channels; index += p.groups * PIXELS) {
+  const auto add_tile = [&](const T* x, const T* y, Index index) {
     Tile tile(s, index, coord.channel);
     tile.origin[D] += band_d * DILATION[D];
     tile.origin[H] += band_h * DILATION[H];
     PerResult<Acc> cotangents;
     for_each_result([&](int d, int h, int w) {
       if (w) return;
-      const Line<T, 0, TILE[W] - 1, OUT_RUN> line(
+      const Line<T, 0, TILE[W] - 1, OUT_RUN, VEC> line(
           y, p.y_strides, s.results, tile, tile.first[D] + d, tile.first[H] + h, tile.first[W], 0);
 #pragma unroll
       for (int i = 0; i < TILE[W] * VEC; ++i) cotangents[d][h][i / VEC][i % VEC] = line(i / VEC, i % VEC);
     });
     for_each_row([&](Row row) {
-      const auto line = row.read(x, p.x_strides, s, tile, 0);
+      const auto line = row.read(x, p.x_strides, s, tile.in_channel(tile.c / MULTIPLIER), 0);
       row.for_each_use([&](int d, int h, int first_tap) {
 #pragma unroll
         for (int t = 0; t < SIZE[W]; ++t) {
           for_each_pair(t, [&](int j, int input) {
 #pragma unroll
-            for (int c = 0; c < VEC; ++c) sums[first_tap + t][c] += line(input, c) * cotangents[d][h][j][c];
+            for (int c = 0; c < VEC; ++c) sums[first_tap + t][c] += line(input, c * IN_VEC / VEC) * cotangents[d][h][j][c];
           });
         }
       });
     });
+  };
+
+  const bool has_channel = coord.channel < s.channels;
+  if constexpr (STAGED) {  // A block takes its channels' planes of one image at a time.
+    for (Index image = coord.group; image < s.counts[0].value; image += p.groups) {
+      Stage stage(image * s.channels + coord.block_channel, min(Index(LANES), s.channels - coord.block_channel));
+      const T* inputs = stage.load(x, s.input_plane());
+      const T* cotangents = stage.load(y, s.result_plane());
+      stage.wait();
+      for (Index index = threadIdx.x / LANES; index < s.plane_tiles() && has_channel; index += PIXELS) {
+        add_tile(inputs, cotangents, image * s.plane_tiles() + index);
+      }
+      __syncthreads();
+    }
+  } else {
+    for (Index index = coord.tile; index < s.tiles && has_channel; index += p.groups * PIXELS) add_tile(x, y, index);
   }
 
-  // A few taps at a time go through shared memory. If a whole warp has one channel, it adds up first.
-  constexpr int WARP = LANES == 1 ? 32 : 1, PARTIALS = PIXELS / WARP, WIDTH = LANES * VEC;
-  constexpr int CAPACITY = 32768 / (PARTIALS * WIDTH * sizeof(Acc)), BATCH = CAPACITY < TAPS ? CAPACITY : TAPS;
+  // A few taps at a time go through shared memory. The WARP threads of a warp that share a channel add up first.
+  constexpr int WARP = 32 % LANES ? 1 : 32 / LANES, PARTIALS = PIXELS / WARP, WIDTH = LANES * VEC;
+  constexpr int CAPACITY = (STAGED ? 8192 : 32768) / (PARTIALS * WIDTH * sizeof(Acc)), BATCH = CAPACITY < TAPS ? CAPACITY : TAPS;
   __shared__ Acc partials[PARTIALS][BATCH * WIDTH];
 #pragma unroll
   for (int first = 0; first < TAPS; first += BATCH) {
@@ -58,8 +75,8 @@ depthwise_filter(const T* __restrict__ x, const T* __restrict__ y, Acc* __restri
       if (first + i / VEC >= TAPS) break;
       Acc sum = sums[first + i / VEC][i % VEC];
 #pragma unroll
-      for (int mask = WARP / 2; mask; mask /= 2) sum += __shfl_xor_sync(~0u, sum, mask);
-      if (threadIdx.x % WARP == 0) {
+      for (int mask = WARP / 2; mask; mask /= 2) sum += __shfl_xor_sync(~0u, sum, mask * LANES);
+      if (threadIdx.x / LANES % WARP == 0) {
         partials[threadIdx.x / LANES / WARP][i / VEC * WIDTH + threadIdx.x % LANES * VEC + i % VEC] = sum;
       }
     }

@@ -25,6 +25,8 @@ def sliding(task: Task) -> Iterator[Candidate]:
     geometry, x, out = op.geometry, task.problem.inputs[0], task.problem.outputs[0]
     if isinstance(op, ConvBackwardFilter) or geometry.stride + geometry.dilation != (1, 1, 1, 1):
         return
+    if x.shape[1] != out.shape[1]:
+        return
     window = w.shape[2:]
     is_large = all(size in _SIDES and pad < size for size, pad in zip(window, geometry.before, strict=True))
     is_channels_last = x.strides[1] == out.strides[1] == 1 < x.shape[1] and x.strides[3] == x.shape[1]

@@ -19,8 +19,16 @@ from cobia.cuda.tuning.candidates import Candidate, Provider, Refused, Task, pro
 from cobia.ops.pool import Adaptive, AvgPool, MaxPool, Pool, PoolBackward, Sliding
 from cobia.ops.reduce import Reduce
 
-_FORWARD = Shapes(channels_last=[(8, 2, 2), (8, 1, 2), (8, 1, 1)], planar=[(1, 2, 8), (1, 2, 4), (1, 1, 4)])
-_BACKWARD = Shapes(channels_last=[(8, 1, 1), (8, 2, 4), (4, 2, 4)], planar=[(1, 2, 8), (1, 4, 8), (1, 2, 16)])
+_FORWARD = Shapes(
+    channels_last=[(8, 2, 2), (8, 1, 2), (8, 1, 1), (4, 2, 4)],
+    planar=[(1, 2, 8), (1, 2, 4), (1, 1, 4), (1, 4, 1)],
+    staged=[(4, 7), (2, 4), (4, 1)],
+)
+_BACKWARD = Shapes(
+    channels_last=[(8, 1, 1), (8, 2, 2), (8, 2, 4), (4, 2, 4)],
+    planar=[(1, 2, 8), (1, 4, 8), (1, 2, 4), (1, 4, 2)],
+    staged=[(4, 7), (2, 4), (8, 2)],
+)
 _MOST_TAPS = 64  # Larger windows have enough work for a thread in one result.
 
 
@@ -66,15 +74,16 @@ def tiles(task: Task) -> Iterator[Candidate]:
         yield Candidate(name, partial(_tiles_plan, task, tiling, divisor, name))
 
 
-def _common_divisor(pool: AvgPool, windows: Sequence[Sliding], x: Spec, y: Spec) -> int:
+def _common_divisor(pool: AvgPool, windows: Sequence[Sliding], x: Spec, y: Spec) -> int | None:
+    """None if the windows at the edges have divisors of their own."""
     for window, size, count in zip(windows, x.shape[2:], y.shape[2:], strict=True):
         overhangs = (count - 1) * window.stride + window.kernel > size + 2 * window.padding
         if pool.divisor is None and (overhangs or (window.padding and not pool.count_padding)):
-            raise Refused("the windows at the edges have divisors of their own")
+            return None
     return pool.divisor or prod(window.kernel for window in windows)
 
 
-def _tiles_plan(task: Task, tiling: Tiling, divisor: int, name: str) -> Plan:
+def _tiles_plan(task: Task, tiling: Tiling, divisor: int | None, name: str) -> Plan:
     pool, _, _, y, argmax = _operands_of(task.problem)
     stencil, across, along = tiling.launch()
     return kernel_plan(
@@ -84,12 +93,14 @@ def _tiles_plan(task: Task, tiling: Tiling, divisor: int, name: str) -> Plan:
             **tiling.constants(unrolled=tiling.rows <= 12),
             "MAX": isinstance(pool, MaxPool),
             "HAS_ARGMAX": bool(argmax),
+            "CLIPPED": divisor is None,
+            "COUNT_PADDING": divisor is None and isinstance(pool, AvgPool) and pool.count_padding,
         },
         params={
             "p": {
                 "data": views(task.problem.operands),
                 "stencil": stencil,
-                "divisor": divisor,
+                "divisor": divisor or 0,
                 "input_strides": tiling.inputs[0].strides,
                 "result_strides": tiling.results[0].strides,
                 "argmax_strides": as_volume((*argmax, y)[0]).strides,
@@ -97,6 +108,7 @@ def _tiles_plan(task: Task, tiling: Tiling, divisor: int, name: str) -> Plan:
         },
         grid=across * along,
         threads=tiling.threads,
+        shared=tiling.staged_bytes,
         name=name,
     )
 

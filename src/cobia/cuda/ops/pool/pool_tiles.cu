@@ -1,6 +1,6 @@
 // Pooling with small sliding windows or, with BACKWARD, its gradient, which gathers and so needs no atomics.
 //
-// MAX: the kind. An average's divisor must be the same for all windows.
+// MAX: the kind. CLIPPED: an average's windows at the edges have divisors of their own, which COUNT_PADDING decides.
 // HAS_ARGMAX: whether there is an array of each maximum's tap, written forwards and read backwards.
 #include "stencil.cuh"
 
@@ -27,16 +27,22 @@ INLINE int first_tap_inside(const Stencil& s, const Tile& tile, const int (&resu
   return found ? tap : NO_TAP;
 }
 
-KERNEL(THREADS) pool_tiles(const Params p) {
-  pdl_wait();
-  const Stencil& s = p.stencil;
-  const ThreadCoord coord(s, blockIdx.x);
-  if (coord.tile >= s.tiles || coord.channel >= s.channels) return;
-  const Tile tile(s, coord.tile, coord.channel);
-  const T* input = static_cast<const T*>(p.data[0]);
-  T* result = static_cast<T*>(p.data[BACKWARD ? 1 + HAS_ARGMAX : 1]);
-  uint8* argmax = static_cast<uint8*>(p.data[BACKWARD ? 1 : 1 + HAS_ARGMAX]);
+// A factor of an average's divisor: the length along d of the window that starts there, without what does not count.
+INLINE Acc reciprocal_length(const Stencil& s, int d, Index window) {
+  const Index start = window * STRIDE[d] - PADDING[d], margin = COUNT_PADDING ? PADDING[d] : 0;
+  const Index length = min(start + SIZE[d], (BACKWARD ? s.results : s.inputs)[d] + margin) - max(start, -margin);
+  return SIZE[d] > 1 ? 1 / Acc(max(length, Index(1))) : 1;
+}
 
+INLINE Acc scale_of(const Params& p, Index d, Index h, Index w) {
+  const Stencil& s = p.stencil;
+  if constexpr (!CLIPPED) return MAX ? 1 : 1 / Acc(p.divisor);
+  else return reciprocal_length(s, D, d) * reciprocal_length(s, H, h) * reciprocal_length(s, W, w);
+}
+
+// The backward direction reads the argmax as `taps`, and the forward one writes it.
+INLINE void pool_tile(const Params& p, const Tile& tile, const T* input, T* result, const uint8* taps, uint8* argmax) {
+  const Stencil& s = p.stencil;
   const Acc identity = MAX && !BACKWARD ? -infinity<Acc>() : 0;
   PerResult<Acc> pooled;
   PerResult<int> best;
@@ -47,7 +53,7 @@ KERNEL(THREADS) pool_tiles(const Params p) {
 
   for_each_row([&](Row row) {
     const auto line = row.read(input, p.input_strides, s, tile, identity);
-    const auto argmax_line = row.read<MAX && BACKWARD>(argmax, p.argmax_strides, s, tile, NO_TAP);
+    const auto argmax_line = row.read<MAX && BACKWARD>(taps, p.argmax_strides, s, tile, NO_TAP);
     row.for_each_use([&](int d, int h, int first_tap) {
 #pragma unroll
       for (int t = 0; t < SIZE[W]; ++t) {
@@ -55,7 +61,10 @@ KERNEL(THREADS) pool_tiles(const Params p) {
 #pragma unroll
           for (int c = 0; c < VEC; ++c) {
             Acc& so_far = pooled[d][h][w][c];
-            const Acc value = line(at, c);
+            Acc value = line(at, c);
+            if constexpr (CLIPPED && BACKWARD) {
+              value *= scale_of(p, tile.origin[D] + row.d, tile.origin[H] + row.h, tile.origin[W] + at);
+            }
             if constexpr (!MAX || BACKWARD) {
               if (!MAX || argmax_line(at, c) == first_tap + t) so_far += value;
             } else if constexpr (HAS_ARGMAX) {
@@ -72,10 +81,9 @@ KERNEL(THREADS) pool_tiles(const Params p) {
     });
   });
 
-  const Acc scale = MAX ? 1 : 1 / Acc(p.divisor);
   emit(s, tile, pooled, [&](Index d, Index h, Index w, auto run) {
 #pragma unroll
-    for (int i = 0; i < OUT_RUN * VEC; ++i) run[i] *= scale;
+    for (int i = 0; i < OUT_RUN * VEC; ++i) run[i] *= CLIPPED && BACKWARD ? 1 : scale_of(p, d, h, w + i / VEC);
     store(result + tile.offset(p.result_strides, d, h, w), run);
   });
   if constexpr (HAS_ARGMAX && !BACKWARD) {
@@ -86,4 +94,21 @@ KERNEL(THREADS) pool_tiles(const Params p) {
       store(argmax + tile.offset(p.argmax_strides, d, h, w), bytes);
     });
   }
+}
+
+KERNEL(THREADS) pool_tiles(const Params p) {
+  pdl_wait();
+  const Stencil& s = p.stencil;
+  T* result = static_cast<T*>(p.data[BACKWARD ? 1 + HAS_ARGMAX : 1]);
+  uint8* argmax = static_cast<uint8*>(p.data[BACKWARD ? 1 : 1 + HAS_ARGMAX]);
+
+  Stage stage = stage_of_block(s);
+  const T* input = stage.load(static_cast<const T*>(p.data[0]), s.input_plane());
+  const uint8* taps = HAS_ARGMAX && BACKWARD ? stage.load(argmax, s.input_plane()) : nullptr;
+  T* new_result = stage.reserve(result, s.result_plane());
+  uint8* new_argmax = HAS_ARGMAX && !BACKWARD ? stage.reserve(argmax, s.result_plane()) : nullptr;
+  stage.wait();
+  for_each_tile(s, [&](const Tile& tile) { pool_tile(p, tile, input, new_result, taps, new_argmax); });
+  stage.store(result, new_result, s.result_plane());
+  if constexpr (HAS_ARGMAX && !BACKWARD) stage.store(argmax, new_argmax, s.result_plane());
 }

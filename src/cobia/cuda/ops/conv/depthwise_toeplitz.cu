@@ -1,0 +1,167 @@
+// Depthwise convolution or, with BACKWARD, its transpose (dgrad), as products by banded Toeplitz matrices: 16 segments
+// of a row, each with the columns that follow it, times a row of the filter shifted by 0 to 7 columns.
+//
+// Out: the output's dtype. A result's coordinates are (n, c, h, w), with c moved to the end if CHANNELS_LAST.
+#include "depthwise_toeplitz.cuh"
+#include "program.cuh"
+
+struct Params {
+  Strips strips;
+  Index x_strides[4], w_strides[3];
+};
+
+// A Toeplitz matrix is constant along its diagonals. A lane needs two neighbouring ones in a register, so entry i has
+// diagonals i - 7 and i - 6.
+constexpr int DIAGONALS = 16 * SLICES + 8;
+using Filter = Pack<T, 2>[SIZE[H]][DIAGONALS];
+using Sums = float[ROWS][4];
+
+struct Shared {
+  Planes<RING> ring;
+  alignas(16) Filter filters[CHANNELS];
+};
+
+INLINE void read_filters(Filter* own, const T* w, const Params& p, Index first_channel) {
+  constexpr int TAPS = SIZE[H] * SIZE[W];
+  for (int i = lane(); i < OWN * sizeof(Filter) / 16; i += 32) reinterpret_cast<Vector<T, 8>*>(own)[i] = {};
+  __syncwarp();
+#pragma unroll 4
+  for (int i = lane(); i < OWN * TAPS; i += 32) {
+    const int tap = BACKWARD ? TAPS - 1 - i % TAPS : i % TAPS;
+    const Index channel = min(first_channel + i / TAPS, p.strips.channels - 1);
+    const T weight = w[dot(Pack<Index, 3>{{channel, tap / SIZE[W], tap % SIZE[W]}}, p.w_strides)];
+    Pack<T, 2>* entry = own[i / TAPS][i % TAPS / SIZE[W]] + 7 + SHIFT + i % SIZE[W] * DILATION[W];
+    entry[0][0] = entry[-1][1] = weight;
+  }
+}
+
+INLINE void multiply(Sums& sums, const T* ring, int oldest, const Filter& filter) {
+#pragma unroll
+  for (int slice = 0; slice < SLICES; ++slice) {
+    unsigned bands[SIZE[H]][2];
+#pragma unroll
+    for (int i = 0; i < 2 * SIZE[H]; ++i) {
+      const int diagonal = slice * 16 + i % 2 * 8 + lane() % 4 * 2 - lane() / 4;
+      bands[i / 2][i % 2] = fetch<2>(filter[i / 2][diagonal + 7].values).pairs[0];
+    }
+    // The last segments wrap round. What they find there meets zeros, or makes results beyond ADVANCE.
+    const T* segment = ring + (lane() % 16 + lane() / 16 + 2 * slice) % SEGMENTS * 8;
+#pragma unroll
+    for (int row = 0; row < RING; ++row) {
+      unsigned inputs[4];
+      ldmatrix_x4<false>(inputs, segment + ring_offset(oldest, row));
+      for_each_use(row, [&](int result, int tap) { mma_m16n8k16<BFLOAT16>(sums[result], inputs, bands[tap]); });
+    }
+  }
+}
+
+INLINE int column_of_sum(int i) { return i / 2 * 64 + lane() * 2 + i % 2; }
+
+// The matrices' zeros turn an infinity or a NaN into NaNs beyond its windows. A lane that has any sums tap by tap.
+INLINE void redo_if_nan(Sums& sums, const T* ring, int oldest, const Filter& filter) {
+  float total = 0;
+#pragma unroll
+  for (int row = 0; row < ROWS; ++row) total += (sums[row][0] + sums[row][1]) + (sums[row][2] + sums[row][3]);
+  if (total == total) return;
+#pragma unroll
+  for (int i = 0; i < ROWS * 4; ++i) sums[i / 4][i % 4] = 0;
+#pragma unroll 1
+  for (int tap = 0; tap < SIZE[H] * SIZE[W]; ++tap) {
+    const int down = tap / SIZE[W] * DILATION[H], across = SHIFT + tap % SIZE[W] * DILATION[W];
+    const float weight = widen(filter[tap / SIZE[W]][7 + across][0]);
+#pragma unroll
+    for (int i = 0; i < ROWS * 4; ++i) {
+      const int offset = ring_offset(oldest, i / 4 + down) + (column_of_sum(i % 4) + across) % WIDTH;
+      sums[i / 4][i % 4] += weight * widen(ring[offset]);
+    }
+  }
+}
+
+// Replaces a channel's oldest ROWS rows, which no later step needs, with its results.
+INLINE void convolve(T* ring, int oldest, const Filter& filter) {
+  Sums sums = {};
+  multiply(sums, ring, oldest, filter);
+  redo_if_nan(sums, ring, oldest, filter);
+  __syncwarp();
+#pragma unroll
+  for (int row = 0; row < ROWS; ++row) {
+#pragma unroll
+    for (int i = 0; i < 4; i += 2) store<2>(ring + ring_offset(oldest, row) + column_of_sum(i), sums[row] + i);
+  }
+}
+
+INLINE Run take_run(Planes<RING>& ring, int offset, int piece) {
+  if constexpr (CHANNELS_LAST) {
+    // Lane 8 m + 2 t + e points at the row whose elements the lanes 4 g + t get as channel 2 m + e of their runs.
+    const Place place(piece, lane() % 8 / 2);
+    unsigned pairs[4];
+    ldmatrix_x4<true>(pairs, ring[place.channel + lane() / 8 * 2 + lane() % 2] + offset + place.column);
+    Run run;
+    memcpy(&run, pairs, sizeof run);
+    return run;
+  } else {
+    const Place place(piece, lane());
+    return fetch<RUN>(ring[place.channel] + offset + place.column);
+  }
+}
+
+// Keeps the epilogue's result in registers. With no store between them, the loads for all rows overlap, or merge.
+struct DeferredStore : EpilogueAccessor<float, RUN> {
+  Vector<Out, RUN>& kept;
+
+  template <int, class>
+  INLINE void store(const Pack<Wide<Out>, RUN>& values) const { kept.set(values.values); }
+};
+
+INLINE void write_results(const Operands& epilogue, const Columns& columns, Index top, const Runs& results) {
+#pragma unroll
+  for (int piece = 0; piece < PIECES; ++piece) {
+    const auto at = [&](Index row) {
+      const Index n = columns.at[piece][0], c = columns.at[piece][1], w = columns.at[piece][3];
+      return CHANNELS_LAST ? Pack<Index, 4>{{n, row, w, c}} : Pack<Index, 4>{{n, c, row, w}};
+    };
+    Vector<Out, RUN> outputs[ROWS];
+#pragma unroll
+    for (int row = 0; row < ROWS; ++row) {
+      program(DeferredStore{{epilogue, at(min(top + row, columns.height - 1)), unpack(results[row][piece])}, outputs[row]});
+    }
+#pragma unroll
+    for (int row = 0; row < ROWS; ++row) {
+      Out* target = static_cast<Out*>(epilogue.data[OPERANDS - 1]) + dot(at(top + row), epilogue.strides[OPERANDS - 1]);
+      if (columns.inside[piece] && top + row < columns.height) *reinterpret_cast<Vector<Out, RUN>*>(target) = outputs[row];
+    }
+  }
+}
+
+KERNEL(THREADS, BLOCKS)
+depthwise_toeplitz(const T* __restrict__ x, const T* __restrict__ w, const Operands epilogue, const Params p) {
+  pdl_wait();
+  const Strips& s = p.strips;
+  Shared& shared = *static_cast<Shared*>(dynamic_shared());
+  Index group = blockIdx.x;  // Channels vary fastest, so that blocks which share cache lines run together.
+  const Index first_channel = s.channel_blocks.divmod(group) * CHANNELS;
+  read_filters(shared.filters + warp() * OWN, w, p, first_channel + warp() * OWN);
+
+  for_each_stretch(s, group, [&](Index strip, Index top, Index bottom) {
+    const Columns inputs(s, first_channel, strip, false), outputs(s, first_channel, strip, true);
+    Runs next = inputs.read(x, p.x_strides, top - s.top_padding + HALO);
+    put_halo(shared.ring, inputs, x, p.x_strides, top - s.top_padding);
+#pragma unroll 1
+    for (int oldest = 0; top < bottom; top += ROWS, oldest = ring_offset(oldest, ROWS) / WIDTH) {
+#pragma unroll
+      for (int row = 0; row < ROWS; ++row) put_row(shared.ring, ring_offset(oldest, HALO + row), next[row]);
+      next = inputs.read(x, p.x_strides, top + ROWS < bottom ? top + ROWS - s.top_padding + HALO : -ROWS);
+      sync_planes();
+#pragma unroll 1
+      for (int c = warp() * OWN; c < (warp() + 1) * OWN; ++c) convolve(shared.ring[c], oldest, shared.filters[c]);
+      sync_planes();
+      Runs results;
+#pragma unroll
+      for (int i = 0; i < ROWS * PIECES; ++i) {
+        results[i / PIECES][i % PIECES] = take_run(shared.ring, ring_offset(oldest, i / PIECES), i % PIECES);
+      }
+      __syncwarp();  // The warp puts its next rows where it took these.
+      write_results(epilogue, outputs, top, results);
+    }
+  });
+}

@@ -1,0 +1,146 @@
+// Depthwise convolution of stride 1 on tensor cores: what its three directions share.
+//
+// The batch's images lie side by side, `pitch` columns apart with zeros between them, as one wide image. So a small or
+// odd width wastes only its padding. A block takes CHANNELS channels of a strip that is WIDTH columns wide, and goes down
+// it ROWS rows a step. It keeps each channel's last rows in a ring in shared memory, and loads the next ones into
+// registers while it multiplies. A row of the ring is a 16 x 8 matrix: 16 segments of 8 columns.
+//
+// T: the dtype, of 16 bits. SIZE, DILATION: the window's, down and across.
+// CHANNELS_LAST: an access takes RUN channels, and not RUN columns.
+// MARGIN: the zeros before each image, which are the padding and SHIFT more, to align the runs.
+// ADVANCE: the columns of results in a strip. BLOCKS: how many an SM should hold.
+#pragma once
+#include "scalar.cuh"
+
+constexpr int H = 0, W = 1;
+constexpr int WIDTH = 128, SEGMENTS = WIDTH / 8;
+constexpr int HALO = (SIZE[H] - 1) * DILATION[H], RING = ROWS + HALO;
+constexpr int SLICES = (8 + SHIFT + (SIZE[W] - 1) * DILATION[W] + 15) / 16;  // Of 16 columns, that a segment's windows span.
+constexpr int OWN = CHANNELS * 32 / THREADS;                                 // Channels that a warp multiplies.
+constexpr int PIECES = CHANNELS * WIDTH / (THREADS * RUN);                   // Runs that a thread moves in each row.
+constexpr int OCTETS = CHANNELS_LAST ? CHANNELS / 8 : 1;
+constexpr bool BFLOAT16 = is_same<T, bfloat16>;
+
+using Run = Vector<T, RUN>;
+using Runs = Pack<Pack<Run, PIECES>, ROWS>;
+
+struct Strips {
+  Index images, channels, inputs[2], results[2];
+  Index top_padding;
+  Index work, share;  // Steps down all strips, and those of a block.
+  Divisor channel_blocks, steps, pitch;
+};
+
+INLINE int lane() { return threadIdx.x % 32; }
+INLINE int warp() { return threadIdx.x / 32; }
+
+// DEPTH rows of each channel. They are skewed so that a transposing access finds each channel in other banks.
+template <int DEPTH>
+struct alignas(16) Planes {
+  T values[CHANNELS][DEPTH * WIDTH + 64];
+
+  INLINE T* operator[](int channel) { return values[channel] + channel % 2 * 32 + channel / 8 * (32 / OCTETS); }
+};
+
+// Where the ring has the row that is `row` after its oldest.
+INLINE int ring_offset(int oldest, int row) { return (oldest + row - (oldest + row < RING ? 0 : RING)) * WIDTH; }
+
+// The run of a block's row that a thread moves. Channels-last, they are as `ldmatrix.trans` hands them out.
+struct Place {
+  int channel, column;
+
+  INLINE Place(int piece, int lane) {
+    channel = CHANNELS_LAST ? lane % OCTETS * 8 : warp();
+    column = CHANNELS_LAST ? (warp() * 4 + lane % 4) / OCTETS * 8 + lane / 4 : (piece * 32 + lane) * RUN;
+  }
+};
+
+// Where a thread's runs lie in the inputs, or in the results, all down one strip.
+struct Columns {
+  Pack<Index, 4> at[PIECES];  // (n, c, 0, w), or zeros if outside.
+  bool inside[PIECES];
+  Index height;
+
+  INLINE Columns(const Strips& s, Index first_channel, Index strip, bool of_results) {
+    const auto& size = of_results ? s.results : s.inputs;
+    height = size[H];
+#pragma unroll
+    for (int piece = 0; piece < PIECES; ++piece) {
+      const Place place(piece, lane());
+      Index image = strip * ADVANCE + place.column;
+      const Index column = s.pitch.divmod(image) - (of_results ? 0 : MARGIN), channel = first_channel + place.channel;
+      inside[piece] = image < s.images && channel < s.channels && within(column, size[W]) &&
+                      (!of_results || place.column < ADVANCE);
+      at[piece] = inside[piece] ? Pack<Index, 4>{{image, channel, 0, column}} : Pack<Index, 4>{};
+    }
+  }
+
+  // COUNT rows from `top` on, with zeros for what is outside the images.
+  template <int COUNT = ROWS>
+  INLINE Runs read(const T* data, const Index (&strides)[4], Index top) const {
+    Runs runs = {};
+#pragma unroll
+    for (int piece = 0; piece < PIECES; ++piece) {
+      const T* source = data + dot(at[piece], strides);
+#pragma unroll
+      for (int row = 0; row < COUNT; ++row) {
+        if (inside[piece] && within(top + row, height)) runs[row][piece] = fetch<RUN>(source + (top + row) * strides[2]);
+      }
+    }
+    return runs;
+  }
+};
+
+template <int DEPTH>
+INLINE void put_row(Planes<DEPTH>& planes, int offset, const Pack<Run, PIECES>& runs) {
+#pragma unroll
+  for (int piece = 0; piece < PIECES; ++piece) {
+    const Place place(piece, lane());
+    if constexpr (CHANNELS_LAST) {
+      const auto values = bit_cast<Pack<T, RUN>>(runs[piece]);
+      T* first = planes[place.channel] + offset + place.column;
+#pragma unroll
+      for (int i = 0; i < RUN; ++i) first[planes[i] - planes[0]] = values[i];
+    } else {
+      *reinterpret_cast<Run*>(planes[place.channel] + offset + place.column) = runs[piece];
+    }
+  }
+}
+
+// Fills all but the newest ROWS rows of a ring whose oldest is its first, from the image's row `top` on.
+template <int DONE = 0>
+INLINE void put_halo(Planes<RING>& ring, const Columns& columns, const T* x, const Index (&strides)[4], Index top) {
+  if constexpr (DONE < HALO) {
+    constexpr int COUNT = HALO - DONE < ROWS ? HALO - DONE : ROWS;
+    const Runs runs = columns.read<COUNT>(x, strides, top + DONE);
+#pragma unroll
+    for (int row = 0; row < COUNT; ++row) put_row(ring, (DONE + row) * WIDTH, runs[row]);
+    put_halo<DONE + COUNT>(ring, columns, x, strides, top);
+  }
+}
+
+// Between moving rows and multiplying them. A warp moves only its own channel, unless they are last.
+INLINE void sync_planes() { CHANNELS_LAST ? __syncthreads() : __syncwarp(); }
+
+// Calls visit(row of results, row of the filter) for each pair that meets in this row of the ring.
+template <class Visit>
+INLINE void for_each_use(int row, Visit visit) {
+#pragma unroll
+  for (int tap = 0; tap < SIZE[H]; ++tap) {
+    const int result = row - tap * DILATION[H];
+    if (result >= 0 && result < ROWS) visit(result, tap);
+  }
+}
+
+// Calls visit(strip, top, bottom) for each stretch of rows in a block's share. As in Stream-K, shares are equal, and may
+// begin and end anywhere in a strip.
+template <class Visit>
+INLINE void for_each_stretch(const Strips& s, Index group, Visit visit) {
+  const Index end = min((group + 1) * s.share, s.work);
+  for (Index done = group * s.share; done < end;) {
+    Index strip = done;
+    const Index first = s.steps.divmod(strip), count = min(s.steps.value - first, end - done);
+    visit(strip, first * ROWS, (first + count) * ROWS);
+    done += count;
+  }
+}

@@ -1,0 +1,259 @@
+"""Depthwise convolution of stride 1 on tensor cores, as products by banded Toeplitz matrices."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+
+from cobia.core.layout import Shape, Spec, channels_last
+from cobia.core.plan import Plan
+from cobia.cuda.ops.conv.operands import operands_of
+from cobia.cuda.ops.program import access_of, bind_epilogue, epilogue_operands
+from cobia.cuda.ops.reduce import stacked, summed_parts
+from cobia.cuda.plan.kernel import ceil_div, kernel_plan, run_length
+from cobia.cuda.plan.params import Constant, Params, named, temporary
+from cobia.cuda.tuning.candidates import Candidate, Refused, Task
+from cobia.driver.context import Context
+from cobia.ops.conv import ConvBackwardData, ConvBackwardFilter
+
+_WIDTH = 128  # Of a strip.
+_LARGEST_SPAN = (32, 65)  # Taller filters do not fit in registers, and wider ones leave little of a strip.
+_MOST_SUMS = 112  # A thread's, in the filter gradient.
+_LONGEST_SHARE = 256  # Steps. Tensor cores truncate as they add, so a sum must not grow without bound.
+
+
+@dataclass(frozen=True)
+class _Strips:
+    """How blocks split a problem. `source` is the array under the windows, and `result` the other."""
+
+    source: Spec
+    result: Spec
+    size: Shape
+    dilation: Shape
+    padding: Shape
+    is_filter: bool
+    channels_last: bool
+    run: int
+    channels: int = 0
+    rows: int = 0
+    most_blocks: int = 0
+
+    @property
+    def name(self) -> str:
+        return f"depthwise_toeplitz {self.rows} rows of {self.channels} channels {self.most_blocks}"
+
+    @property
+    def threads(self) -> int:
+        return self.channels * (16 if self.channels_last else 32)
+
+    @property
+    def alignment(self) -> int:
+        """Of the columns at which strips and images begin."""
+        return 1 if self.channels_last else self.run
+
+    @property
+    def shift(self) -> int:
+        return -self.padding[1] % self.alignment
+
+    def halo(self, dim: int) -> int:
+        return (self.size[dim] - 1) * self.dilation[dim]
+
+    @property
+    def slices(self) -> int:
+        return ceil_div(8 + self.shift + self.halo(1), 16)
+
+    @property
+    def advance(self) -> int:
+        return (_WIDTH - self.shift - self.halo(1)) // self.alignment * self.alignment
+
+    @property
+    def pitch(self) -> int:
+        """Neighbouring images share the zeros between them."""
+        inputs, results, padding = self.source.shape[3], self.result.shape[3], self.padding[1]
+        least = max(inputs + padding + self.shift, results, results + self.halo(1) - padding)
+        return least + -least % self.alignment
+
+    @property
+    def sums(self) -> int:
+        """A thread's, in the filter gradient."""
+        return self.channels * 32 // self.threads * self.size[0] * self.slices * 4
+
+    @property
+    def shared(self) -> int:
+        def planes(rows: int) -> int:
+            return 2 * (rows * _WIDTH + 64)
+
+        other = planes(self.rows) if self.is_filter else 4 * self.size[0] * (16 * self.slices + 8)
+        return self.channels * (planes(self.rows + self.halo(0)) + other)
+
+    def blocks(self, context: Context) -> int:
+        """How many an SM holds."""
+        return max(min((context.max_shared + 1024) // (self.shared + 1024), self.most_blocks), 1)
+
+    def constants(self, context: Context) -> dict[str, Constant]:
+        return {
+            "T": self.source.dtype,
+            "SIZE": self.size,
+            "DILATION": self.dilation,
+            "CHANNELS_LAST": self.channels_last,
+            "CHANNELS": self.channels,
+            "ROWS": self.rows,
+            "RUN": self.run,
+            "MARGIN": self.padding[1] + self.shift,
+            "SHIFT": self.shift,
+            "ADVANCE": self.advance,
+            "BLOCKS": self.blocks(context),
+        }
+
+    def launch(self, context: Context, bands: int = 1) -> tuple[Params, int, int]:
+        """The `Strips` parameter, the blocks that take the same share, and the shares."""
+        images, channels, height, width = self.result.shape
+        steps, channel_blocks = ceil_div(height, self.rows), ceil_div(channels, self.channels)
+        work = steps * ceil_div((images - 1) * self.pitch + width, self.advance)
+        across, resident = channel_blocks * bands, context.sm_count * self.blocks(context)
+
+        def duration(share: int) -> int:
+            """In steps, of which starting a block costs about one."""
+            return ceil_div(across * ceil_div(work, share), resident) * (share + 1)
+
+        shares = [ceil_div(work, max(waves * resident // across, 1)) for waves in range(1, 5)]
+        share = min(min(shares, key=duration), _LONGEST_SHARE)
+        params: Params = {
+            "images": images,
+            "channels": channels,
+            "inputs": self.source.shape[2:],
+            "results": (height, width),
+            "top_padding": self.padding[0],
+            "work": work,
+            "share": share,
+            "channel_blocks": channel_blocks,
+            "steps": steps,
+            "pitch": self.pitch,
+        }
+        return params, across, ceil_div(work, share)
+
+
+def toeplitz(task: Task) -> Iterator[Candidate]:
+    op, x, w, y = operands_of(task.problem)
+    geometry = op.geometry
+    if not x.dtype.is_half or geometry.rank > 2 or max(geometry.stride) > 1 or x.shape[1] != y.shape[1]:
+        return
+    strips = _strips_of(task)
+    if any(strips.halo(dim) >= _LARGEST_SPAN[dim] for dim in (0, 1)):
+        raise Refused("the window is too large")
+    if not all(0 <= strips.padding[dim] <= strips.halo(dim) for dim in (0, 1)):
+        raise Refused("the padding is wider than the window")
+    for each in _filter_blocks(strips) if strips.is_filter else _blocks(strips):
+        if each.shared <= task.context.max_shared:
+            yield Candidate(each.name, partial(_filter_plan if each.is_filter else _plan, task, each))
+
+
+def _as_image(spec: Spec) -> Spec:
+    """A batch in one dimension is one image, with a row for each entry."""
+    return spec.unsqueeze(0).permute((0, 2, 1, 3)) if spec.ndim == 3 else spec
+
+
+def _as_filter(spec: Spec) -> Spec:
+    return spec.unsqueeze(2) if spec.ndim == 3 else spec
+
+
+def _strips_of(task: Task) -> _Strips:
+    op, x, w, y = operands_of(task.problem)
+    size, dilation = _as_filter(w).shape[2:], (1, *op.geometry.dilation)[-2:]
+    padding = (0, *op.geometry.before)[-2:]
+    if isinstance(op, ConvBackwardData):
+        x, y = y, x
+        padding = tuple((n - 1) * step - pad for n, step, pad in zip(size, dilation, padding, strict=True))
+    images = _as_image(x), _as_image(y)
+    pixels = [spec.permute(channels_last(4)) for spec in images]
+    is_last = all(access_of(spec, spec.shape, spec.strides, 8) == "VECTOR" for spec in pixels)
+    if not is_last and any(spec.strides[3] != 1 for spec in images):
+        raise Refused("neither 8 channels nor a row's pixels lie side by side")
+    run = 8 if is_last else min(4, *(run_length(spec, spec.shape, spec.strides) for spec in images))
+    return _Strips(*images, size, dilation, padding, isinstance(op, ConvBackwardFilter), is_last, run)
+
+
+def _blocks(strips: _Strips) -> Iterator[_Strips]:
+    height = strips.result.shape[2]
+    rows = 7 if strips.size[0] > 1 and ceil_div(height, 7) == ceil_div(height, 8) else 8
+    if strips.channels_last:
+        options = [(16, rows, 2), (32, rows, 1), (16, 4, 3), (32, 4, 1), (32, 4, 2), (8, rows, 4)]
+    else:
+        options = [(4, rows, 4), (4, rows, 6), (4, 2 * rows, 3)]
+    for channels, rows, blocks in options:
+        yield replace(strips, channels=channels, rows=rows, most_blocks=blocks)
+
+
+def _filter_blocks(strips: _Strips) -> Iterator[_Strips]:
+    if strips.channels_last:
+        options = [(16, 4, 2), (32, 4, 1), (16, 8, 1), (16, 2, 2)]
+    else:
+        options = [(4, 8, 4), (4, 4, 6), (4, 8, 3)]
+    for channels, rows, blocks in options:
+        each = replace(strips, channels=channels, rows=max(rows, 2 * strips.slices), most_blocks=blocks)
+        most = _MOST_SUMS if blocks * each.threads <= 384 else _MOST_SUMS // 2
+        bands = min(ceil_div(each.sums, most), each.size[0])
+        yield replace(each, size=(ceil_div(each.size[0], bands), each.size[1]))
+
+
+def _plan(task: Task, strips: _Strips) -> Plan:
+    problem, context = task.problem, task.context
+    order = channels_last(4) if strips.channels_last else range(4)
+    operands = [_as_image(spec).permute(order) for spec in epilogue_operands(problem)]
+    epilogue = bind_epilogue(problem, operands, strips.run)
+    params, across, shares = strips.launch(context)
+    w = _as_filter(problem.inputs[1])
+    return kernel_plan(
+        context,
+        "depthwise_toeplitz",
+        constants={
+            **epilogue.constants,
+            **strips.constants(context),
+            "Out": strips.result.dtype,
+            "BACKWARD": isinstance(operands_of(problem)[0], ConvBackwardData),
+        },
+        params={
+            **named(problem.operands, "x w"),
+            "epilogue": epilogue.operands,
+            "p": {
+                "strips": params,
+                "x_strides": strips.source.strides,
+                "w_strides": (w.strides[0], *w.strides[2:]),
+            },
+        },
+        grid=across * shares,
+        threads=strips.threads,
+        shared=strips.shared,
+        code=epilogue.code,
+        name=strips.name,
+    )
+
+
+def _filter_plan(task: Task, strips: _Strips) -> Plan:
+    (out,), context = task.problem.outputs, task.context
+    part = out.fresh(dtype=out.dtype.accumulator)
+    w = _as_filter(part)
+    bands = ceil_div(w.shape[2], strips.size[0])
+    params, across, shares = strips.launch(context, bands)
+    first = kernel_plan(
+        context,
+        "depthwise_toeplitz_filter",
+        constants=strips.constants(context),
+        params={
+            **named(task.problem.inputs, "x y"),
+            "parts": temporary(stacked(part, shares)),
+            "p": {
+                "strips": params,
+                "bands": bands,
+                "filter_rows": w.shape[2],
+                "x_strides": strips.source.strides,
+                "y_strides": strips.result.strides,
+                "part_strides": (part.numel, w.strides[0], *w.strides[2:]),
+            },
+        },
+        grid=across * shares,
+        threads=strips.threads,
+        shared=strips.shared,
+    )
+    return summed_parts(strips.name, task, first, part, shares)
