@@ -10,6 +10,7 @@
 // CHANNELS_LAST: a block is LANES wide in channels, VEC for each thread. If not, VEC is 1.
 // IN_VEC: how many channels one access takes in the input. It is VEC unless the two sides' channels differ.
 // STAGED: a block takes whole planes, by way of shared memory: see staging.cuh.
+// INPUTS, RESULTS: the sizes of staged planes if they are small, which spares most addresses and tests; else zeros.
 // RUN, OUT_RUN: how many neighbours along a row one access takes, in the input and in the result.
 // STEP: the stride along a row if all arrays share one, so that loads need no address of their own; else 0.
 // UNROLLED: whether the loops over rows are, which suits only small windows.
@@ -47,12 +48,20 @@ __device__ constexpr int input_bound(int d, int sign) {
   return sign * best;
 }
 
+constexpr bool FIXED = RESULTS[W];
+__device__ constexpr int tiles_along(int d) { return FIXED ? (RESULTS[d] - 1) / TILE[d] + 1 : 1; }
+
 struct Stencil {
   Index tiles, channels;
   Divisor channel_blocks;
   Divisor counts[5];  // Of tiles: along the batch, the channels unless blocks split those, and each dimension.
   Index inputs[3], results[3];
   Index planes, block_planes;  // If STAGED: of all images, and of a block.
+
+  INLINE void fix_sizes() {
+#pragma unroll
+    for (int d = 0; d < 3 * FIXED; ++d) inputs[d] = INPUTS[d], results[d] = RESULTS[d], counts[2 + d].value = tiles_along(d);
+  }
 
   INLINE Index input_plane() const { return inputs[D] * inputs[H] * inputs[W]; }
   INLINE Index result_plane() const { return results[D] * results[H] * results[W]; }
@@ -62,13 +71,24 @@ struct Stencil {
 // An array's strides are those of (n, c, d, h, w).
 using Strides = Index[5];
 
+// Shows the compiler that a staged array is dense.
+INLINE void fix_strides(Strides& strides, const Index (&size)[3]) {
+  if (STAGED) strides[2] = size[H] * size[W], strides[3] = size[W], strides[4] = 1;
+}
+
 struct Tile {
   Index n, c;
   Index first[3];   // The first result.
   Index origin[3];  // The input that `source` counts from.
 
   INLINE Tile(const Stencil& s, Index index, Index channel) {
-    const auto at = unravel(index, s.counts);
+    auto at = unravel(index, s.counts);
+    if constexpr (FIXED) {  // The compiler knows the range of a remainder.
+      Unsigned<sizeof(Index)> rest = index;
+#pragma unroll
+      for (int d = W; d >= D; --d) at[2 + d] = rest % tiles_along(d), rest /= tiles_along(d);
+      at[0] = rest, at[1] = s.counts[1].divmod(at[0]);
+    }
     n = at[0];
     c = at[1] + channel;
 #pragma unroll
@@ -217,7 +237,8 @@ template <class V, class Sink>
 INLINE void emit(const Stencil& s, const Tile& tile, const PerResult<V>& results, Sink sink) {
   for_each_result([&](int d, int h, int w) {
     const Index at[3] = {tile.first[D] + d, tile.first[H] + h, tile.first[W] + w};
-    if (w % OUT_RUN || at[D] >= s.results[D] || at[H] >= s.results[H] || at[W] >= s.results[W]) return;
+    // The first is always inside. Saying so lets the others share what its sink loads.
+    if (w % OUT_RUN || (d && at[D] >= s.results[D]) || (h && at[H] >= s.results[H]) || (w && at[W] >= s.results[W])) return;
     Pack<V, OUT_RUN * VEC> run;
 #pragma unroll
     for (int i = 0; i < OUT_RUN * VEC; ++i) run[i] = results[d][h][w + i / VEC][i % VEC];

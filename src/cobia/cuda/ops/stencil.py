@@ -18,7 +18,7 @@ _MOST_ROWS = 1 << 13  # The compiler loops over them, and so does each thread, d
 _FARTHEST = 1 << 16  # Strides, padding and dilation are `int` constants, which the kernels multiply.
 _SHARED_BYTES = 40 << 10
 _STAGED_BYTES = 80 << 10  # With the kernels' own, under what every GPU allows a block.
-_SHORT = 32  # Tiles are fitted to sides up to this. Longer ones share a compiled kernel.
+_SHORT = 32  # Staged planes with sides up to this get a kernel of their own.
 
 
 class Window(NamedTuple):
@@ -150,6 +150,8 @@ class Tiling:
     def constants(self, *, unrolled: bool) -> dict[str, Constant]:
         width, stride = self.tile[2], self.window.stride[2]
         steps = {spec.strides[4] for spec in (*self.inputs, *self.results)}
+        sizes = self.inputs[0].shape[2:], self.results[0].shape[2:]
+        is_fixed = self.staged and max(map(max, sizes)) <= _SHORT
         return {
             **{name.upper(): values for name, values in self.window._asdict().items()},
             "T": self.inputs[0].dtype,
@@ -160,6 +162,8 @@ class Tiling:
             "IN_VEC": self.vecs[0],
             "VEC": self.vecs[1],
             "STAGED": self.staged,
+            "INPUTS": sizes[0] if is_fixed else (0, 0, 0),
+            "RESULTS": sizes[1] if is_fixed else (0, 0, 0),
             "RUN": self._run(self.inputs, width // stride if self.backward else width * stride),
             "OUT_RUN": self.out_run,
             "STEP": max(steps) if len(steps) == 1 and 0 < max(steps) <= self.results[0].shape[1] else 0,

@@ -20,15 +20,18 @@ INLINE Acc weight(const T* w, const Params& p, Index channel, int tap) {
   return widen(w[dot(at, p.w_strides)]);
 }
 
-KERNEL(THREADS) depthwise(const T* __restrict__ x, const T* __restrict__ w, const Operands epilogue, const Params p) {
+KERNEL(THREADS) depthwise(const T* __restrict__ x, const T* __restrict__ w, Operands epilogue, Params p) {
   pdl_wait();
-  const Stencil& s = p.stencil;
+  Stencil& s = p.stencil;
+  s.fix_sizes();
+  fix_strides(p.x_strides, s.inputs);
+  fix_strides(epilogue.strides[OPERANDS - 1], s.results);
+
   Stage stage = stage_of_block(s);
   const T* input = stage.load(x, s.input_plane());
   Out* out = static_cast<Out*>(epilogue.data[OPERANDS - 1]);
   Out* results = stage.reserve(out, s.result_plane());
-  Operands operands = epilogue;
-  operands.data[OPERANDS - 1] = results;
+  epilogue.data[OPERANDS - 1] = results;
   stage.wait();
 
   // Neighbouring threads want neighbouring channels' weights, which lie far apart: the block transposes them once.
@@ -68,7 +71,7 @@ KERNEL(THREADS) depthwise(const T* __restrict__ x, const T* __restrict__ w, cons
     }
     emit(s, tile, sums, [&](Index d, Index h, Index j, const auto& run) {
       using At = Pack<Index, 5>;
-      apply_epilogue(operands, CHANNELS_LAST ? At{{tile.n, d, h, j, tile.c}} : At{{tile.n, tile.c, d, h, j}}, run);
+      apply_epilogue(epilogue, CHANNELS_LAST ? At{{tile.n, d, h, j, tile.c}} : At{{tile.n, tile.c, d, h, j}}, run);
     });
   });
   stage.store(out, results, s.result_plane());

@@ -13,9 +13,12 @@ struct Params {
 };
 
 KERNEL(THREADS)
-depthwise_filter(const T* __restrict__ x, const T* __restrict__ y, Acc* __restrict__ parts, const Params p) {
+depthwise_filter(const T* __restrict__ x, const T* __restrict__ y, Acc* __restrict__ parts, Params p) {
   pdl_wait();
-  const Stencil& s = p.stencil;
+  Stencil& s = p.stencil;
+  s.fix_sizes();
+  fix_strides(p.x_strides, s.inputs);
+  fix_strides(p.y_strides, s.results);
   Index block = blockIdx.x;  // Bands vary fastest, so that those which read the same memory run together.
   const Index band_h = p.bands[H].divmod(block) * SIZE[H], band_d = p.bands[D].divmod(block) * SIZE[D];
   const ThreadCoord coord(s, block);

@@ -120,15 +120,17 @@ INLINE void write_results(const Operands& epilogue, const Columns& columns, Inde
       const Index n = columns.at[piece][0], c = columns.at[piece][1], w = columns.at[piece][3];
       return CHANNELS_LAST ? Pack<Index, 4>{{n, row, w, c}} : Pack<Index, 4>{{n, c, row, w}};
     };
+    const Index height = columns.heights[piece];
     Vector<Out, RUN> outputs[ROWS];
 #pragma unroll
     for (int row = 0; row < ROWS; ++row) {
-      program(DeferredStore{{epilogue, at(min(top + row, columns.height - 1)), unpack(results[row][piece])}, outputs[row]});
+      program(DeferredStore{{epilogue, at(top + row < height ? top + row : 0), unpack(results[row][piece])}, outputs[row]});
     }
+    const Index* strides = epilogue.strides[OPERANDS - 1];
+    Out* target = static_cast<Out*>(epilogue.data[OPERANDS - 1]) + dot(at(top), strides);
 #pragma unroll
-    for (int row = 0; row < ROWS; ++row) {
-      Out* target = static_cast<Out*>(epilogue.data[OPERANDS - 1]) + dot(at(top + row), epilogue.strides[OPERANDS - 1]);
-      if (columns.inside[piece] && top + row < columns.height) *reinterpret_cast<Vector<Out, RUN>*>(target) = outputs[row];
+    for (int row = 0; row < ROWS; ++row, target += strides[CHANNELS_LAST ? 1 : 2]) {
+      if (top + row < height) *reinterpret_cast<Vector<Out, RUN>*>(target) = outputs[row];
     }
   }
 }
@@ -140,12 +142,16 @@ depthwise_toeplitz(const T* __restrict__ x, const T* __restrict__ w, const Opera
   Shared& shared = *static_cast<Shared*>(dynamic_shared());
   Index group = blockIdx.x;  // Channels vary fastest, so that blocks which share cache lines run together.
   const Index first_channel = s.channel_blocks.divmod(group) * CHANNELS;
-  read_filters(shared.filters + warp() * OWN, w, p, first_channel + warp() * OWN);
+  const Index own_channel = first_channel + warp() * OWN;
+  prefetch_l2(w + min(own_channel + lane() % OWN, s.channels - 1) * p.w_strides[0] + lane() % SIZE[H] * p.w_strides[1]);
+  bool has_filters = false;  // They wait until the first rows are on their way.
 
   for_each_stretch(s, group, [&](Index strip, Index top, Index bottom) {
     const Columns inputs(s, first_channel, strip, false), outputs(s, first_channel, strip, true);
     Runs next = inputs.read(x, p.x_strides, top - s.top_padding + HALO);
     put_halo(shared.ring, inputs, x, p.x_strides, top - s.top_padding);
+    if (!has_filters) read_filters(shared.filters + warp() * OWN, w, p, own_channel);
+    has_filters = true;
 #pragma unroll 1
     for (int oldest = 0; top < bottom; top += ROWS, oldest = ring_offset(oldest, ROWS) / WIDTH) {
 #pragma unroll

@@ -58,20 +58,19 @@ struct Place {
 // Where a thread's runs lie in the inputs, or in the results, all down one strip.
 struct Columns {
   Pack<Index, 4> at[PIECES];  // (n, c, 0, w), or zeros if outside.
-  bool inside[PIECES];
-  Index height;
+  Index heights[PIECES];      // Of the image, or 0 if outside.
 
   INLINE Columns(const Strips& s, Index first_channel, Index strip, bool of_results) {
     const auto& size = of_results ? s.results : s.inputs;
-    height = size[H];
 #pragma unroll
     for (int piece = 0; piece < PIECES; ++piece) {
       const Place place(piece, lane());
       Index image = strip * ADVANCE + place.column;
       const Index column = s.pitch.divmod(image) - (of_results ? 0 : MARGIN), channel = first_channel + place.channel;
-      inside[piece] = image < s.images && channel < s.channels && within(column, size[W]) &&
-                      (!of_results || place.column < ADVANCE);
-      at[piece] = inside[piece] ? Pack<Index, 4>{{image, channel, 0, column}} : Pack<Index, 4>{};
+      const bool inside = image < s.images && channel < s.channels && within(column, size[W]) &&
+                          (!of_results || place.column < ADVANCE);
+      heights[piece] = inside ? size[H] : 0;
+      at[piece] = inside ? Pack<Index, 4>{{image, channel, 0, column}} : Pack<Index, 4>{};
     }
   }
 
@@ -81,10 +80,10 @@ struct Columns {
     Runs runs = {};
 #pragma unroll
     for (int piece = 0; piece < PIECES; ++piece) {
-      const T* source = data + dot(at[piece], strides);
+      const T* source = data + (dot(at[piece], strides) + top * strides[2]);
 #pragma unroll
-      for (int row = 0; row < COUNT; ++row) {
-        if (inside[piece] && within(top + row, height)) runs[row][piece] = fetch<RUN>(source + (top + row) * strides[2]);
+      for (int row = 0; row < COUNT; ++row, source += strides[2]) {
+        if (within(top + row, heights[piece])) runs[row][piece] = fetch<RUN>(source);
       }
     }
     return runs;

@@ -96,9 +96,13 @@ INLINE void pool_tile(const Params& p, const Tile& tile, const T* input, T* resu
   }
 }
 
-KERNEL(THREADS) pool_tiles(const Params p) {
+KERNEL(THREADS) pool_tiles(Params p) {
   pdl_wait();
-  const Stencil& s = p.stencil;
+  Stencil& s = p.stencil;
+  s.fix_sizes();
+  fix_strides(p.input_strides, s.inputs);
+  fix_strides(p.result_strides, s.results);
+  fix_strides(p.argmax_strides, BACKWARD ? s.inputs : s.results);
   T* result = static_cast<T*>(p.data[BACKWARD ? 1 + HAS_ARGMAX : 1]);
   uint8* argmax = static_cast<uint8*>(p.data[BACKWARD ? 1 : 1 + HAS_ARGMAX]);
 
