@@ -23,6 +23,8 @@ CASES = {
     "7x7 in two strips": (cb.bfloat16, *conv(nhwc(5, 24, 19, 27), (7, 7), padding=3)),
     "13x13": (cb.float16, *conv(nhwc(2, 8, 9, 14), (13, 13), padding=6)),
     "dilated and uneven": (cb.float16, *conv(nhwc(3, 40, 12, 11), (3, 4), padding=(1, 5), dilation=(2, 3))),
+    "sliding 3x3": (cb.float32, *conv(nhwc(2, 12, 11, 9), (3, 3), padding=(2, 1))),
+    "sliding with a stride": (cb.bfloat16, *conv(nhwc(2, 6, 14, 19), (5, 3), stride=2, padding=(3, 1))),
     "planar 5x5": (cb.bfloat16, *conv(array(9, 5, 10, 12), (5, 5), padding=2)),
     "planar and odd": (cb.bfloat16, *conv(array(3, 70, 7, 7), (3, 3), padding=1)),
     "planar with a stride": (cb.float32, *conv(array(3, 19, 15, 13), (3, 3), stride=2, padding=1)),

@@ -60,11 +60,12 @@ class Tiling:
     tile: Shape
     staged: bool = False
     by_channel: bool = False  # A block keeps to its channels, whatever the layout.
+    repeats: int = 1
 
     @property
     def name(self) -> str:
         kind = f" of {self.vec} channels" if self.channels_last else " staged" * self.staged
-        return "x".join(map(str, self.tile)) + kind
+        return "x".join(map(str, self.tile)) + kind + 'R' * (self.repeats > 1)
 
     @property
     def multiplier(self) -> int:
@@ -162,6 +163,7 @@ class Tiling:
             "IN_VEC": self.vecs[0],
             "VEC": self.vecs[1],
             "STAGED": self.staged,
+"REPEATS": self.repeats,
             "INPUTS": sizes[0] if is_fixed else (0, 0, 0),
             "RESULTS": sizes[1] if is_fixed else (0, 0, 0),
             "RUN": self._run(self.inputs, width // stride if self.backward else width * stride),
@@ -188,7 +190,7 @@ class Tiling:
         }
         if self.staged:
             return params, across, batch if by_block else ceil_div(batch * channels, self.block_planes)
-        return params, across, ceil_div(prod(counts), self.threads // self.lanes)
+        return params, across, ceil_div(prod(counts), self.threads // self.lanes * self.repeats)
 
 
 def tilings(

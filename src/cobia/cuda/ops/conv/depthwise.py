@@ -22,19 +22,19 @@ from cobia.ops.conv import ConvBackwardData, ConvBackwardFilter
 # Small windows are bound by memory, and want many threads. Large ones are bound by arithmetic, and want to
 # use each value that they load and convert many times.
 _SMALL_WINDOW = Shapes(
-    channels_last=[(4, 2, 4), (8, 2, 2), (4, 4, 4), (8, 1, 4), (4, 2, 2), (2, 1, 1)],
-    planar=[(1, 4, 8), (1, 2, 8), (1, 1, 16), (1, 2, 4), (1, 8, 1), (1, 1, 1)],
-    staged=[(4, 7), (7, 7), (7, 2)],
+    channels_last=[(4, 2, 4), (4, 4, 4), (2, 1, 1)],
+    planar=[(1, 2, 8), (1, 1, 16), (1, 2, 4), (1, 1, 1)],
+    staged=[(7, 7), (4, 7)],
 )
 _LARGE_WINDOW = Shapes(
-    channels_last=[(4, 2, 8), (4, 1, 8), (2, 4, 8), (4, 2, 4), (2, 2, 8), (1, 1, 4)],
-    planar=[(1, 4, 8), (1, 2, 16), (1, 2, 8), (1, 1, 32), (1, 1, 1)],
-    staged=[(4, 7), (2, 7), (7, 2)],
+    channels_last=[(2, 2, 8), (2, 4, 4), (1, 1, 4)],
+    planar=[(1, 2, 8), (1, 2, 16), (1, 4, 4), (1, 1, 1)],
+    staged=[(4, 7), (7, 2)],
 )
 _FILTER = Shapes(
-    channels_last=[(4, 1, 8), (4, 2, 4), (2, 2, 8), (2, 4, 4), (8, 1, 4), (1, 1, 1)],
-    planar=[(1, 4, 8), (1, 2, 8), (1, 1, 16), (1, 8, 1), (1, 1, 1)],
-    staged=[(4, 7), (2, 7), (7, 2)],
+    channels_last=[(4, 2, 4), (2, 2, 8), (2, 4, 4), (1, 1, 1)],
+    planar=[(1, 2, 8), (1, 1, 16), (1, 4, 4), (1, 1, 1)],
+    staged=[(7, 2), (2, 7)],
 )
 _MOST_UNROLLED = 1600  # Multiply-adds a thread. Longer code no longer fits the instruction cache.
 _MOST_SUMS = 112  # A thread's, in the filter gradient.
@@ -61,6 +61,8 @@ def depthwise(task: Task) -> Iterator[Candidate]:
             tilings(window, [y if backward else x], [x if backward else y], shapes, backward=backward)
         )
         fitting, build = [tiling for tiling in options if tiling.fits], _plan
+    if build is _plan and options[0].channels_last and options[0].fits and window.size[2] <= 3:
+        fitting.append(replace(options[0], repeats=4))
     if not fitting:
         raise Refused("the window does not fit in registers")
     # The smallest tile is there for when no other fits.

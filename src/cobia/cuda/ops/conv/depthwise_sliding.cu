@@ -1,14 +1,19 @@
-// Depthwise convolution of stride 1 by a large window, channels-last. Arithmetic bounds it, so nearly every instruction
-// must be a multiply-add: a thread keeps one channel's whole filter in registers, and slides down a strip of the image.
-// Each row that it reads adds to ROWS rows of results and completes one, as in a transposed-form FIR filter.
+// Depthwise convolution, channels-last, in which nearly every instruction is a multiply-add. A thread keeps the whole
+// filters of VEC channels in registers, and slides down a strip of the image. Each row that it reads adds to several
+// rows of results, and each STRIDE rows complete one, as in a transposed-form FIR filter.
 //
 // T: the dtype. ROWS, COLUMNS: the window. WIDTH: a strip's. CHANNELS: of x and w, which lie side by side.
-// BACKWARD: the filter is flipped, which gives the transpose (dgrad).
-// A result's coordinates are (n, c, h, w).
-#include "program.cuh"
+// AHEAD: how many steps its loads run ahead. BLOCKS: how many an SM should hold.
+// BACKWARD: the filter is flipped, which gives the transpose (dgrad) if STRIDE is 1.
+// A result's coordinates are (n, h, w, c).
+#include "depthwise_epilogue.cuh"
 
-constexpr int TAPS = ROWS * COLUMNS, SPAN = WIDTH + COLUMNS - 1;
-using Row = Pack<Wide<T>, WIDTH>;
+constexpr int TAPS = ROWS * COLUMNS, SPAN = (WIDTH - 1) * STRIDE + COLUMNS, LANES = CHANNELS / VEC;
+constexpr int OPEN = (ROWS + STRIDE - 1) / STRIDE;  // Rows of results that have had some of their terms.
+using Pixel = Vector<T, VEC>;
+using Filter = Pack<Pack<float, VEC>, TAPS>;
+using Row = Pack<Pack<float, VEC>, WIDTH>;
+using Lines = Pack<Pack<Pixel, SPAN>, STRIDE>;  // What one step reads.
 
 struct Params {
   Index threads;
@@ -18,71 +23,92 @@ struct Params {
 };
 
 // Neighbouring threads' weights lie far apart, so the block reads them together.
-INLINE Pack<Wide<T>, TAPS> read_filter(const T* w) {
-  constexpr int ALL = CHANNELS * TAPS, NEEDED = (CHANNELS < THREADS ? CHANNELS : THREADS) * TAPS;
-  __shared__ T filters[NEEDED];
-  const int first = blockIdx.x * Index(THREADS) % CHANNELS * TAPS;
+INLINE Filter read_filter(const T* w) {
+  constexpr int ALL = LANES * TAPS, NEEDED = (LANES < THREADS ? LANES : THREADS) * TAPS;
+  __shared__ Pixel filters[NEEDED];
+  const int first = blockIdx.x * Index(THREADS) % LANES * TAPS;
 #pragma unroll
   for (int start = 0; start < NEEDED; start += THREADS) {
     const int i = start + threadIdx.x;
-    if (i < NEEDED) filters[i] = w[first + i < ALL ? first + i : first + i - ALL];
+    if (i < NEEDED) filters[i] = fetch<VEC>(w + (first + i < ALL ? first + i : first + i - ALL) * VEC);
   }
   __syncthreads();
-  const T* own = filters + threadIdx.x % CHANNELS * TAPS;
-  Pack<Wide<T>, TAPS> filter;
+  const Pixel* own = filters + threadIdx.x % LANES * TAPS;
+  Filter filter;
 #pragma unroll
-  for (int i = 0; i < TAPS; ++i) filter[BACKWARD ? TAPS - 1 - i : i] = widen(own[i]);
+  for (int i = 0; i < TAPS * VEC; ++i) filter[BACKWARD ? TAPS - 1 - i % TAPS : i % TAPS][i / TAPS] = own[i / VEC].get(i % VEC);
   return filter;
 }
 
-KERNEL(THREADS, 3) depthwise_sliding(const T* __restrict__ x, const T* __restrict__ w, const Operands epilogue,
-                                     const Params p) {
+// sums[i] has had the filter's rows before STRIDE * i, and now gets the next STRIDE of them.
+INLINE void add_lines(Row (&sums)[OPEN], const Lines& lines, const Filter& filter) {
+#pragma unroll
+  for (int row = ROWS - 1; row >= 0; --row) {
+#pragma unroll
+    for (int t = 0; t < COLUMNS; ++t) {
+#pragma unroll
+      for (int i = 0; i < WIDTH * VEC; ++i) {
+        const int j = i / VEC, c = i % VEC;
+        sums[row / STRIDE][j][c] += lines[row % STRIDE][j * STRIDE + t].get(c) * filter[row * COLUMNS + t][c];
+      }
+    }
+  }
+}
+
+KERNEL(THREADS, BLOCKS)
+depthwise_sliding(const T* __restrict__ x, const T* __restrict__ w, const Operands epilogue, const Params p) {
   pdl_wait();
-  const auto filter = read_filter(w);
-  if (thread_index() >= p.threads) return;
-  const auto at = unravel(thread_index() / CHANNELS, p.counts);
-  const Index channel = thread_index() % CHANNELS;
+  const auto at = unravel(thread_index() / LANES, p.counts);
+  const Index channel = thread_index() % LANES * VEC;
   const Index top = at[1] * p.strip_height, bottom = min(top + p.strip_height, p.results[0]);
   // The last strip overlaps the one before it. Both write the same there, since no input is the output.
-  const Index left = min(at[2] * WIDTH, p.results[1] - WIDTH);
-  const Index first = left - p.padding[1];
+  const Index left = min(at[2] * WIDTH, p.results[1] - WIDTH), first = left * STRIDE - p.padding[1];
+  const bool has_strip = thread_index() < p.threads;
+  const Index end = has_strip ? min((bottom - 1) * STRIDE + ROWS - p.padding[0], p.inputs[0]) : 0;
   x += at[0] * p.x_strides[0] + first * CHANNELS + channel;
 
-  const auto read = [&](Index row) {
-    const T* source = x + min(row, p.inputs[0] - 1) * p.x_strides[1];
-    Pack<Wide<T>, SPAN> line;
+  const auto read = [&](Index step) {
+    Lines lines = {};
 #pragma unroll
-    for (int j = 0; j < SPAN; ++j) line[j] = widen(within(first + j, p.inputs[1]) ? source[j * CHANNELS] : T{});
-    return line;
+    for (int i = 0; i < STRIDE; ++i) {
+      const Index row = step * STRIDE + i - p.padding[0], width = within(row, end) ? p.inputs[1] : 0;
+      const T* source = x + row * p.x_strides[1];
+#pragma unroll
+      for (int j = 0; j < SPAN; ++j) {
+        if (within(first + j, width)) lines[i][j] = fetch<VEC>(source + j * CHANNELS);
+      }
+    }
+    return lines;
   };
 
-  Row sums[ROWS] = {};  // Each has had the filter's rows up to its own number.
-  const auto shift = [&] {
+  Index step = max(top, p.padding[0] / STRIDE);
+  Lines ahead[AHEAD];
 #pragma unroll
-    for (int i = ROWS - 1; i > 0; --i) sums[i] = sums[i - 1];
+  for (int i = 0; i < AHEAD; ++i) ahead[i] = read(step + i);
+  const Filter filter = read_filter(w);
+  if (!has_strip) return;
+
+  Row sums[OPEN] = {};
+  const auto finish_step = [&] {
+    const Index done = step++ - (OPEN - 1);
+    if (done >= top) apply_epilogue_along<2>(epilogue, {{at[0], done, left, channel}}, left + WIDTH, sums[OPEN - 1]);
+#pragma unroll
+    for (int i = OPEN - 1; i > 0; --i) sums[i] = sums[i - 1];
     sums[0] = {};
   };
 
-  Index row = max(top - p.padding[0], Index(0)), done = row + p.padding[0] - (ROWS - 1);
-  auto line = read(row);
+  const Index steps = bottom + OPEN - 1, steps_with_rows = min((end + p.padding[0] + STRIDE - 1) / STRIDE, steps);
 #pragma unroll 1
-  for (; done < bottom && row < p.inputs[0]; ++done) {
-    const auto next = read(++row);
-    shift();
+  while (step < steps_with_rows) {
 #pragma unroll
-    for (int i = ROWS - 1; i >= 0; --i) {
-#pragma unroll
-      for (int t = 0; t < COLUMNS; ++t) {
-#pragma unroll
-        for (int j = 0; j < WIDTH; ++j) sums[i][j] += line[j + t] * filter[i * COLUMNS + t];
-      }
+    for (int i = 0; i < AHEAD; ++i) {
+      if (i && step >= steps_with_rows) break;
+      const Lines lines = ahead[i];
+      ahead[i] = read(step + AHEAD);
+      add_lines(sums, lines, filter);
+      finish_step();
     }
-    if (done >= top) apply_epilogue(epilogue, {{at[0], channel, done, left}}, sums[ROWS - 1]);
-    line = next;
   }
 #pragma unroll 1
-  for (; done < bottom; ++done) {  // The rest is padding.
-    shift();
-    if (done >= top) apply_epilogue(epilogue, {{at[0], channel, done, left}}, sums[ROWS - 1]);
-  }
+  while (step < steps) finish_step();  // The rest is padding.
 }

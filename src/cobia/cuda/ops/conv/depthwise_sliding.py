@@ -1,67 +1,99 @@
-"""Our kernel for depthwise convolutions by large windows, which keeps the filter in registers."""
+"""Our kernel for channels-last depthwise convolutions that keeps the filter in registers."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import partial
 from math import prod
+from typing import NamedTuple
 
 from cobia.core.dtypes import float32
+from cobia.core.layout import channels_last
 from cobia.core.plan import Plan
 from cobia.cuda.ops.conv.operands import operands_of
 from cobia.cuda.ops.program import bind_epilogue, epilogue_operands
-from cobia.cuda.plan.kernel import ceil_div, kernel_plan
+from cobia.cuda.plan.kernel import ceil_div, kernel_plan, run_length
 from cobia.cuda.plan.params import named
 from cobia.cuda.tuning.candidates import Candidate, Task
 from cobia.ops.conv import Conv, ConvBackwardFilter
 
-_THREADS, _BLOCKS_AN_SM = 128, 3
-_SIDES = range(4, 8)  # Smaller windows are bound by memory, and larger ones do not fit in registers.
-_WIDTHS = (7, 8)
+_THREADS = 128
+_SIDES = range(2, 8)  # Larger windows do not fit in registers.
+
+
+class _Strip(NamedTuple):
+    """A thread's."""
+
+    vec: int
+    width: int
+    ahead: int
+    blocks: int  # An SM's.
+    waves: int = 1
 
 
 def sliding(task: Task) -> Iterator[Candidate]:
     op, _, w, _ = operands_of(task.problem)
     geometry, x, out = op.geometry, task.problem.inputs[0], task.problem.outputs[0]
-    if isinstance(op, ConvBackwardFilter) or geometry.stride + geometry.dilation != (1, 1, 1, 1):
+    strides = [(1, 1), (2, 2)] if isinstance(op, Conv) else [(1, 1)]
+    if isinstance(op, ConvBackwardFilter) or geometry.stride not in strides or geometry.dilation != (1, 1):
         return
-    if x.shape[1] != out.shape[1]:
+    window, channels, columns = w.shape[2:], x.shape[1], out.shape[3]
+    has_room = all(size in _SIDES and pad < size for size, pad in zip(window, geometry.before, strict=True))
+    is_channels_last = x.strides[1] == out.strides[1] == 1 < channels == x.strides[3] == out.shape[1]
+    if not (has_room and is_channels_last and x.dtype.accumulator is float32):
         return
-    window = w.shape[2:]
-    is_large = all(size in _SIDES and pad < size for size, pad in zip(window, geometry.before, strict=True))
-    is_channels_last = x.strides[1] == out.strides[1] == 1 < x.shape[1] and x.strides[3] == x.shape[1]
-    fits = x.dtype.accumulator is float32 and out.shape[3] >= min(_WIDTHS) and w.numel < 2**30
-    if is_large and is_channels_last and fits and w.is_contiguous:
-        yield Candidate("depthwise_sliding", partial(_plan, task, isinstance(op, Conv)))
+    if not w.is_contiguous or w.numel >= 2**30:
+        return
+    widest = min(w.align // w.dtype.itemsize, *(run_length(s, s.shape, s.strides, 1) for s in (x, out)))
+    long = min((7, 8), key=lambda each: each * ceil_div(columns, each))
+    if prod(window) > 9:
+        options = [(1, long, 1, 3)] + [(2, 4, 1, 3), (2, 2, 2, 3)] * (prod(window) <= 25)
+    elif geometry.stride[0] == 2:
+        options = [(4, 2, 1, 4), (4, 1, 2, 4), (4, 2, 2, 3), (2, 2, 2, 5)]
+    else:
+        options = [(4, 4, 1, 3), (4, 4, 2, 3), (4, 2, 2, 4), (4, 2, 2, 4, 3), (2, 4, 2, 5), (2, long, 2, 4), (4, 2, 3, 4)]
+    for strip in dict.fromkeys(_Strip(min(vec, widest), *rest) for vec, *rest in options):
+        if strip.width <= columns:
+            name = "depthwise_sliding " + ".".join(map(str, strip))
+            yield Candidate(name, partial(_plan, task, strip, name))
 
 
-def _plan(task: Task, is_forward: bool) -> Plan:
+def _plan(task: Task, strip: _Strip, name: str) -> Plan:
     problem = task.problem
     (x, w, *_), (batch, channels, height, columns) = problem.inputs, problem.outputs[0].shape
-    window, padding = w.shape[2:], operands_of(problem)[0].geometry.before
-    width = min(
-        (each for each in _WIDTHS if each <= columns), key=lambda each: each * ceil_div(columns, each)
-    )
-    across = ceil_div(columns, width)
-    # Cutting a strip in two reads the rows around the cut twice, so it is only to fill the GPU.
-    wanted = task.context.sm_count * _BLOCKS_AN_SM * _THREADS // (batch * channels * across)
-    strip_height = ceil_div(height, max(wanted, 1))
-    counts = [batch, ceil_div(height, strip_height), across, channels]
-    operands = epilogue_operands(problem)
-    epilogue = bind_epilogue(problem, operands)
+    op, window = operands_of(problem)[0], w.shape[2:]
+    padding = op.geometry.before
+    if not isinstance(op, Conv):
+        padding = tuple(size - 1 - pad for size, pad in zip(window, padding, strict=True))
+    across, lanes = ceil_div(columns, strip.width), channels // strip.vec
+    resident = task.context.sm_count * strip.blocks * _THREADS
+
+    def duration(strip_height: int) -> int:
+        """In rows. Cutting a strip in two reads those around the cut twice, so it is only to fill the GPU."""
+        threads = batch * ceil_div(height, strip_height) * across * lanes
+        return ceil_div(threads, resident) * (strip_height + window[0])
+
+    cuts = [max(waves * resident // (batch * lanes * across), 1) for waves in range(strip.waves, 7)]
+    strip_height = min((ceil_div(height, count) for count in cuts), key=duration)
+    counts = [batch, ceil_div(height, strip_height), across, lanes]
+    operands = [spec.permute(channels_last(4)) for spec in epilogue_operands(problem)]
+    epilogue = bind_epilogue(problem, operands, strip.vec)
     return kernel_plan(
         task.context,
         "depthwise_sliding",
         constants={
             **epilogue.constants,
-            # A run is no power of two, nor aligned.
-            "ACCESS": ["STRIDED" if spec.strides[-1] else "SPLAT" for spec in operands],
             "T": x.dtype,
+            "Out": problem.outputs[0].dtype,
             "ROWS": window[0],
             "COLUMNS": window[1],
-            "WIDTH": width,
+            "STRIDE": op.geometry.stride[0],
             "CHANNELS": channels,
-            "BACKWARD": not is_forward,
+            "VEC": strip.vec,
+            "WIDTH": strip.width,
+            "AHEAD": strip.ahead,
+            "BLOCKS": strip.blocks,
+            "BACKWARD": not isinstance(op, Conv),
         },
         params={
             **named(problem.operands, "x w"),
@@ -72,13 +104,12 @@ def _plan(task: Task, is_forward: bool) -> Plan:
                 "strip_height": strip_height,
                 "inputs": x.shape[2:],
                 "results": (height, columns),
-                "padding": padding
-                if is_forward
-                else [size - 1 - pad for size, pad in zip(window, padding, strict=True)],
+                "padding": padding,
                 "x_strides": x.strides[::2],
             },
         },
         grid=ceil_div(prod(counts), _THREADS),
         threads=_THREADS,
         code=epilogue.code,
+        name=name,
     )

@@ -1,9 +1,9 @@
 // Depthwise convolution or, with BACKWARD, its transpose (dgrad), as products by banded Toeplitz matrices: 16 segments
-// of a row, each with the columns that follow it, times a row of the filter shifted by 0 to 7 columns.
+// of a row, each with the columns that follow it, times a row of the filter shifted by each column of a segment.
 //
-// Out: the output's dtype. A result's coordinates are (n, c, h, w), with c moved to the end if CHANNELS_LAST.
+// A result's coordinates are (n, c, h, w), with c moved to the end if CHANNELS_LAST.
+#include "depthwise_epilogue.cuh"
 #include "depthwise_toeplitz.cuh"
-#include "program.cuh"
 
 struct Params {
   Strips strips;
@@ -11,10 +11,10 @@ struct Params {
 };
 
 // A Toeplitz matrix is constant along its diagonals. A lane needs two neighbouring ones in a register, so entry i has
-// diagonals i - 7 and i - 6.
-constexpr int DIAGONALS = 16 * SLICES + 8;
+// diagonal i - MAIN and the next.
+constexpr int MAIN = SEGMENT - 1, DIAGONALS = 16 * SLICES + SEGMENT;
 using Filter = Pack<T, 2>[SIZE[H]][DIAGONALS];
-using Sums = float[ROWS][4];
+using Sums = float[ROWS][UNITS][4];
 
 struct Shared {
   Planes<RING> ring;
@@ -30,7 +30,7 @@ INLINE void read_filters(Filter* own, const T* w, const Params& p, Index first_c
     const int tap = BACKWARD ? TAPS - 1 - i % TAPS : i % TAPS;
     const Index channel = min(first_channel + i / TAPS, p.strips.channels - 1);
     const T weight = w[dot(Pack<Index, 3>{{channel, tap / SIZE[W], tap % SIZE[W]}}, p.w_strides)];
-    Pack<T, 2>* entry = own[i / TAPS][i % TAPS / SIZE[W]] + 7 + SHIFT + i % SIZE[W] * DILATION[W];
+    Pack<T, 2>* entry = own[i / TAPS][i % TAPS / SIZE[W]] + MAIN + SHIFT + i % SIZE[W] * DILATION[W];
     entry[0][0] = entry[-1][1] = weight;
   }
 }
@@ -38,42 +38,50 @@ INLINE void read_filters(Filter* own, const T* w, const Params& p, Index first_c
 INLINE void multiply(Sums& sums, const T* ring, int oldest, const Filter& filter) {
 #pragma unroll
   for (int slice = 0; slice < SLICES; ++slice) {
-    unsigned bands[SIZE[H]][2];
+    unsigned bands[SIZE[H]][UNITS + 1];  // Of 8 x 8 blocks. The last unit needs the first two.
 #pragma unroll
-    for (int i = 0; i < 2 * SIZE[H]; ++i) {
-      const int diagonal = slice * 16 + i % 2 * 8 + lane() % 4 * 2 - lane() / 4;
-      bands[i / 2][i % 2] = fetch<2>(filter[i / 2][diagonal + 7].values).pairs[0];
+    for (int i = 0; i < SIZE[H] * (UNITS + 1); ++i) {
+      const int tap = i / (UNITS + 1), block = i % (UNITS + 1);
+      bands[tap][block] = fetch<2>(filter[tap][slice * 16 + block * 8 + lane() % 4 * 2 + 7 - lane() / 4].values).pairs[0];
     }
     // The last segments wrap round. What they find there meets zeros, or makes results beyond ADVANCE.
-    const T* segment = ring + (lane() % 16 + lane() / 16 + 2 * slice) % SEGMENTS * 8;
+    const T* segment = ring + position(lane() % 16 * SEGMENT + lane() / 16 * 8 + slice * 16);
 #pragma unroll
     for (int row = 0; row < RING; ++row) {
       unsigned inputs[4];
       ldmatrix_x4<false>(inputs, segment + ring_offset(oldest, row));
-      for_each_use(row, [&](int result, int tap) { mma_m16n8k16<BFLOAT16>(sums[result], inputs, bands[tap]); });
+      for_each_use(row, [&](int result, int unit, int tap) {
+        mma_m16n8k16<BFLOAT16>(sums[result][unit], inputs, bands[tap] + UNITS - 1 - unit);
+      });
     }
   }
 }
 
-INLINE int column_of_sum(int i) { return i / 2 * 64 + lane() * 2 + i % 2; }
+// Calls visit(row, column, two sums side by side) for all that a lane has.
+template <class Visit>
+INLINE void for_each_pair(Sums& sums, Visit visit) {
+#pragma unroll
+  for (int i = 0; i < ROWS * UNITS * 2; ++i) {
+    const int row = i / 2 / UNITS, unit = i / 2 % UNITS, segment = i % 2 * 8 + lane() / 4;
+    visit(row, segment * SEGMENT + unit * 8 + lane() % 4 * 2, sums[row][unit] + i % 2 * 2);
+  }
+}
 
 // The matrices' zeros turn an infinity or a NaN into NaNs beyond its windows. A lane that has any sums tap by tap.
 INLINE void redo_if_nan(Sums& sums, const T* ring, int oldest, const Filter& filter) {
   float total = 0;
-#pragma unroll
-  for (int row = 0; row < ROWS; ++row) total += (sums[row][0] + sums[row][1]) + (sums[row][2] + sums[row][3]);
+  for_each_pair(sums, [&](int, int, float* pair) { total += pair[0] + pair[1]; });
   if (total == total) return;
-#pragma unroll
-  for (int i = 0; i < ROWS * 4; ++i) sums[i / 4][i % 4] = 0;
+  for_each_pair(sums, [](int, int, float* pair) { pair[0] = pair[1] = 0; });
 #pragma unroll 1
   for (int tap = 0; tap < SIZE[H] * SIZE[W]; ++tap) {
     const int down = tap / SIZE[W] * DILATION[H], across = SHIFT + tap % SIZE[W] * DILATION[W];
-    const float weight = widen(filter[tap / SIZE[W]][7 + across][0]);
-#pragma unroll
-    for (int i = 0; i < ROWS * 4; ++i) {
-      const int offset = ring_offset(oldest, i / 4 + down) + (column_of_sum(i % 4) + across) % WIDTH;
-      sums[i / 4][i % 4] += weight * widen(ring[offset]);
-    }
+    const float weight = widen(filter[tap / SIZE[W]][MAIN + across][0]);
+    for_each_pair(sums, [&](int row, int column, float* pair) {
+      const T* inputs = ring + ring_offset(oldest, row + down);
+      pair[0] += weight * widen(inputs[position(column + across)]);
+      pair[1] += weight * widen(inputs[position(column + across + 1)]);
+    });
   }
 }
 
@@ -83,11 +91,9 @@ INLINE void convolve(T* ring, int oldest, const Filter& filter) {
   multiply(sums, ring, oldest, filter);
   redo_if_nan(sums, ring, oldest, filter);
   __syncwarp();
-#pragma unroll
-  for (int row = 0; row < ROWS; ++row) {
-#pragma unroll
-    for (int i = 0; i < 4; i += 2) store<2>(ring + ring_offset(oldest, row) + column_of_sum(i), sums[row] + i);
-  }
+  for_each_pair(sums, [&](int row, int column, float* pair) {
+    store<2>(ring + ring_offset(oldest, row) + position(column), pair);
+  });
 }
 
 INLINE Run take_run(Planes<RING>& ring, int offset, int piece) {
@@ -101,37 +107,19 @@ INLINE Run take_run(Planes<RING>& ring, int offset, int piece) {
     return run;
   } else {
     const Place place(piece, lane());
-    return fetch<RUN>(ring[place.channel] + offset + place.column);
+    return fetch<RUN>(ring[place.channel] + offset + position(place.column));
   }
 }
-
-// Keeps the epilogue's result in registers. With no store between them, the loads for all rows overlap, or merge.
-struct DeferredStore : EpilogueAccessor<float, RUN> {
-  Vector<Out, RUN>& kept;
-
-  template <int, class>
-  INLINE void store(const Pack<Wide<Out>, RUN>& values) const { kept.set(values.values); }
-};
 
 INLINE void write_results(const Operands& epilogue, const Columns& columns, Index top, const Runs& results) {
 #pragma unroll
   for (int piece = 0; piece < PIECES; ++piece) {
-    const auto at = [&](Index row) {
-      const Index n = columns.at[piece][0], c = columns.at[piece][1], w = columns.at[piece][3];
-      return CHANNELS_LAST ? Pack<Index, 4>{{n, row, w, c}} : Pack<Index, 4>{{n, c, row, w}};
-    };
-    const Index height = columns.heights[piece];
-    Vector<Out, RUN> outputs[ROWS];
+    Pack<Pack<float, RUN>, ROWS> runs;
 #pragma unroll
-    for (int row = 0; row < ROWS; ++row) {
-      program(DeferredStore{{epilogue, at(top + row < height ? top + row : 0), unpack(results[row][piece])}, outputs[row]});
-    }
-    const Index* strides = epilogue.strides[OPERANDS - 1];
-    Out* target = static_cast<Out*>(epilogue.data[OPERANDS - 1]) + dot(at(top), strides);
-#pragma unroll
-    for (int row = 0; row < ROWS; ++row, target += strides[CHANNELS_LAST ? 1 : 2]) {
-      if (top + row < height) *reinterpret_cast<Vector<Out, RUN>*>(target) = outputs[row];
-    }
+    for (int row = 0; row < ROWS; ++row) runs[row] = unpack(results[row][piece]);
+    const Index n = columns.at[piece][0], c = columns.at[piece][1], w = columns.at[piece][3];
+    if constexpr (CHANNELS_LAST) apply_epilogue_along<1>(epilogue, {{n, top, w, c}}, columns.heights[piece], runs);
+    else apply_epilogue_along<2>(epilogue, {{n, c, top, w}}, columns.heights[piece], runs);
   }
 }
 

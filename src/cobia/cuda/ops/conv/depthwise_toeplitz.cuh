@@ -3,7 +3,7 @@
 // The batch's images lie side by side, `pitch` columns apart with zeros between them, as one wide image. So a small or
 // odd width wastes only its padding. A block takes CHANNELS channels of a strip that is WIDTH columns wide, and goes down
 // it ROWS rows a step. It keeps each channel's last rows in a ring in shared memory, and loads the next ones into
-// registers while it multiplies. A row of the ring is a 16 x 8 matrix: 16 segments of 8 columns.
+// registers while it multiplies. A row of the ring is a matrix of 16 segments, each UNITS times 8 columns.
 //
 // T: the dtype, of 16 bits. SIZE, DILATION: the window's, down and across.
 // CHANNELS_LAST: an access takes RUN channels, and not RUN columns.
@@ -13,9 +13,9 @@
 #include "scalar.cuh"
 
 constexpr int H = 0, W = 1;
-constexpr int WIDTH = 128, SEGMENTS = WIDTH / 8;
+constexpr int SEGMENT = 8 * UNITS, WIDTH = 16 * SEGMENT;
 constexpr int HALO = (SIZE[H] - 1) * DILATION[H], RING = ROWS + HALO;
-constexpr int SLICES = (8 + SHIFT + (SIZE[W] - 1) * DILATION[W] + 15) / 16;  // Of 16 columns, that a segment's windows span.
+constexpr int SLICES = (SEGMENT + SHIFT + (SIZE[W] - 1) * DILATION[W] + 15) / 16;  // Of 16 columns, that a segment's windows span.
 constexpr int OWN = CHANNELS * 32 / THREADS;                                 // Channels that a warp multiplies.
 constexpr int PIECES = CHANNELS * WIDTH / (THREADS * RUN);                   // Runs that a thread moves in each row.
 constexpr int OCTETS = CHANNELS_LAST ? CHANNELS / 8 : 1;
@@ -42,6 +42,12 @@ struct alignas(16) Planes {
   INLINE T* operator[](int channel) { return values[channel] + channel % 2 * 32 + channel / 8 * (32 / OCTETS); }
 };
 
+// Where a row has a column, modulo its width. `ldmatrix` takes the same unit of 8 segments, so those lie together.
+INLINE int position(unsigned column) {
+  const unsigned segment = column / SEGMENT % 16, unit = column / 8 % UNITS;
+  return UNITS == 1 ? column % WIDTH : (unit * 16 + (segment ^ unit * 4)) * 8 + column % 8;
+}
+
 // Where the ring has the row that is `row` after its oldest.
 INLINE int ring_offset(int oldest, int row) { return (oldest + row - (oldest + row < RING ? 0 : RING)) * WIDTH; }
 
@@ -54,6 +60,20 @@ struct Place {
     column = CHANNELS_LAST ? (warp() * 4 + lane % 4) / OCTETS * 8 + lane / 4 : (piece * 32 + lane) * RUN;
   }
 };
+
+INLINE Run fetch_run(const T* source) {
+#ifdef __CUDACC_RTC__
+  if constexpr (CHANNELS_LAST && TRICKS % 4) {
+    Pack<unsigned, 4> v;
+    if (TRICKS % 4 == 1) asm("ld.global.nc.L2::128B.v4.u32 {%0,%1,%2,%3}, [%4];" : "=r"(v[0]), "=r"(v[1]), "=r"(v[2]), "=r"(v[3]) : "l"(source));
+    else asm("ld.global.nc.L1::no_allocate.L2::256B.v4.u32 {%0,%1,%2,%3}, [%4];" : "=r"(v[0]), "=r"(v[1]), "=r"(v[2]), "=r"(v[3]) : "l"(source));
+    Run run;
+    memcpy(&run, &v, sizeof run);
+    return run;
+  }
+#endif
+  return fetch<RUN>(source);
+}
 
 // Where a thread's runs lie in the inputs, or in the results, all down one strip.
 struct Columns {
@@ -83,7 +103,7 @@ struct Columns {
       const T* source = data + (dot(at[piece], strides) + top * strides[2]);
 #pragma unroll
       for (int row = 0; row < COUNT; ++row, source += strides[2]) {
-        if (within(top + row, heights[piece])) runs[row][piece] = fetch<RUN>(source);
+        if (within(top + row, heights[piece])) runs[row][piece] = fetch_run(source);
       }
     }
     return runs;
@@ -95,13 +115,24 @@ INLINE void put_row(Planes<DEPTH>& planes, int offset, const Pack<Run, PIECES>& 
 #pragma unroll
   for (int piece = 0; piece < PIECES; ++piece) {
     const Place place(piece, lane());
+#ifdef __CUDACC_RTC__
+#if __CUDA_ARCH__ >= 900
+    if constexpr (CHANNELS_LAST && TRICKS / 4) {
+      const Place at(piece, lane() % 8 / 2);
+      Pack<unsigned, 4> v;
+      memcpy(&v, &runs[piece], sizeof(Run));
+      asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" : : "r"(unsigned(__cvta_generic_to_shared(planes[at.channel + lane() / 8 * 2 + lane() % 2] + offset + at.column))), "r"(v[0]), "r"(v[1]), "r"(v[2]), "r"(v[3]) : "memory");
+      continue;
+    }
+#endif
+#endif
     if constexpr (CHANNELS_LAST) {
       const auto values = bit_cast<Pack<T, RUN>>(runs[piece]);
       T* first = planes[place.channel] + offset + place.column;
 #pragma unroll
       for (int i = 0; i < RUN; ++i) first[planes[i] - planes[0]] = values[i];
     } else {
-      *reinterpret_cast<Run*>(planes[place.channel] + offset + place.column) = runs[piece];
+      *reinterpret_cast<Run*>(planes[place.channel] + offset + position(place.column)) = runs[piece];
     }
   }
 }
@@ -121,13 +152,13 @@ INLINE void put_halo(Planes<RING>& ring, const Columns& columns, const T* x, con
 // Between moving rows and multiplying them. A warp moves only its own channel, unless they are last.
 INLINE void sync_planes() { CHANNELS_LAST ? __syncthreads() : __syncwarp(); }
 
-// Calls visit(row of results, row of the filter) for each pair that meets in this row of the ring.
+// Calls visit(row of results, unit, row of the filter) for each product that takes this row of the ring.
 template <class Visit>
 INLINE void for_each_use(int row, Visit visit) {
 #pragma unroll
-  for (int tap = 0; tap < SIZE[H]; ++tap) {
-    const int result = row - tap * DILATION[H];
-    if (result >= 0 && result < ROWS) visit(result, tap);
+  for (int i = 0; i < SIZE[H] * UNITS; ++i) {
+    const int tap = i / UNITS, result = row - tap * DILATION[H];
+    if (result >= 0 && result < ROWS) visit(result, i % UNITS, tap);
   }
 }
 

@@ -17,7 +17,6 @@ from cobia.cuda.tuning.candidates import Candidate, Refused, Task
 from cobia.driver.context import Context
 from cobia.ops.conv import ConvBackwardData, ConvBackwardFilter
 
-_WIDTH = 128  # Of a strip.
 _LARGEST_SPAN = (32, 65)  # Taller filters do not fit in registers, and wider ones leave little of a strip.
 _MOST_SUMS = 112  # A thread's, in the filter gradient.
 _LONGEST_SHARE = 256  # Steps. Tensor cores truncate as they add, so a sum must not grow without bound.
@@ -38,10 +37,16 @@ class _Strips:
     channels: int = 0
     rows: int = 0
     most_blocks: int = 0
+    units: int = 1
+    tricks: int = 0
 
     @property
     def name(self) -> str:
-        return f"depthwise_toeplitz {self.rows} rows of {self.channels} channels {self.most_blocks}"
+        return f"depthwise_toeplitz {self.rows} rows of {self.channels} channels {self.most_blocks}u{self.units}t{self.tricks}"
+
+    @property
+    def width(self) -> int:
+        return 128 * self.units
 
     @property
     def threads(self) -> int:
@@ -61,11 +66,11 @@ class _Strips:
 
     @property
     def slices(self) -> int:
-        return ceil_div(8 + self.shift + self.halo(1), 16)
+        return ceil_div(8 * self.units + self.shift + self.halo(1), 16)
 
     @property
     def advance(self) -> int:
-        return (_WIDTH - self.shift - self.halo(1)) // self.alignment * self.alignment
+        return (self.width - self.shift - self.halo(1)) // self.alignment * self.alignment
 
     @property
     def pitch(self) -> int:
@@ -77,14 +82,14 @@ class _Strips:
     @property
     def sums(self) -> int:
         """A thread's, in the filter gradient."""
-        return self.channels * 32 // self.threads * self.size[0] * self.slices * 4
+        return self.channels * 32 // self.threads * self.size[0] * self.slices * self.units * 4
 
     @property
     def shared(self) -> int:
         def planes(rows: int) -> int:
-            return 2 * (rows * _WIDTH + 64)
+            return 2 * (rows * self.width + 64)
 
-        other = planes(self.rows) if self.is_filter else 4 * self.size[0] * (16 * self.slices + 8)
+        other = planes(self.rows) if self.is_filter else 4 * self.size[0] * (16 * self.slices + 8 * self.units)
         return self.channels * (planes(self.rows + self.halo(0)) + other)
 
     def blocks(self, context: Context) -> int:
@@ -100,6 +105,8 @@ class _Strips:
             "CHANNELS": self.channels,
             "ROWS": self.rows,
             "RUN": self.run,
+"UNITS": self.units,
+"TRICKS": self.tricks,
             "MARGIN": self.padding[1] + self.shift,
             "SHIFT": self.shift,
             "ADVANCE": self.advance,
@@ -178,20 +185,21 @@ def _blocks(strips: _Strips) -> Iterator[_Strips]:
     height = strips.result.shape[2]
     rows = 7 if strips.size[0] > 1 and ceil_div(height, 7) == ceil_div(height, 8) else 8
     if strips.channels_last:
-        options = [(16, rows, 2), (32, rows, 1), (16, 4, 3), (32, 4, 1), (32, 4, 2), (8, rows, 4)]
+        options = [(16, rows, 2, 1, 0), (16, rows, 2, 1, 1), (16, rows, 2, 1, 4), (16, rows, 2, 1, 6), (32, rows, 1, 1, 5), (16, 4, 3, 1, 5)] if strips.result.shape[1] in (96, 144) else [(16, rows, 2, 1, 5), (16, rows, 1, 1, 5), (16, 4, 2, 1, 5)]
     else:
-        options = [(4, rows, 4), (4, rows, 6), (4, 2 * rows, 3)]
-    for channels, rows, blocks in options:
-        yield replace(strips, channels=channels, rows=rows, most_blocks=blocks)
+        options = [(4, rows, 4, 1, 0)] + [(4, 16, 3, 1, 0), (4, 4, 5, 2, 0), (4, 8, 3, 2, 0)] * (strips.size[0] in (1, 13))
+    for channels, rows, blocks, units, tricks in options:
+        yield replace(strips, channels=channels, rows=rows, most_blocks=blocks, units=units, tricks=tricks)
 
 
 def _filter_blocks(strips: _Strips) -> Iterator[_Strips]:
     if strips.channels_last:
-        options = [(16, 4, 2), (32, 4, 1), (16, 8, 1), (16, 2, 2)]
+        options = [(16, 4, 2, 1, 0), (16, 4, 2, 1, 5), (16, 8, 1, 1, 5)]
     else:
-        options = [(4, 8, 4), (4, 4, 6), (4, 8, 3)]
-    for channels, rows, blocks in options:
-        each = replace(strips, channels=channels, rows=max(rows, 2 * strips.slices), most_blocks=blocks)
+        options = [(4, 8, 3, 1, 0)] + [(4, 4, 4, 2, 0), (4, 8, 3, 2, 0)] * (strips.size[0] == 1)
+    for channels, rows, blocks, units, tricks in options:
+        each = replace(strips, channels=channels, most_blocks=blocks, units=units, tricks=tricks)
+        each = replace(each, rows=max(rows, 2 * each.slices))
         most = _MOST_SUMS if blocks * each.threads <= 384 else _MOST_SUMS // 2
         bands = min(ceil_div(each.sums, most), each.size[0])
         yield replace(each, size=(ceil_div(each.size[0], bands), each.size[1]))

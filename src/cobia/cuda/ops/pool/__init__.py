@@ -20,14 +20,14 @@ from cobia.ops.pool import Adaptive, AvgPool, MaxPool, Pool, PoolBackward, Slidi
 from cobia.ops.reduce import Reduce
 
 _FORWARD = Shapes(
-    channels_last=[(8, 2, 2), (8, 1, 2), (8, 1, 1), (4, 2, 4)],
-    planar=[(1, 2, 8), (1, 2, 4), (1, 1, 4), (1, 4, 1)],
-    staged=[(4, 7), (2, 4), (4, 1)],
+    channels_last=[(8, 2, 2), (8, 1, 1), (4, 2, 4)],
+    planar=[(1, 2, 8), (1, 2, 4), (1, 1, 4)],
+    staged=[(4, 7), (2, 4)],
 )
 _BACKWARD = Shapes(
-    channels_last=[(8, 1, 1), (8, 2, 2), (8, 2, 4), (4, 2, 4)],
-    planar=[(1, 2, 8), (1, 4, 8), (1, 2, 4), (1, 4, 2)],
-    staged=[(4, 7), (2, 4), (8, 2)],
+    channels_last=[(4, 2, 4), (8, 1, 1), (8, 2, 2)],
+    planar=[(1, 2, 8), (1, 2, 4), (1, 4, 2)],
+    staged=[(4, 7), (2, 4)],
 )
 _MOST_TAPS = 64  # Larger windows have enough work for a thread in one result.
 
