@@ -5,7 +5,7 @@ import pytest
 
 import cobia as cb
 from tests.ops.candidates import on_every_candidate
-from tests.ops.records import array, bias, call, nhwc
+from tests.ops.records import array, bias, call, nhwc, tied
 from tests.ops.table import RECORDS
 from tests.ops.test_gradients import Backward
 from tests.ops.trial import Trial
@@ -36,6 +36,9 @@ CASES = {
     "planar multiplier": (cb.float32, *conv(array(2, 5, 6, 8), (3, 3), 2, padding=1)),
     "max of odd planes": (cb.bfloat16, "max_pool2d", call(array(3, 37, 13, 13), 3, 2, 1)),
     "max of a large plane": (cb.float32, "max_pool2d", call(array(1, 3, 75, 71), 2)),
+    "large adaptive windows": (cb.float32, "adaptive_avg_pool2d", call(nhwc(2, 12, 50, 37), 3)),
+    "ties in a team": (cb.float32, "adaptive_max_pool2d", call(array(2, 3, 70, 45, fill=tied), 2, True)),
+    "ties among padding": (cb.float16, "max_pool2d", call(nhwc(1, 8, 20, 23, fill=tied), 13, 5, 6)),
     "clipped average": (cb.float32, "avg_pool2d", call(array(2, 41, 7, 7), 3, 1, 1, False, False)),
     "overhanging average": (cb.float16, "avg_pool3d", call(nhwc(2, 8, 4, 6, 8), 3, 2, 1, True)),
 }

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from cobia.core import dispatch, dtypes
 from cobia.core.backend import Problem
-from cobia.core.layout import Spec, image_order
+from cobia.core.layout import Shape, Spec, image_order
 from cobia.core.plan import Plan
 from cobia.cuda.ops.stencil import Shapes, Tiling, Window, as_volume, tilings
 from cobia.cuda.plan.composite import composite
@@ -21,7 +21,7 @@ from cobia.ops.reduce import Reduce
 
 _FORWARD = Shapes(
     channels_last=[(8, 2, 2), (8, 1, 1), (4, 2, 4)],
-    planar=[(1, 2, 8), (1, 2, 4), (1, 1, 4)],
+    planar=[(1, 2, 8), (1, 2, 4), (1, 1, 4), (1, 1, 1)],
     staged=[(4, 7), (2, 4)],
 )
 _BACKWARD = Shapes(
@@ -29,6 +29,7 @@ _BACKWARD = Shapes(
     planar=[(1, 2, 8), (1, 2, 4), (1, 4, 2)],
     staged=[(4, 7), (2, 4)],
 )
+_LARGEST_TEAM = 128
 _MOST_TAPS = 64  # Larger windows have enough work for a thread in one result.
 
 
@@ -125,24 +126,52 @@ def as_reduction(task: Task) -> Iterator[Candidate]:
 
 def general(task: Task) -> Iterator[Candidate]:
     file = "pool_backward" if isinstance(task.problem.op, PoolBackward) else "pool"
-    yield Candidate(file, partial(_general_plan, task, file))
+    alone = (1,) * (task.problem.outputs[0].ndim - 2)
+    splits = [_split(task, 8), _split(task, 32)] if file == "pool" else []
+    for split in dict.fromkeys([*splits, alone]):
+        name = file if split == alone else f"{file} in teams of {'x'.join(map(str, split))}"
+        yield Candidate(name, partial(_general_plan, task, file, split, name))
 
 
-def _general_plan(task: Task, file: str) -> Plan:
-    pool, backward, x, y, argmax = _operands_of(task.problem)
-    result = task.problem.outputs[0]
-    order = image_order(result, x, y)
+def _split(task: Task, fewest: int) -> Shape:
+    """The threads that share a window, by dimension: to coalesce their loads, and then to fill the GPU."""
+    pool, _, x, y, _ = _operands_of(task.problem)
+    order, length = _runs(task.problem)
+    steps = [ceil_div(size, max(count, 1)) for size, count in zip(x.shape[2:], y.shape[2:], strict=True)]
+    taps = [each.kernel if isinstance(each, Sliding) else n for each, n in zip(pool.windows, steps, strict=True)]
+    split = [1] * len(taps)
+
+    def can_halve(dim: int) -> bool:
+        return 2 * split[dim] <= taps[dim] and 2 * prod(split) <= min(prod(taps) // fewest, _LARGEST_TEAM)
+
+    while order[-1] != 1 and 2 * split[-1] <= min(steps[-1], 32) and can_halve(-1):
+        split[-1] *= 2
+    for dim in range(len(taps)):
+        while y.numel // length * prod(split) < task.context.sm_count * 1024 and can_halve(dim):
+            split[dim] *= 2
+    return tuple(split)
+
+
+def _runs(problem: Problem) -> tuple[Sequence[int], int]:
+    """The order in which threads take results, and the channels that each takes."""
+    _, _, x, y, argmax = _operands_of(problem)
+    order = image_order(problem.outputs[0], x, y)
     # An argmax of 8 bytes takes several accesses to a run.
     lengths = [
         run_length(spec._replace(dtype=x.dtype), spec.shape, spec.strides, 1) for spec in (x, y, *argmax)
     ]
-    length = min(lengths) if order[-1] == 1 else 1
+    return order, min(lengths) if order[-1] == 1 else 1
+
+
+def _general_plan(task: Task, file: str, split: Shape, name: str) -> Plan:
+    pool, backward, x, y, argmax = _operands_of(task.problem)
+    result, (order, length) = task.problem.outputs[0], _runs(task.problem)
     sizes = [result.shape[dim] // (length if dim == 1 else 1) for dim in order]
     windows = [window if isinstance(window, Sliding) else Sliding(0, 0) for window in pool.windows]
     size, stride, padding, dilation, _ = zip(*windows, strict=True)
     divisor = pool.divisor if isinstance(pool, AvgPool) else None
     shared: Params = {
-        "threads": prod(sizes),
+        "threads" if backward else "teams": prod(sizes),
         "divisor": divisor or 0,
         "sizes": sizes,
         "image": x.shape[2:],
@@ -168,11 +197,13 @@ def _general_plan(task: Task, file: str) -> Plan:
             "DILATION": dilation,
             "CHANNELS_LAST": order[-1] == 1,
             "VEC": length,
+            "SPLIT": split,
             "LONG": not 0 < prod(size) <= _MOST_TAPS,
             "MAX": isinstance(pool, MaxPool),
             "HAS_ARGMAX": bool(argmax),
             "COUNT_PADDING": isinstance(pool, AvgPool) and pool.count_padding,
         },
         params=params,
-        grid=ceil_div(prod(sizes), THREADS),
+        grid=ceil_div(prod(sizes) * prod(split), THREADS),
+        name=name,
     )

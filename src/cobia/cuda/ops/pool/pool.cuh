@@ -50,24 +50,6 @@ INLINE Index next_index(Index outer, int d, Index tap, Index at, const Index* im
   return is_same<Argmax, uint8> ? outer * SIZE[d] + tap : outer * image[d] + at;
 }
 
-// Calls visit(inside, offset, index) for each tap, in row-major order. A tap outside the image is moved
-// to its edge, so that a caller can load unconditionally, and keep all its loads in flight.
-template <int D = 0, class Visit>
-INLINE void for_each_tap(const Span* spans, const Index* image, const Index* strides, Visit visit,
-                         bool inside = true, Index offset = 0, Index index = 0) {
-  if constexpr (D == RANK) {
-    visit(inside, offset, index);
-  } else {
-    constexpr int UNROLL = SIZE[D] && SIZE[D] <= 4 ? SIZE[D] : D == RANK - 1 ? 4 : 1;
-#pragma unroll UNROLL
-    for (Index tap = 0; tap < spans[D].taps; ++tap) {
-      const Index wanted = spans[D].start + tap * DILATION[D], at = max(Index(0), min(wanted, image[D] - 1));
-      for_each_tap<D + 1>(spans, image, strides, visit, inside && at == wanted, offset + at * strides[D],
-                          next_index(index, D, tap, at, image));
-    }
-  }
-}
-
 // What an average divides by.
 INLINE Index window_size(const Span* spans, const Index* image) {
   Index count = 1;
