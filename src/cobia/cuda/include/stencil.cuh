@@ -7,12 +7,16 @@
 // T: the dtype. SIZE, STRIDE, PADDING, DILATION, TILE: one entry a dimension.
 // BACKWARD: the window's transpose: each result gathers from the windows that cover it. TILE is then a
 //   multiple of STRIDE, so which taps meet which result is known here, not at run time.
-// CHANNELS_LAST: a block is LANES wide in channels, VEC for each thread. If not, both are 1.
+// CHANNELS_LAST: a block is LANES wide in channels, VEC for each thread. If not, VEC is 1.
+// IN_VEC: how many channels one access takes in the input. It is VEC unless the two sides' channels differ.
+// STAGED: a block takes whole planes, by way of shared memory: see staging.cuh.
+// INPUTS, RESULTS: the sizes of staged planes if they are small, which spares most addresses and tests; else zeros.
 // RUN, OUT_RUN: how many neighbours along a row one access takes, in the input and in the result.
 // STEP: the stride along a row if all arrays share one, so that loads need no address of their own; else 0.
 // UNROLLED: whether the loops over rows are, which suits only small windows.
 #pragma once
 #include "scalar.cuh"
+#include "staging.cuh"
 
 using Acc = Wide<T>;
 constexpr int D = 0, H = 1, W = 2;
@@ -44,15 +48,33 @@ __device__ constexpr int input_bound(int d, int sign) {
   return sign * best;
 }
 
+constexpr bool FIXED = RESULTS[W];
+__device__ constexpr int tiles_along(int d) { return FIXED ? (RESULTS[d] - 1) / TILE[d] + 1 : 1; }
+
 struct Stencil {
   Index tiles, channels;
   Divisor channel_blocks;
   Divisor counts[5];  // Of tiles: along the batch, the channels unless blocks split those, and each dimension.
   Index inputs[3], results[3];
+  Index planes, block_planes;  // If STAGED: of all images, and of a block.
+
+  INLINE void fix_sizes() {
+#pragma unroll
+    for (int d = 0; d < 3 * FIXED; ++d) inputs[d] = INPUTS[d], results[d] = RESULTS[d], counts[2 + d].value = tiles_along(d);
+  }
+
+  INLINE Index input_plane() const { return inputs[D] * inputs[H] * inputs[W]; }
+  INLINE Index result_plane() const { return results[D] * results[H] * results[W]; }
+  INLINE Index plane_tiles() const { return counts[2].value * counts[3].value * counts[4].value; }
 };
 
 // An array's strides are those of (n, c, d, h, w).
 using Strides = Index[5];
+
+// Shows the compiler that a staged array is dense.
+INLINE void fix_strides(Strides& strides, const Index (&size)[3]) {
+  if (STAGED) strides[2] = size[H] * size[W], strides[3] = size[W], strides[4] = 1;
+}
 
 struct Tile {
   Index n, c;
@@ -60,7 +82,13 @@ struct Tile {
   Index origin[3];  // The input that `source` counts from.
 
   INLINE Tile(const Stencil& s, Index index, Index channel) {
-    const auto at = unravel(index, s.counts);
+    auto at = unravel(index, s.counts);
+    if constexpr (FIXED) {  // The compiler knows the range of a remainder.
+      Unsigned<sizeof(Index)> rest = index;
+#pragma unroll
+      for (int d = W; d >= D; --d) at[2 + d] = rest % tiles_along(d), rest /= tiles_along(d);
+      at[0] = rest, at[1] = s.counts[1].divmod(at[0]);
+    }
     n = at[0];
     c = at[1] + channel;
 #pragma unroll
@@ -68,6 +96,12 @@ struct Tile {
       first[d] = at[2 + d] * TILE[d];
       origin[d] = at[2 + d] * (BACKWARD ? TILE[d] / STRIDE[d] : TILE[d] * STRIDE[d]);
     }
+  }
+
+  INLINE Tile in_channel(Index channel) const {
+    Tile other = *this;
+    other.c = channel;
+    return other;
   }
 
   INLINE Index offset(const Strides& strides, Index d, Index h, Index w) const {
@@ -86,6 +120,29 @@ struct ThreadCoord {
   }
 };
 
+// The planes that a block takes, if STAGED.
+INLINE Stage stage_of_block(const Stencil& s) {
+  const Index first = blockIdx.x * s.block_planes;
+  return {first, min(s.block_planes, s.planes - first)};
+}
+
+// Calls visit(tile) for each of a thread's tiles. Unless STAGED, it has one at most.
+template <class Visit>
+INLINE void for_each_tile(const Stencil& s, Visit visit) {
+  if constexpr (STAGED) {
+    const Index count = s.block_planes * s.plane_tiles(), first = blockIdx.x * count, end = min(first + count, s.tiles);
+#pragma unroll 1
+    for (Index index = first + threadIdx.x; index < end; index += THREADS) visit(Tile(s, index, 0));
+  } else {
+    const ThreadCoord coord(s, blockIdx.x);
+    if constexpr (REPEATS > 1) {
+      const Index first = coord.tile + coord.group * (REPEATS - 1) * PIXELS, end = min(first + REPEATS * PIXELS, s.tiles);
+#pragma unroll 1
+      for (Index i = first; i < end && coord.channel < s.channels; i += PIXELS) visit(Tile(s, i, coord.channel));
+    } else if (coord.tile < s.tiles && coord.channel < s.channels) visit(Tile(s, coord.tile, coord.channel));
+  }
+}
+
 template <class V>
 using PerResult = Pack<V, VEC>[TILE[D]][TILE[H]][TILE[W]];
 
@@ -101,25 +158,25 @@ INLINE void for_each_result(Visit visit) {
   }
 }
 
-// Elements FROM to TO of a row, read N at a time. Each access lies wholly inside the image or wholly outside.
+// Pixels FROM to TO of a row, of C channels, read N at a time. Each access lies wholly inside the image or wholly outside.
 // They stay packed until used, and those that are never used are never loaded.
-template <class E, int FROM, int TO, int N>
+template <class E, int FROM, int TO, int N, int C>
 class Line {
   static constexpr int START = FROM - (FROM % N + N) % N, COUNT = (TO - START) / N + 1;
-  Vector<E, N * VEC> vectors[COUNT];
+  Vector<E, N * C> vectors[COUNT];
 
  public:
   INLINE Line(const E* data, const Strides& strides, const Index (&size)[3], const Tile& tile, Index d, Index h,
               Index w, Wide<E> outside) {
-    Vector<E, N * VEC> filler;
-    filler.set(splat<N * VEC>(outside).values);
+    Vector<E, N * C> filler;
+    filler.set(splat<N * C>(outside).values);
     const bool has_row = within(d, size[D]) && within(h, size[H]);
     const E* row = data + tile.offset(strides, d, h, w);
 #pragma unroll
     for (int i = 0; i < COUNT; ++i) {
       const int at = START + i * N;
       vectors[i] = filler;
-      if (has_row && within(w + at, size[W])) vectors[i] = fetch<N * VEC>(row + at * (STEP ? STEP : strides[4]));
+      if (has_row && within(w + at, size[W])) vectors[i] = fetch<N * C>(row + at * (STEP ? STEP : strides[4]));
     }
   }
 
@@ -135,7 +192,7 @@ struct Row {
   // What the tile needs of this row of an array, if there is such an array.
   template <bool PRESENT = true, class E>
   INLINE auto read(const E* data, const Strides& strides, const Stencil& s, const Tile& tile, Wide<E> outside) const {
-    using Needed = Line<E, input_bound(W, -1), input_bound(W, 1), RUN>;
+    using Needed = Line<E, input_bound(W, -1), input_bound(W, 1), RUN, IN_VEC>;
     const Index depth = PRESENT ? tile.origin[D] + d : -1;
     return Needed(data, strides, s.inputs, tile, depth, tile.origin[H] + h, tile.origin[W], outside);
   }
@@ -184,7 +241,8 @@ template <class V, class Sink>
 INLINE void emit(const Stencil& s, const Tile& tile, const PerResult<V>& results, Sink sink) {
   for_each_result([&](int d, int h, int w) {
     const Index at[3] = {tile.first[D] + d, tile.first[H] + h, tile.first[W] + w};
-    if (w % OUT_RUN || at[D] >= s.results[D] || at[H] >= s.results[H] || at[W] >= s.results[W]) return;
+    // The first is always inside. Saying so lets the others share what its sink loads.
+    if (w % OUT_RUN || (d && at[D] >= s.results[D]) || (h && at[H] >= s.results[H]) || (w && at[W] >= s.results[W])) return;
     Pack<V, OUT_RUN * VEC> run;
 #pragma unroll
     for (int i = 0; i < OUT_RUN * VEC; ++i) run[i] = results[d][h][w + i / VEC][i % VEC];
