@@ -56,7 +56,7 @@ def install():
 
     # Compiling is slow here, and a kernel runs on the host while it is launched.
     budget.BUILD_SECONDS = budget.RACE_SECONDS = budget.RUN_SECONDS = budget.HOST_SECONDS = math.inf
-    tensor_cores.has_wgmma = lambda context: False  # Nor TMA, nor clusters.
+    tensor_cores.has_wgmma = lambda context: False  # Nor TMA.
     api._initialise = lambda: driver
     allocator.Allocator.allocate = allocate_guarded
     # Only the loader is redirected. `nvrtc` itself stays real, so its disk cache never holds our images.

@@ -387,14 +387,21 @@ class Driver:
     @call
     def cuLaunchKernelEx(self, config, handle, *parameters):
         grid, block = ([getattr(config, f"{name}Dim{axis}") for axis in "XYZ"] for name in ("grid", "block"))
-        for attribute in config.attrs:
-            early = attribute.id.name == "CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION"
-            require(early and attribute.value.programmaticStreamSerializationAllowed, "NOT_SUPPORTED")
+        cluster = 1
+        for attribute in attributes_of(config):
+            if attribute.id.name == "CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION":
+                shape = attribute.value.clusterDim
+                cluster = shape.x
+                require(shape.y == shape.z == 1, "NOT_SUPPORTED")
+                require(0 < cluster <= 8 and grid[0] % cluster == 0, "INVALID_CLUSTER_SIZE")
+            else:
+                early = attribute.id.name == "CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION"
+                require(early and attribute.value.programmaticStreamSerializationAllowed, "NOT_SUPPORTED")
         settings = *grid, *block, config.sharedMemBytes, config.hStream
-        Driver.cuLaunchKernel.__wrapped__(self, handle, *settings, *parameters)
+        Driver.cuLaunchKernel.__wrapped__(self, handle, *settings, *parameters, cluster)
 
     @call
-    def cuLaunchKernel(self, handle, gx, gy, gz, bx, by, bz, shared, stream, separate_parameters, extra):
+    def cuLaunchKernel(self, handle, gx, gy, gz, bx, by, bz, shared, stream, separate_parameters, extra, cluster=1):
         function, grid, block = self._get(handle, Function), (gx, gy, gz), (bx, by, bz)
         require(not separate_parameters, "NOT_SUPPORTED")
         require(min(grid + block) > 0 and gx < 1 << 31 and max(gy, gz) < 1 << 16)
@@ -406,7 +413,7 @@ class Driver:
             self._get(handle, Function)  # A graph may have outlived the module.
             self.counters["launches"] += 1
             try:
-                function.run(grid, block, shared, parameters)
+                function.run(grid, block, shared, parameters, cluster)
             finally:
                 self.heap.check_guards(function.name, parameters)
 
@@ -463,6 +470,12 @@ class Driver:
     @call
     def cuGraphExecDestroy(self, executable):
         self._remove(executable, Executable)
+
+
+def attributes_of(config):
+    """`config.attrs` is empty where the config was made from an address."""
+    first = ctypes.c_size_t.from_address(config.getPtr() + 40).value
+    return [real.CUlaunchAttribute(_ptr=first + 72 * at) for at in range(config.numAttrs)]
 
 
 def unpack_extra(address):

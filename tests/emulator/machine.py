@@ -30,7 +30,8 @@ class _Kernel(ctypes.Structure):
 def _launcher():
     launch = ctypes.CDLL(str(build.runtime()), ctypes.RTLD_GLOBAL).emulator_launch  # Kernels link to it.
     size = ctypes.c_size_t
-    launch.argtypes = [ctypes.POINTER(_Kernel), Dim3, Dim3, size, ctypes.c_char_p, size, ctypes.c_double]
+    shape = Dim3, Dim3, ctypes.c_int, size
+    launch.argtypes = [ctypes.POINTER(_Kernel), *shape, ctypes.c_char_p, size, ctypes.c_double]
     launch.restype = ctypes.c_char_p
     return launch
 
@@ -48,10 +49,10 @@ class Function:
         self.parameters = list(zip(kernel.offsets, itertools.takewhile(bool, kernel.sizes), strict=False))
         self.parameter_bytes = sum(self.parameters[-1]) if self.parameters else 0
 
-    def run(self, grid, block, shared, packed):
+    def run(self, grid, block, shared, packed, cluster=1):
         with _turn:
             fault = self._launch(
-                self._kernel, Dim3(*grid), Dim3(*block), shared, packed, len(packed), TIME_LIMIT
+                self._kernel, Dim3(*grid), Dim3(*block), cluster, shared, packed, len(packed), TIME_LIMIT
             )
         if fault:
             raise KernelFault(f"kernel {self.name}: {fault.decode()}")

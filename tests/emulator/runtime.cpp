@@ -1,4 +1,5 @@
 // Runs a grid on the calling thread: one block at a time, one fiber for each CUDA thread.
+// The blocks of a cluster take turns, each until all its threads wait for another block.
 // All state is global. The caller makes launches take turns.
 
 #include "include/runtime.h"
@@ -58,7 +59,8 @@ switch_fiber:
 namespace emulator {
 namespace {
 
-constexpr int MAX_THREADS = 1024;
+constexpr int MAX_THREADS = 1024, MAX_CLUSTER = 8;
+constexpr int MOST_TURNS = 1000;  // Of a block. More are taken for a deadlock.
 constexpr size_t STACK_BYTES = 256 << 10;
 constexpr size_t SHARED_BYTES = 256 << 10;
 constexpr size_t FENCE_BYTES = 64 << 10;  // A whole number of pages on every system.
@@ -72,6 +74,7 @@ struct Thread {
   unsigned long long offer;
   int source;
   Exchange result;
+  int cluster_arrivals;
 };
 
 struct Warp {
@@ -89,34 +92,41 @@ template <class T> struct Pile {
 
 const Kernel* kernel;
 alignas(64) char parameters[32 << 10];
-char *stacks, *shared_end, *shared;
 void* host;
 char message[1024];
 
-Thread threads[MAX_THREADS], *current;
-Warp warps[MAX_THREADS / 32];
-int block_threads, alive, arrived, votes, barrier_votes;
-// Last in, first out: a warp runs as far ahead of the others as it may, which shows up a missing barrier.
-Pile<Thread*> ready;
-Pile<char*> free_stacks;
-// Every other block runs its threads from last to first, so that no one order hides a race.
-bool backwards;
+struct Block {
+  char *stacks, *shared_end, *shared;
+  Thread threads[MAX_THREADS];
+  Warp warps[MAX_THREADS / 32];
+  int alive, arrived, votes, barrier_votes;
+  // Last in, first out: a warp runs as far ahead of the others as it may, which shows up a missing barrier.
+  Pile<Thread*> ready;
+  Pile<Thread*> parked;  // Until the block's next turn.
+  Pile<char*> free_stacks;
+  // Every other block runs its threads from last to first, so that no one order hides a race.
+  bool backwards;
+};
+
+Block cluster[MAX_CLUSTER], *block;
+Thread* current;
+int block_threads, cluster_blocks, cluster_arrivals;
 
 void run_fiber();
 
 Thread* take_ready() {
-  current = ready.pop();
+  current = block->ready.pop();
   threadIdx = current->index;
   return current;
 }
 
 // Hands the processor to the next thread that can run, or to the host if none can.
 void yield(void** from) {
-  if (!ready.size) return switch_fiber(from, host);
+  if (!block->ready.size) return switch_fiber(from, host);
   Thread* next = take_ready();
   if (from == &next->context) return;
   if (!next->stack) {
-    next->stack = free_stacks.pop();
+    next->stack = block->free_stacks.pop();
     void** frame = (void**)next->stack - FRAME_WORDS;
     frame[RETURN_WORD] = (void*)run_fiber;
     next->context = frame;
@@ -126,31 +136,31 @@ void yield(void** from) {
 
 void wake(int warp, unsigned lanes) {
   while (lanes) {
-    int lane = backwards ? __builtin_ctz(lanes) : 31 - __builtin_clz(lanes);
+    int lane = block->backwards ? __builtin_ctz(lanes) : 31 - __builtin_clz(lanes);
     lanes ^= 1u << lane;
-    ready.push(&threads[warp * 32 + lane]);
+    block->ready.push(&block->threads[warp * 32 + lane]);
   }
 }
 
 void wake_block() {
   int count = (block_threads + 31) / 32;
   for (int i = 0; i < count; ++i) {
-    int warp = backwards ? i : count - 1 - i;
-    wake(warp, warps[warp].alive);
+    int warp = block->backwards ? i : count - 1 - i;
+    wake(warp, block->warps[warp].alive);
   }
 }
 
 void try_barrier() {
-  if (!arrived || arrived != alive) return;
-  barrier_votes = votes;
-  arrived = votes = 0;
+  if (!block->arrived || block->arrived != block->alive) return;
+  block->barrier_votes = block->votes;
+  block->arrived = block->votes = 0;
   wake_block();
 }
 
 void try_exchange(int warp, unsigned mask) {
-  Thread* lanes = &threads[warp * 32];
-  unsigned members = mask & warps[warp].alive, yes = 0;
-  if (members & ~warps[warp].waiting) return;
+  Thread* lanes = &block->threads[warp * 32];
+  unsigned members = mask & block->warps[warp].alive, yes = 0;
+  if (members & ~block->warps[warp].waiting) return;
   for (unsigned rest = members; rest; rest &= rest - 1) {
     int lane = __builtin_ctz(rest);
     if (lanes[lane].mask != mask) return;
@@ -160,17 +170,17 @@ void try_exchange(int warp, unsigned mask) {
     Thread& thread = lanes[__builtin_ctz(rest)];
     thread.result = {members >> thread.source & 1 ? lanes[thread.source].offer : ~0ull, yes};
   }
-  warps[warp].waiting &= ~members;
+  block->warps[warp].waiting &= ~members;
   wake(warp, members);
 }
 
 // A thread that has returned may be the last that others were waiting for.
 void retire() {
-  int warp = (current - threads) / 32;
-  warps[warp].alive &= ~(1u << lane());
-  --alive;
-  for (unsigned rest = warps[warp].waiting; rest; rest &= (rest - 1) & warps[warp].waiting)
-    try_exchange(warp, threads[warp * 32 + __builtin_ctz(rest)].mask);
+  int warp = (current - block->threads) / 32;
+  block->warps[warp].alive &= ~(1u << lane());
+  --block->alive;
+  for (unsigned rest = block->warps[warp].waiting; rest; rest &= (rest - 1) & block->warps[warp].waiting)
+    try_exchange(warp, block->threads[warp * 32 + __builtin_ctz(rest)].mask);
   try_barrier();
 }
 
@@ -180,10 +190,10 @@ void run_fiber() {
   for (;;) {
     kernel->run_thread(parameters);
     retire();
-    if (!ready.size || ready.top()->stack) break;
+    if (!block->ready.size || block->ready.top()->stack) break;
     take_ready()->stack = stack;
   }
-  free_stacks.push(stack);
+  block->free_stacks.push(stack);
   void* finished;
   yield(&finished);
 }
@@ -195,26 +205,47 @@ void describe(const char* what) {
 
 void describe_deadlock() {
   int warp = 0;
-  while (!warps[warp].waiting) ++warp;
-  const Thread& stuck = threads[warp * 32 + __builtin_ctz(warps[warp].waiting)];
+  while (!block->warps[warp].waiting) ++warp;
+  const Thread& stuck = block->threads[warp * 32 + __builtin_ctz(block->warps[warp].waiting)];
   char what[128];
   snprintf(what, sizeof what, "deadlock: not every lane of mask 0x%08x reaches a warp operation", stuck.mask);
   threadIdx = stuck.index;
   describe(what);
 }
 
-void run_block() {
+void start_block() {
   memset(kernel->shared_begin, POISON, kernel->shared_end - kernel->shared_begin);
-  memset(shared, POISON, shared_end - shared);
-  for (int i = 0; i < block_threads; ++i) threads[i].stack = nullptr;
+  memset(block->shared, POISON, block->shared_end - block->shared);
+  for (int i = 0; i < block_threads; ++i) block->threads[i].stack = nullptr, block->threads[i].cluster_arrivals = 0;
   for (int first = 0; first < block_threads; first += 32)
-    warps[first / 32] = {block_threads - first >= 32 ? ~0u : (1u << (block_threads - first)) - 1, 0};
-  forget_copies(block_threads);
-  alive = block_threads;
-  arrived = votes = ready.size = 0;
+    block->warps[first / 32] = {block_threads - first >= 32 ? ~0u : (1u << (block_threads - first)) - 1, 0};
+  block->alive = block_threads;
+  block->arrived = block->votes = block->ready.size = block->parked.size = 0;
   wake_block();
-  yield(&host);
-  if (alive && !message[0]) describe_deadlock();
+}
+
+// `first` is the x of its first block, and `earlier` counts the blocks that have run.
+void run_cluster(unsigned first, unsigned earlier) {
+  cluster_arrivals = 0;
+  for (int rank = 0; rank < cluster_blocks; ++rank) {
+    block = &cluster[rank];
+    block->backwards = (earlier + rank) % 2;
+    start_block();
+  }
+  for (int turn = 0, running = cluster_blocks; running; ++turn) {
+    for (int rank = 0; rank < cluster_blocks; ++rank) {
+      block = &cluster[rank];
+      if (!block->alive) continue;
+      blockIdx.x = first + rank;
+      if (turn == MOST_TURNS) return describe("deadlock: the blocks of a cluster wait for one another");
+      forget_copies(block_threads);  // None may be in flight from one turn to the next.
+      while (block->parked.size) block->ready.push(block->parked.pop());
+      yield(&host);
+      if (block->alive && !block->parked.size && !message[0]) describe_deadlock();
+      if (message[0]) return;
+      running -= !block->alive;
+    }
+  }
 }
 
 // `count` areas of `bytes` each, between pages that fault. Returns the end of the first.
@@ -264,12 +295,12 @@ class Supervisor {
     }
     char* address = (char*)info->si_addr;
     if (number == SIGXCPU) {
-      if (alive && !message[0]) fail("still running at the time limit");
+      if (block->alive && !message[0]) fail("still running at the time limit");
       return;
     }
     if (number == SIGFPE) fail("integer division by zero");
     if (number == SIGILL || number == SIGTRAP) fail("illegal instruction");
-    if (address >= shared_end && address < shared_end + FENCE_BYTES)
+    if (address >= block->shared_end && address < block->shared_end + FENCE_BYTES)
       fail("access past dynamic shared memory");
     fail("illegal address 0x%zx", (size_t)address);
   }
@@ -284,25 +315,42 @@ class Supervisor {
 
 }  // namespace
 
-int lane() { return (current - threads) % 32; }
+int lane() { return (current - block->threads) % 32; }
 
-void* dynamic_shared() { return shared; }
+void* dynamic_shared() { return block->shared; }
+
+void* dynamic_shared_of(int rank) {
+  if (rank < 0 || rank >= cluster_blocks) fail("the cluster has no block %d", rank);
+  if (!cluster[rank].alive) fail("block %d of the cluster has exited", rank);
+  return cluster[rank].shared;
+}
+
+void let_cluster_run() {
+  block->parked.push(current);
+  yield(&current->context);
+}
+
+void cluster_arrive() { ++current->cluster_arrivals, ++cluster_arrivals; }
+
+void cluster_wait() {
+  while (cluster_arrivals < current->cluster_arrivals * cluster_blocks * block_threads) let_cluster_run();
+}
 
 int barrier(bool vote) {
-  ++arrived;
-  votes += vote;
+  ++block->arrived;
+  block->votes += vote;
   try_barrier();
   yield(&current->context);
-  return barrier_votes;
+  return block->barrier_votes;
 }
 
 Exchange exchange(unsigned mask, unsigned long long offer, int source) {
   if (!(mask >> lane() & 1)) fail("a warp operation's mask 0x%08x leaves out the calling lane", mask);
-  int warp = (current - threads) / 32;
+  int warp = (current - block->threads) / 32;
   current->mask = mask;
   current->offer = offer;
   current->source = source;
-  warps[warp].waiting |= 1u << lane();
+  block->warps[warp].waiting |= 1u << lane();
   try_exchange(warp, mask);
   yield(&current->context);
   return current->result;
@@ -320,34 +368,40 @@ void fail(const char* format, ...) {
   __builtin_unreachable();
 }
 
-// Runs the grid. Returns null, or what went wrong.
-extern "C" const char* emulator_launch(const Kernel* launched, const uint3* grid, const uint3* block,
-                                       size_t shared_bytes, const char* packed, size_t packed_bytes,
-                                       double seconds) {
-  if (!stacks) stacks = map_fenced(STACK_BYTES, MAX_THREADS);
-  if (!shared_end) shared_end = map_fenced(SHARED_BYTES, 1);
-  if (!stacks || !shared_end) return "no memory for the fibers";
+// Runs the grid, in clusters of so many blocks along x. Returns null, or what went wrong.
+extern "C" const char* emulator_launch(const Kernel* launched, const uint3* grid, const uint3* shape,
+                                       int cluster_size, size_t shared_bytes, const char* packed,
+                                       size_t packed_bytes, double seconds) {
   kernel = launched;
   gridDim = *grid;
-  blockDim = *block;
-  shared = shared_end - (shared_bytes + 15) / 16 * 16;
+  blockDim = *shape;
   memcpy(parameters, packed, packed_bytes);
   message[0] = 0;
-
   block_threads = blockDim.x * blockDim.y * blockDim.z;
-  free_stacks.size = 0;
-  for (unsigned i = 0; i < unsigned(block_threads); ++i) {
-    threads[i].index = {i % blockDim.x, i / blockDim.x % blockDim.y, i / blockDim.x / blockDim.y};
-    // Staggered, or the tops of all the stacks would compete for the same cache sets.
-    free_stacks.push(stacks + i * (STACK_BYTES + FENCE_BYTES) - i % 128 * 448);
+  cluster_blocks = cluster_size;
+  if (cluster_blocks > 1 && kernel->shared_end - kernel->shared_begin > 8)
+    return "the blocks of an emulated cluster can have only dynamic shared memory";
+
+  for (int rank = 0; rank < cluster_blocks; ++rank) {
+    block = &cluster[rank];
+    if (!block->stacks) block->stacks = map_fenced(STACK_BYTES, MAX_THREADS);
+    if (!block->shared_end) block->shared_end = map_fenced(SHARED_BYTES, 1);
+    if (!block->stacks || !block->shared_end) return "no memory for the fibers";
+    block->shared = block->shared_end - (shared_bytes + 15) / 16 * 16;
+    block->free_stacks.size = block->alive = 0;
+    for (unsigned i = 0; i < unsigned(block_threads); ++i) {
+      block->threads[i].index = {i % blockDim.x, i / blockDim.x % blockDim.y, i / blockDim.x / blockDim.y};
+      // Staggered, or the tops of all the stacks would compete for the same cache sets.
+      block->free_stacks.push(block->stacks + i * (STACK_BYTES + FENCE_BYTES) - i % 128 * 448);
+    }
   }
 
   Supervisor supervisor(seconds);
-  backwards = false;
+  unsigned blocks = 0;
   for (blockIdx.z = 0; blockIdx.z < gridDim.z; ++blockIdx.z)
     for (blockIdx.y = 0; blockIdx.y < gridDim.y; ++blockIdx.y)
-      for (blockIdx.x = 0; blockIdx.x < gridDim.x; ++blockIdx.x, backwards = !backwards) {
-        run_block();
+      for (unsigned first = 0; first < gridDim.x; first += cluster_blocks, blocks += cluster_blocks) {
+        run_cluster(first, blocks);
         if (message[0]) return message;
       }
   return nullptr;

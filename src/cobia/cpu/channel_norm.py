@@ -7,8 +7,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from cobia.core.host import NDArray
-from cobia.cpu.registry import CACHED, blocks, run, store, widened
-from cobia.ops.channel_norm import ChannelGradients, ChannelStatistics, Groups
+from cobia.cpu.registry import CACHED, Call, bind, blocks, in_sequence, run, store, widened
+from cobia.ops.channel_norm import ChannelGradients, ChannelPasses, ChannelStatistics, Groups
 
 Box = tuple[slice, ...]
 
@@ -33,7 +33,8 @@ def _group_means(sums: NDArray, groups: Groups, x: NDArray) -> NDArray:
 
 
 @run.register
-def _statistics(op: ChannelStatistics, x: NDArray, mean: NDArray, variance: NDArray, rstd: NDArray) -> None:
+def _statistics(op: ChannelStatistics, *arrays: NDArray) -> None:
+    x, *running, mean, variance, rstd = arrays
     sums, squares = np.zeros(mean.shape), np.zeros(mean.shape)
     for box, entries in _boxes(x, op.groups):
         sums[entries] += _sum(widened(x[box]), op.groups)
@@ -42,11 +43,15 @@ def _statistics(op: ChannelStatistics, x: NDArray, mean: NDArray, variance: NDAr
         squares[entries] += _sum(np.square(widened(x[box]) - mean[entries]), op.groups)
     store(variance, _group_means(squares, op.groups, x))
     store(rstd, 1 / np.sqrt(variance + op.eps))
+    if op.momentum is not None:
+        count = op.groups.count(x.shape)
+        for old, new in zip(running, (mean, variance * (count / (count - 1))), strict=True):
+            store(old, widened(old) * (1 - op.momentum) + new.reshape(old.shape) * op.momentum)
 
 
 @run.register
 def _gradients(op: ChannelGradients, *arrays: NDArray) -> None:
-    given = dict(zip(op.roles, arrays, strict=True))
+    given = dict(zip((*op.takes, *op.gives), arrays, strict=True))
     x, mean, rstd = given["x"], given["mean"], given["rstd"]
     sums = {"d_bias": np.zeros(mean.shape), "d_weight": np.zeros(mean.shape)}
     for box, entries in _boxes(x, op.groups):
@@ -59,3 +64,8 @@ def _gradients(op: ChannelGradients, *arrays: NDArray) -> None:
     store(given["offset"], -_group_means(sums["d_bias"] * weight, op.groups, x) * rstd)
     for role in sums.keys() & given.keys():
         store(given[role], sums[role].sum(0))
+
+
+@bind.register
+def _passes(op: ChannelPasses, *arrays: NDArray) -> Call:
+    return in_sequence([bind(each, *inputs, *outputs) for each, inputs, outputs in op.apart(arrays)])

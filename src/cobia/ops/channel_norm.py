@@ -2,6 +2,7 @@
 
 The reductions give *tables*, with an entry for each channel of each sample, or of the whole batch. The
 elementwise passes are ordinary programs on them, so the compiler fuses them with whatever follows.
+`ChannelPasses` is both as one op, which a GPU can run with one read of the data.
 """
 
 from __future__ import annotations
@@ -16,9 +17,10 @@ from cobia.core import dispatch
 from cobia.core.dtypes import DType
 from cobia.core.errors import ArgumentError, ArgumentTypeError
 from cobia.core.layout import Spec
-from cobia.core.op import Gradients, Lowered, Op, require_floating
+from cobia.core.op import FrontendOp, Gradients, Lowered, Op, present, require_floating
 from cobia.core.tensor import Tensor
 from cobia.ops.elementwise import Elementwise, Pointwise, like_in_order
+from cobia.ops.fused import Operand
 from cobia.ops.images import per_channel
 from cobia.ops.program import Builder
 from cobia.ops.strides import memory_format
@@ -60,14 +62,27 @@ def parameter(name: str, spec: Spec, x: Spec) -> Spec:
 
 @dataclass(frozen=True)
 class ChannelStatistics(Op):
-    """From x to the tables of the mean, the biased variance, and `rstd = 1 / sqrt(variance + eps)`."""
+    """From x to the tables of the mean, the biased variance, and `rstd = 1 / sqrt(variance + eps)`.
+
+    With a `momentum` it takes a batch's running mean and variance too, and updates those inputs in place.
+    No transform would see that write, so only plain eager calls have one.
+    """
 
     groups: Groups
     eps: float
+    momentum: float | None = None
 
-    roles: ClassVar[tuple[str, ...]] = ("x", "mean", "variance", "rstd")
     # `Normalized` takes the statistics into account, and running ones pass nothing back.
     stops_gradient: ClassVar[bool] = True
+
+    @property
+    def takes(self) -> tuple[str, ...]:
+        """The names of the inputs."""
+        return ("x",) if self.momentum is None else ("x", "running_mean", "running_var")
+
+    @property
+    def gives(self) -> tuple[str, ...]:
+        return "mean", "variance", "rstd"
 
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
         check_input(inputs[0], self.eps)
@@ -118,11 +133,10 @@ class Normalized(Elementwise):
             if wants
         }
         op = ChannelGradients(self.norm.groups, "weight" in affine, asked.get("weight"), asked.get("bias"))
-        scale, slope, offset, *sums = dispatch.apply_all(op, [x, dy, mean, rstd, *parameters[: op.weight]])
-        dx = (
-            dispatch.apply(_input_gradient(x.dtype), x, dy, mean, scale, slope, offset) if wanted[0] else None
-        )
-        return [dx, None, None, *map(dict(zip(asked, sums, strict=True)).get, affine)]
+        inputs = [x, dy, mean, rstd, *parameters[: op.weight]]
+        results = dispatch.apply_all(_with_input_gradient(op, x.dtype) if wanted[0] else op, inputs)
+        sums = dict(zip(asked, results[3:], strict=False))
+        return [results[-1] if wanted[0] else None, None, None, *map(sums.get, affine)]
 
 
 @dataclass(frozen=True)
@@ -135,10 +149,12 @@ class ChannelGradients(Op):
     d_bias: DType | None
 
     @property
-    def roles(self) -> tuple[str, ...]:
-        """The names of the inputs and then the outputs."""
-        sums = ("d_weight",) * (self.d_weight is not None) + ("d_bias",) * (self.d_bias is not None)
-        return ("x", "dy", "mean", "rstd", *("weight",) * self.weight, "scale", "slope", "offset", *sums)
+    def takes(self) -> tuple[str, ...]:
+        return "x", "dy", "mean", "rstd", *present(weight=self.weight)
+
+    @property
+    def gives(self) -> tuple[str, ...]:
+        return "scale", "slope", "offset", *present(d_weight=self.d_weight, d_bias=self.d_bias)
 
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
         table = self.groups.table(inputs[0])
@@ -146,9 +162,75 @@ class ChannelGradients(Op):
         return table, table, table, *sums
 
 
+@dataclass(frozen=True)
+class ChannelPasses(Op):
+    """A reduction, and an elementwise op of x's shape on its tables.
+
+    The inputs are the reduction's and then any others. The outputs are the reduction's and then the second
+    op's. `sources` says where among all those, inputs first, each input of the second op is.
+    """
+
+    reduction: ChannelStatistics | ChannelGradients
+    elementwise: Elementwise
+    sources: tuple[int, ...]
+
+    @property
+    def name(self) -> str:
+        return f"{self.reduction.name}[{self.elementwise.program}]"
+
+    def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
+        reduced = self.reduction.infer(*inputs[: len(self.reduction.takes)])
+        return *reduced, *self.elementwise.infer(*((*inputs, *reduced)[at] for at in self.sources))
+
+    def apart(self, operands: Sequence[Operand]) -> list[tuple[Op, Sequence[Operand], Sequence[Operand]]]:
+        """The two ops, each with its inputs and outputs."""
+        results = len(operands) - len(self.elementwise.program.results)
+        reduced = operands[results - len(self.reduction.gives) : results]
+        return [
+            (self.reduction, operands[: len(self.reduction.takes)], reduced),
+            (self.elementwise, [operands[at] for at in self.sources], operands[results:]),
+        ]
+
+
+@dataclass(frozen=True)
+class ChannelNorm(FrontendOp):
+    """From the inputs of `statistics` and whichever of weight and bias are given, to the tables and y."""
+
+    statistics: ChannelStatistics
+    affine: tuple[str, ...]
+
+    def lower(self, *inputs: Spec) -> Lowered:
+        taken = len(self.statistics.takes)
+        mean, _, rstd = self.statistics.infer(*inputs[:taken])
+        normalize = Normalize(self.statistics.groups, self.affine)
+        op, views, _ = normalize.lower(inputs[0], mean, rstd, *inputs[taken:])
+        assert isinstance(op, Normalized)
+        sources = 0, len(inputs), len(inputs) + 2, *range(taken, len(inputs))
+        return Lowered(WholeNorm(self.statistics, op, sources), (*inputs[:taken], *views[3:]))
+
+
+@dataclass(frozen=True)
+class WholeNorm(ChannelPasses):
+    """Both passes of a `ChannelNorm`. No gradient flows through its tables."""
+
+    def saves(self, wanted: Sequence[bool]) -> Iterable[int]:
+        read = [self.sources[at] for at in self.elementwise.saves(wanted)]
+        return *read, len(wanted) + 1  # The variance too, for an importer's running statistics.
+
+    def gradient(
+        self, operands: Sequence[Tensor], cotangents: Gradients, wanted: Sequence[bool]
+    ) -> Gradients:
+        _, (op, inputs, outputs) = self.apart(operands)
+        dx, _, _, *rest = op.gradient(
+            [*inputs, *outputs], cotangents[-1:], [wanted[0], False, False, *wanted[1:]]
+        )
+        return [dx, *rest]
+
+
 @cache
-def _input_gradient(dtype: DType) -> Elementwise:
+def _with_input_gradient(op: ChannelGradients, dtype: DType) -> ChannelPasses:
     builder = Builder()
     x, dy = (builder.input(position, dtype).widened() for position in range(2))
     mean, scale, slope, offset = (builder.input(position, dtype.accumulator) for position in range(2, 6))
-    return Elementwise(builder.finish([(dy * scale + ((x - mean) * slope + offset)).to(dtype)]))
+    program = builder.finish([(dy * scale + ((x - mean) * slope + offset)).to(dtype)])
+    return ChannelPasses(op, Elementwise(program), (0, 1, 2, *range(len(op.takes), len(op.takes) + 3)))

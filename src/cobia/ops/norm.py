@@ -8,12 +8,15 @@ from dataclasses import dataclass
 from cobia.core import dispatch
 from cobia.core.arguments import as_float, as_int
 from cobia.core.arrays import Array, T, public
+from cobia.core.backend import backend_for
 from cobia.core.errors import ArgumentError
+from cobia.core.interceptor import current_interceptor
 from cobia.core.layout import Spec
 from cobia.core.op import Lowered
 from cobia.core.tensor import Tensor
 from cobia.ops import reduce
 from cobia.ops.channel_norm import (
+    ChannelNorm,
     ChannelStatistics,
     Groups,
     Normalize,
@@ -131,7 +134,8 @@ def group_norm(
     if count < 1 or channels % count:
         raise ArgumentError(f"num_groups must be positive and divide the {channels} channels, got {count}")
     groups = Groups(channels // count, per_sample=True)
-    return _normalize(groups, input, _given(weight=weight, bias=bias), eps, out)[0]
+    statistics = ChannelStatistics(groups, as_float(eps, "eps"))
+    return _normalize(statistics, [input], _given(weight=weight, bias=bias), out)[0]
 
 
 def _given(**tensors: Tensor | None) -> dict[str, Tensor]:
@@ -153,11 +157,16 @@ def _infer(
 
 
 def _normalize(
-    groups: Groups, x: Tensor, affine: dict[str, Tensor], eps: float, out: Tensor | None
+    statistics: ChannelStatistics, inputs: list[Tensor], affine: dict[str, Tensor], out: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The result, the mean and the variance."""
-    mean, variance, rstd = dispatch.apply_all(ChannelStatistics(groups, as_float(eps, "eps")), [x])
-    y = dispatch.apply(Normalize(groups, tuple(affine)), x, mean, rstd, *affine.values(), out=out)
+    if out is None:
+        op = ChannelNorm(statistics, tuple(affine))
+        mean, variance, _, y = dispatch.apply_all(op, [*inputs, *affine.values()])
+    else:  # Only an elementwise op can write over its input.
+        mean, variance, rstd = dispatch.apply_all(statistics, inputs)
+        normalize = Normalize(statistics.groups, tuple(affine))
+        y = dispatch.apply(normalize, inputs[0], mean, rstd, *affine.values(), out=out)
     return y, mean, variance
 
 
@@ -178,11 +187,25 @@ def _train(
     if running:  # All checks come first, so that a refused call changes nothing.
         momentum = as_float(momentum, "momentum")
         _check_running(running, x.spec)
-    y, mean, variance = _normalize(groups, x, affine, eps, out)
-    if running and x.numel():
-        tables = [reduce.mean(table, 0) if groups.per_sample else table for table in (mean, variance)]
-        moving_averages(list(running.values()), tables, momentum, count, in_place=True)
+    eps, moved = as_float(eps, "eps"), list(running.values()) if x.numel() else []
+    if moved and groups == _BATCH and out is None and _can_move_unseen(moved, [x, *affine.values()]):
+        backend = backend_for(x.device)
+        for tensor in moved:
+            dispatch.acquire(tensor.buffer, backend, backend.current_stream(), write=True)
+            tensor.buffer.root.version += 1
+        return _normalize(ChannelStatistics(groups, eps, momentum), [x, *moved], affine, out)[0]
+    y, *tables = _normalize(ChannelStatistics(groups, eps), [x], affine, out)
+    if moved:
+        tables = [reduce.mean(table.detach(), 0) if groups.per_sample else table.detach() for table in tables]
+        moving_averages(moved, tables, momentum, count, in_place=True)
     return y
+
+
+def _can_move_unseen(running: Sequence[Tensor], others: Sequence[Tensor]) -> bool:
+    """Whether the norm's own kernel may update the running statistics, which saves two launches."""
+    if current_interceptor.value is not None or running[0].may_overlap(running[1]):
+        return False
+    return not any(tensor.may_overlap(other) for tensor in running for other in others)
 
 
 def moving_averages(

@@ -25,6 +25,11 @@ int barrier(bool vote);
 Exchange exchange(unsigned mask, unsigned long long offer, int source);
 int lane();
 void* dynamic_shared();
+// See ptx_sm90.cuh. A thread that waits for another block of its cluster calls `let_cluster_run` between its tests.
+void* dynamic_shared_of(int rank);
+void let_cluster_run();
+void cluster_arrive();
+void cluster_wait();
 [[noreturn]] void fail(const char* format, ...) __attribute__((format(printf, 1, 2)));
 
 // See ptx.cuh. A null source stands for zeros, and `is_bfloat16` for bfloat16 in place of float16.

@@ -20,14 +20,14 @@ from cobia.compiler.passes.redundancy import drop_common_subexpressions, drop_de
 from cobia.compiler.passes.rows import fuse_rows
 from cobia.compiler.passes.scatters import fuse_prologues, scatter_in_place
 from cobia.compiler.passes.siblings import join_sibling_products
-from cobia.compiler.passes.statistics import expose_norms_sums
+from cobia.compiler.passes.statistics import expose_norms_sums, split_norms
 
 __all__ = ["Folded", "drop_dead_code", "optimize"]
 
 
 def optimize(graph: OpGraph, folded: Folded) -> OpGraph:
     """No array from outside that the graph writes into may overlap another."""
-    graph = drop_common_subexpressions(drop_dead_code(fuse_padding(scatter_in_place(graph))))
+    graph = drop_common_subexpressions(drop_dead_code(fuse_padding(scatter_in_place(split_norms(graph)))))
     graph = fold_constants(graph, folded)  # So that the next pass sees which operands are constant.
     graph = fold_constants(fold_norms_into_weights(graph), folded)
     graph = drop_dead_code(fold_scales_into_weights(graph))

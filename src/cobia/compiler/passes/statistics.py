@@ -11,10 +11,22 @@ from cobia.compiler.passes.products import can_sum_columns
 from cobia.core.dtypes import float32
 from cobia.core.layout import Spec
 from cobia.core.options import Options
-from cobia.ops.channel_norm import ChannelGradients, ChannelStatistics
+from cobia.ops.channel_norm import ChannelGradients, ChannelPasses, ChannelStatistics
 from cobia.ops.elementwise import Elementwise
 from cobia.ops.program import Builder, Value, call
 from cobia.ops.reduce import Reduce
+
+
+def split_norms(graph: OpGraph) -> OpGraph:
+    """Each pass of a norm as a node of its own, for its neighbours to fuse with."""
+    nodes = []
+    for node in graph.nodes:
+        if isinstance(node.op, ChannelPasses):
+            parts = node.op.apart((*node.inputs, *node.outputs))
+            nodes += [Node(op, tuple(inputs), tuple(outputs), node.options) for op, inputs, outputs in parts]
+        else:
+            nodes.append(node)
+    return graph.with_nodes(nodes)
 
 
 def expose_norms_sums(graph: OpGraph) -> OpGraph:

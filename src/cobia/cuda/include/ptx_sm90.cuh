@@ -1,5 +1,5 @@
 // The inline PTX that only Hopper has (sm_90a): mbarriers, clusters, the tensor memory accelerator (TMA) and wgmma.
-// The emulator has none of it. Shared memory is named by its 32-bit addresses.
+// The emulator has twins only of what blocks exchange values with. Shared memory is named by its 32-bit addresses.
 #pragma once
 #include "common.cuh"
 
@@ -21,8 +21,10 @@ INLINE bool elect_one() {
 // Between initialising mbarriers and the synchronisation after which TMA and other blocks use them.
 INLINE void fence_barrier_init() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
-// Waits for every thread of the cluster.
-INLINE void cluster_sync() { asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory"); }
+// The wait ends once every thread of the cluster has arrived.
+INLINE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+INLINE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+INLINE void cluster_sync() { cluster_arrive(), cluster_wait(); }
 
 // Gives each thread of the warpgroup so many registers. Those that one gives up, another can take.
 template <int COUNT>
@@ -54,6 +56,15 @@ struct Mbarrier {
                  : : "r"(address), "r"(parity) : "memory");
   }
 };
+
+// Stores a word to distributed shared memory, at the same address in this block of the cluster. The same barrier
+// there counts its bytes, and whoever waits for that sees the word.
+INLINE void st_async(int block, unsigned address, unsigned word, Mbarrier full) {
+  asm volatile("{ .reg .b32 target, barrier;"
+               "  mapa.shared::cluster.u32 target, %1, %0; mapa.shared::cluster.u32 barrier, %3, %0;"
+               "  st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [target], %2, [barrier]; }"
+               : : "r"(block), "r"(address), "r"(word), "r"(full.address) : "memory");
+}
 
 // A CUtensorMap, which the host encodes: an array in global memory, and the box of it that one copy moves.
 struct alignas(64) TensorMap {

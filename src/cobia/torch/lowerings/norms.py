@@ -9,7 +9,7 @@ from typing import Any
 import cobia as cb
 from cobia.core.device import CPU
 from cobia.core.tensor import Tensor
-from cobia.ops.channel_norm import ChannelStatistics
+from cobia.ops.channel_norm import WholeNorm
 from cobia.ops.layer_norm import RowNorm
 from cobia.ops.norm import moving_averages
 from cobia.torch.lowerings.table import Context, lower
@@ -18,7 +18,7 @@ from cobia.torch.residuals import gradients, with_residuals
 Optional = Tensor | None
 Wanted = Sequence[bool]
 
-_STATISTICS = (ChannelStatistics,)
+_STATISTICS = (WholeNorm,)
 
 
 @lower("native_layer_norm")
@@ -56,7 +56,7 @@ def _group_norm(
     groups: int,
     eps: float,
 ) -> Any:
-    y, (mean, _, rstd) = with_residuals(_STATISTICS, partial(cb.group_norm, x, groups, weight, bias, eps))
+    y, (mean, _, rstd, _) = with_residuals(_STATISTICS, partial(cb.group_norm, x, groups, weight, bias, eps))
     # cobia's tables have an entry for each channel, and ATen's one for each group.
     return y, *(
         table.reshape(batch, groups, channels // groups)[..., 0]

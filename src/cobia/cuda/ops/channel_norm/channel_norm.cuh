@@ -1,22 +1,30 @@
-// What the reductions of batch, group and instance norm share.
+// What the kernels of batch, group and instance norm share.
 //
 // They see x as samples, channels and positions. To batch norm, the whole batch is one sample.
 //
 // T: the type of x and dy. GRADIENT: they sum for the backward pass. RANK: the dimensions of positions.
 // OPERANDS, and X, DY, MEAN and so on: how many arrays there are, and where each is among them, or -1.
+// IS_WIDE[OPERANDS]: whether each is of the type that arithmetic is done in, and not of T.
 #pragma once
 #include "common.cuh"
 
 using Acc = Wide<T>;
 
+template <bool WIDE> struct Stored { using Type = T; };
+template <> struct Stored<true> { using Type = Acc; };
+template <int I>
+using TypeOf = typename Stored<IS_WIDE[I]>::Type;
+
 struct Arrays {
   void* data[OPERANDS];
-  Index strides[OPERANDS][2];  // By sample and by channel.
-  Index steps[2][RANK];        // Of x and dy, by position.
+  double eps, share;  // The latter is 1 over the number of values in a group.
+  double decay, momentum, unbiased_momentum;  // The weights in the running statistics.
+  Index strides[OPERANDS][2];   // By sample and by channel.
+  Index steps[OPERANDS][RANK];  // By position.
   Divisor sizes[RANK];
   Index samples, channels, positions;
 
-  template <int I, class V = Acc>
+  template <int I, class V = TypeOf<I>>
   INLINE V* at(Index sample, Index channel) const {
     return static_cast<V*>(data[I]) + (sample * strides[I][0] + channel * strides[I][1]);
   }
@@ -24,16 +32,36 @@ struct Arrays {
   INLINE Index offset(Index position) const { return dot(unravel(position, sizes), steps[I]); }
 };
 
+// What the operands hold for one channel of one sample. An absent one reads as 1, and ignores writes.
+struct Entries {
+  const Arrays& a;
+  Index sample, channel;
+
+  template <int I>
+  INLINE Acc get() const {
+    if constexpr (I < 0) return 1;
+    else return widen(*a.at<I>(sample, channel));
+  }
+  template <int I>
+  INLINE void set(Acc value) const {
+    if constexpr (I >= 0) *a.at<I>(sample, channel) = narrow<TypeOf<I>>(value);
+  }
+};
+
+INLINE float quick_ratio(float a, float b) { return __fdividef(a, b); }
+INLINE double quick_ratio(double a, double b) { return a / b; }
+
 // Welford's state, merged by Chan's parallel formula, so a large mean costs no digits.
 struct Moments {
   Acc count, mean, m2;
 
   INLINE void merge(const Moments& other) {
-    const Acc delta = other.mean - mean, shift = delta * (other.count / max(count + other.count, Acc(1)));
+    const Acc delta = other.mean - mean, shift = count ? delta * quick_ratio(other.count, count + other.count) : delta;
     m2 += other.m2 + delta * count * shift;
     mean += shift;
     count += other.count;
   }
+  INLINE Moments weighted(Acc) const { return *this; }
 };
 
 // Of dy, and of dy times the normalised x.
@@ -44,6 +72,7 @@ struct alignas(8) Sums {
     dy += other.dy;
     dy_xhat += other.dy_xhat;
   }
+  INLINE Sums weighted(Acc weight) const { return {dy * weight, dy_xhat * weight}; }
 };
 
 // Merges the rows of a matrix in shared memory into the first, in a fixed order. The whole block calls it.
@@ -65,3 +94,85 @@ INLINE auto empty_state() {
   else return Moments{};
 }
 using State = decltype(empty_state());
+
+// Turns sums of dy times the centred x into those that `Sums` stands for.
+template <class S, class E>
+INLINE S normalized(S state, const E& entries) {
+  if constexpr (GRADIENT) state.dy_xhat *= entries.template get<RSTD>();
+  return state;
+}
+
+// A thread's sums over runs of VEC elements, which lie across WIDTH channels. Moments are summed by the shifted-data
+// method: any of the thread's own values is near enough to their mean for a centre, since it has only so many.
+// The gradient's centre is the mean.
+template <int VEC, int WIDTH, class S = State>
+struct RunSums {
+  Pack<Acc, VEC> centre, first = {}, second = {};
+
+  // Moments ignore `dy`.
+  template <class Xs, class Dys>
+  INLINE void add(const Xs& x, const Dys& dy) {
+#pragma unroll
+    for (int i = 0; i < VEC; ++i) {
+      const Acc deviation = x.get(i) - centre[i], factor = GRADIENT ? dy.get(i) : deviation;
+      first[i] += factor;
+      second[i] += factor * deviation;
+    }
+  }
+
+  // They are yet to be `normalized`.
+  INLINE Pack<S, WIDTH> states(Acc runs) const {
+    Pack<S, WIDTH> states;
+#pragma unroll
+    for (int i = 0; i < VEC; ++i) {
+      S state;
+      if constexpr (GRADIENT) {
+        state = {first[i], second[i]};
+      } else {
+        const Acc shift = first[i] * (1 / runs);
+        state = {runs, centre[i] + shift, second[i] - first[i] * shift};
+      }
+      if (i < WIDTH) states[i % WIDTH] = state;
+      else states[0].merge(state);
+    }
+    return states;
+  }
+};
+
+// A run of N elements that are `step` apart. If IS_VECTOR, they are side by side and aligned.
+template <int N, bool IS_VECTOR, class V>
+INLINE auto fetch_run(const V* source, Index step) {
+  if constexpr (IS_VECTOR) {
+    return fetch<N>(source);
+  } else {
+    Vector<V, N, false> run;
+#pragma unroll
+    for (int i = 0; i < N; ++i) run.values[i] = source[i * step];
+    return run;
+  }
+}
+
+// A channel's entries in the tables, from the state of its whole group. In that, each channel's sums are weighted.
+template <class E>
+INLINE void set_tables(const Arrays& a, const E& entries, const Moments& total) {
+  const Acc variance = total.m2 * Acc(a.share);
+  entries.template set<MEAN>(total.mean);
+  entries.template set<VARIANCE>(variance);
+  entries.template set<RSTD>(1 / sqrt(variance + Acc(a.eps)));
+  const Acc old_mean = entries.template get<RUNNING_MEAN>(), old_variance = entries.template get<RUNNING_VAR>();
+  entries.template set<RUNNING_MEAN>(old_mean * Acc(a.decay) + total.mean * Acc(a.momentum));
+  entries.template set<RUNNING_VAR>(old_variance * Acc(a.decay) + variance * Acc(a.unbiased_momentum));
+}
+
+template <class E>
+INLINE void set_tables(const Arrays& a, const E& entries, const Sums& total) {
+  const Acc rstd = entries.template get<RSTD>();
+  entries.template set<SCALE>(rstd * entries.template get<WEIGHT>());
+  entries.template set<SLOPE>(-total.dy_xhat * Acc(a.share) * rstd * rstd);
+  entries.template set<OFFSET>(-total.dy * Acc(a.share) * rstd);
+}
+
+INLINE void set_parameter_gradients(const Entries& entries, const Sums& total) {
+  entries.set<D_WEIGHT>(total.dy_xhat);
+  entries.set<D_BIAS>(total.dy);
+}

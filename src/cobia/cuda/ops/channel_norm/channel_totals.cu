@@ -2,26 +2,17 @@
 // is a part.
 //
 // In the backward pass, further blocks have a team for each channel, and sum the parameters' gradients.
-//
-// Weight, DWeight, DBias: the types of those arrays.
 #include "channel_norm.cuh"
 
 constexpr int BATCH = 4;    // Loads in flight.
 constexpr int CHUNK = 256;  // Batches that are merged apart, since one long chain would lose digits.
 
 struct Params {
-  double eps, count;  // The latter is of the values in a group, and at least 1.
   Divisor groups, parts;
   Index width;  // Channels in a group.
   Index group_blocks;
   Divisor group_team, channel_team;  // Their sizes, which divide THREADS.
 };
-
-template <int I = WEIGHT>
-INLINE Acc weight_of(const Arrays& a, Index channel) {
-  if constexpr (I < 0) return 1;
-  else return widen(*a.at<I, Weight>(0, channel));
-}
 
 template <class S>
 INLINE S state_of(const Arrays& a, Index sample, Index channel, Index part) {
@@ -73,31 +64,15 @@ struct Team {
   }
 };
 
-template <class S>
 INLINE void total_groups(const Arrays& a, const Params& p) {
   const Team team(blockIdx.x, p.group_team);
   Index sample = team.index;
   const Index first = p.groups.divmod(sample) * p.width, width = sample < a.samples ? p.width : 0;
-  const S total = team.total(a, p, width, [&](Index line, Index part) {
-    S state = state_of<S>(a, sample, first + line, part);
-    if constexpr (is_same<S, Sums>) {
-      const Acc weight = weight_of(a, first + line);
-      state = {state.dy * weight, state.dy_xhat * weight};
-    }
-    return state;
+  const State total = team.total(a, p, width, [&](Index line, Index part) {
+    return state_of<State>(a, sample, first + line, part).weighted(Entries{a, sample, first + line}.get<WEIGHT>());
   });
   for (Index channel = first + team.member; channel < first + width; channel += team.size) {
-    if constexpr (is_same<S, Moments>) {
-      const Acc variance = total.m2 / Acc(p.count);
-      *a.at<MEAN>(sample, channel) = total.mean;
-      *a.at<VARIANCE>(sample, channel) = variance;
-      *a.at<RSTD>(sample, channel) = 1 / sqrt(variance + Acc(p.eps));
-    } else {
-      const Acc rstd = *a.at<RSTD>(sample, channel);
-      *a.at<SCALE>(sample, channel) = rstd * weight_of(a, channel);
-      *a.at<SLOPE>(sample, channel) = -total.dy_xhat / Acc(p.count) * rstd * rstd;
-      *a.at<OFFSET>(sample, channel) = -total.dy / Acc(p.count) * rstd;
-    }
+    set_tables(a, Entries{a, sample, channel}, total);
   }
 }
 
@@ -109,14 +84,12 @@ INLINE void total_channels(const Arrays& a, const Params& p) {
     const S total = team.total(a, p, channel < a.channels ? a.samples : 0, [&](Index sample, Index part) {
       return state_of<S>(a, sample, channel, part);
     });
-    if (channel >= a.channels || team.member) return;
-    if constexpr (D_WEIGHT >= 0) *a.at<D_WEIGHT, DWeight>(0, channel) = narrow<DWeight>(total.dy_xhat);
-    if constexpr (D_BIAS >= 0) *a.at<D_BIAS, DBias>(0, channel) = narrow<DBias>(total.dy);
+    if (channel < a.channels && !team.member) set_parameter_gradients({a, 0, channel}, total);
   }
 }
 
 KERNEL(THREADS) channel_totals(const Arrays a, const Params p) {
   pdl_wait();
-  if (blockIdx.x < p.group_blocks) total_groups<State>(a, p);
+  if (blockIdx.x < p.group_blocks) total_groups(a, p);
   else total_channels<State>(a, p);
 }

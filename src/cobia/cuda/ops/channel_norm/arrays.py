@@ -1,0 +1,118 @@
+"""A norm's operands as samples, channels and positions. `channel_norm.cuh` explains them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from math import prod
+
+from cobia.core.backend import Problem
+from cobia.core.layout import Spec, collapse
+from cobia.cuda.plan.kernel import run_length
+from cobia.cuda.plan.params import Constant, Params, temporary, views
+from cobia.ops.channel_norm import ChannelGradients, ChannelPasses, ChannelStatistics
+
+WARP = 32
+_ROLES = "X DY MEAN VARIANCE RSTD RUNNING_MEAN RUNNING_VAR WEIGHT SCALE SLOPE OFFSET D_WEIGHT D_BIAS PARTS"
+
+
+class Arrays:
+    """If `folded`, the planes count as columns and not as positions, where every operand allows it."""
+
+    def __init__(self, problem: Problem, *, folded: bool = False) -> None:
+        op, x = problem.op, problem.inputs[0]
+        reduction = op.reduction if isinstance(op, ChannelPasses) else op
+        assert isinstance(reduction, ChannelStatistics | ChannelGradients)
+        self.op, self.x, self.operands = reduction, x, problem.operands
+        self.is_gradient = isinstance(reduction, ChannelGradients)
+        self.places = {role: at for at, role in enumerate(reduction.takes)}
+        self.places |= {role: at for at, role in enumerate(reduction.gives, len(problem.inputs))}
+        self.samples, self.channels = reduction.groups.table(x).shape[:2]
+
+        specs = [self._broadcast(at, spec) for at, spec in enumerate(self.operands)]
+        dims = [dim for dim in x.order if dim > 1 or (dim == 0 and not reduction.groups.per_sample)]
+        results = len(problem.inputs) + len(reduction.gives)
+        # The others have one entry a channel.
+        self.images = [
+            at
+            for at, spec in enumerate(specs)
+            if at <= self.is_gradient or at >= results or not set(dims).isdisjoint(spec.moving_dims)
+        ]
+        self.strides = [[*spec.strides[:2]] for spec in specs]
+        self.plane = 1  # Columns a channel.
+        if folded:
+            sizes, steps = collapse(x.shape[1:], [specs[at].strides[1:] for at in self.images])
+            if len(sizes) == 1:
+                self.plane, dims = prod(x.shape[2:]), [dim for dim in dims if dim == 0]
+                for at, (step,) in zip(self.images, steps, strict=True):
+                    self.strides[at][1] = step
+        self.sizes, self.steps = collapse(
+            [x.shape[dim] for dim in dims], [[spec.strides[dim] for dim in dims] for spec in specs]
+        )
+        self.positions, self.columns = prod(self.sizes), self.channels * self.plane
+
+        nearer = self.positions == 1 or 0 < abs(self.strides[0][1]) < abs(self.steps[0][-1])
+        self.across = self.columns > 1 and nearer
+        self.vec = self._run_length(0)
+        self.run_width, self.run_depth = (self.vec, 1) if self.across else (1, self.vec)
+        self.runs = self.positions // self.run_depth  # Down a column.
+
+    def is_vector(self, at: int) -> bool:
+        """Whether an image's runs are side by side and aligned, as those of x always are."""
+        return self._run_length(at) >= min(self.vec, 16 // self.operands[at].dtype.itemsize)
+
+    def run_step(self, at: int) -> int:
+        return self.strides[at][1] if self.across else self.steps[at][-1]
+
+    @property
+    def state_bytes(self) -> int:
+        return self.x.dtype.accumulator.itemsize * (2 if self.is_gradient else 3)
+
+    @property
+    def sums_parameters(self) -> bool:
+        return "d_weight" in self.places or "d_bias" in self.places
+
+    def states(self, parts: int) -> Spec:
+        """Partial states in the workspace, each in the place of one element."""
+        return self.x.fresh((self.samples, self.channels, parts), self.x.dtype.accumulator)
+
+    def bind(self, states: Spec | None, *, in_runs: bool) -> tuple[Mapping[str, Constant], Params]:
+        """The header's constants, and the value of its `Arrays`."""
+        data, strides, steps, places = views(self.operands), self.strides, self.steps, self.places
+        if states is not None:
+            places = places | {"parts": len(data)}
+            data, strides = [*data, temporary(states)], [*strides, [*states.strides[:2]]]
+            steps = [*steps, [0] * len(self.sizes)]
+        depth = self.run_depth if in_runs else 1
+        op, count = self.op, self.op.groups.count(self.x.shape)
+        eps, momentum = (op.eps, op.momentum or 0) if isinstance(op, ChannelStatistics) else (0, 0)
+        constants: dict[str, Constant] = {
+            "T": self.x.dtype,
+            "GRADIENT": self.is_gradient,
+            "RANK": len(self.sizes),
+            "OPERANDS": len(data),
+            "IS_WIDE": [int(view.spec.dtype is not self.x.dtype) for view in data],
+            **{role: places.get(role.lower(), -1) for role in _ROLES.split()},
+        }
+        return constants, {
+            "data": data,
+            "eps": eps,
+            "share": 1 / max(count, 1),
+            "decay": 1 - momentum,
+            "momentum": momentum,
+            "unbiased_momentum": momentum * count / max(count - 1, 1),
+            "strides": strides,
+            "steps": [[*each[:-1], each[-1] * depth] for each in steps],
+            "sizes": [*self.sizes[:-1], self.sizes[-1] // depth],
+            "samples": self.samples,
+            "channels": self.channels,
+            "positions": self.positions // depth,
+        }
+
+    def _broadcast(self, at: int, spec: Spec) -> Spec:
+        if at in (self.places.get("running_mean"), self.places.get("running_var")):
+            return spec.view(self.x.shape, (0, *spec.strides, *[0] * (self.x.ndim - 2)))
+        return spec.broadcast(self.x.shape)
+
+    def _run_length(self, at: int) -> int:
+        shape, strides = (self.samples, self.columns, *self.sizes), (*self.strides[at], *self.steps[at])
+        return run_length(self.operands[at], shape, strides, 1 if self.across else -1)
