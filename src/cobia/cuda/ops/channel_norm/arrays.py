@@ -28,25 +28,25 @@ class Arrays:
         self.places |= {role: at for at, role in enumerate(reduction.gives, len(problem.inputs))}
         self.samples, self.channels = reduction.groups.table(x).shape[:2]
 
-        specs = [self._broadcast(at, spec) for at, spec in enumerate(self.operands)]
+        broadcast = [self._broadcast(at) for at in range(len(self.operands))]
         dims = [dim for dim in x.order if dim > 1 or (dim == 0 and not reduction.groups.per_sample)]
         results = len(problem.inputs) + len(reduction.gives)
         # The others have one entry a channel.
         self.images = [
             at
-            for at, spec in enumerate(specs)
-            if at <= self.is_gradient or at >= results or not set(dims).isdisjoint(spec.moving_dims)
+            for at, strides in enumerate(broadcast)
+            if at <= self.is_gradient or at >= results or any(strides[dim] for dim in dims)
         ]
-        self.strides = [[*spec.strides[:2]] for spec in specs]
+        self.strides = [strides[:2] for strides in broadcast]
         self.plane = 1  # Columns a channel.
         if folded:
-            sizes, steps = collapse(x.shape[1:], [specs[at].strides[1:] for at in self.images])
+            sizes, steps = collapse(x.shape[1:], [broadcast[at][1:] for at in self.images])
             if len(sizes) == 1:
                 self.plane, dims = prod(x.shape[2:]), [dim for dim in dims if dim == 0]
                 for at, (step,) in zip(self.images, steps, strict=True):
                     self.strides[at][1] = step
         self.sizes, self.steps = collapse(
-            [x.shape[dim] for dim in dims], [[spec.strides[dim] for dim in dims] for spec in specs]
+            [x.shape[dim] for dim in dims], [[strides[dim] for dim in dims] for strides in broadcast]
         )
         self.positions, self.columns = prod(self.sizes), self.channels * self.plane
 
@@ -108,10 +108,13 @@ class Arrays:
             "positions": self.positions // depth,
         }
 
-    def _broadcast(self, at: int, spec: Spec) -> Spec:
+    def _broadcast(self, at: int) -> list[int]:
+        """An operand's strides along the dimensions of x."""
+        spec, ndim = self.operands[at], self.x.ndim
+        strides = [stride * (size > 1) for size, stride in zip(spec.shape, spec.strides, strict=True)]
         if at in (self.places.get("running_mean"), self.places.get("running_var")):
-            return spec.view(self.x.shape, (0, *spec.strides, *[0] * (self.x.ndim - 2)))
-        return spec.broadcast(self.x.shape)
+            return [0, *strides, *[0] * (ndim - 2)]
+        return [0] * (ndim - spec.ndim) + strides
 
     def _run_length(self, at: int) -> int:
         shape, strides = (self.samples, self.columns, *self.sizes), (*self.strides[at], *self.steps[at])

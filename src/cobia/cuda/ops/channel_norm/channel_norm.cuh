@@ -48,15 +48,12 @@ struct Entries {
   }
 };
 
-INLINE float quick_ratio(float a, float b) { return __fdividef(a, b); }
-INLINE double quick_ratio(double a, double b) { return a / b; }
-
 // Welford's state, merged by Chan's parallel formula, so a large mean costs no digits.
 struct Moments {
   Acc count, mean, m2;
 
   INLINE void merge(const Moments& other) {
-    const Acc delta = other.mean - mean, shift = count ? delta * quick_ratio(other.count, count + other.count) : delta;
+    const Acc delta = other.mean - mean, shift = delta * (other.count / max(count + other.count, Acc(1)));
     m2 += other.m2 + delta * count * shift;
     mean += shift;
     count += other.count;
@@ -89,6 +86,36 @@ INLINE void merge_rows(State* matrix, int rows, int columns) {
   }
 }
 
+// The shifted-data method: sums of the deviations from a centre, and of their squares. They merge by plain addition.
+// With the mean of one part for the centre, rounding errors grow at most by the number of such parts.
+struct ShiftedSums {
+  Acc count, first, second;
+
+  INLINE void merge(const ShiftedSums& other) {
+    count += other.count;
+    first += other.first;
+    second += other.second;
+  }
+};
+
+INLINE float reciprocal(float x) { return rcp_approx(x); }
+INLINE double reciprocal(double x) { return 1 / x; }
+
+INLINE Acc centre_of(const Moments& state) { return state.mean; }
+INLINE ShiftedSums shifted(const Moments& state, Acc centre) {
+  const Acc delta = state.mean - centre, first = state.count * delta;
+  return {state.count, first, state.m2 + first * delta};
+}
+INLINE Moments unshifted(const ShiftedSums& sums, Acc centre) {
+  const Acc shift = sums.first * reciprocal(max(sums.count, Acc(1)));
+  return {sums.count, centre + shift, sums.second - sums.first * shift};
+}
+
+// The gradient's sums need no centre.
+INLINE Acc centre_of(const Sums&) { return 0; }
+INLINE Sums shifted(const Sums& state, Acc) { return state; }
+INLINE Sums unshifted(const Sums& state, Acc) { return state; }
+
 INLINE auto empty_state() {
   if constexpr (GRADIENT) return Sums{};
   else return Moments{};
@@ -102,10 +129,9 @@ INLINE S normalized(S state, const E& entries) {
   return state;
 }
 
-// A thread's sums over runs of VEC elements, which lie across WIDTH channels. Moments are summed by the shifted-data
-// method: any of the thread's own values is near enough to their mean for a centre, since it has only so many.
-// The gradient's centre is the mean.
-template <int VEC, int WIDTH, class S = State>
+// A thread's sums over runs of VEC elements, which lie across WIDTH channels. For moments, any of its own values is
+// near enough to their mean for a centre, since it has only so many. The gradient's centre is the mean.
+template <int VEC, int WIDTH>
 struct RunSums {
   Pack<Acc, VEC> centre, first = {}, second = {};
 
@@ -121,21 +147,22 @@ struct RunSums {
   }
 
   // They are yet to be `normalized`.
+  template <class S = State>
   INLINE Pack<S, WIDTH> states(Acc runs) const {
-    Pack<S, WIDTH> states;
+    Pack<S, VEC> each;
 #pragma unroll
     for (int i = 0; i < VEC; ++i) {
-      S state;
-      if constexpr (GRADIENT) {
-        state = {first[i], second[i]};
-      } else {
-        const Acc shift = first[i] * (1 / runs);
-        state = {runs, centre[i] + shift, second[i] - first[i] * shift};
-      }
-      if (i < WIDTH) states[i % WIDTH] = state;
-      else states[0].merge(state);
+      if constexpr (is_same<S, Sums>) each[i] = {first[i], second[i]};
+      else each[i] = unshifted(ShiftedSums{runs, first[i], second[i]}, centre[i]);
     }
-    return states;
+    if constexpr (WIDTH == VEC) {
+      return each;
+    } else {
+      auto sums = shifted(each[0], centre_of(each[0]));
+#pragma unroll
+      for (int i = 1; i < VEC; ++i) sums.merge(shifted(each[i], centre_of(each[0])));
+      return {unshifted(sums, centre_of(each[0]))};
+    }
   }
 };
 

@@ -16,6 +16,7 @@ constexpr bool HAS_CLUSTERS = __CUDA_ARCH__ >= 900;
 constexpr int WIDTH = ACROSS ? VEC : 1;  // Columns a thread.
 constexpr int KEPT = GRADIENT ? 2 : 1;   // The first operands: x and dy.
 constexpr int WARP = 32;
+constexpr int SUMS_UNROLLED = sizeof(T) * VEC == 16 ? 1 : 4;
 
 using Run = Vector<T, VEC>;
 struct alignas(WIDTH * sizeof(State) % 16 ? 8 : 16) AlignedStates {
@@ -54,49 +55,63 @@ INLINE void for_each_constant(Visit visit) {
 template <class V>
 INLINE V* shared_at(Index offset) { return reinterpret_cast<V*>(static_cast<char*>(dynamic_shared()) + offset); }
 
+using Additive = decltype(shifted(State{}, 0));
+
 template <class Shuffle>
-INLINE Moments shuffled(const Moments& s, Shuffle shuffle) { return {shuffle(s.count), shuffle(s.mean), shuffle(s.m2)}; }
+INLINE ShiftedSums shuffled(const ShiftedSums& s, Shuffle shuffle) {
+  return {shuffle(s.count), shuffle(s.first), shuffle(s.second)};
+}
 template <class Shuffle>
 INLINE Sums shuffled(const Sums& s, Shuffle shuffle) { return {shuffle(s.dy), shuffle(s.dy_xhat)}; }
 
 // Within each `span` lanes of a warp, the first `period` get the merged states of all that are a multiple of it apart.
-template <class S, int N>
-INLINE void merge_lanes(Pack<S, N>& states, int period, int span) {
+// `leader` is the caller's such lane.
+template <class S>
+INLINE void merge_lanes(Pack<S, WIDTH>& states, int leader, int period, int span) {
+  Pack<Acc, WIDTH> centres = {};
+  Pack<decltype(shifted(S{}, 0)), WIDTH> sums;
+#pragma unroll
+  for (int i = 0; i < WIDTH; ++i) {
+    if constexpr (!GRADIENT) centres[i] = __shfl_sync(~0u, centre_of(states[i]), leader);
+    sums[i] = shifted(states[i], centres[i]);
+  }
 #pragma unroll 1
   for (int distance = period; distance < span; distance *= 2) {
-    Pack<S, N> others;
+    const bool is_inside = (threadIdx.x & (span - 1)) + distance < span;
 #pragma unroll
-    for (int i = 0; i < N; ++i) {
-      others[i] = shuffled(states[i], [&](Acc value) { return __shfl_down_sync(~0u, value, distance); });
+    for (int i = WIDTH - 1; i >= 0; --i) {
+      if constexpr (!GRADIENT) sums[i].count = sums[0].count;  // As they all are, so one shuffle serves.
+      const auto other = shuffled(sums[i], [&](Acc value) { return __shfl_down_sync(~0u, value, distance); });
+      if (is_inside) sums[i].merge(other);
     }
-    if ((threadIdx.x & (span - 1)) + distance >= span) continue;
+  }
 #pragma unroll
-    for (int i = N - 1; i >= 0; --i) {
-      // A thread's counts are all equal. Told so, the compiler divides just once.
-      if constexpr (!GRADIENT) states[i].count = states[0].count, others[i].count = others[0].count;
-      states[i].merge(others[i]);
-    }
+  for (int i = 0; i < WIDTH; ++i) {
+    if constexpr (!GRADIENT) sums[i].count = sums[0].count;
+    states[i] = unshifted(sums[i], centres[i]);
   }
 }
 
 // Calls `take(box, member, total)` in each member of the team that has merged `state(line, column)` over a box.
 template <class Source, class Take>
 INLINE void merge_boxes(const Boxes& boxes, int columns, Source state, Take take) {
-  const int team = boxes.team.value, span = boxes.span.value, member = threadIdx.x & (team - 1);
-  const int teams = boxes.team.divide(THREADS), first_of_warp = boxes.team.divide(threadIdx.x / WARP * WARP);
-  for (int box = boxes.team.divide(threadIdx.x), first = first_of_warp; first * span < columns; box += teams, first += teams) {
-    const bool exists = box * span < columns;
-    Pack<State, 1> total = {};
-#pragma unroll 2
-    for (int k = member; exists && k < boxes.lines * span; k += team) {
-      Index line = k;
-      const int column = box * span + boxes.span.divmod(line);
-      total[0].merge(state(int(line), column));
-    }
-    merge_lanes(total, 1, team);
-    total[0] = shuffled(total[0], [&](Acc value) { return __shfl_sync(~0u, value, 0, team); });
-    if (exists) take(box, member, total[0]);
+  const int team = boxes.team.value, span = boxes.span.value;
+  const int box = boxes.team.divide(threadIdx.x), member = threadIdx.x & (team - 1), first = box * span;
+  const bool exists = first < columns;
+  if (!__any_sync(~0u, exists)) return;
+  const Acc centre = exists ? centre_of(state(0, first)) : 0;
+  Additive sums = {};
+#pragma unroll 1
+  for (int k = member; exists && k < boxes.lines * span; k += team) {
+    Index line = k;
+    const int column = first + boxes.span.divmod(line);
+    sums.merge(shifted(state(int(line), column), centre));
   }
+#pragma unroll 1
+  for (int distance = 1; distance < team; distance *= 2) {
+    sums.merge(shuffled(sums, [&](Acc value) { return __shfl_xor_sync(~0u, value, distance); }));
+  }
+  if (exists) take(box, member, unshifted(sums, centre));
 }
 
 // A block's part of its slab, and a thread's part of that.
@@ -127,7 +142,8 @@ struct Slab {
   // The thread's run at a step, in an array or in shared memory. No other thread touches the latter.
   template <int I>
   INLINE TypeOf<I>* run_in(int step) const {
-    return a.at<I>(sample, start * plane() + column) + a.offset<I>(first + step * p.rows.value);
+    const Index origin = sample * a.strides[I][0] + (start * plane() + column) * a.strides[I][1];
+    return static_cast<TypeOf<I>*>(a.data[I]) + (origin + a.offset<I>(first + step * p.rows.value));
   }
   template <int I>
   INLINE auto fetch_from(int step) const { return fetch_run<VEC, ACCESS[I] == VECTOR>(run_in<I>(step), p.run_steps[I]); }
@@ -163,55 +179,60 @@ struct SharedEntries {
   }
 };
 
-INLINE void copy_entries(const Slab& slab) {
-  for (int channel = threadIdx.x; channel < slab.channels; channel += THREADS) {
-    Acc values[INPUTS];
-    for_each_constant<INPUTS>([&]<int I>(Constant<I>) {
-      if constexpr (ACCESS[I] == SPLAT) values[I] = slab.global_entries(channel).get<I>();
-    });
-    for_each_constant<INPUTS>([&]<int I>(Constant<I>) {
-      if constexpr (ACCESS[I] == SPLAT) slab.entry(I, channel) = values[I];
-    });
-  }
-}
-
+// Runs of 16 bytes reach shared memory asynchronously, and the others through registers.
 template <int I>
 constexpr bool IS_ASYNC = sizeof(Run) == 16 && ACCESS[I] == VECTOR;
 
-// Starts to copy BATCH steps into shared memory. Runs of 16 bytes go asynchronously, and others through registers.
-INLINE void copy_batch(const Slab& slab, int first) {
-  Run runs[KEPT][BATCH] = {};
-  for_each_constant<KEPT * BATCH>([&]<int N>(Constant<N>) {
-    constexpr int I = N % KEPT, U = N / KEPT;
-    if (first + U >= slab.steps) return;
-    if constexpr (IS_ASYNC<I>) cp_async_16(&slab.kept(I, first + U), slab.run_in<I>(first + U), true);
-    else runs[I][U] = bit_cast<Run>(slab.fetch_from<I>(first + U));
-  });
-  for_each_constant<KEPT * BATCH>([&]<int N>(Constant<N>) {
-    constexpr int I = N % KEPT, U = N / KEPT;
-    if (!IS_ASYNC<I> && first + U < slab.steps) slab.kept(I, first + U) = runs[I][U];
+INLINE void start_copy(const Slab& slab, int step) {
+  for_each_constant<KEPT>([&]<int I>(Constant<I>) {
+    if (IS_ASYNC<I> && step < slab.steps) cp_async_16(&slab.kept(I, step), slab.run_in<I>(step), true);
   });
   cp_async_commit_group();
 }
 
-// Reads the thread's runs, and sums them as they arrive.
-INLINE Pack<State, WIDTH> read_and_sum(const Slab& slab) {
+INLINE void copy_through_registers(const Slab& slab) {
 #pragma unroll 1
-  for (int batch = 0; batch < AHEAD; ++batch) copy_batch(slab, batch * BATCH);
-  copy_entries(slab);
+  for (int first = 0; first < slab.steps; first += BATCH) {
+    Run runs[KEPT][BATCH];
+    for_each_constant<KEPT * BATCH>([&]<int N>(Constant<N>) {
+      constexpr int I = N % KEPT, U = N / KEPT;
+      if constexpr (!IS_ASYNC<I>) runs[I][U] = bit_cast<Run>(slab.fetch_from<I>(min(first + U, slab.steps - 1)));
+    });
+    for_each_constant<KEPT * BATCH>([&]<int N>(Constant<N>) {
+      constexpr int I = N % KEPT, U = N / KEPT;
+      if (!IS_ASYNC<I> && first + U < slab.steps) slab.kept(I, first + U) = runs[I][U];
+    });
+  }
+}
+
+// Reads the block's entries and the thread's runs, which it sums as they arrive.
+INLINE Pack<State, WIDTH> read_and_sum(const Slab& slab) {
+  Acc entries[INPUTS];
+  const int channel = min(int(threadIdx.x), slab.channels - 1);
+  if constexpr (IS_ASYNC<X>) {
+#pragma unroll 1
+    for (int step = 0; step < AHEAD; ++step) start_copy(slab, step);
+  }
+  for_each_constant<INPUTS>([&]<int I>(Constant<I>) {
+    if constexpr (ACCESS[I] == SPLAT) entries[I] = slab.global_entries(channel).get<I>();
+  });
+  if constexpr (!IS_ASYNC<X> || !IS_ASYNC<KEPT - 1>) copy_through_registers(slab);
+  for_each_constant<INPUTS>([&]<int I>(Constant<I>) {
+    if (ACCESS[I] == SPLAT && channel == threadIdx.x) slab.entry(I, channel) = entries[I];
+  });
   if constexpr (GRADIENT) __syncthreads();
   if (!slab.steps) return {};
 
   RunSums<VEC, WIDTH> sums;
-  cp_async_wait_group<AHEAD - 1>();
-  sums.centre = GRADIENT ? slab.entries_of_run(MEAN) : unpack(slab.kept(X, 0));
-  for (int first = 0; first < slab.steps; first += BATCH) {
-    copy_batch(slab, first + AHEAD * BATCH);
-    cp_async_wait_group<AHEAD>();
-#pragma unroll
-    for (int step = first; step < first + BATCH; ++step) {
-      if (step < slab.steps) sums.add(Run(slab.kept(X, step)), Run(slab.kept(KEPT - 1, step)));
+  if constexpr (IS_ASYNC<X>) cp_async_wait_group<AHEAD - 1>();
+  sums.centre = GRADIENT ? slab.entries_of_run(MEAN) : unpack(Run(slab.kept(X, 0)));
+#pragma unroll SUMS_UNROLLED
+  for (int step = 0; step < slab.steps; ++step) {
+    if constexpr (IS_ASYNC<X>) {
+      start_copy(slab, step + AHEAD);
+      cp_async_wait_group<AHEAD>();
     }
+    sums.add(Run(slab.kept(X, step)), Run(slab.kept(KEPT - 1, step)));
   }
   return sums.states(slab.steps);
 }
@@ -221,7 +242,8 @@ INLINE void share_states(const Slab& slab, Pack<State, WIDTH> states) {
   const Params& p = slab.p;
   const int lanes = p.lanes.value, pitch = lanes * WIDTH;
   const int period = ACROSS ? lanes : 1, span = ACROSS ? WARP : min(int(p.rows.value), WARP);
-  merge_lanes(states, period, span);
+  Index lane = threadIdx.x % WARP;
+  if (period < span) merge_lanes(states, ACROSS ? p.lanes.divmod(lane) : lane & -span, period, span);
   const int line = !ACROSS ? slab.row / WARP : lanes < WARP ? threadIdx.x / WARP : slab.row;
   State* partials = shared_at<State>(p.partials);
   if ((threadIdx.x & (span - 1)) < period && line < p.of_channels.lines && slab.column < pitch) {
@@ -241,6 +263,7 @@ INLINE void share_states(const Slab& slab, Pack<State, WIDTH> states) {
         const State state = normalized(total, SharedEntries{slab, channel});
         if (!is_cluster && member == 0) *place = state;
         const auto words = bit_cast<Pack<unsigned, sizeof(State) / 4>>(state);
+#pragma unroll 1
         for (int rank = member; is_cluster && rank < slab.ranks; rank += p.of_channels.team.value) {
 #pragma unroll
           for (int i = 0; i < sizeof(State) / 4; ++i) st_async(rank, shared_address(place) + 4 * i, words[i], full);
@@ -262,14 +285,16 @@ INLINE void fill_tables(const Slab& slab) {
         return inbox[rank * p.tile + channel].weighted(SharedEntries{slab, channel}.get<WEIGHT>());
       },
       [&](int group, int member, const S& total) {
+#pragma unroll 1
         for (int i = member; i < width; i += p.of_groups.team.value) {
           set_tables(slab.a, SharedEntries{slab, group * width + i}, total);
         }
       });
   __syncthreads();
   if constexpr (is_same<S, Sums> && (D_WEIGHT >= 0 || D_BIAS >= 0)) {
-    for (int channel = threadIdx.x; slab.rank == 0 && channel < slab.channels; channel += THREADS) {
+    if (const int channel = threadIdx.x; slab.rank == 0 && channel < slab.channels) {
       S total = {};
+#pragma unroll 1
       for (int rank = 0; rank < slab.ranks; ++rank) total.merge(inbox[rank * p.tile + channel]);
       if constexpr (PARTS >= 0) *slab.a.at<PARTS, S>(slab.sample, slab.start + channel) = total;
       else set_parameter_gradients(slab.global_entries(channel), total);
@@ -303,6 +328,7 @@ INLINE void run_program(const Slab& slab) {
       for (int u = 1; u < UNROLL; ++u) values[u][I] = values[0][I];
     }
   });
+#pragma unroll 1
   for (int first = 0; first < slab.steps; first += UNROLL) {
     for_each_constant<INPUTS * UNROLL>([&]<int N>(Constant<N>) {
       constexpr int I = N % INPUTS, U = N / INPUTS;

@@ -91,7 +91,7 @@ def tilings(problem: Problem, context: Context) -> Iterator[Tiling]:
                 for threads in (128, 256, 512):
                     tiling = Tiling(arrays, tile, ranks, threads)
                     if (
-                        tiling.lanes <= threads
+                        max(tile, tiling.lanes) <= threads
                         and ranks <= arrays.runs
                         and tiling.steps <= _MOST_STEPS
                         and tiling.offsets[-1] <= context.max_shared
@@ -109,7 +109,7 @@ def slab_plan(context: Context, problem: Problem, tiling: Tiling, **experiment: 
     numbers = numbers_of(program) or [{"as_int64": 0}]  # C++ has no empty arrays.
 
     def boxes(count: int, lines: int, span: int) -> Params:
-        team = min(power_of_two(lines * span), max(threads // power_of_two(count), 1), WARP)
+        team = min(power_of_two(lines * span), threads // power_of_two(count), WARP)
         return {"span": span, "team": team, "lines": lines}
 
     *offsets, shared = tiling.offsets
@@ -130,8 +130,8 @@ def slab_plan(context: Context, problem: Problem, tiling: Tiling, **experiment: 
             "SOURCES": op.sources,
             "NUMBERS": len(numbers),
             "COORD_RANK": 1,
-            "BATCH": (4 if is_async else 8) // (1 + arrays.is_gradient),
-            "AHEAD": 2 if is_async else 1,
+            "BATCH": 8,
+            "AHEAD": 8 // (1 + arrays.is_gradient),
             "UNROLL": 2 if is_async else 4,
             "BLOCKS": 1024 // threads,
             **experiment,
