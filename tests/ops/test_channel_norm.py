@@ -149,8 +149,7 @@ def test_a_residual_and_an_activation_join_the_normalising_pass(device):
 
     for function, arguments in [(block, (x, weight)), (step, (x, weight, skip))]:
         steps = steps_of(cb.compile(function), *arguments)
-        assert steps[0] == "ChannelStatistics"
-        assert sum("[mul, sub, mul, add, relu" in name for name in steps) == 1
+        assert steps[0].startswith("ChannelStatistics[mul, sub, mul, add, relu")
     for got, wanted in zip(cb.compile(step)(x, weight, skip), step(x, weight, skip), strict=True):
         assert_close(got, wanted)
 

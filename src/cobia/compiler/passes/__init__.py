@@ -20,7 +20,7 @@ from cobia.compiler.passes.redundancy import drop_common_subexpressions, drop_de
 from cobia.compiler.passes.rows import fuse_rows
 from cobia.compiler.passes.scatters import fuse_prologues, scatter_in_place
 from cobia.compiler.passes.siblings import join_sibling_products
-from cobia.compiler.passes.statistics import expose_norms_sums, split_norms
+from cobia.compiler.passes.statistics import expose_norms_sums, join_norms, split_norms
 
 __all__ = ["Folded", "drop_dead_code", "optimize"]
 
@@ -40,4 +40,4 @@ def optimize(graph: OpGraph, folded: Folded) -> OpGraph:
     graph = fuse_into_products(expose_norms_sums(graph))
     graph = recompute_cheap_values(fuse_chains(compute_from_indices(graph)))
     graph = align_rows(drop_dead_code(store_in_place(fuse_rows(graph))))
-    return batch_independent_steps(graph)
+    return batch_independent_steps(join_norms(graph))

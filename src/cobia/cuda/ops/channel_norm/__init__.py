@@ -8,7 +8,8 @@ from functools import partial
 from cobia.core.backend import Problem
 from cobia.core.tensor import Tensor
 from cobia.cuda.ops.channel_norm.reductions import channel_norm
-from cobia.cuda.ops.channel_norm.slabs import slab_plan, tilings
+from cobia.cuda.ops.channel_norm.slabs import slab_plan
+from cobia.cuda.ops.channel_norm.selection import shortlist
 from cobia.cuda.plan.composite import composite, write_all
 from cobia.cuda.tuning.candidates import Candidate, Provider, Task, providers
 from cobia.ops.channel_norm import ChannelGradients, ChannelPasses, ChannelStatistics
@@ -33,6 +34,6 @@ def channel_passes(task: Task) -> Iterator[Candidate]:
             write_all(each, inputs, outputs)
 
     if problem.inputs[0].numel:
-        for tiling in [each for each in tilings(problem, task.context) if each.threads == 256 ][:4]:
+        for tiling in shortlist(problem, task.context):
             yield Candidate(tiling.name, partial(slab_plan, task.context, problem, tiling))
     yield composite("two passes", task, in_turn)
