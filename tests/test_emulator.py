@@ -18,7 +18,7 @@ from cobia.cuda.plan.sources import INCLUDE
 from cobia.driver import api, graphs, memory
 from cobia.driver.allocator import allocator_for
 from cobia.driver.context import get_context
-from cobia.driver.kernel import Launch, load_kernel
+from cobia.driver.kernel import Launch, cluster, load_kernel
 from cobia.driver.nvrtc import Source
 from cobia.driver.streams import current_stream
 from tests import emulator
@@ -120,6 +120,34 @@ def test_votes_among_halves_of_a_warp():
       out[32 + t] = __any_sync(mask, t == 3) * 2 + __all_sync(mask, t > 3);"""
     out = run(kernel("unsigned* out", body), np.zeros(64, np.uint32))
     np.testing.assert_array_equal(out, np.repeat([0xAAAA, 0xAAAA0000, 2, 1], 16))
+
+
+def exchanging(expected_words):
+    """Each block sends its index to all of a cluster of four, and gives out what it has received."""
+    body = f"""#if __CUDA_ARCH__ >= 900
+      const Mbarrier full{{shared_address(dynamic_shared())}};
+      unsigned* inbox = static_cast<unsigned*>(dynamic_shared()) + 2;
+      if (t == 0) full.init(1), full.arrive_expecting(4 * {expected_words}), fence_barrier_init();
+      cluster_sync();
+      st_async(t, shared_address(inbox + blockIdx.x % 4), blockIdx.x, full);
+      full.wait(0);
+      out[i] = inbox[t];
+    #endif"""
+    prelude = 'using Index = int;\n#include "common.cuh"\n#include "ptx_sm90.cuh"'
+    probe = kernel("int* out", f"\n{body}\n", prelude)
+    return run(probe, ints(2, 4, 4), grid=8, block=4, shared=24, attributes=[cluster(4)])
+
+
+def test_the_blocks_of_a_cluster_exchange_values():
+    if get_context(0).capability < (9, 0):
+        pytest.skip("clusters need Hopper")
+    assert exchanging(4).tolist() == [[[0, 1, 2, 3]] * 4, [[4, 5, 6, 7]] * 4]
+
+
+@pytest.mark.emulator
+def test_a_cluster_that_waits_in_vain_faults():
+    with pytest.raises(KernelFault, match="the blocks of a cluster wait for one another"):
+        exchanging(5)
 
 
 def test_threads_that_returned_block_nobody():
