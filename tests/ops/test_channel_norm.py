@@ -6,8 +6,12 @@ import torch
 from torch.nn import functional
 
 import cobia as cb
+from cobia.core import dispatch
 from cobia.core.layout import channels_last
+from cobia.cuda.ops import channel_norm
+from cobia.cuda.ops.channel_norm.slabs import tilings
 from tests.compiler.tools import assert_close, random, steps_of
+from tests.conftest import REAL_GPU
 from tests.ops.candidates import on_every_candidate
 from tests.ops.layouts import INPUT_LAYOUTS, Placed, plain
 from tests.ops.oracle import Expected, to_numpy, widened
@@ -149,7 +153,8 @@ def test_a_residual_and_an_activation_join_the_normalising_pass(device):
 
     for function, arguments in [(block, (x, weight)), (step, (x, weight, skip))]:
         steps = steps_of(cb.compile(function), *arguments)
-        assert steps[0].startswith("ChannelStatistics[mul, sub, mul, add, relu")
+        assert steps[0].startswith("ChannelStatistics")
+        assert sum("[mul, sub, mul, add, relu" in name for name in steps) == 1
     for got, wanted in zip(cb.compile(step)(x, weight, skip), step(x, weight, skip), strict=True):
         assert_close(got, wanted)
 
@@ -160,3 +165,37 @@ def test_there_is_no_second_derivative():
 
     with pytest.raises(cb.Error, match="no gradient rule"):
         cb.value_and_grad(slope)(normal((2, 3)))
+
+
+def form_of(tiling):
+    arrays = tiling.arrays
+    words = {"folded": arrays.plane > 1, "ragged": arrays.ragged, "spills": tiling.slots}
+    return " ".join(word for word, holds in words.items() if holds) or "plain"
+
+
+@pytest.mark.parametrize(
+    ("form", "name", "shape", "last", "dtype"),
+    [
+        ("plain", "group", (2, 120, 9, 11), True, cb.bfloat16),  # Runs that straddle groups.
+        ("plain", "batch", (5, 7, 9, 3), False, cb.float32),
+        ("folded", "batch", (9, 24, 7, 7), False, cb.float16),
+        ("ragged", "batch", (8, 3, 5, 7), False, cb.bfloat16),
+        ("ragged", "group", (2, 6, 203), False, cb.float32),
+        ("spills", "group", (1, 40, 61, 67), True, cb.float32),
+        ("ragged spills", "instance", (2, 2, 99001), False, cb.float32),
+    ],
+    ids=str,
+)
+def test_each_form_of_the_one_pass_kernel(monkeypatch, form, name, shape, last, dtype):
+    """The emulator takes the narrowest and the widest tile, alone and in an uneven cluster."""
+
+    def shortlist(problem, context):
+        found = [each for each in tilings(problem, context) if form_of(each) == form]
+        if not REAL_GPU:
+            found = [each for each in found if each.threads == 256 and each.ranks in (1, 3)]
+        assert found
+        return found[:: max(len(found) // 12, 1)] if REAL_GPU else [found[0], found[-1]]
+
+    monkeypatch.setattr(channel_norm, "shortlist", shortlist)
+    dispatch.clear_plans()
+    check_both_directions("cuda", name, shape, last, dtype)

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from math import prod
 
 from cobia.core.backend import Problem
-from cobia.core.layout import Spec, collapse
-from cobia.cuda.plan.kernel import run_length
+from cobia.core.layout import MAX_ALIGN, Spec, collapse
+from cobia.cuda.plan.kernel import ceil_div, run_length
 from cobia.cuda.plan.params import Constant, Params, temporary, views
 from cobia.ops.channel_norm import ChannelGradients, ChannelPasses, ChannelStatistics
 
@@ -16,9 +16,9 @@ _ROLES = "X DY MEAN VARIANCE RSTD RUNNING_MEAN RUNNING_VAR WEIGHT SCALE SLOPE OF
 
 
 class Arrays:
-    """If `folded`, the planes count as columns and not as positions, where every operand allows it."""
+    """`folded` and `ragged` ask for those forms of `channel_slabs.cu`, where every operand allows them."""
 
-    def __init__(self, problem: Problem, *, folded: bool = False) -> None:
+    def __init__(self, problem: Problem, *, folded: bool = False, ragged: bool = False) -> None:
         op, x = problem.op, problem.inputs[0]
         reduction = op.reduction if isinstance(op, ChannelPasses) else op
         assert isinstance(reduction, ChannelStatistics | ChannelGradients)
@@ -52,13 +52,18 @@ class Arrays:
 
         nearer = self.positions == 1 or 0 < abs(self.strides[0][1]) < abs(self.steps[0][-1])
         self.across = self.columns > 1 and nearer
-        self.vec = self._run_length(0)
+        self.vec, self.widest = self._run_length(0), MAX_ALIGN // x.dtype.itemsize
+        self.ragged = ragged and self._can_be_ragged()
+        self.line = self.sizes[-1] // (1 if self.across else self.vec)  # The runs in the last dimension.
+        if self.ragged:
+            skew, self.vec = self.widest - self.vec, self.widest
+            self.line = ceil_div(self.sizes[-1] + skew, self.vec)
         self.run_width, self.run_depth = (self.vec, 1) if self.across else (1, self.vec)
-        self.runs = self.positions // self.run_depth  # Down a column.
+        self.runs = prod(self.sizes[:-1]) * self.line  # Down a column.
 
     def is_vector(self, at: int) -> bool:
         """Whether an image's runs are side by side and aligned, as those of x always are."""
-        return self._run_length(at) >= min(self.vec, 16 // self.operands[at].dtype.itemsize)
+        return self.ragged or self._run_length(at) >= min(self.vec, MAX_ALIGN // self.operands[at].dtype.itemsize)
 
     def run_step(self, at: int) -> int:
         return self.strides[at][1] if self.across else self.steps[at][-1]
@@ -102,11 +107,17 @@ class Arrays:
             "unbiased_momentum": momentum * count / max(count - 1, 1),
             "strides": strides,
             "steps": [[*each[:-1], each[-1] * depth] for each in steps],
-            "sizes": [*self.sizes[:-1], self.sizes[-1] // depth],
+            "sizes": [*self.sizes[:-1], self.line if in_runs else self.sizes[-1]],
             "samples": self.samples,
             "channels": self.channels,
-            "positions": self.positions // depth,
+            "positions": self.runs if in_runs else self.positions,
         }
+
+    def _can_be_ragged(self) -> bool:
+        x, images = self.x, [self.operands[at] for at in self.images]
+        are_alike = all((spec.strides, spec.align) == (x.strides, MAX_ALIGN) for spec in images)
+        is_whole_runs = x.is_dense and x.numel % self.widest == 0
+        return not self.across and self.vec < self.widest and self.steps[0][-1] == 1 and are_alike and is_whole_runs
 
     def _broadcast(self, at: int) -> list[int]:
         """An operand's strides along the dimensions of x."""

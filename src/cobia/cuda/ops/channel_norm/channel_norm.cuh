@@ -135,14 +135,13 @@ template <int VEC, int WIDTH>
 struct RunSums {
   Pack<Acc, VEC> centre, first = {}, second = {};
 
-  // Moments ignore `dy`.
+  // Of the elements whose bit is set in `mask`. Moments ignore `dy`.
   template <class Xs, class Dys>
-  INLINE void add(const Xs& x, const Dys& dy) {
+  INLINE void add(const Xs& x, const Dys& dy, unsigned mask = ~0u) {
 #pragma unroll
     for (int i = 0; i < VEC; ++i) {
       const Acc deviation = x.get(i) - centre[i], factor = GRADIENT ? dy.get(i) : deviation;
-      first[i] += factor;
-      second[i] += factor * deviation;
+      if (mask >> i & 1) first[i] += factor, second[i] += factor * deviation;
     }
   }
 
@@ -163,6 +162,16 @@ struct RunSums {
       for (int i = 1; i < VEC; ++i) sums.merge(shifted(each[i], centre_of(each[0])));
       return {unshifted(sums, centre_of(each[0]))};
     }
+  }
+
+  // For so many values of one channel, if all the centres are equal.
+  template <class S = State>
+  INLINE S state(Acc count) const {
+    Acc firsts = 0, seconds = 0;
+#pragma unroll
+    for (int i = 0; i < VEC; ++i) firsts += first[i], seconds += second[i];
+    if constexpr (is_same<S, Sums>) return {firsts, seconds};
+    else return unshifted(ShiftedSums{count, firsts, seconds}, centre[0]);
   }
 };
 

@@ -6,6 +6,8 @@
 // each channel is `plane` neighbouring columns, so that runs can cross the ends of small, odd planes.
 //
 // VEC: elements in a run. ACROSS: runs lie across columns. Else they lie along positions, which count runs.
+// RAGGED: runs along positions are aligned in memory, though the lines of positions are not. Their ends are masked.
+// SPILLS: shared memory holds only some of a thread's runs, and the others are read again, mostly from L2.
 // ACCESS[OPERANDS]: how a run lies in each array. SPLAT marks those that have one entry a channel.
 // INPUTS: so many operands come first, and are not written. SOURCES[]: the operand behind each input of the program.
 #include "channel_norm.cuh"
@@ -15,10 +17,12 @@
 constexpr bool HAS_CLUSTERS = __CUDA_ARCH__ >= 900;
 constexpr int WIDTH = ACROSS ? VEC : 1;  // Columns a thread.
 constexpr int KEPT = GRADIENT ? 2 : 1;   // The first operands: x and dy.
+constexpr int RING = AHEAD + 1;
 constexpr int WARP = 32;
 constexpr int SUMS_UNROLLED = sizeof(T) * VEC == 16 ? 1 : 4;
 
 using Run = Vector<T, VEC>;
+constexpr unsigned ALL = (1 << VEC) - 1;
 struct alignas(WIDTH * sizeof(State) % 16 ? 8 : 16) AlignedStates {
   Pack<State, WIDTH> states;
 };
@@ -34,6 +38,8 @@ struct Params {
   Index run_steps[OPERANDS];  // Within a run.
   Divisor grid[3];            // Samples, tiles, and the blocks of a cluster.
   Divisor rows, lanes;
+  Divisor slots;  // If SPILLS, a thread's first steps stay in so many. A ring for the later ones follows.
+  Index length;   // If RAGGED, the elements in a line.
   Index tile, share;              // A block's channels and positions.
   Boxes of_channels, of_groups;   // The spans are the plane and the group's width.
   Index partials, inbox, entries, runs;  // Where each starts in shared memory, after an mbarrier.
@@ -139,16 +145,51 @@ struct Slab {
 
   INLINE int plane() const { return FOLDED ? p.of_channels.span.value : 1; }
 
-  // The thread's run at a step, in an array or in shared memory. No other thread touches the latter.
+  INLINE Index position(int step) const { return first + step * p.rows.value; }
+  template <int I>
+  INLINE Index offset(int step) const {
+    return sample * a.strides[I][0] + (start * plane() + column) * a.strides[I][1] + a.offset<I>(position(step));
+  }
+
+  // If RAGGED, all images lie alike, and a run starts at the aligned offset below its own. This is where in its line.
+  INLINE Index place_in_line(int step) const {
+    return unravel(position(step), a.sizes)[RANK - 1] * VEC - (offset<X>(step) & (VEC - 1));
+  }
+  INLINE const T* element_near(int step) const {
+    const Index beyond = unravel(position(step), a.sizes)[RANK - 1] * VEC - (p.length - 1);
+    return static_cast<const T*>(a.data[X]) + (offset<X>(step) - max(beyond, Index(0)));
+  }
+  // A bit for each element of a run that is in its line.
+  INLINE unsigned mask(int step) const {
+    if constexpr (!RAGGED) return ALL;
+    const Index at = place_in_line(step);
+    return ALL << max(-at, Index(0)) & ALL >> min(max(at + VEC - p.length, Index(0)), Index(VEC));
+  }
+
   template <int I>
   INLINE TypeOf<I>* run_in(int step) const {
-    const Index origin = sample * a.strides[I][0] + (start * plane() + column) * a.strides[I][1];
-    return static_cast<TypeOf<I>*>(a.data[I]) + (origin + a.offset<I>(first + step * p.rows.value));
+    TypeOf<I>* array = static_cast<TypeOf<I>*>(a.data[I]);
+    if constexpr (!RAGGED) return array + offset<I>(step);
+    // A line may need one run fewer than it has. That one could be outside the array.
+    return array + (place_in_line(step) < p.length ? offset<X>(step) & -VEC : 0);
   }
   template <int I>
   INLINE auto fetch_from(int step) const { return fetch_run<VEC, ACCESS[I] == VECTOR>(run_in<I>(step), p.run_steps[I]); }
-  INLINE Run& kept(int operand, int step) const {
-    return shared_at<Run>(p.runs)[(step * KEPT + operand) * THREADS + threadIdx.x];
+
+  // One of the thread's runs in shared memory, which no other thread touches.
+  INLINE Run& kept(int operand, int slot) const {
+    return shared_at<Run>(p.runs)[(slot * KEPT + operand) * THREADS + threadIdx.x];
+  }
+  // Where a step is in the first pass. The last RING steps stay there too.
+  INLINE int first_slot(int step) const {
+    const int slots = p.slots.value;
+    return SPILLS && step >= slots ? slots + unsigned(step) % RING : step;
+  }
+  INLINE bool is_read_again(int step) const { return SPILLS && step >= p.slots.value && step < steps - RING; }
+  // Those steps take the slots that the second pass has done with.
+  INLINE int second_slot(int step) const {
+    Index lap = step;
+    return is_read_again(step) ? p.slots.divmod(lap) : first_slot(step);
   }
 
   // The block's copy of an operand's entry for a channel of the tile.
@@ -183,9 +224,28 @@ struct SharedEntries {
 template <int I>
 constexpr bool IS_ASYNC = sizeof(Run) == 16 && ACCESS[I] == VECTOR;
 
-INLINE void start_copy(const Slab& slab, int step) {
+INLINE void copy_16(void* shared, const void* global, bool last_use) {
+#ifdef __CUDACC_RTC__
+  if constexpr (HINT & 1) {
+    unsigned long long policy, normal;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(normal));
+    if (!last_use) policy = normal;
+    if constexpr (HINT & 2) asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::256B [%0], [%1], 16, %2;" :: "r"(shared_address(shared)), "l"(global), "l"(policy) : "memory");
+    else asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" :: "r"(shared_address(shared)), "l"(global), "l"(policy) : "memory");
+  } else if constexpr (HINT & 2) {
+    asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16;" :: "r"(shared_address(shared)), "l"(global) : "memory");
+  } else if constexpr (HINT & 8) {
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" :: "r"(shared_address(shared)), "l"(global) : "memory");
+  } else
+#endif
+  cp_async_16(shared, global, true);
+}
+
+// As a group of its own, which is empty unless `wanted`.
+INLINE void start_copy(const Slab& slab, int step, int slot, bool wanted, bool last_use) {
   for_each_constant<KEPT>([&]<int I>(Constant<I>) {
-    if (IS_ASYNC<I> && step < slab.steps) cp_async_16(&slab.kept(I, step), slab.run_in<I>(step), true);
+    if (IS_ASYNC<I> && wanted) copy_16(&slab.kept(I, slot), slab.run_in<I>(step), last_use);
   });
   cp_async_commit_group();
 }
@@ -211,7 +271,7 @@ INLINE Pack<State, WIDTH> read_and_sum(const Slab& slab) {
   const int channel = min(int(threadIdx.x), slab.channels - 1);
   if constexpr (IS_ASYNC<X>) {
 #pragma unroll 1
-    for (int step = 0; step < AHEAD; ++step) start_copy(slab, step);
+    for (int step = 0; step < AHEAD; ++step) start_copy(slab, step, step, step < slab.steps, true);
   }
   for_each_constant<INPUTS>([&]<int I>(Constant<I>) {
     if constexpr (ACCESS[I] == SPLAT) entries[I] = slab.global_entries(channel).get<I>();
@@ -224,17 +284,28 @@ INLINE Pack<State, WIDTH> read_and_sum(const Slab& slab) {
   if (!slab.steps) return {};
 
   RunSums<VEC, WIDTH> sums;
-  if constexpr (IS_ASYNC<X>) cp_async_wait_group<AHEAD - 1>();
-  sums.centre = GRADIENT ? slab.entries_of_run(MEAN) : unpack(Run(slab.kept(X, 0)));
+  if constexpr (GRADIENT) {
+    sums.centre = slab.entries_of_run(MEAN);
+  } else if constexpr (RAGGED) {
+    sums.centre = splat<VEC>(widen(*slab.element_near(0)));
+  } else {
+    cp_async_wait_group<AHEAD - 1>();
+    sums.centre = unpack(Run(slab.kept(X, 0)));
+  }
+  int count = 0;
 #pragma unroll SUMS_UNROLLED
   for (int step = 0; step < slab.steps; ++step) {
     if constexpr (IS_ASYNC<X>) {
-      start_copy(slab, step + AHEAD);
+      const int next = step + AHEAD;
+      start_copy(slab, next, slab.first_slot(next), next < slab.steps, !SPILLS || next < slab.p.slots.value);
       cp_async_wait_group<AHEAD>();
     }
-    sums.add(Run(slab.kept(X, step)), Run(slab.kept(KEPT - 1, step)));
+    const int slot = slab.first_slot(step);
+    sums.add(Run(slab.kept(X, slot)), Run(slab.kept(KEPT - 1, slot)), slab.mask(step));
+    count += __popc(slab.mask(step));
   }
-  return sums.states(slab.steps);
+  if constexpr (RAGGED) return {sums.state(count)};
+  else return sums.states(slab.steps);
 }
 
 // Leaves each channel's state in a line of the inbox of every block of the cluster.
@@ -314,7 +385,16 @@ struct RunAccessor {
   INLINE Pack<Acc, VEC> load() const { return values[SOURCES[I]]; }
   template <int I, class V>
   INLINE void store(const Pack<Acc, VEC>& run) const {
-    write_run<ACCESS[I], VEC>(slab.run_in<I>(step), operands.run_steps[I], run.values);
+    V* destination = slab.run_in<I>(step);
+    const unsigned mask = slab.mask(step);
+#ifdef __CUDACC_RTC__
+    if constexpr (HINT & 4) if (mask == ALL) { Vector<V, VEC> v; v.set(run.values); return __stcs(reinterpret_cast<uint4*>(destination), bit_cast<uint4>(v)); }
+#endif
+    if (mask == ALL) return write_run<ACCESS[I], VEC>(destination, operands.run_steps[I], run.values);
+#pragma unroll
+    for (int i = 0; i < VEC; ++i) {
+      if (mask >> i & 1) destination[i] = narrow<V>(run[i]);
+    }
   }
 };
 
@@ -330,15 +410,18 @@ INLINE void run_program(const Slab& slab) {
   });
 #pragma unroll 1
   for (int first = 0; first < slab.steps; first += UNROLL) {
+    if constexpr (SPILLS) cp_async_wait_group<AHEAD>();  // There are at least AHEAD + UNROLL slots.
     for_each_constant<INPUTS * UNROLL>([&]<int N>(Constant<N>) {
       constexpr int I = N % INPUTS, U = N / INPUTS;
       const int step = min(first + U, slab.steps - 1);
-      if constexpr (I < KEPT) values[U][I] = unpack(Run(slab.kept(I, step)));
+      if constexpr (I < KEPT) values[U][I] = unpack(Run(slab.kept(I, slab.second_slot(step))));
       else if constexpr (ACCESS[I] != SPLAT) values[U][I] = unpack(slab.fetch_from<I>(step));
     });
 #pragma unroll
     for (int u = 0; u < UNROLL; ++u) {
       if (first + u < slab.steps) program(RunAccessor{slab.p, slab, values[u], first + u});
+      const int later = first + u + slab.p.slots.value;
+      if constexpr (SPILLS) start_copy(slab, later, slab.second_slot(later), slab.is_read_again(later), true);
     }
   }
 }

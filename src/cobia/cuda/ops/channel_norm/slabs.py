@@ -28,10 +28,11 @@ class Tiling(NamedTuple):
     tile: int
     ranks: int
     threads: int
+    slots: int = 0  # If it spills.
 
     @property
     def name(self) -> str:
-        folded = ", folded" * (self.arrays.plane > 1)
+        folded = ", folded" * (self.arrays.plane > 1) + ", ragged" * self.arrays.ragged + f", {self.slots} slots" * (self.slots > 0)
         return f"channel_slabs {self.rows}x{self.lanes} of {self.threads}, cluster {self.ranks}{folded}"
 
     @property
@@ -54,6 +55,15 @@ class Tiling(NamedTuple):
         return ceil_div(self.share, self.rows)
 
     @property
+    def ahead(self) -> int:
+        """Steps in flight."""
+        return 7 if self.threads * (1 + self.arrays.is_gradient) <= 512 else 3
+
+    @property
+    def step_bytes(self) -> int:
+        return self.threads * (1 + self.arrays.is_gradient) * self.arrays.vec * self.arrays.x.dtype.itemsize
+
+    @property
     def grid(self) -> tuple[int, int, int]:
         return self.arrays.samples, ceil_div(self.arrays.channels, self.tile), self.ranks
 
@@ -70,7 +80,7 @@ class Tiling(NamedTuple):
             self.lines * self.tile * arrays.plane * arrays.state_bytes,
             self.ranks * self.tile * arrays.state_bytes,
             len(arrays.operands) * self.tile * dtype.accumulator.itemsize,
-            self.steps * self.threads * (1 + arrays.is_gradient) * arrays.vec * dtype.itemsize,
+            (self.slots + self.ahead + 1 if self.slots else self.steps) * self.step_bytes,
         )
         return list(accumulate((size + -size % 128 for size in sizes), initial=128))
 
@@ -82,25 +92,29 @@ def tilings(problem: Problem, context: Context) -> Iterator[Tiling]:
     if not plain.op.groups.per_sample and not plain.across:
         folded = Arrays(problem, folded=True)
         layouts += [folded] * (folded.plane > 1 and folded.across and folded.vec > plain.vec)
+    layouts += [each for each in [Arrays(problem, ragged=True)] if each.ragged]
     for arrays in layouts:
         width = arrays.op.groups.width
         unit = lcm(width * arrays.plane, arrays.run_width) // arrays.plane
         units = arrays.channels // unit
         for tile in sorted({min(1 << power, units) * unit for power in range(10)}):
-            for ranks in (1, 2, 4, 8) if context.capability >= (9, 0) else (1,):
-                for threads in (128, 256, 512):
+            for ranks in range(1, 9) if context.capability >= (9, 0) else (1,):
+                for threads in (128, 256, 512, 1024):
                     tiling = Tiling(arrays, tile, ranks, threads)
-                    if (
-                        max(tile, tiling.lanes) <= threads
-                        and ranks <= arrays.runs
-                        and tiling.steps <= _MOST_STEPS
-                        and tiling.offsets[-1] <= context.max_shared
-                    ):
+                    if max(tile, tiling.lanes) > threads or ranks > arrays.runs or tiling.steps > _MOST_STEPS:
+                        continue
+                    if tiling.offsets[-1] <= context.max_shared:
                         yield tiling
+                    if arrays.vec < arrays.widest or not arrays.is_vector(arrays.is_gradient):
+                        continue
+                    for room in (context.max_shared, (context.max_shared - 1024) // 2):
+                        slots = (room - tiling.offsets[-2]) // tiling.step_bytes - tiling.ahead - 1
+                        if tiling.offsets[-1] > room and slots >= tiling.ahead + 2:
+                            yield tiling._replace(slots=slots)
 
 
 def slab_plan(context: Context, problem: Problem, tiling: Tiling, **experiment: int) -> Plan:
-    op, (arrays, tile, ranks, threads) = problem.op, tiling
+    op, (arrays, tile, ranks, threads, slots) = problem.op, tiling
     assert isinstance(op, ChannelPasses)
     program, width = op.elementwise.program, arrays.op.groups.width
     states = arrays.states(1) if arrays.sums_parameters and arrays.samples > 1 else None
@@ -121,6 +135,9 @@ def slab_plan(context: Context, problem: Problem, tiling: Tiling, **experiment: 
             **constants,
             "VEC": arrays.vec,
             "ACROSS": arrays.across,
+            "RAGGED": arrays.ragged,
+            "SPILLS": slots > 0,
+            "HINT": 0,
             "FOLDED": arrays.plane > 1,
             "ACCESS": [
                 "SPLAT" if at not in arrays.images else "VECTOR" if arrays.is_vector(at) else "STRIDED"
@@ -130,8 +147,8 @@ def slab_plan(context: Context, problem: Problem, tiling: Tiling, **experiment: 
             "SOURCES": op.sources,
             "NUMBERS": len(numbers),
             "COORD_RANK": 1,
-            "BATCH": 8,
-            "AHEAD": 8 // (1 + arrays.is_gradient),
+            "BATCH": 16,
+            "AHEAD": tiling.ahead,
             "UNROLL": 2 if is_async else 4,
             "BLOCKS": 1024 // threads,
             **experiment,
@@ -144,6 +161,8 @@ def slab_plan(context: Context, problem: Problem, tiling: Tiling, **experiment: 
                 "grid": tiling.grid,
                 "rows": tiling.rows,
                 "lanes": tiling.lanes,
+                "slots": slots or tiling.steps,
+                "length": arrays.sizes[-1],
                 "tile": tile,
                 "share": tiling.share,
                 "of_channels": boxes(tile, tiling.lines, arrays.plane),
