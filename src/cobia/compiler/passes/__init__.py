@@ -20,14 +20,14 @@ from cobia.compiler.passes.redundancy import drop_common_subexpressions, drop_de
 from cobia.compiler.passes.rows import fuse_rows
 from cobia.compiler.passes.scatters import fuse_prologues, scatter_in_place
 from cobia.compiler.passes.siblings import join_sibling_products
-from cobia.compiler.passes.statistics import expose_norms_sums
+from cobia.compiler.passes.statistics import expose_norms_sums, join_norms, split_norms
 
 __all__ = ["Folded", "drop_dead_code", "fuse_generally", "optimize"]
 
 
 def optimize(graph: OpGraph, folded: Folded) -> OpGraph:
     """No array from outside that the graph writes into may overlap another."""
-    graph = drop_common_subexpressions(drop_dead_code(fuse_padding(scatter_in_place(graph))))
+    graph = drop_common_subexpressions(drop_dead_code(fuse_padding(scatter_in_place(split_norms(graph)))))
     graph = fold_constants(graph, folded)  # So that the next pass sees which operands are constant.
     graph = fold_constants(fold_norms_into_weights(graph), folded)
     graph = drop_dead_code(fold_scales_into_weights(graph))
@@ -38,7 +38,7 @@ def optimize(graph: OpGraph, folded: Folded) -> OpGraph:
     # Products take what they can, since there it is free. The rest is left to the general kernels.
     graph = drop_dead_code(fuse_prologues(fuse_epilogues(fuse_casts(graph))))
     graph = fuse_into_products(expose_norms_sums(graph))
-    return batch_independent_steps(align_rows(_fuse_programs(graph)))
+    return batch_independent_steps(join_norms(align_rows(_fuse_programs(graph))))
 
 
 def fuse_generally(graph: OpGraph) -> OpGraph:
