@@ -5,6 +5,7 @@
 // grid's y, blocks split the keys (split-KV, as in Flash-Decoding) and leave partials for attention_combine.cu.
 //
 // T, Mask, Length: dtypes. MASKED, HAS_LENGTHS: whether there are a mask and key lengths. RANK: of the batch.
+// GROUPED: whether a matrix has several heads.
 // STATISTICS: how many numbers hold a row's log-sum-exp, if a gradient wants it.
 // DROPOUT: whether probabilities are dropped. `state` is then the generator's.
 #pragma once
@@ -18,7 +19,7 @@ struct Strides {
 struct alignas(8) Params {
   Index queries, keys, rows, qk_dim, v_dim;
   Index causal, bottom_right, window;
-  Index partial_size;
+  Index partial_size, mask_is_aligned;
   Divisor group, row_tiles, column_tiles, batch[RANK];
   Strides q, k, v, mask, lengths, out, statistics;
 };
@@ -36,6 +37,16 @@ struct Span {
   Index first, end;
 
   INLINE bool has(Index key) const { return first <= key && key < end; }
+  INLINE bool covers(Span other) const { return first <= other.first && other.end <= end; }
+  INLINE bool meets(Span other) const { return first < other.end && other.first < end; }
+
+  // One of so many parts. Parts are whole tiles, so a short span leaves some empty.
+  template <int TILE>
+  INLINE Span part(Index number, unsigned parts) const {
+    const unsigned tiles = (end - first + TILE - 1) / TILE;
+    const Index each = (tiles + parts - 1) / parts, skipped = min(each * number, Index(tiles));
+    return {first + skipped * TILE, min(first + min(skipped + each, Index(tiles)) * TILE, end)};
+  }
 };
 
 INLINE Real apply_mask(bool allowed, Real score) { return allowed ? score : -infinity<Real>(); }
@@ -68,20 +79,21 @@ struct Matrix : Operands {
 
   INLINE Index offset(Index row, const Strides& strides) const {
     Index query = clamped(row);
-    const Index head = p.group.divmod(query);
+    const Index head = GROUPED ? p.group.divmod(query) : 0;
     return head * strides.head + query * strides.row;
   }
 
   INLINE Span visible_keys(Index row) const {
     if (!p.causal) return {0, length};
-    const Index next = p.group.divide(clamped(row)) + 1 + (p.bottom_right ? length - p.queries : 0);
+    const Index query = GROUPED ? p.group.divide(clamped(row)) : clamped(row);
+    const Index next = query + 1 + (p.bottom_right ? length - p.queries : 0);
     const Index end = min(max(next, Index(0)), length);
     return {min(max(next, p.window) - p.window, end), end};
   }
 
-  // The keys that a tile of rows loops over. Dropout draws 8 keys at a time, so they then start at a multiple of 8.
+  // The keys that a tile of rows loops over. Dropout draws, and masks are copied, in aligned runs of up to 16 keys.
   INLINE Span keys_of(Index top, Index bottom) const {
-    return {visible_keys(top).first & ~Index(DROPOUT ? 7 : 0), visible_keys(bottom).end};
+    return {visible_keys(top).first & ~Index(DROPOUT || MASKED ? 15 : 0), visible_keys(bottom).end};
   }
 
   // A score under the masks. `visible` and `mask_row` are its row's.
@@ -102,36 +114,32 @@ struct Block : Matrix {
     v += first_column * p.v.column;
   }
 
-  // The block's split of the keys that its rows see. Splits are whole tiles, so few keys leave some empty.
-  INLINE Span keys() const {
-    const Span all = keys_of(0, ROWS - 1);
-    const unsigned tiles = (all.end - all.first + KEYS - 1) / KEYS;
-    const Index each = (tiles + gridDim.y - 1) / gridDim.y;
-    const Index skipped = min(each * Index(blockIdx.y), Index(tiles));
-    return {all.first + skipped * KEYS, min(all.first + min(skipped + each, Index(tiles)) * KEYS, all.end)};
+  // The block's split of the keys that its rows see.
+  INLINE Span keys() const { return keys_of(0, ROWS - 1).template part<KEYS>(blockIdx.y, gridDim.y); }
+
+  // Where a row's partial goes, if blocks split the keys.
+  INLINE Real* partial(int row) const {
+    return partials + ((matrix * p.rows + clamped(row)) * Index(gridDim.y) + Index(blockIdx.y)) * p.partial_size;
+  }
+
+  INLINE void store_state(int row, SoftmaxState state) const {
+    if (gridDim.y == 1) state.template save<STATISTICS>(statistics + offset(row, p.statistics));
+    else *reinterpret_cast<SoftmaxState*>(partial(row)) = state;
   }
 
   // Writes some of a live row: runs of RUN neighbours, which start at `column` and every STEP after it.
   // A run must be side by side and aligned in `out`.
   template <int RUN, int STEP = 0, int N>
-  INLINE void store_output(int row, int column, const Partial<N>& partial) const {
+  INLINE void store_output(int row, int column, const Partial<N>& own) const {
     const Index first = first_column + column, left = p.v_dim - first;
-    if (gridDim.y == 1) {
-      T* place = out + offset(row, p.out) + first * p.out.column;
-      if (first == 0) partial.state.template save<STATISTICS>(statistics + offset(row, p.statistics));
-      const auto result = partial.result();
+    if (first == 0) store_state(row, own.state);
+    const auto result = own.result();
 #pragma unroll
-      for (int i = 0; i < N / RUN; ++i) {
-        if (i * STEP < left) store<RUN>(place + i * STEP * (RUN > 1 ? 1 : p.out.column), &result[i * RUN]);
-      }
-    } else {
-      const Index index = (matrix * p.rows + first_row + row) * Index(gridDim.y) + Index(blockIdx.y);
-      Real* place = partials + index * p.partial_size;
-      if (first == 0) *reinterpret_cast<SoftmaxState*>(place) = partial.state;
-#pragma unroll
-      for (int i = 0; i < N / RUN; ++i) {
-        if (i * STEP < left) store<RUN>(place + SUMS_AT + first + i * STEP, &partial.sums[i * RUN]);
-      }
+    for (int i = 0; i < N / RUN; ++i) {
+      const Index at = first + i * STEP;
+      if (i * STEP >= left) break;
+      if (gridDim.y == 1) store<RUN>(out + offset(row, p.out) + at * p.out.column, &result[i * RUN]);
+      else store<RUN>(partial(row) + SUMS_AT + at, &own.sums[i * RUN]);
     }
   }
 };

@@ -1,6 +1,7 @@
 // FlashAttention-2's backward pass without tensor cores, for any dtype, head sizes and strides.
 //
-// TEAM_ROWS: the rows or keys of each team of threads. A block has PANELS x 32 columns of the gradients.
+// BY_KEYS: whether its blocks own keys. TEAM_ROWS: the rows or keys of each team of threads.
+// A block has PANELS x 32 columns of the gradients.
 #include "attention_backward.cuh"
 #include "attention_dropout.cuh"
 #include "attention_panels.cuh"
@@ -14,7 +15,8 @@ KERNEL(THREADS) attention_backward(const Operands operands, const Gradients grad
   __shared__ Panels panels;
   __shared__ RowStats rows[STATS_ROWS];
   __shared__ TileMask<STATS_ROWS, BY_KEYS ? ROWS : INNER_TILE> kept;
-  const BackwardBlock<ROWS> block(operands, gradients, p, g);
+  const Matrix matrix(operands, p);
+  const BackwardBlock<ROWS, BY_KEYS> block(matrix, gradients, g, matrix.row_tile, p.row_tiles.value);
   const Dropout dropout(block, drop);
   const int member = threadIdx.x % TEAM, outer = threadIdx.x / TEAM * TEAM_ROWS;
   const Index first_column = block.column_tile * PANELS * PANEL;
@@ -24,7 +26,7 @@ KERNEL(THREADS) attention_backward(const Operands operands, const Gradients grad
     static_assert(STATS_ROWS % 8 == 0 && STATS_ROWS <= THREADS / 4);
     const int i = threadIdx.x / 4;
     if (i < STATS_ROWS) {
-      const Real delta = block.delta_of<1>(first + i);
+      const Real delta = block.delta_of<1, 4>(first + i, p.v_dim);
       if (threadIdx.x % 4 == 0) rows[i] = block.row_stats(first + i, delta);
     }
   };
@@ -73,13 +75,14 @@ KERNEL(THREADS) attention_backward(const Operands operands, const Gradients grad
     for (int i = 0; i < TEAM_ROWS * EACH; ++i) {
       const int r = i / EACH, j = i % EACH, other = member + j * TEAM;
       const int tile_row = BY_KEYS ? other : outer + r, tile_key = BY_KEYS ? outer + r : other;
-      const RowStats& row = rows[tile_row];
+      const Index row = BY_KEYS ? first + other : block.first_outer + outer + r;
       const Index key = BY_KEYS ? block.first_outer + outer + r : first + other;
-      probs[r][j] = block.masked(probs[r][j] * scale, key, row.visible, row.mask_row);
-      ds[r][j] = kept.apply(ds[r][j] * dropout.scale, tile_row, tile_key);
-      block.softmax_backward(probs[r][j], ds[r][j], row);
+      const Span visible = block.is_live(row) ? block.visible_keys(row) : Span{0, 0};
+      const Real score = block.masked(probs[r][j] * scale, key, visible, block.offset(row, p.mask));
+      probs[r][j] = rows[tile_row].probability(score);
+      ds[r][j] = probs[r][j] * (kept.apply(ds[r][j] * dropout.scale, tile_row, tile_key) - rows[tile_row].delta);
       probs[r][j] = kept.apply(probs[r][j], tile_row, tile_key);
-      block.store_dmask(block.first_outer + outer + r, key, ds[r][j]);
+      block.store_dmask(row, key, ds[r][j]);
     }
     accumulate(dqk_sums, ds, true);
     if (BY_KEYS) accumulate(dv_sums, probs, false);

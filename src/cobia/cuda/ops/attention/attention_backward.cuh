@@ -6,11 +6,11 @@
 //
 // Dropout's scaled mask multiplies dO V.T, and the P in dV. Delta stays as it is, since O has the mask in it.
 //
-// Unlike FlashAttention-2, dQ has a launch of its own, so that no sum needs atomics. The two launches mirror each
+// Unlike FlashAttention-2, dQ has blocks of its own, so that no sum needs atomics. The two kinds of block mirror each
 // other. There are two sides, the rows and the keys, each with a `qk` operand (Q or K) and a `vo` one (dO or V).
 // A block owns a tile of one side, the outer, and loops over the other, the inner.
 //
-// BY_KEYS: whether it owns keys. FOR_MASK: whether it also writes dS, which is the mask's gradient.
+// FOR_MASK: whether the blocks that own rows also write dS, which is the mask's gradient.
 #pragma once
 #include "attention.cuh"
 
@@ -25,21 +25,25 @@ struct alignas(8) GradientStrides {
 };
 
 // What a row's P and dS need. The log-sum-exp is lse_high + lse_low.
-struct alignas(8) RowStats {
-  Real lse_high, delta, lse_low;
-  Index mask_row;
-  Span visible;
+struct RowStats {
+  Real lse_high, lse_low, delta;
+
+  // P, from a scaled and masked score.
+  INLINE Real probability(Real score) const {
+    return STATISTICS > 1 ? exp_shifted(score - lse_high, lse_low) : exp_shifted(score, lse_high);
+  }
 };
 
-// A block that owns COUNT rows or keys.
-template <int COUNT>
+// A block that owns COUNT rows or, if BY_KEYS, keys.
+template <int COUNT, bool BY_KEYS>
 struct BackwardBlock : Matrix, Gradients {
   const GradientStrides& g;
   Index first_outer;
 
-  INLINE BackwardBlock(const Operands& operands, const Gradients& gradients, const Params& p, const GradientStrides& g)
-      : Matrix(operands, p), Gradients(gradients), g(g) {
-    first_outer = (BY_KEYS ? row_tile : p.row_tiles.value - 1 - row_tile) * COUNT;  // Longest blocks first.
+  // It has the `tile`th of `tiles`, in an order that starts the longest blocks first.
+  INLINE BackwardBlock(const Matrix& matrix, const Gradients& gradients, const GradientStrides& g, Index tile,
+                       Index tiles)
+      : Matrix(matrix), Gradients(gradients), g(g), first_outer((BY_KEYS ? tile : tiles - 1 - tile) * COUNT) {
     dout += dot(at, g.dout.batch);
     dq += dot(at, g.dq.batch);
     dk += dot(at, g.dk.batch);
@@ -60,46 +64,49 @@ struct BackwardBlock : Matrix, Gradients {
   INLINE T* dqk_row(Index i) const { return BY_KEYS ? dk + i * g.dk.row : dq + offset(i, g.dq); }
   INLINE T* dv_row(Index i) const { return dv + i * g.dv.row; }
 
-  // The range of the inner loop: what the block's tile sees, or is seen by.
-  INLINE Span inner() const {
-    if (FOR_MASK) return {0, p.keys};
-    if (!BY_KEYS) return keys_of(first_outer, first_outer + COUNT - 1);
-    if (first_outer >= length) return {0, 0};
+  // What one of the outer side sees, or is seen by. The masks aside, neither end ever falls as `i` rises.
+  INLINE Span partners(Index i) const {
+    if (!BY_KEYS) return visible_keys(i);
+    if (i >= length) return {p.rows, p.rows};
     if (!p.causal) return {0, p.rows};
-    const int64 query = int64(first_outer) - (p.bottom_right ? length - p.queries : 0);
+    const int64 query = int64(i) - (p.bottom_right ? length - p.queries : 0);
     const auto row_of = [&](int64 i) { return Index(i < 0 ? 0 : i < p.queries ? i : p.queries) * p.group.value; };
-    return {row_of(query), row_of(query + COUNT - 1 + p.window)};
+    return {row_of(query), row_of(query + p.window)};
   }
 
-  // A row past the end sees no key.
+  // The range of the inner loop.
+  INLINE Span inner() const {
+    if (BY_KEYS) return {partners(first_outer).first, partners(first_outer + COUNT - 1).end};
+    return FOR_MASK ? Span{0, p.keys} : keys_of(first_outer, first_outer + COUNT - 1);
+  }
+
   INLINE RowStats row_stats(Index row, Real delta) const {
     const Real* saved = statistics + offset(row, p.statistics);
-    const Span visible = is_live(row) ? visible_keys(row) : Span{0, 0};
-    return {saved[0], delta, STATISTICS > 1 ? saved[1] : 0, offset(row, p.mask), visible};
+    return {saved[0], STATISTICS > 1 ? saved[1] : 0, delta};
   }
 
-  // A row's delta, from four neighbouring lanes that each take every fourth run of RUN columns.
-  template <int RUN>
-  INLINE Real delta_of(Index row) const {
+  // A row's delta, from LANES neighbouring lanes that take runs of RUN of its `columns` in turn.
+  template <int RUN, int LANES>
+  INLINE Real delta_of(Index row, Index columns) const {
     const T *result = out + offset(row, p.out), *cotangent = dout + offset(row, g.dout);
+    const Index result_step = RUN > 1 ? 1 : p.out.column, cotangent_step = RUN > 1 ? 1 : g.dout.column;
     Real sum = 0;
-    for (Index column = threadIdx.x % 4 * RUN; column < p.v_dim; column += 4 * RUN) {
-      const auto a = load<RUN>(result + column * p.out.column), b = load<RUN>(cotangent + column * g.dout.column);
+#pragma unroll 4
+    for (Index first = 0; first < columns; first += LANES * RUN) {
+      const Index own = first + threadIdx.x % LANES * RUN, column = min(own, columns - RUN);  // No branch parts the loads.
+      const auto a = load<RUN>(result + column * result_step), b = load<RUN>(cotangent + column * cotangent_step);
+      Real dot = 0;
 #pragma unroll
-      for (int i = 0; i < RUN; ++i) sum += a[i] * b[i];
+      for (int i = 0; i < RUN; ++i) dot += a[i] * b[i];
+      sum += own < columns ? dot : 0;
     }
-    sum += __shfl_xor_sync(~0u, sum, 1);
-    return sum + __shfl_xor_sync(~0u, sum, 2);
-  }
-
-  // Turns a scaled and masked score into P, and dP = dO . V into dS.
-  INLINE void softmax_backward(Real& score, Real& ds, const RowStats& row) const {
-    score = STATISTICS > 1 ? exp_shifted(score - row.lse_high, row.lse_low) : exp_shifted(score, row.lse_high);
-    ds = score * (ds - row.delta);
+#pragma unroll
+    for (int mask = 1; mask < LANES; mask *= 2) sum += __shfl_xor_sync(~0u, sum, mask);
+    return sum;
   }
 
   INLINE void store_dmask(Index row, Index key, Real ds) const {
-    if (FOR_MASK && column_tile == 0 && is_live(row) && key < p.keys) {
+    if (FOR_MASK && !BY_KEYS && column_tile == 0 && is_live(row) && key < p.keys) {
       dmask[offset(row, g.dmask) + key * g.dmask.column] = ds;
     }
   }

@@ -1,161 +1,202 @@
-// FlashAttention-2's backward pass on tensor cores, for 16-bit operands whose rows are dense and aligned.
+// FlashAttention-2's backward pass on tensor cores, for operands whose rows are dense and aligned.
 //
-// A warp owns 16 rows or keys, and keeps their gradients in registers. The inner side is double-buffered with
-// cp.async. The launch by rows comes first, and leaves each row's delta in `partials` for the launch by keys.
+// A warp owns 16 rows or keys, and keeps their gradients in registers. The inner side is double-buffered with cp.async.
+// A launch has blocks that own rows (OWNS_ROWS), keys (OWNS_KEYS) or both. In two launches, that by rows comes first, and
+// leaves each row's delta in `partials`. In one, a matrix's blocks run together and so share its operands in L2, but
+// each works out the deltas for itself.
 //
-// QK_DIM, V_DIM: the head sizes. INNER_TILE: the length of a buffer. COLUMN_SPLITS: how many blocks split the columns.
+// QK_DIM, V_DIM: the head sizes. INNER_TILE: the length of a buffer. BLOCKS: how many a multiprocessor should hold.
+// APART: whether dK and dV have blocks of their own, since the registers of one cannot hold both.
 #include "attention_backward.cuh"
 #include "attention_dropout.cuh"
-#include "attention_fragments.cuh"
+#include "attention_mask.cuh"
 
-constexpr int OUTER_TILE = THREADS / 32 * 16;
+constexpr int OUTER_TILE = THREADS / 32 * 16, DOTS = INNER_TILE / 8;
 
-// A block's columns of a gradient. Tiles are padded with zeros to COLUMN_SPLITS times as many.
-constexpr int QK_COLUMNS = (QK_DIM + 16 * COLUMN_SPLITS - 1) / (16 * COLUMN_SPLITS) * 16;
-constexpr int V_COLUMNS = (V_DIM + 16 * COLUMN_SPLITS - 1) / (16 * COLUMN_SPLITS) * 16;
+// How a matrix's work is cut into blocks: first those that own keys, and then the others.
+// Where the keys are too few to fill the GPU, blocks split the rows, and attention_backward_sum.cu adds up their sums.
+struct Schedule {
+  Index key_blocks, row_blocks, sums_at;
+  Divisor splits;
+};
 
-// Starts to copy a tile. `row_at` gives a row's address, or null for zeros. `fallback` is a valid address.
-template <int COLUMNS, int COUNT, int PITCH, class Rows>
-INLINE void load_tile_async(T (&tile)[COUNT][PITCH], Rows row_at, const T* fallback) {
-  constexpr int CHUNKS = PITCH / 8 - 1;
-#pragma unroll
-  for (int i = 0; i < COUNT * CHUNKS; i += THREADS) {
-    const unsigned row = (i + threadIdx.x) / CHUNKS, column = (i + threadIdx.x) % CHUNKS * 8;
-    if (i + THREADS > COUNT * CHUNKS && row >= COUNT) break;
-    const T* source = row_at(int(row));
-    const bool valid = source && (8 * CHUNKS == COLUMNS || column < COLUMNS);
-    cp_async_16(&tile[row][column], valid ? source + column : fallback, valid);
-  }
-}
-
-// A tile of one side. Rows are padded by 16 bytes, so that ldmatrix has no bank conflicts.
 template <int COUNT>
-struct Tile {
-  T qk[COUNT][QK_COLUMNS * COLUMN_SPLITS + 8], vo[COUNT][V_COLUMNS * COLUMN_SPLITS + 8];
+struct Side {
+  Tile<COUNT, QK_DIM> qk;
+  Tile<COUNT, V_DIM> vo;
 
-  INLINE void start(const BackwardBlock<OUTER_TILE>& block, bool of_keys, Index first) {
-    load_tile_async<QK_DIM>(qk, [&](int i) { return block.qk(of_keys, first + i); }, block.q);
-    load_tile_async<V_DIM>(vo, [&](int i) { return block.vo(of_keys, first + i); }, block.q);
+  template <bool OF_KEYS, class Block>
+  INLINE void load_async(const Block& block, Index first) {
+    const Params& p = block.p;
+    if constexpr (OF_KEYS) {
+      qk.load_strided_async(block.k + first * p.k.row, block.length - first, p.k.row);
+      vo.load_strided_async(block.v + first * p.v.row, block.length - first, p.v.row);
+    } else {
+      qk.load_async(block.q, p.rows - first, [&](int i) { return block.offset(first + i, p.q); });
+      vo.load_async(block.dout, p.rows - first, [&](int i) { return block.offset(first + i, block.g.dout); });
+    }
   }
 };
 
+// The RowStats of an inner tile of rows, laid out so that a lane reads two rows at once.
+struct InnerStats {
+  alignas(8) float lse_high[INNER_TILE], lse_low[INNER_TILE], delta[INNER_TILE];
+
+  INLINE void set(int row, RowStats stats) {
+    lse_high[row] = stats.lse_high, lse_low[row] = stats.lse_low, delta[row] = stats.delta;
+  }
+  INLINE RowStats get(int fragment, int i) const {
+    const int pair = 8 * fragment + lane_column();
+    return {load<2>(lse_high + pair)[i % 2], load<2>(lse_low + pair)[i % 2], load<2>(delta + pair)[i % 2]};
+  }
+};
+
+template <bool BY_KEYS>
 struct Shared {
-  Tile<OUTER_TILE> outer;
-  Tile<INNER_TILE> inner[2];
-  RowStats rows[2][INNER_TILE];  // If the inner side is the rows.
+  Side<OUTER_TILE> outer;
+  Side<INNER_TILE> inner[2];
+  InnerStats stats[2];
+  MaskTile<BY_KEYS ? INNER_TILE : OUTER_TILE, BY_KEYS ? OUTER_TILE : INNER_TILE> masks[2];
 };
 
-// The dots of a warp's 16 of `outer` with all of `inner`.
-template <int COLUMNS, int PITCH>
-INLINE void compute_dots(float (&dots)[INNER_TILE / 8][4], const T (*outer)[PITCH], const T (*inner)[PITCH]) {
-  const int lane = threadIdx.x % 32, first = threadIdx.x / 32 * 16;
-#pragma unroll
-  for (int column = 0; column < COLUMNS; column += 16) {
-    unsigned left[4];
-    ldmatrix_x4<false>(left, &outer[first + lane % 16][column + lane / 16 * 8]);
-    gemm_nt(dots, left, inner, column);
+// A warp that makes dQ or dK if FOR_QK, and dV if FOR_V.
+template <bool BY_KEYS, bool FOR_QK, bool FOR_V>
+struct Warp {
+  const BackwardBlock<OUTER_TILE, BY_KEYS>& block;
+  const Dropout dropout;
+  const float scale;
+  const int first_own = warp_index() * 16, team_own = first_own / TEAM_ROWS * TEAM_ROWS;
+  const Index outer = block.first_outer + first_own + lane() / 4;
+  const Span top = block.partners(block.first_outer + team_own);
+  const Span bottom = block.partners(block.first_outer + team_own + TEAM_ROWS - 1);
+  RowStats own_stats[2] = {};
+  float dqk[fragments_for(QK_DIM)][4] = {}, dv[fragments_for(V_DIM)][4] = {};
+
+  // Takes the inner tile that starts at `first`.
+  INLINE void accumulate(const Shared<BY_KEYS>& shared, int stage, Index first, MaskEffect mask) {
+    const Span inner = {first, first + INNER_TILE};
+    const bool adds = mask.shows_any && block.has(block.first_outer + team_own) && inner.meets({top.first, bottom.end});
+    if (!adds && (BY_KEYS || !FOR_MASK)) return;
+
+    const Side<INNER_TILE>& tile = shared.inner[stage];
+    const auto stats = [&](int j, int i) { return BY_KEYS ? shared.stats[stage].get(j, i) : own_stats[i / 2]; };
+    float probs[DOTS][4], ds[DOTS][4];
+    Gemm::nt(probs, shared.outer.qk, team_own, tile.qk);
+    if constexpr (FOR_QK) Gemm::nt(ds, shared.outer.vo, team_own, tile.vo);
+    const Index own = block.first_outer + first_own;
+    const FragmentMask<INNER_TILE, BY_KEYS> kept(dropout, BY_KEYS ? first : own, BY_KEYS ? own : first);
+
+    Gemm::wait<FOR_QK>(probs);
+    // Rounded as they were when the log-sum-exp was taken.
+    each_element<DOTS>([&](int j, int i, int, int) { probs[j][i] = __fmul_rn(probs[j][i], scale); });
+    if (mask.changes_any) {
+      shared.masks[stage].template apply<BY_KEYS>(probs, BY_KEYS ? 0 : first_own, BY_KEYS ? first_own : 0);
+    }
+    if (!Span{bottom.first, top.end}.covers(inner)) {
+      hide_outside(probs, {block.partners(outer), block.partners(outer + 8)}, first);
+    }
+    each_element<DOTS>([&](int j, int i, int, int) { probs[j][i] = stats(j, i).probability(probs[j][i]); });
+
+    if constexpr (FOR_QK) {
+      Gemm::wait<0>(ds);
+      kept.apply(ds, dropout.scale);
+      each_element<DOTS>([&](int j, int i, int r, int column) {
+        ds[j][i] = probs[j][i] * (ds[j][i] - stats(j, i).delta);
+        block.store_dmask(outer + 8 * r, first + lane_column() + column, ds[j][i]);
+      });
+    }
+    kept.apply(probs);
+    Weights<DOTS> for_qk(FOR_QK ? ds : probs), for_v(probs);
+    if constexpr (FOR_QK) Gemm::nn(dqk, for_qk, tile.qk);
+    if constexpr (FOR_V) Gemm::nn(dv, for_v, tile.vo);
+    if constexpr (FOR_QK) Gemm::wait<0>(dqk, for_qk);
+    if constexpr (FOR_V) Gemm::wait<0>(dv, for_v);
   }
-}
 
-// Writes the lane's columns of row `r` of its two. The sums start at column `first` of COLUMNS.
-template <int COLUMNS, int N>
-INLINE void store_output(T* row, int first, const float (&sums)[N][4], int r, float factor) {
-#pragma unroll
-  for (int c = 0; c < N; ++c) {
-    const float pair[2] = {sums[c][2 * r] * factor, sums[c][2 * r + 1] * factor};
-    if (first + 8 * c < COLUMNS) store<2>(row + first + 8 * c + threadIdx.x % 4 * 2, pair);
-  }
-}
-
-KERNEL(THREADS) attention_backward_mma(const Operands operands, const Gradients gradients, const Params p,
-                                       const GradientStrides g, const float scale, const DropoutParams drop) {
-  pdl_wait();
-  Shared& shared = *static_cast<Shared*>(dynamic_shared());
-  const BackwardBlock<OUTER_TILE> block(operands, gradients, p, g);
-  const Dropout dropout(block, drop);
-  const Span inner = block.inner();
-  const int lane = threadIdx.x % 32, split = COLUMN_SPLITS > 1 ? int(block.column_tile) : 0;
-  const Index warp_first = block.first_outer + Index(threadIdx.x / 32 * 16), outer = warp_first + lane / 4;
-  float* const deltas = block.partials + block.matrix * p.rows;
-
-  if (inner.first < inner.end) {
-    shared.outer.start(block, BY_KEYS, block.first_outer);
-    shared.inner[0].start(block, !BY_KEYS, inner.first);
-  }
-  cp_async_commit_group();
-
-  const bool loads_stats = BY_KEYS && threadIdx.x < INNER_TILE;
-  const auto inner_stats = [&](Index first) {
-    const Index row = first + Index(threadIdx.x);
-    return block.row_stats(row, deltas[block.clamped(row)]);
-  };
-  if (loads_stats) shared.rows[0][threadIdx.x] = inner_stats(inner.first);
-  RowStats outer_stats[2];
-  if constexpr (!BY_KEYS) {
+  INLINE void store_gradients(const Schedule& s, Index split) const {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      outer_stats[r] = block.row_stats(outer + 8 * r, block.delta_of<8>(outer + 8 * r));
-      if (split == 0 && lane % 4 == 0 && block.is_live(outer + 8 * r)) deltas[outer + 8 * r] = outer_stats[r].delta;
+      const bool exists = block.has(outer + 8 * r);
+      const Index i = exists ? outer + 8 * r : 0;
+      if (BY_KEYS && s.splits.value > 1) {
+        const Index row = (block.matrix * block.p.keys + i) * s.splits.value + split;
+        float* sums = block.partials + s.sums_at + row * (QK_DIM + V_DIM);
+        if constexpr (FOR_QK) store_row<QK_DIM>(sums, exists, dqk, r, scale);
+        if constexpr (FOR_V) store_row<V_DIM>(sums + QK_DIM, exists, dv, r, dropout.scale);
+      } else {
+        if constexpr (FOR_QK) store_row<QK_DIM>(block.dqk_row(i), exists, dqk, r, scale);
+        if constexpr (FOR_V) store_row<V_DIM>(block.dv_row(i), exists, dv, r, dropout.scale);
+      }
     }
   }
+};
 
-  float dqk_sums[QK_COLUMNS / 8][4] = {}, dv_sums[V_COLUMNS / 8][4] = {};
+template <bool BY_KEYS, bool FOR_QK, bool FOR_V>
+INLINE void run_block(const BackwardBlock<OUTER_TILE, BY_KEYS>& block, const Schedule& s, Index split, float scale,
+                      const DropoutParams& drop) {
+  auto& shared = *static_cast<Shared<BY_KEYS>*>(Gemm::shared());
+  const Span inner = BY_KEYS ? block.inner().template part<INNER_TILE>(split, s.splits.value) : block.inner();
+  float* const deltas = block.partials + block.matrix * block.p.rows;
+
+  // Starts to fill a stage, and does other work until it must store what it has loaded into registers.
+  const auto prefetch_tile = [&](int stage, Index first, auto meanwhile) {
+    constexpr int LANES = THREADS / INNER_TILE >= 4 ? 4 : THREADS / INNER_TILE >= 2 ? 2 : 1;  // For a row's stats.
+    const int row = threadIdx.x / LANES;
+    const bool exists = first < inner.end, loads_stats = BY_KEYS && exists;
+    decltype(shared.masks[0].start(block, 0, 0)) held;
+    RowStats stats;
+    if (exists) {
+      shared.inner[stage].template load_async<!BY_KEYS>(block, first);
+      held = shared.masks[stage].start(block, BY_KEYS ? first : block.first_outer, BY_KEYS ? block.first_outer : first);
+    }
+    cp_async_commit_group();
+    if (loads_stats) stats = block.row_stats(first + row, OWNS_ROWS ? 0 : deltas[block.clamped(first + row)]);
+    meanwhile();
+    if (loads_stats && OWNS_ROWS && FOR_QK) stats.delta = block.template delta_of<CHUNK, LANES>(first + row, V_DIM);
+    if (loads_stats && threadIdx.x % LANES == 0 && row < INNER_TILE) shared.stats[stage].set(row, stats);
+    if (exists) shared.masks[stage].finish(held);
+  };
+
+  Warp<BY_KEYS, FOR_QK, FOR_V> warp{block, {block, drop}, scale};
+  if (inner.first < inner.end) shared.outer.template load_async<BY_KEYS>(block, block.first_outer);
+  prefetch_tile(0, inner.first, [&] {
+#pragma unroll
+    for (int r = 0; r < (BY_KEYS ? 0 : 2); ++r) {
+      const Index row = warp.outer + 8 * r;
+      warp.own_stats[r] = block.row_stats(row, block.template delta_of<CHUNK, 4>(row, V_DIM));
+    }
+#pragma unroll
+    for (int r = 0; r < (OWNS_KEYS ? 0 : 2); ++r) {
+      if (lane() % 4 == 0 && block.is_live(warp.outer + 8 * r)) deltas[warp.outer + 8 * r] = warp.own_stats[r].delta;
+    }
+  });
+
   int stage = 0;
+#pragma unroll 1
   for (Index first = inner.first; first < inner.end; first += INNER_TILE, stage ^= 1) {
     cp_async_wait_group<0>();
+    Gemm::publish();
     __syncthreads();  // This tile has arrived, and no warp still reads the last.
-    if (first + INNER_TILE < inner.end) shared.inner[stage ^ 1].start(block, !BY_KEYS, first + INNER_TILE);
-    cp_async_commit_group();
-    RowStats next;  // It is stored after the products, which hide its latency.
-    if (loads_stats) next = inner_stats(first + INNER_TILE);
-
-    const Span outer_span = {warp_first, warp_first + 16}, inner_span = {first, first + INNER_TILE};
-    const Span rows = BY_KEYS ? inner_span : outer_span, keys = BY_KEYS ? outer_span : inner_span;
-    const Span top = block.visible_keys(rows.first), bottom = block.visible_keys(rows.end - 1);
-    if (FOR_MASK || (keys.first < bottom.end && keys.end > top.first)) {
-      const Tile<INNER_TILE>& tile = shared.inner[stage];
-      const FragmentMask<INNER_TILE, BY_KEYS> kept(dropout, rows.first, keys.first);
-      float probs[INNER_TILE / 8][4] = {}, ds[INNER_TILE / 8][4] = {};
-      compute_dots<QK_DIM>(probs, shared.outer.qk, tile.qk);
-      compute_dots<V_DIM>(ds, shared.outer.vo, tile.vo);
-
-      // Calls `visit(p, ds, row, outer index, key)` for each of the lane's elements.
-      const auto each = [&](auto visit) {
-#pragma unroll
-        for (int i = 0; i < INNER_TILE / 2; ++i) {
-          const int r = i % 4 / 2, other = i / 4 * 8 + lane % 4 * 2 + i % 2;
-          const RowStats& row = BY_KEYS ? shared.rows[stage][other] : outer_stats[r];
-          visit(probs[i / 4][i % 4], ds[i / 4][i % 4], row, outer + 8 * r, BY_KEYS ? outer + 8 * r : first + other);
-        }
-      };
-      // Rounded as it was when the log-sum-exp was taken.
-      each([&](float& score, float&, const RowStats&, Index, Index) { score = __fmul_rn(score, scale); });
-      if (MASKED || rows.end > p.rows || keys.first < bottom.first || keys.end > top.end) {
-        each([&](float& score, float&, const RowStats& row, Index, Index key) {
-          score = block.masked(score, key, row.visible, row.mask_row);
-        });
-      }
-      kept.apply(ds, dropout.scale);
-      each([&](float& score, float& ds, const RowStats& row, Index index, Index key) {
-        block.softmax_backward(score, ds, row);
-        block.store_dmask(index, key, ds);
-      });
-
-      gemm_nn(dqk_sums, ds, tile.qk, split * QK_COLUMNS);
-      if constexpr (BY_KEYS) {
-        kept.apply(probs);
-        gemm_nn(dv_sums, probs, tile.vo, split * V_COLUMNS);
-      }
-    }
-    if (loads_stats) shared.rows[stage ^ 1][threadIdx.x] = next;
+    const MaskEffect mask = shared.masks[stage].effect();
+    if (BY_KEYS && MASK_BY_KEY && !mask.shows_any) break;  // The block's keys are all padding.
+    prefetch_tile(stage ^ 1, first + INNER_TILE, [&] { warp.accumulate(shared, stage, first, mask); });
   }
+  warp.store_gradients(s, split);
+}
 
-#pragma unroll
-  for (int r = 0; r < 2; ++r) {
-    if (!block.has(outer + 8 * r)) break;
-    store_output<QK_DIM>(block.dqk_row(outer + 8 * r), split * QK_COLUMNS, dqk_sums, r, scale);
-    if constexpr (BY_KEYS) {
-      store_output<V_DIM>(block.dv_row(outer + 8 * r), split * V_COLUMNS, dv_sums, r, dropout.scale);
-    }
+KERNEL(THREADS, BLOCKS)
+attention_backward_mma(const Operands operands, const Gradients gradients, const Params p, const GradientStrides g,
+                       const Schedule s, const float scale, const DropoutParams drop) {
+  pdl_wait();
+  const Matrix matrix(operands, p);
+  Index tile = matrix.row_tile;
+  if (OWNS_KEYS && (!OWNS_ROWS || tile < s.key_blocks)) {
+    const Index split = s.splits.divmod(tile);
+    const BackwardBlock<OUTER_TILE, true> block(matrix, gradients, g, tile >> APART, 0);
+    if (!APART) run_block<true, true, true>(block, s, split, scale, drop);
+    else if (tile % 2) run_block<true, false, true>(block, s, split, scale, drop);
+    else run_block<true, true, false>(block, s, split, scale, drop);
+  } else {
+    run_block<false, true, false>({matrix, gradients, g, tile - s.key_blocks, s.row_blocks}, s, 0, scale, drop);
   }
 }

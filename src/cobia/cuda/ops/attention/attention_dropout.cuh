@@ -25,7 +25,8 @@ struct Dropout {
   INLINE unsigned draw(Index row, Index key) const {
     const Params& p = block.p;
     Index query = block.clamped(row);
-    const Index head = p.group.divmod(query), number = block.matrix * p.rows + head * p.queries + query;
+    const Index head = GROUPED ? p.group.divmod(query) : 0;
+    const Index number = block.matrix * p.rows + head * p.queries + query;
     const auto words = philox(seed, uint64(number) * uint64((p.keys + 7) >> 3) + uint64(key >> 3), draws);
     unsigned bits = 0;
 #pragma unroll
@@ -61,7 +62,7 @@ struct TileMask {
 template <int N, bool TRANSPOSED>
 struct FragmentMask {
   static constexpr int RUN = TRANSPOSED ? 1 : 2, SHARERS = 8 / RUN;
-  static_assert(N % 16 == 0 && N <= 64, "a lane's turns must fit in a word");
+  static_assert(N % 16 == 0 && (N <= 64 || !DROPOUT), "a lane's turns must fit in a word");
   unsigned bits[SHARERS];  // From each sharer, a byte a turn. The lane's own bits come first in each.
 
   INLINE FragmentMask(const Dropout& dropout, Index first_row, Index first_key) {

@@ -2,30 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
 
 from cobia.core import dtypes
+from cobia.core.layout import Spec
 from cobia.core.plan import Plan, concatenate
+from cobia.cuda.ops.attention import resources
 from cobia.cuda.ops.attention.kernels import repacking_for_tensor_cores, suits_tensor_cores
 from cobia.cuda.ops.attention.tiling import GRADIENTS, Matrices
 from cobia.cuda.plan.kernel import THREADS, ceil_div, kernel_plan
-from cobia.cuda.plan.params import Constant, Params
+from cobia.cuda.plan.params import Params, temporary
 from cobia.cuda.tuning.candidates import Candidate, Task
 
 _MOST_COLUMNS = 256  # Of gradients that a warp can keep in registers.
-_ROW_BYTES = 40  # At most, of a `RowStats`.
 
 
-class _Pass(NamedTuple):
-    """A launch whose blocks each own so many rows or keys, and one split of the columns."""
+class _Launch(NamedTuple):
+    """Of attention_backward_mma.cu: what its blocks own, and their tiles."""
 
-    outer_tile: int
-    column_splits: int
-    constants: Mapping[str, Constant]
-    threads: int = THREADS
-    shared: int = 0
+    owns_rows: bool
+    owns_keys: bool
+    outer: int
+    inner: int
+
+    def __str__(self) -> str:
+        return f"{self.outer}x{self.inner}"
 
 
 def tensor_cores(task: Task) -> Iterator[Candidate]:
@@ -33,61 +36,145 @@ def tensor_cores(task: Task) -> Iterator[Candidate]:
     if repacking := repacking_for_tensor_cores(task, m):
         yield repacking
         return
-    # Long tiles spend less on barriers, and short ones leave room for more blocks.
-    usual = 64 if m.qk_dim + m.v_dim <= 128 else 32
-    shapes = [(4, usual), (8, 64)] if m.qk_dim + m.v_dim <= 256 else [(4, usual), (2, 16)]
-    for warps, inner_tile in shapes:
-        passes = [_mma(m, by_keys, warps, inner_tile) for by_keys in (False, True)]
-        if max(each.shared for each in passes) <= m.context.max_shared:
-            name = f"attention_backward_mma {16 * warps}x{inner_tile}"
-            yield Candidate(name, partial(_plan, name, m, "attention_backward_mma", passes, True))
+    for launches in dict.fromkeys(tuple(_fitted(m, each) for each in form) for form in _forms(m)):
+        if all(_shared(m, each) <= m.context.max_shared for each in launches):
+            yield _candidate(m, launches)
 
 
 def general(task: Task) -> Iterator[Candidate]:
-    m, name = Matrices(task), "attention_backward"
-    team_rows = 2 if m.q.dtype is dtypes.float64 else 4
-    passes = []
-    for columns in (max(m.qk_dim, 1), max(m.qk_dim, m.v_dim)):
-        panels = min(ceil_div(columns, 32), 4)
-        constants = {"TEAM_ROWS": team_rows, "PANELS": panels}
-        passes.append(_Pass(16 * team_rows, ceil_div(columns, 32 * panels), constants))
-    build = partial(_plan, name, m, name, passes)
-    yield Candidate(name, build, last_resort=suits_tensor_cores(m), seconds=3.5 * m.simt_seconds)
+    m = Matrices(task)
+    build = partial(_general_plan, m)
+    yield Candidate("attention_backward", build, last_resort=suits_tensor_cores(m), seconds=3.5 * m.simt_seconds)
 
 
-def _mma(m: Matrices, by_keys: bool, warps: int, inner_tile: int) -> _Pass:
-    column_splits = ceil_div(m.qk_dim + m.v_dim * by_keys, _MOST_COLUMNS)
-    # The size of `Shared` in attention_backward_mma.cu.
-    pitches = sum(ceil_div(size, 16 * column_splits) * 16 * column_splits + 8 for size in (m.qk_dim, m.v_dim))
-    shared = (16 * warps + 2 * inner_tile) * pitches * 2 + 2 * inner_tile * _ROW_BYTES
-    constants = {
-        "QK_DIM": m.qk_dim,
-        "V_DIM": m.v_dim,
-        "INNER_TILE": inner_tile,
-        "COLUMN_SPLITS": column_splits,
-    }
-    return _Pass(16 * warps, column_splits, constants, 32 * warps, shared)
+def _forms(m: Matrices) -> list[list[_Launch]]:
+    inner = 64 if m.q.dtype.is_half else 32
+    together = [_Launch(True, True, 64, inner)]
+    usual, tall = ([_Launch(True, False, outer, inner), _Launch(False, True, outer, inner)] for outer in (64, 128))
+    return [together, usual, tall]
 
 
-def _plan(name: str, m: Matrices, file: str, passes: Sequence[_Pass], keeps_deltas: bool = False) -> Plan:
-    """A launch by rows for the query's gradient, and then one by keys for the key's and the value's."""
-    deltas = m.q.fresh((m.count * m.rows * keeps_deltas,), m.q.dtype.accumulator)
-    gradients: Params = {
-        "gradients": {name: m.gradients.get(name) for name in GRADIENTS},
-        "g": m.stride_params(GRADIENTS),
-    }
-    launches = []
-    for by_keys, each in zip((False, True), passes, strict=True):
-        tiles = ceil_div(m.keys if by_keys else m.rows, each.outer_tile), each.column_splits
-        flags = {"BY_KEYS": by_keys, "FOR_MASK": "dmask" in m.gradients and not by_keys}
-        launch = kernel_plan(
+def _fitted(m: Matrices, launch: _Launch) -> _Launch:
+    """With smaller tiles for a large head, or for a GPU that has 99 KB a block."""
+    while _shared(m, launch) > m.context.max_shared and (launch.outer, launch.inner) > (32, 16):
+        halves_outer = launch.outer > 2 * launch.inner or launch.outer > 64
+        launch = launch._replace(outer=launch.outer // 2) if halves_outer else launch._replace(inner=launch.inner // 2)
+    return launch
+
+
+def _shared(m: Matrices, launch: _Launch) -> int:
+    """The size of `Shared`."""
+    owns_rows, owns_keys, outer, inner = launch
+    mask = max(owns_rows * resources.mask_bytes(m, outer, inner), owns_keys * resources.mask_bytes(m, inner, outer))
+    return resources.tile_bytes(m, outer + 2 * inner, m.qk_dim, m.v_dim) + 2 * (12 * inner + mask)
+
+
+def _is_apart(m: Matrices) -> bool:
+    return m.qk_dim + m.v_dim > _MOST_COLUMNS
+
+
+def _key_blocks(m: Matrices, launch: _Launch) -> int:
+    """Of a matrix, for each split of its rows."""
+    return ceil_div(m.keys, launch.outer) * (1 + _is_apart(m)) * launch.owns_keys
+
+
+def _splits(m: Matrices, launch: _Launch) -> int:
+    """Among how many blocks to split the rows, so that those which own keys fill the GPU."""
+    tiles = ceil_div(m.rows, launch.inner)
+    most = min(4 * m.context.sm_count // (m.count * _key_blocks(m, launch)), tiles // 4)
+    return ceil_div(tiles, ceil_div(tiles, max(most, 1)))
+
+
+def _candidate(m: Matrices, launches: tuple[_Launch, ...]) -> Candidate:
+    splits = _splits(m, launches[-1])
+    name = f"attention_backward_mma {' then '.join(map(str, launches))}" + f" in {splits} parts" * (splits > 1)
+    return Candidate(name, partial(_mma_plan, name, m, launches, splits))
+
+
+def _mma_plan(name: str, m: Matrices, launches: tuple[_Launch, ...], splits: int) -> Plan:
+    deltas = m.count * m.rows * (len(launches) > 1)
+    sums_at = ceil_div(deltas, 4) * 4 if splits > 1 else deltas
+    sums = m.q.fresh((m.count * m.keys, splits if splits > 1 else 0, m.qk_dim + m.v_dim), dtypes.float32)
+    workspace = sums.fresh((sums_at + sums.numel,))
+    plans = []
+    for launch in launches:
+        key_blocks = _key_blocks(m, launch) * splits
+        row_blocks = ceil_div(m.rows, launch.outer) * launch.owns_rows
+        threads, shared = 2 * launch.outer, _shared(m, launch)
+        columns = m.qk_dim
+        if launch.owns_keys:
+            columns = max(m.qk_dim, m.v_dim) if _is_apart(m) else m.qk_dim + m.v_dim
+        constants = {
+            "QK_DIM": m.qk_dim,
+            "V_DIM": m.v_dim,
+            "INNER_TILE": launch.inner,
+            "OWNS_ROWS": launch.owns_rows,
+            "OWNS_KEYS": launch.owns_keys,
+            "APART": _is_apart(m),
+            "FOR_MASK": "dmask" in m.gradients and launch.owns_rows,
+            **resources.constants(m, threads, shared, columns + 2 * launch.inner, launch.inner > 16),
+        }
+        schedule = {"key_blocks": key_blocks, "row_blocks": row_blocks, "sums_at": sums_at, "splits": splits}
+        plan = kernel_plan(
             m.context,
-            file,
-            constants={**m.constants, **flags, **each.constants},
-            params={**m.params(tiles, deltas), **gradients},
-            grid=m.count * tiles[0] * tiles[1],
-            threads=each.threads,
-            shared=each.shared,
+            "attention_backward_mma",
+            constants={**m.constants, **constants},
+            params={**_params(m, (key_blocks + row_blocks, 1), workspace), "s": schedule},
+            grid=m.count * (key_blocks + row_blocks),
+            threads=threads,
+            shared=shared,
         )
-        launches.append(launch)
-    return concatenate(name, launches, deltas.nbytes)
+        plans.append(plan)
+    if splits > 1:
+        plans.append(_summing(m, sums, 4 * sums_at))
+    return concatenate(name, plans, workspace.nbytes)
+
+
+def _summing(m: Matrices, sums: Spec, offset: int) -> Plan:
+    keys, splits, columns = sums.shape
+    dk, dv = ([*steps, row] for *steps, _, row, _ in map(m.strides, ("dk", "dv")))
+    return kernel_plan(
+        m.context,
+        "attention_backward_sum",
+        constants={"T": m.q.dtype, "RANK": len(dk)},
+        params={
+            "sums": temporary(sums, offset),
+            "dk": m.gradients["dk"],
+            "dv": m.gradients["dv"],
+            "p": {
+                "count": keys * columns // 4,
+                "splits": splits,
+                "qk_dim": m.qk_dim,
+                "quads": columns // 4,
+                "sizes": [*m.batch, m.keys],
+                "dk_strides": dk,
+                "dv_strides": dv,
+            },
+        },
+        grid=ceil_div(keys * columns // 4, THREADS),
+    )
+
+
+def _general_plan(m: Matrices) -> Plan:
+    """A launch by rows for the query's gradient, and then one by keys for the key's and the value's."""
+    team_rows = 2 if m.q.dtype is dtypes.float64 else 4
+    plans = []
+    for by_keys in (False, True):
+        columns = max(m.qk_dim, m.v_dim if by_keys else 1)
+        panels = min(ceil_div(columns, 32), 4)
+        tiles = ceil_div(m.keys if by_keys else m.rows, 16 * team_rows), ceil_div(columns, 32 * panels)
+        flags = {"BY_KEYS": by_keys, "FOR_MASK": "dmask" in m.gradients and not by_keys}
+        plan = kernel_plan(
+            m.context,
+            "attention_backward",
+            constants={**m.constants, **flags, "TEAM_ROWS": team_rows, "PANELS": panels},
+            params=_params(m, tiles, m.q.fresh((0,))),
+            grid=m.count * tiles[0] * tiles[1],
+        )
+        plans.append(plan)
+    return concatenate("attention_backward", plans, 0)
+
+
+def _params(m: Matrices, tiles: tuple[int, int], workspace: Spec) -> Params:
+    gradients = {name: m.gradients.get(name) for name in GRADIENTS}
+    return {**m.params(tiles, workspace), "gradients": gradients, "g": m.stride_params(GRADIENTS)}

@@ -13,8 +13,8 @@ from cobia.core.layout import Spec
 from cobia.core.plan import WORKSPACE, Plan, Pointer
 from cobia.cuda import libraries
 from cobia.cuda.libraries import engines
-from cobia.cuda.ops.attention.kernels import LARGEST_HEAD, has_packed_rows
-from cobia.cuda.ops.attention.tiling import forward_of
+from cobia.cuda.ops.attention.kernels import LARGEST_HEAD
+from cobia.cuda.ops.attention.tiling import forward_of, has_packed_rows
 from cobia.cuda.plan.kernel import NARROW_LIMIT
 from cobia.cuda.plan.params import workspace_layout
 from cobia.cuda.tuning.candidates import Candidate, Refused, Task

@@ -8,9 +8,10 @@ from functools import partial
 from cobia.core import dispatch, dtypes
 from cobia.core.layout import Spec
 from cobia.core.tensor import Tensor
-from cobia.cuda.ops.attention.tiling import Matrices, Tiling, attention_plan
+from cobia.cuda.ops.attention import resources
+from cobia.cuda.ops.attention.tiling import Matrices, Tiling, attention_plan, has_packed_rows
 from cobia.cuda.plan.composite import composite, copy_each, packed
-from cobia.cuda.plan.kernel import ceil_div, run_length
+from cobia.cuda.plan.kernel import ceil_div
 from cobia.cuda.tuning.candidates import Candidate, Refused, Task
 
 LARGEST_HEAD = 256  # Whose queries and results a warp can keep in registers.
@@ -37,14 +38,9 @@ def general(task: Task) -> Iterator[Candidate]:
         yield each._replace(last_resort=suits_tensor_cores(m), seconds=m.simt_seconds)
 
 
-def has_packed_rows(spec: Spec) -> bool:
-    """Whether the last dimension is dense, and each row starts at a multiple of 16 bytes."""
-    return run_length(spec, spec.shape, spec.strides) * spec.dtype.itemsize == 16
-
-
 def suits_tensor_cores(m: Matrices) -> bool:
     sizes_fit = all(size % 8 == 0 and 0 < size <= LARGEST_HEAD for size in (m.qk_dim, m.v_dim))
-    return m.q.dtype.is_half and m.keys > 0 and sizes_fit
+    return m.q.dtype is not dtypes.float64 and m.keys > 0 and sizes_fit
 
 
 def repacking_for_tensor_cores(task: Task, m: Matrices) -> Candidate | None:
@@ -79,14 +75,14 @@ def _candidates(m: Matrices, configs: Iterable[tuple[Tiling, int]]) -> Iterator[
 def _for_decoding(m: Matrices) -> tuple[list[tuple[Tiling, int]], int]:
     """Warps split the keys, and blocks too unless the keys are few. The first so many are raced."""
     row_warps = ceil_div(m.rows, 16)
-    warp_keys = 32 if m.qk_dim + m.v_dim <= 128 else 16
+    warp_keys = 32 if m.key_bytes <= 256 else 16
     small = _mma(m, row_warps, 4, warp_keys, m.v_dim)
     # Blocks that would idle can each take some columns of the values, which needs no combining.
     column_splits = [n for n in (2, 4) if m.v_dim % (16 * n) == 0 and m.count * n <= m.context.sm_count]
     columns = m.v_dim // max(column_splits, default=1)
     whole = _mma(m, row_warps, 8 // row_warps, warp_keys, columns)
     split = [(small, m.splits(small, per_sm)) for per_sm in (2, 1)]
-    if m.count < m.context.sm_count and m.max_keys * (m.qk_dim + columns) * 2 <= _LAUNCH_BYTES:
+    if m.count < m.context.sm_count and m.max_keys * (m.qk_dim + columns) * m.q.dtype.itemsize <= _LAUNCH_BYTES:
         # A race would favour splitting. Between a model's other kernels it loses several microseconds.
         return [(whole, 1), *split], 1
     return [*split, (whole, 1)], 3
@@ -94,7 +90,7 @@ def _for_decoding(m: Matrices) -> tuple[list[tuple[Tiling, int]], int]:
 
 def _for_many_rows(m: Matrices) -> list[tuple[Tiling, int]]:
     """Larger tiles read the keys less often, and smaller ones fill the GPU sooner."""
-    warp_keys = 64 if m.qk_dim + m.v_dim <= 256 else 32
+    warp_keys = 64 if m.key_bytes <= 512 else 32
     usual, tall = (_mma(m, warps, 1, warp_keys, m.v_dim) for warps in (4, 8))
     if m.blocks(usual) >= m.context.sm_count:
         return [(usual, 1), (tall, 1)]
@@ -104,20 +100,25 @@ def _for_many_rows(m: Matrices) -> list[tuple[Tiling, int]]:
 
 
 def _mma(m: Matrices, row_warps: int, key_warps: int, warp_keys: int, columns: int) -> Tiling:
-    # The sizes of `Tile` and `WarpPartial` in attention_mma.cu.
-    key_pitch, value_pitch = (ceil_div(size, 16) * 16 + 8 for size in (m.qk_dim, columns))
-    tile = key_warps * warp_keys * (key_pitch + value_pitch) * 2
-    partials = row_warps * key_warps * 16 * (value_pitch + 2) * 4 * (key_warps > 1)
+    rows, keys, threads = 16 * row_warps, key_warps * warp_keys, 32 * row_warps * key_warps
+    # The sizes of `Shared` and `WarpPartial` in attention_mma.cu.
+    queries = resources.tile_bytes(m, rows, m.qk_dim)
+    stage = resources.tile_bytes(m, keys, m.qk_dim, columns) + resources.mask_bytes(m, rows, keys)
+    partials = row_warps * key_warps * 16 * (ceil_div(columns, 16) * 16 + 10) * 4 * (key_warps > 1)
     # Warps that split a tile soon finish it, so the pipeline must be deeper.
-    stages = 3 if key_warps > 1 and 3 * tile <= m.context.max_shared else 2
+    stages = 3 if key_warps > 1 and queries + 3 * stage <= m.context.max_shared else 2
+    shared = max(queries + stages * stage, partials)
+    if shared > m.context.max_shared:  # A large head, or a GPU that has 99 KB a block.
+        if warp_keys > 16:
+            return _mma(m, row_warps, key_warps, ceil_div(warp_keys, 32) * 16, columns)
+        if key_warps > 1:
+            return _mma(m, row_warps, key_warps // 2, warp_keys, columns)
     constants = {
         "QK_DIM": m.qk_dim,
         "V_DIM": columns,
         "KEY_WARPS": key_warps,
         "WARP_KEYS": warp_keys,
         "STAGES": stages,
+        **resources.constants(m, threads, shared, columns + warp_keys, key_warps == 1 and warp_keys > 16),
     }
-    threads, shared = 32 * row_warps * key_warps, max(stages * tile, partials)
-    if shared > m.context.max_shared and key_warps > 1:  # A large head, on a GPU that has 99 KB a block.
-        return _mma(m, row_warps, key_warps // 2, warp_keys, columns)
-    return Tiling("attention_mma", 16 * row_warps, columns, key_warps * warp_keys, constants, threads, shared)
+    return Tiling("attention_mma", rows, columns, keys, constants, threads, shared)

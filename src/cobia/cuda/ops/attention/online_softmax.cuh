@@ -4,10 +4,11 @@
 
 using Real = Wide<T>;
 
-// exp(x - row_max). Rounding the probabilities to 16 bits hides the error of the approximation.
-INLINE Real exp_shifted(Real x, Real row_max) {
-  if constexpr (is_16_bit<T>) return exp2_approx(float(x - row_max) * 1.44269504f);
-  else return exp(x - row_max);
+// exp(scale * (x - row_max)). Rounding the probabilities to 16 bits hides the error of the approximation.
+// One FMA would do, but it would leave a huge score a huge remainder.
+INLINE Real exp_shifted(Real x, Real row_max, Real scale = 1) {
+  if constexpr (is_16_bit<T>) return exp2_approx(float(x - row_max) * float(scale * 1.44269504f));
+  else return exp((x - row_max) * scale);
 }
 
 // What to subtract from the scores. While they are all -inf, subtracting their max would give NaN.
@@ -20,10 +21,10 @@ struct alignas(2 * sizeof(Real)) SoftmaxState {
   INLINE static SoftmaxState empty() { return {-infinity<Real>(), 0}; }
 
   // Returns the factor by which the output accumulators must be rescaled.
-  INLINE Real update_max(Real score) {
+  INLINE Real update_max(Real score, Real scale = 1) {
     const Real old_max = row_max;
     row_max = max(row_max, score);
-    const Real factor = exp_shifted(old_max, safe_max(row_max));
+    const Real factor = exp_shifted(old_max, safe_max(row_max), scale);
     row_sum *= factor;
     return factor;
   }

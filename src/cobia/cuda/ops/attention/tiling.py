@@ -11,7 +11,7 @@ from cobia.core.layout import Spec, collapse
 from cobia.core.op import Op
 from cobia.core.plan import Plan, concatenate
 from cobia.cuda.ops.products import simt_seconds
-from cobia.cuda.plan.kernel import THREADS, ceil_div, kernel_plan, power_of_two
+from cobia.cuda.plan.kernel import THREADS, ceil_div, kernel_plan, power_of_two, run_length
 from cobia.cuda.plan.params import Constant, Params, temporary, views
 from cobia.cuda.tuning.candidates import Task
 from cobia.ops.attention import Attention, AttentionBackward
@@ -40,6 +40,11 @@ def forward_of(op: Op) -> Attention:
     return op
 
 
+def has_packed_rows(spec: Spec) -> bool:
+    """Whether the last dimension is dense, and each row starts at a multiple of 16 bytes."""
+    return run_length(spec, spec.shape, spec.strides) * spec.dtype.itemsize == 16
+
+
 class Matrices:
     """A problem as a batch of matrices, whose rows are the queries of all heads that share their keys."""
 
@@ -59,6 +64,7 @@ class Matrices:
         self.keys, self.v_dim = self.v.shape[-2:]
         self.count, self.rows = prod(batch), self.queries * self.group
         self.max_keys = min(self.keys, (op.window or self.keys) + self.queries)  # Of a block.
+        self.key_bytes = (self.qk_dim + self.v_dim) * self.q.dtype.itemsize  # Of a key and its value.
 
         specs = {name: view.spec for name, view in {**self.operands, **self.gradients}.items() if view}
         sizes, steps = collapse(batch, [spec.strides[:-3] for spec in specs.values()])
@@ -81,6 +87,12 @@ class Matrices:
         return found
 
     @property
+    def mask_is_by_key(self) -> bool:
+        """Whether all rows of a matrix have the same mask, as with padding."""
+        *_, head, row, _ = self.strides("mask")
+        return self.op.has_mask and not (head and self.group > 1) and not (row and self.queries > 1)
+
+    @property
     def constants(self) -> dict[str, Constant]:
         return {
             "T": self.q.dtype,
@@ -88,6 +100,7 @@ class Matrices:
             "Length": self.lengths.dtype if self.lengths else dtypes.int32,
             "MASKED": self.op.has_mask,
             "HAS_LENGTHS": self.op.has_lengths,
+            "GROUPED": self.group > 1,
             "DROPOUT": self.op.has_dropout,
             "STATISTICS": self.statistics.shape[-1] if self.statistics else 0,
             "RANK": len(self.batch),
@@ -108,6 +121,7 @@ class Matrices:
                 "bottom_right": op.bottom_right,
                 "window": min(op.window or longest, longest),
                 "partial_size": partial_size,
+                "mask_is_aligned": self.mask is not None and has_packed_rows(self.mask),
                 "group": self.group,
                 "row_tiles": tiles[0],
                 "column_tiles": tiles[1],

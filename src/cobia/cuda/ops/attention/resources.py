@@ -1,0 +1,32 @@
+"""What the kernels on tensor cores need of a multiprocessor, and how many of their blocks it then holds."""
+
+from __future__ import annotations
+
+from cobia.cuda.ops.attention.tiling import Matrices
+from cobia.cuda.plan.kernel import ceil_div
+from cobia.cuda.plan.params import Constant
+
+_REGISTERS = 1 << 16  # Of a multiprocessor.
+_RESERVED_BYTES = 1 << 10  # Of shared memory, by the driver for each block.
+
+
+def tile_bytes(m: Matrices, rows: int, *widths: int) -> int:
+    """Of a `Tile` of each width."""
+    return sum(rows * ceil_div(columns * m.q.dtype.itemsize, 64) * 64 for columns in widths)
+
+
+def mask_bytes(m: Matrices, rows: int, keys: int) -> int:
+    """Of a `MaskTile`, which has one row even if there is no mask."""
+    return (rows if m.mask and not m.mask_is_by_key else 1) * (keys * (m.mask or m.q).dtype.itemsize + 16)
+
+
+def constants(m: Matrices, threads: int, shared: int, columns: int, whole_tiles: bool) -> dict[str, Constant]:
+    """For warps that keep so many columns in fragments, and may all read `whole_tiles` of over 16 rows."""
+    spare = (36 if m.q.dtype.is_half else 72) + 16 * m.op.has_dropout
+    registers = ceil_div(columns // 2 + spare, 8) * 8
+    by_shared = (m.context.max_shared + _RESERVED_BYTES) // (shared + _RESERVED_BYTES)
+    return {
+        "BLOCKS": max(min(_REGISTERS // (threads * registers), by_shared), 1),
+        "WARPGROUPS": m.q.dtype.is_half and whole_tiles and threads % 128 == 0,
+        "MASK_BY_KEY": m.mask_is_by_key,
+    }
