@@ -29,11 +29,11 @@ struct Side {
   INLINE void load_async(const Block& block, Index first) {
     const Params& p = block.p;
     if constexpr (OF_KEYS) {
-      qk.load_strided_async(block.k + first * p.k.row, block.length - first, p.k.row);
-      vo.load_strided_async(block.v + first * p.v.row, block.length - first, p.v.row);
+      qk.load_async(block.k + first * p.k.row, block.length - first, p.k.row);
+      vo.load_async(block.v + first * p.v.row, block.length - first, p.v.row);
     } else {
-      qk.load_async(block.q, p.rows - first, [&](int i) { return block.offset(first + i, p.q); });
-      vo.load_async(block.dout, p.rows - first, [&](int i) { return block.offset(first + i, block.g.dout); });
+      qk.load_rows_async(block, block.q, p.q, first);
+      vo.load_rows_async(block, block.dout, block.g.dout, first);
     }
   }
 };

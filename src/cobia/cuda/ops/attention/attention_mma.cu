@@ -136,17 +136,15 @@ attention_mma(const Operands operands, const Params p, const float scale, const 
     const bool exists = first < keys.end;
     decltype(shared.masks[0].start(block, 0, 0)) held;
     if (exists) {
-      shared.keys[stage].load_strided_async(block.k + first * p.k.row, keys.end - first, p.k.row);
-      shared.values[stage].load_strided_async(block.v + first * p.v.row, keys.end - first, p.v.row);
+      shared.keys[stage].load_async(block.k + first * p.k.row, keys.end - first, p.k.row);
+      shared.values[stage].load_async(block.v + first * p.v.row, keys.end - first, p.v.row);
       held = shared.masks[stage].start(block, 0, first);
     }
     cp_async_commit_group();
     meanwhile();
     if (exists) shared.masks[stage].finish(held);
   };
-  if (keys.first < keys.end) {
-    shared.queries.load_async(block.q, p.rows - block.first_row, [&](int row) { return block.offset(row, p.q); });
-  }
+  if (keys.first < keys.end) shared.queries.load_rows_async(block, block.q, p.q, 0);
 #pragma unroll 1
   for (int stage = 0; stage < STAGES - 1; ++stage) prefetch_tile(stage, keys.first + stage * KEYS, [] {});
 

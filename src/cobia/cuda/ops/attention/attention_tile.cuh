@@ -1,6 +1,6 @@
 // Rows of an operand in shared memory, laid out so that both ldmatrix and wgmma read them with no bank conflicts.
 #pragma once
-#include "common.cuh"
+#include "attention.cuh"
 
 constexpr int CHUNK = 16 / sizeof(T);  // The elements that one copy moves.
 
@@ -10,6 +10,8 @@ template <int ROWS_, int COLUMNS>
 struct Tile {
   static constexpr int ROWS = ROWS_, BYTES = COLUMNS * sizeof(T);
   static constexpr int LINE = (BYTES + 63) / 64 % 2 ? 64 : 128, PANELS = (BYTES + LINE - 1) / LINE;
+  static constexpr int LANES = LINE / 16, STEP = THREADS / LANES;  // That copy a line; the rows that a block copies at once.
+  static_assert(STEP % 8 == 0);
   alignas(16) char bytes[PANELS * ROWS * LINE];
 
   // A lane's place in the first panel.
@@ -22,26 +24,37 @@ struct Tile {
     return bytes + (place ^ byte % LINE) + (byte / LINE * ROWS + row) * LINE;
   }
 
-  // Starts to copy `count` rows, each from `source + offset_of(row)`. The rest of the tile becomes zeros.
-  template <class Offsets>
-  INLINE void load_async(const T* source, Index count, Offsets offset_of) {
-    constexpr int LANES = LINE / 16, STEP = THREADS / LANES;
-    static_assert(STEP % 8 == 0);
-    const int first = threadIdx.x / LANES, byte = threadIdx.x % LANES * 16;
-    char* const own = bytes + place(first, byte);
+  // Starts to copy `count` rows that are `stride` apart. The rest of the tile becomes zeros.
+  INLINE void load_async(const T* source, Index count, Index stride) {
+    const T* next = source + int64(threadIdx.x / LANES) * stride;
+    gather_async(count, [&](int) {
+      const T* row = next;
+      next += int64(STEP) * stride;
+      return row;
+    });
+  }
+
+  // Likewise, from the addresses that `row_at` gives for the thread's rows in turn.
+  template <class Rows>
+  INLINE void gather_async(Index count, Rows row_at) {
+    const int first = threadIdx.x / LANES, chunk = threadIdx.x % LANES;
+    char* const own = bytes + place(first, 16 * chunk);
 #pragma unroll
     for (int i = 0; i < ROWS; i += STEP) {
       if (i + STEP > ROWS && first + i >= ROWS) break;
-      const T* row = source + (offset_of(first + i) + byte / int(sizeof(T)));
+      const T* source = row_at(first + i) + chunk * CHUNK;
 #pragma unroll
       for (int panel = 0; panel < PANELS; ++panel) {
-        const bool has_column = (panel + 1) * LINE <= BYTES || panel * LINE + byte < BYTES;
-        cp_async_16(own + (panel * ROWS + i) * LINE, row + panel * LANES * CHUNK, first + i < count && has_column);
+        const bool has_column = (panel + 1) * LINE <= BYTES || panel * LINE + 16 * chunk < BYTES;
+        cp_async_16(own + (panel * ROWS + i) * LINE, source + panel * LANES * CHUNK, i < count - first && has_column);
       }
     }
   }
 
-  INLINE void load_strided_async(const T* source, Index count, Index stride) {
-    load_async(source, count, [&](int row) { return int64(row) * stride; });
+  // The rows of Q or dO from `first` on, which are evenly spaced unless they interleave several heads.
+  INLINE void load_rows_async(const Matrix& block, const T* source, const Strides& strides, Index first) {
+    const Index count = block.p.rows - block.first_row - first;
+    if (GROUPED) gather_async(count, [&](int row) { return source + block.offset(first + row, strides); });
+    else load_async(source + block.offset(first, strides), count, strides.row);
   }
 };

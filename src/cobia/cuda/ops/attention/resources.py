@@ -22,7 +22,7 @@ def mask_bytes(m: Matrices, rows: int, keys: int) -> int:
 
 def constants(m: Matrices, threads: int, shared: int, columns: int, whole_tiles: bool) -> dict[str, Constant]:
     """For warps that keep so many columns in fragments, and may all read `whole_tiles` of over 16 rows."""
-    spare = (36 if m.q.dtype.is_half else 72) + 16 * m.op.has_dropout
+    spare = (32 if m.q.dtype.is_half else 72) + 16 * m.op.has_dropout
     registers = ceil_div(columns // 2 + spare, 8) * 8
     by_shared = (m.context.max_shared + _RESERVED_BYTES) // (shared + _RESERVED_BYTES)
     return {
