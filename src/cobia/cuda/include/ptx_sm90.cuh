@@ -99,6 +99,17 @@ INLINE void tma_load_im2col(unsigned box, const TensorMap& map, Mbarrier full, i
 }
 #undef TMA_LOAD
 
+// The same place in the shared memory of this block of the cluster, for ordinary loads and stores.
+template <class T>
+INLINE T* in_block(T* own, int block) {
+  T* mapped;
+  asm("mapa.u64 %0, %1, %2;" : "=l"(mapped) : "l"(own), "r"(block));
+  return mapped;
+}
+
+// A `cluster_sync` that also orders such accesses, as `__syncthreads` does in a block.
+INLINE void cluster_sync_memory() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+
 // The inverse of ldmatrix_x4.
 INLINE void stmatrix_x4(void* row, const unsigned* pairs) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"

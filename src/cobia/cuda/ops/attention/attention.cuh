@@ -2,7 +2,8 @@
 //
 // The query heads that share a key head (grouped-query attention) are packed into one matrix, whose rows are
 // (query, head) with the heads innermost. A block takes some of its rows and some columns of the values. Along the
-// grid's y, blocks split the keys (split-KV, as in Flash-Decoding) and leave partials for attention_combine.cu.
+// grid's y, blocks split the keys (split-KV, as in Flash-Decoding) and leave partials for attention_combine.cu, unless
+// they are CLUSTERED and merge them through distributed shared memory.
 //
 // T, Mask, Length: dtypes. MASKED, HAS_LENGTHS: whether there are a mask and key lengths. RANK: of the batch.
 // GROUPED: whether a matrix has several heads.
@@ -117,13 +118,14 @@ struct Block : Matrix {
   // The block's split of the keys that its rows see.
   INLINE Span keys() const { return keys_of(0, ROWS - 1).template part<KEYS>(blockIdx.y, gridDim.y); }
 
-  // Where a row's partial goes, if blocks split the keys.
+  INLINE bool leaves_partials() const { return !CLUSTERED && gridDim.y > 1; }
+
   INLINE Real* partial(int row) const {
     return partials + ((matrix * p.rows + clamped(row)) * Index(gridDim.y) + Index(blockIdx.y)) * p.partial_size;
   }
 
   INLINE void store_state(int row, SoftmaxState state) const {
-    if (gridDim.y == 1) state.template save<STATISTICS>(statistics + offset(row, p.statistics));
+    if (!leaves_partials()) state.template save<STATISTICS>(statistics + offset(row, p.statistics));
     else *reinterpret_cast<SoftmaxState*>(partial(row)) = state;
   }
 
@@ -138,7 +140,7 @@ struct Block : Matrix {
     for (int i = 0; i < N / RUN; ++i) {
       const Index at = first + i * STEP;
       if (i * STEP >= left) break;
-      if (gridDim.y == 1) store<RUN>(out + offset(row, p.out) + at * p.out.column, &result[i * RUN]);
+      if (!leaves_partials()) store<RUN>(out + offset(row, p.out) + at * p.out.column, &result[i * RUN]);
       else store<RUN>(partial(row) + SUMS_AT + at, &own.sums[i * RUN]);
     }
   }

@@ -23,13 +23,7 @@ attention_combine(const Real* __restrict__ partials, T* __restrict__ out, Real* 
     const Real* place = partials + (row * p.splits + split) * p.partial_size;
     partial.add(*reinterpret_cast<const SoftmaxState*>(place), load<4>(place + SUMS_AT + column));
   }
-  for (int lane_mask = 1; lane_mask < members; lane_mask *= 2) {
-    const auto swap = [&](Real value) { return __shfl_xor_sync(~0u, value, lane_mask); };
-    Pack<Real, 4> sums;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) sums[i] = swap(partial.sums[i]);
-    partial.add({swap(partial.state.row_max), swap(partial.state.row_sum)}, sums);
-  }
+  partial.all_reduce(members);
   if (member || team >= p.teams) return;
 
   const auto at = unravel(row, p.sizes);

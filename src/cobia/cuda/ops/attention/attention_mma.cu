@@ -25,6 +25,25 @@ struct WarpPartial {
   SoftmaxState states[16];
 };
 
+// The blocks that merge their partials: a power of two of them along the grid's y if CLUSTERED, and else just this one.
+struct Cluster {
+  const int size = CLUSTERED ? gridDim.y : 1, bits = CLUSTERED ? __popc(size - 1) : 0, rank = CLUSTERED ? blockIdx.y : 0;
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  INLINE void publish() const { CLUSTERED ? cluster_sync_memory() : __syncthreads(); }
+  INLINE const WarpPartial* in(int block, const WarpPartial* own) const { return CLUSTERED ? in_block(own, block) : own; }
+  // A block's shared memory must outlive the others' reads.
+  INLINE void leave() const {
+    if (CLUSTERED) cluster_sync();
+  }
+#else
+  static_assert(!CLUSTERED);
+  INLINE void publish() const { __syncthreads(); }
+  INLINE const WarpPartial* in(int, const WarpPartial* own) const { return own; }
+  INLINE void leave() const {}
+#endif
+};
+
 struct Warp {
   const Block<ROWS, V_DIM, KEYS>& block;
   const Dropout dropout;
@@ -90,7 +109,7 @@ struct Warp {
       const int own = row + 8 * r;
       const bool is_live = block.is_live(own);
       if (is_live && lane() % 4 == 0 && block.first_column == 0) block.store_state(own, state);
-      if (gridDim.y == 1) {
+      if (!block.leaves_partials()) {
         const float factor = state.row_sum == 0 ? 0 : dropout.scale / state.row_sum;
         store_row<V_DIM>(block.out + block.offset(own, block.p.out) + block.first_column, is_live, sums, r, factor);
       } else {
@@ -99,7 +118,8 @@ struct Warp {
     }
   }
 
-  // Warps that have the same rows add up their partials through shared memory.
+  // Warps that have the same rows add up their partials through shared memory. In a cluster, the blocks share out the
+  // results, and neighbouring lanes read one block each.
   INLINE void merge_and_store_output(WarpPartial* partials) const {
     __syncthreads();
 #pragma unroll
@@ -108,19 +128,25 @@ struct Warp {
       store_row<V_DIM>(partials[warp].sums[row % 16 + 8 * r], block.is_live(row + 8 * r), sums, r, dropout.scale);
       if (lane() % 4 == 0) partials[warp].states[row % 16 + 8 * r] = state;
     }
-    __syncthreads();
+    const Cluster cluster;
+    cluster.publish();
+
+    const int peer = threadIdx.x & (cluster.size - 1), quads = min(block.p.rows - block.first_row, Index(ROWS)) * V_DIM / 4;
+    const WarpPartial* const others = cluster.in(peer, partials);
 #pragma unroll 1
-    for (int i = threadIdx.x; i < ROWS * V_DIM / 4; i += THREADS) {
-      const int row = i / (V_DIM / 4), column = i % (V_DIM / 4) * 4;
-      if (!block.is_live(row)) break;
+    for (int first = cluster.rank * THREADS + 32 * warp; first >> cluster.bits < quads; first += cluster.size * THREADS) {
+      const int own = (first + lane()) >> cluster.bits, quad = min(own, quads - 1);
+      const int row = quad / (V_DIM / 4), column = quad % (V_DIM / 4) * 4;
       Partial<4> partial;
 #pragma unroll
       for (int w = 0; w < KEY_WARPS; ++w) {
-        const WarpPartial& other = partials[row / 16 * KEY_WARPS + w];
+        const WarpPartial& other = others[row / 16 * KEY_WARPS + w];
         partial.add(other.states[row % 16], load<4>(&other.sums[row % 16][column]));
       }
-      block.store_output<4>(row, column, partial);
+      partial.all_reduce(cluster.size);
+      if (peer == 0 && own < quads) block.store_output<4>(row, column, partial);
     }
+    cluster.leave();
   }
 };
 

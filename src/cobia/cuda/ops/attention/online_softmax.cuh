@@ -53,6 +53,17 @@ struct Partial {
     for (int i = 0; i < N; ++i) sums[i] = own_scale * sums[i] + (other.row_sum == 0 ? 0 : other_scale * more[i]);
   }
 
+  // Gives each of so many neighbouring lanes, a power of two, the sum of their partials.
+  INLINE void all_reduce(int lanes) {
+    for (int lane_mask = 1; lane_mask < lanes; lane_mask *= 2) {
+      const auto swap = [&](Real value) { return __shfl_xor_sync(~0u, value, lane_mask); };
+      Pack<Real, N> others;
+#pragma unroll
+      for (int i = 0; i < N; ++i) others[i] = swap(sums[i]);
+      add({swap(state.row_max), swap(state.row_sum)}, others);
+    }
+  }
+
   // A query that saw no key gives 0.
   INLINE Pack<Real, N> result() const {
     const Real inverse = 1 / state.row_sum;

@@ -14,6 +14,7 @@ from cobia.cuda.ops.products import simt_seconds
 from cobia.cuda.plan.kernel import THREADS, ceil_div, kernel_plan, power_of_two, run_length
 from cobia.cuda.plan.params import Constant, Params, temporary, views
 from cobia.cuda.tuning.candidates import Task
+from cobia.driver.kernel import cluster
 from cobia.ops.attention import Attention, AttentionBackward
 
 _SUMS_AT = 4  # As in online_softmax.cuh.
@@ -32,6 +33,10 @@ class Tiling(NamedTuple):
     constants: Mapping[str, Constant]
     threads: int = THREADS
     shared: int = 0
+
+    @property
+    def is_clustered(self) -> bool:
+        return bool(self.constants.get("CLUSTERED"))
 
 
 def forward_of(op: Op) -> Attention:
@@ -101,6 +106,7 @@ class Matrices:
             "MASKED": self.op.has_mask,
             "HAS_LENGTHS": self.op.has_lengths,
             "GROUPED": self.group > 1,
+            "CLUSTERED": False,
             "DROPOUT": self.op.has_dropout,
             "STATISTICS": self.statistics.shape[-1] if self.statistics else 0,
             "RANK": len(self.batch),
@@ -150,9 +156,10 @@ class Matrices:
 
 
 def attention_plan(name: str, m: Matrices, tiling: Tiling, splits: int) -> Plan:
-    """One launch; or, if blocks split the keys (Flash-Decoding), a second that combines their partials."""
+    """If blocks split the keys (Flash-Decoding) and are no cluster, a second launch combines their partials."""
+    stored = 0 if tiling.is_clustered or splits == 1 else splits
     partial_size = _SUMS_AT + ceil_div(m.v_dim, 4) * 4
-    partials = m.q.fresh((m.count * m.rows, splits if splits > 1 else 0, partial_size), m.q.dtype.accumulator)
+    partials = m.q.fresh((m.count * m.rows, stored, partial_size), m.q.dtype.accumulator)
     tiles = ceil_div(m.rows, tiling.rows), ceil_div(m.v_dim, tiling.columns)
     attend = kernel_plan(
         m.context,
@@ -162,8 +169,9 @@ def attention_plan(name: str, m: Matrices, tiling: Tiling, splits: int) -> Plan:
         grid=(m.blocks(tiling), splits),
         threads=tiling.threads,
         shared=tiling.shared,
+        attributes=[cluster(1, splits)] * tiling.is_clustered,
     )
-    return concatenate(name, [attend, _combining(m, partials)] if splits > 1 else [attend], partials.nbytes)
+    return concatenate(name, [attend, _combining(m, partials)] if stored else [attend], partials.nbytes)
 
 
 def _combining(m: Matrices, partials: Spec) -> Plan:
