@@ -120,7 +120,7 @@ class Attention(Op):
         out = operands[self.arity]
         if not out.numel() or not k.shape[-2]:
             return [None] * self.arity
-        if dout.spec != out.spec:  # The fast kernels read the two alike.
+        if dout.dtype is not out.dtype:
             dout = convert(dout, out.dtype, out.spec.order)
         op = AttentionBackward(self, self.has_mask and wanted[3])
         dq, dk, dv, *dmask = dispatch.apply_all(op, [*operands, dout])

@@ -11,15 +11,18 @@ from cobia.core import dtypes
 from cobia.core.backend import Problem
 from cobia.core.layout import Spec
 from cobia.core.plan import WORKSPACE, Plan, Pointer
+from cobia.core.tensor import Tensor
 from cobia.cuda import libraries
 from cobia.cuda.libraries import engines
 from cobia.cuda.ops.attention.kernels import LARGEST_HEAD
 from cobia.cuda.ops.attention.tiling import forward_of, has_packed_rows
+from cobia.cuda.plan.composite import composite, write_all
 from cobia.cuda.plan.kernel import NARROW_LIMIT
 from cobia.cuda.plan.params import workspace_layout
 from cobia.cuda.tuning.candidates import Candidate, Refused, Task
 from cobia.driver.kernel import MAX_GRID
 from cobia.ops.attention import Attention, AttentionBackward
+from cobia.ops.conversion import convert
 
 if TYPE_CHECKING:
     from cobia.cudnn.graph import GraphBuilder, Node
@@ -33,7 +36,7 @@ _LARGEST_GRADIENT_HEAD = 128
 
 
 def cudnn(task: Task) -> Iterator[Candidate]:
-    problem = task.problem
+    problem = _with_cotangent_like_result(task.problem)
     q, k, v, *_ = _as_cudnn_reads_them(problem)
     queries, keys = q.shape[2], k.shape[2]
     products = math.prod(q.shape[:3]) * keys * (q.shape[3] + v.shape[3])
@@ -42,8 +45,25 @@ def cudnn(task: Task) -> Iterator[Candidate]:
     if isinstance(problem.op, AttentionBackward):
         _check_gradient(problem)
     libraries.require(libraries.CUDNN, task.context)
+    if problem != task.problem:
+        yield composite("with the cotangent copied", task, partial(_copy_cotangent_and_run, problem))
+        return
     for candidate in engines.candidates(task, graph_of(problem), worth_compiling=True):
         yield candidate._replace(build=partial(_with_temporaries, candidate.build, problem))
+
+
+def _with_cotangent_like_result(problem: Problem) -> Problem:
+    """The gradient's engines read the two with the same strides."""
+    if not isinstance(problem.op, AttentionBackward):
+        return problem
+    *others, out, statistics, _ = problem.inputs
+    return problem._replace(inputs=(*others, out, statistics, out))
+
+
+def _copy_cotangent_and_run(problem: Problem, *tensors: Tensor) -> None:
+    count = len(problem.inputs)
+    *others, dout = tensors[:count]
+    write_all(problem.op, [*others, convert(dout, dout.dtype, problem.inputs[-1].order)], tensors[count:])
 
 
 def _with_temporaries(build: Callable[[], Plan], problem: Problem) -> Plan:
@@ -170,7 +190,7 @@ def _as_cudnn_reads_them(problem: Problem) -> list[Spec]:
 
 def _check_gradient(problem: Problem) -> None:
     op = forward_of(problem.op)
-    q, k, v, out, _, dout, *_ = _as_cudnn_reads_them(problem)
+    q, k, v, *_ = _as_cudnn_reads_them(problem)
     queries, keys = q.shape[2], k.shape[2]
     if problem.options.deterministic:
         raise Refused("it adds up the query's gradient in no fixed order")
@@ -181,5 +201,3 @@ def _check_gradient(problem: Problem) -> None:
         raise Refused("a key could be seen by no query")
     if max(q.shape[3], v.shape[3]) > _LARGEST_GRADIENT_HEAD:
         raise Refused(f"a head size is over {_LARGEST_GRADIENT_HEAD}")
-    if dout.strides != out.strides:
-        raise Refused("the cotangent is not laid out as the result is")
