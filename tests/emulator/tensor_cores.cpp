@@ -82,20 +82,6 @@ void ldmatrix_x4(unsigned* pairs, const void* row, bool transposed) {
   meet();
 }
 
-void mma_m16n8k8(float* c, const unsigned* a, const unsigned* b) {
-  Operands* warp = shown + rank() / 32 * 32;
-  for (int i = 0; i < 4; ++i) warp[lane()].a[i] = __builtin_bit_cast(float, a[i] & ~0x1fffu);
-  for (int i = 0; i < 2; ++i) warp[lane()].b[i] = __builtin_bit_cast(float, b[i] & ~0x1fffu);
-  meet();
-  for (int i = 0; i < 4; ++i) {
-    const int row = lane() / 4 + i / 2 * 8, column = lane() % 4 * 2 + i % 2;
-    for (int k = 0; k < 8; ++k) {
-      c[i] += warp[row % 8 * 4 + k % 4].a[k / 4 * 2 + row / 8] * warp[column * 4 + k % 4].b[k / 4];
-    }
-  }
-  meet();
-}
-
 void mma_m16n8k16(float* c, const unsigned* a, const unsigned* b, bool is_bfloat16) {
   Operands* warp = shown + rank() / 32 * 32;
   for (int i = 0; i < 8; ++i) warp[lane()].a[i] = element(a, i, is_bfloat16);

@@ -5,6 +5,7 @@ import pytest
 
 import cobia as cb
 from cobia.core.backend import backend_for
+from cobia.cuda.ops.attention import kernels
 from cobia.ops.attention import Attention, AttentionBackward
 from tests.cuda.tools import CUDA, problem_of, rows
 from tests.ops.layouts import Placed, plain
@@ -87,6 +88,11 @@ def test_a_cotangent_in_another_layout(heads, length):
     backward = Backward(Trial(RECORDS[0], attend(1, (heads, heads), (length, length), 16), cb.float16, "cuda"))
     backward.cotangent = Placed(backward.cotangent.values, "cuda", plain)
     backward.check()
+
+
+def test_float32_in_three_planes(monkeypatch):
+    monkeypatch.setattr(kernels, "is_hopper", lambda m: True)
+    check(attend(1, (4, 4), (40, 20), 8), cb.float32)
 
 
 def test_a_short_gradient_is_one_launch():

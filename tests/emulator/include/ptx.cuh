@@ -49,8 +49,6 @@ inline void ldmatrix_x4(unsigned (&pairs)[4], const void* row) {
   emulator::ldmatrix_x4(pairs, row, TRANSPOSED);
 }
 
-inline void mma_m16n8k8(float (&c)[4], const unsigned (&a)[4], const unsigned* b) { emulator::mma_m16n8k8(c, a, b); }
-
 template <bool BFLOAT16>
 inline void mma_m16n8k16(float (&c)[4], const unsigned (&a)[4], const unsigned* b) {
   emulator::mma_m16n8k16(c, a, b, BFLOAT16);

@@ -131,14 +131,6 @@ __device__ inline void ldmatrix_x4(unsigned (&pairs)[4], const void* row) {
 #undef LDMATRIX
 }
 
-// As mma_m16n8k16 below, but 8 deep, with a float in place of each pair. It ignores a factor's lowest 13 bits (TF32).
-__device__ inline void mma_m16n8k8(float (&c)[4], const unsigned (&a)[4], const unsigned* b) {
-  asm volatile("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 "
-               "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-               : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
-               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
-}
-
 // c += a b.T on tensor cores, in such fragments. a is 16 x 16: top left, bottom left, top right, bottom right.
 // b is 8 x 16: left, right. c is 16 x 8: a lane has two floats of the top, then two of the bottom.
 template <bool BFLOAT16>

@@ -17,11 +17,27 @@ struct Strides {
   Index batch[RANK], head, row, column;
 };
 
+// The order of the blocks. Within a band of matrices, whose operands fit in L2, each has its first tile before any has
+// its second. Under a causal mask the longest blocks then start first, and the short ones fill the gaps at the end.
+struct Bands {
+  Divisor blocks, width, last_width;
+  Index full;
+
+  // Returns which of its matrix's tiles a block has, and leaves the matrix in `block`.
+  INLINE Index tile_of(Index& block) const {
+    Index band = block, tile = blocks.divmod(band);
+    block = band * width.value + (band < full ? width.divmod(tile) : last_width.divmod(tile));
+    return tile;
+  }
+};
+
 struct alignas(8) Params {
   Index queries, keys, rows, qk_dim, v_dim;
   Index causal, bottom_right, window;
   Index partial_size, mask_is_aligned;
-  Divisor group, row_tiles, column_tiles, batch[RANK];
+  Index row_tiles;
+  Divisor group, column_tiles, batch[RANK];
+  Bands bands;
   Strides q, k, v, mask, lengths, out, statistics;
 };
 
@@ -61,8 +77,8 @@ struct Matrix : Operands {
   Pack<Index, RANK> at;
 
   INLINE Matrix(const Operands& operands, const Params& p) : Operands(operands), p(p), matrix(blockIdx.x) {
-    row_tile = p.row_tiles.divmod(matrix);
-    column_tile = p.column_tiles.divmod(matrix);
+    row_tile = p.bands.tile_of(matrix);
+    column_tile = p.column_tiles.divmod(row_tile);
     at = unravel(matrix, p.batch);
     const int64 given = HAS_LENGTHS ? int64(lengths[dot(at, p.lengths.batch)]) : int64(p.keys);
     length = given < 0 ? 0 : given < p.keys ? Index(given) : p.keys;
@@ -110,7 +126,7 @@ struct Block : Matrix {
   Index first_column;
 
   INLINE Block(const Operands& operands, const Params& p) : Matrix(operands, p) {
-    first_row = (p.row_tiles.value - 1 - row_tile) * ROWS;  // Under a causal mask the longest blocks start first.
+    first_row = (p.row_tiles - 1 - row_tile) * ROWS;  // Under a causal mask the longest blocks start first.
     first_column = column_tile * COLUMNS;
     v += first_column * p.v.column;
   }

@@ -16,7 +16,7 @@ KERNEL(THREADS) attention_backward(const Operands operands, const Gradients grad
   __shared__ RowStats rows[STATS_ROWS];
   __shared__ TileMask<STATS_ROWS, BY_KEYS ? ROWS : INNER_TILE> kept;
   const Matrix matrix(operands, p);
-  const BackwardBlock<ROWS, BY_KEYS> block(matrix, gradients, g, matrix.row_tile, p.row_tiles.value);
+  const BackwardBlock<ROWS, BY_KEYS> block(matrix, gradients, g, matrix.row_tile, p.row_tiles);
   const Dropout dropout(block, drop);
   const int member = threadIdx.x % TEAM, outer = threadIdx.x / TEAM * TEAM_ROWS;
   const Index first_column = block.column_tile * PANELS * PANEL;

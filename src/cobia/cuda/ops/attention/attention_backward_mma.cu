@@ -9,9 +9,10 @@
 // APART: whether dK and dV have blocks of their own, since the registers of one cannot hold both.
 #include "attention_backward.cuh"
 #include "attention_dropout.cuh"
+#include "attention_gemm.cuh"
 #include "attention_mask.cuh"
 
-constexpr int OUTER_TILE = THREADS / 32 * 16, DOTS = INNER_TILE / 8;
+constexpr int OUTER_TILE = THREADS / 32 * 16, SHORT_TILE = short_tile(INNER_TILE);
 
 // How a matrix's work is cut into blocks: first those that own keys, and then the others.
 // Where the keys are too few to fill the GPU, blocks split the rows, and attention_backward_sum.cu adds up their sums.
@@ -20,23 +21,11 @@ struct Schedule {
   Divisor splits;
 };
 
-template <int COUNT>
-struct Side {
-  Tile<COUNT, QK_DIM> qk;
-  Tile<COUNT, V_DIM> vo;
-
-  template <bool OF_KEYS, class Block>
-  INLINE void load_async(const Block& block, Index first) {
-    const Params& p = block.p;
-    if constexpr (OF_KEYS) {
-      qk.load_async(block.k + first * p.k.row, block.length - first, p.k.row);
-      vo.load_async(block.v + first * p.v.row, block.length - first, p.v.row);
-    } else {
-      qk.load_rows_async(block, block.q, p.q, first);
-      vo.load_rows_async(block, block.dout, block.g.dout, first);
-    }
-  }
-};
+template <bool OF_KEYS, int COUNT, class Block>
+INLINE typename Side<COUNT>::Held start_side(Side<COUNT>& side, const Block& block, Index first) {
+  if (OF_KEYS) return side.start_keys(block, first, block.length);
+  return {side.qk.start_rows(block, block.q, block.p.q, first), side.vo.start_rows(block, block.dout, block.g.dout, first)};
+}
 
 // The RowStats of an inner tile of rows, laid out so that a lane reads two rows at once.
 struct InnerStats {
@@ -72,31 +61,33 @@ struct Warp {
   RowStats own_stats[2] = {};
   float dqk[fragments_for(QK_DIM)][4] = {}, dv[fragments_for(V_DIM)][4] = {};
 
-  // Takes the inner tile that starts at `first`.
+  // Takes COUNT of the inner side, from the tile that starts at `first`.
+  template <int COUNT>
   INLINE void accumulate(const Shared<BY_KEYS>& shared, int stage, Index first, MaskEffect mask) {
-    const Span inner = {first, first + INNER_TILE};
+    constexpr int DOTS = COUNT / 8;
+    const Span inner = {first, first + COUNT};
     const bool adds = mask.shows_any && block.has(block.first_outer + team_own) && inner.meets({top.first, bottom.end});
     if (!adds && (BY_KEYS || !FOR_MASK)) return;
 
     const Side<INNER_TILE>& tile = shared.inner[stage];
     const auto stats = [&](int j, int i) { return BY_KEYS ? shared.stats[stage].get(j, i) : own_stats[i / 2]; };
     float probs[DOTS][4], ds[DOTS][4];
-    Gemm::nt(probs, shared.outer.qk, team_own, tile.qk);
-    if constexpr (FOR_QK) Gemm::nt(ds, shared.outer.vo, team_own, tile.vo);
+    gemm_nt(probs, shared.outer.qk, team_own, tile.qk);
+    if constexpr (FOR_QK) gemm_nt(ds, shared.outer.vo, team_own, tile.vo);
     const Index own = block.first_outer + first_own;
-    const FragmentMask<INNER_TILE, BY_KEYS> kept(dropout, BY_KEYS ? first : own, BY_KEYS ? own : first);
+    const FragmentMask<COUNT, BY_KEYS> kept(dropout, BY_KEYS ? first : own, BY_KEYS ? own : first);
 
     Gemm::wait<FOR_QK>(probs);
-    // Rounded as they were when the log-sum-exp was taken.
-    each_element<DOTS>([&](int j, int i, int, int) { probs[j][i] = __fmul_rn(probs[j][i], scale); });
-    if (mask.changes_any) {
-      shared.masks[stage].template apply<BY_KEYS>(probs, BY_KEYS ? 0 : first_own, BY_KEYS ? first_own : 0);
+    if (block.has(own)) {  // Else the warp is there only to make up its team.
+      scale_scores(probs, scale);
+      if (mask.changes_any) {
+        shared.masks[stage].template apply<BY_KEYS>(probs, BY_KEYS ? 0 : first_own, BY_KEYS ? first_own : 0);
+      }
+      if (!Span{bottom.first, top.end}.covers(inner)) {
+        hide_outside(probs, {block.partners(outer), block.partners(outer + 8)}, first);
+      }
+      each_element<DOTS>([&](int j, int i, int, int) { probs[j][i] = stats(j, i).probability(probs[j][i]); });
     }
-    if (!Span{bottom.first, top.end}.covers(inner)) {
-      hide_outside(probs, {block.partners(outer), block.partners(outer + 8)}, first);
-    }
-    each_element<DOTS>([&](int j, int i, int, int) { probs[j][i] = stats(j, i).probability(probs[j][i]); });
-
     if constexpr (FOR_QK) {
       Gemm::wait<0>(ds);
       kept.apply(ds, dropout.scale);
@@ -107,10 +98,10 @@ struct Warp {
     }
     kept.apply(probs);
     Weights<DOTS> for_qk(FOR_QK ? ds : probs), for_v(probs);
-    if constexpr (FOR_QK) Gemm::nn(dqk, for_qk, tile.qk);
-    if constexpr (FOR_V) Gemm::nn(dv, for_v, tile.vo);
-    if constexpr (FOR_QK) Gemm::wait<0>(dqk, for_qk);
-    if constexpr (FOR_V) Gemm::wait<0>(dv, for_v);
+    if constexpr (FOR_QK) gemm_nn(dqk, for_qk, tile.qk);
+    if constexpr (FOR_V) gemm_nn(dv, for_v, tile.vo);
+    if constexpr (FOR_QK && PLANES == 1) Gemm::wait<0>(dqk, for_qk);
+    if constexpr (FOR_V && PLANES == 1) Gemm::wait<0>(dv, for_v);
   }
 
   INLINE void store_gradients(const Schedule& s, Index split) const {
@@ -138,32 +129,35 @@ INLINE void run_block(const BackwardBlock<OUTER_TILE, BY_KEYS>& block, const Sch
   const Span inner = BY_KEYS ? block.inner().template part<INNER_TILE>(split, s.splits.value) : block.inner();
   float* const deltas = block.partials + block.matrix * block.p.rows;
 
-  // Starts to fill a stage, and does other work until it must store what it has loaded into registers.
+  // Fills a stage, and does other work while the loads are in flight.
   const auto prefetch_tile = [&](int stage, Index first, auto meanwhile) {
     constexpr int LANES = THREADS / INNER_TILE >= 4 ? 4 : THREADS / INNER_TILE >= 2 ? 2 : 1;  // For a row's stats.
     const int row = threadIdx.x / LANES;
     const bool exists = first < inner.end, loads_stats = BY_KEYS && exists;
-    decltype(shared.masks[0].start(block, 0, 0)) held;
+    Side<INNER_TILE>::Held held;
+    decltype(shared.masks[0].start(block, 0, 0)) held_mask;
     RowStats stats;
     if (exists) {
-      shared.inner[stage].template load_async<!BY_KEYS>(block, first);
-      held = shared.masks[stage].start(block, BY_KEYS ? first : block.first_outer, BY_KEYS ? block.first_outer : first);
+      held = start_side<!BY_KEYS>(shared.inner[stage], block, first);
+      held_mask = shared.masks[stage].start(block, BY_KEYS ? first : block.first_outer, BY_KEYS ? block.first_outer : first);
     }
     cp_async_commit_group();
     if (loads_stats) stats = block.row_stats(first + row, OWNS_ROWS ? 0 : deltas[block.clamped(first + row)]);
     meanwhile();
-    if (loads_stats && OWNS_ROWS && FOR_QK) stats.delta = block.template delta_of<CHUNK, LANES>(first + row, V_DIM);
+    if (loads_stats && OWNS_ROWS && FOR_QK) stats.delta = block.template delta_of<16 / sizeof(T), LANES>(first + row, V_DIM);
     if (loads_stats && threadIdx.x % LANES == 0 && row < INNER_TILE) shared.stats[stage].set(row, stats);
-    if (exists) shared.masks[stage].finish(held);
+    if (exists) shared.inner[stage].finish(held), shared.masks[stage].finish(held_mask);
   };
 
   Warp<BY_KEYS, FOR_QK, FOR_V> warp{block, {block, drop}, scale};
-  if (inner.first < inner.end) shared.outer.template load_async<BY_KEYS>(block, block.first_outer);
+  Side<OUTER_TILE>::Held outer;
+  if (inner.first < inner.end) outer = start_side<BY_KEYS>(shared.outer, block, block.first_outer);
   prefetch_tile(0, inner.first, [&] {
+    if (inner.first < inner.end) shared.outer.finish(outer);
 #pragma unroll
     for (int r = 0; r < (BY_KEYS ? 0 : 2); ++r) {
       const Index row = warp.outer + 8 * r;
-      warp.own_stats[r] = block.row_stats(row, block.template delta_of<CHUNK, 4>(row, V_DIM));
+      warp.own_stats[r] = block.row_stats(row, block.template delta_of<16 / sizeof(T), 4>(row, V_DIM));
     }
 #pragma unroll
     for (int r = 0; r < (OWNS_KEYS ? 0 : 2); ++r) {
@@ -179,7 +173,12 @@ INLINE void run_block(const BackwardBlock<OUTER_TILE, BY_KEYS>& block, const Sch
     __syncthreads();  // This tile has arrived, and no warp still reads the last.
     const MaskEffect mask = shared.masks[stage].effect();
     if (BY_KEYS && MASK_BY_KEY && !mask.shows_any) break;  // The block's keys are all padding.
-    prefetch_tile(stage ^ 1, first + INNER_TILE, [&] { warp.accumulate(shared, stage, first, mask); });
+    prefetch_tile(stage ^ 1, first + INNER_TILE, [&] {
+      if (SHORT_TILE < INNER_TILE && inner.end - first <= SHORT_TILE)
+        warp.template accumulate<SHORT_TILE>(shared, stage, first, mask);
+      else
+        warp.template accumulate<INNER_TILE>(shared, stage, first, mask);
+    });
   }
   warp.store_gradients(s, split);
 }

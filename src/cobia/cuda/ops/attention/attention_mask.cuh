@@ -20,13 +20,15 @@ struct MaskTile {
   static constexpr int TURNS = (KEYS + THREADS - 1) / THREADS;
   alignas(16) Mask values[MASKED && !MASK_BY_KEY ? ROWS : 1][KEYS + RUN];
 
-  // Starts a copy, which `finish` ends. A single row waits in registers meanwhile, and so need not be aligned.
-  INLINE Pack<Mask, TURNS> start(const Matrix& block, Index first_row, Index first_key) {
+  // A copy is made as a `Tile`'s is. A single row waits in registers, and so need not be aligned.
+  using Held = Pack<Mask, TURNS>;
+
+  INLINE Held start(const Matrix& block, Index first_row, Index first_key) {
     const Params& p = block.p;
     const auto element = [&](int row, int key) {
       return block.mask[block.offset(first_row + row, p.mask) + min(first_key + key, p.keys - 1) * p.mask.column];
     };
-    Pack<Mask, TURNS> held = {};
+    Held held = {};
     if (!MASKED) return held;
     if (MASK_BY_KEY) {
 #pragma unroll
@@ -40,23 +42,23 @@ struct MaskTile {
         cp_async_16(&values[row][key], block.mask + place, true);
       }
     } else {
-      constexpr int BATCH = 8;  // Of loads in flight.
+      static_assert(THREADS % KEYS == 0 || KEYS % THREADS == 0);
+      constexpr int STEP = (THREADS + KEYS - 1) / KEYS, BATCH = ROWS / STEP < 32 ? ROWS / STEP : 32;  // Of loads in flight.
+      static_assert(ROWS % (BATCH * STEP) == 0);
 #pragma unroll 1
-      for (unsigned first = threadIdx.x; first < ROWS * KEYS; first += BATCH * THREADS) {
+      for (int turn = 0; turn < TURNS * ROWS / (BATCH * STEP); ++turn) {
+        const int row = turn / TURNS * BATCH * STEP + threadIdx.x / KEYS, key = turn % TURNS * THREADS + threadIdx.x % KEYS;
         Mask batch[BATCH];
 #pragma unroll
-        for (int i = 0; i < BATCH; ++i) batch[i] = element((first + i * THREADS) / KEYS, (first + i * THREADS) % KEYS);
+        for (int i = 0; i < BATCH; ++i) batch[i] = element(row + i * STEP, key);
 #pragma unroll
-        for (int i = 0; i < BATCH; ++i) {
-          const unsigned at = first + i * THREADS;
-          if (ROWS * KEYS % (BATCH * THREADS) == 0 || at < ROWS * KEYS) values[at / KEYS][at % KEYS] = batch[i];
-        }
+        for (int i = 0; i < BATCH; ++i) values[row + i * STEP][key] = batch[i];
       }
     }
     return held;
   }
 
-  INLINE void finish(const Pack<Mask, TURNS>& held) {
+  INLINE void finish(const Held& held) {
 #pragma unroll
     for (int turn = 0; turn < (MASK_BY_KEY ? TURNS : 0); ++turn) {
       if (turn * THREADS + threadIdx.x < KEYS) values[0][turn * THREADS + threadIdx.x] = held[turn];
@@ -100,4 +102,10 @@ INLINE void hide_outside(float (&scores)[N][4], const Span (&visible)[2], Index 
   const Index own = first + lane_column();
   const Span spans[2] = {{visible[0].first - own, visible[0].end - own}, {visible[1].first - own, visible[1].end - own}};
   each_element<N>([&](int j, int i, int r, int column) { scores[j][i] = apply_mask(spans[r].has(column), scores[j][i]); });
+}
+
+// Never fused with what follows, so that the gradient finds the very scores whose log-sum-exp was taken.
+template <int N>
+INLINE void scale_scores(float (&scores)[N][4], float scale) {
+  each_element<N>([&](int j, int i, int, int) { scores[j][i] = __fmul_rn(scores[j][i], scale); });
 }

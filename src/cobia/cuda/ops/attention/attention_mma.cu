@@ -7,15 +7,15 @@
 // QK_DIM: the keys' head size. V_DIM: the block's columns of the values. WARP_KEYS: a warp's keys in a tile.
 #include "attention.cuh"
 #include "attention_dropout.cuh"
+#include "attention_gemm.cuh"
 #include "attention_mask.cuh"
 
 constexpr int ROWS = THREADS / 32 / KEY_WARPS * 16, KEYS = KEY_WARPS * WARP_KEYS;
-constexpr int SCORES = WARP_KEYS / 8, SUMS = fragments_for(V_DIM);
+constexpr int SUMS = fragments_for(V_DIM), SHORT_TILE = KEY_WARPS == 1 ? short_tile(KEYS) : WARP_KEYS;
 
 struct Shared {
   Tile<ROWS, QK_DIM> queries;
-  Tile<KEYS, QK_DIM> keys[STAGES];
-  Tile<KEYS, V_DIM> values[STAGES];
+  Side<KEYS> keys[STAGES];
   MaskTile<ROWS, KEYS> masks[STAGES];
 };
 
@@ -58,29 +58,32 @@ struct Warp {
   SoftmaxState states[2] = {SoftmaxState::empty(), SoftmaxState::empty()};
   float sums[SUMS][4] = {};
 
-  // Attends to its share of the tile whose keys start at `first`.
-  INLINE void attend(const Shared& shared, int stage, Index first) {
-    const MaskEffect mask = shared.masks[stage].effect();
-    const Span keys = {first + first_key, first + first_key + WARP_KEYS};
+  // Attends to its COUNT keys of the tile that starts at `first`.
+  template <int COUNT>
+  INLINE void attend(const Shared& shared, int stage, Index first, MaskEffect mask) {
+    const Span keys = {first + first_key, first + first_key + COUNT};
     if (!mask.shows_any || !block.is_live(team_row) || !keys.meets({top.first, bottom.end})) return;
 
-    float scores[SCORES][4];
-    Gemm::nt(scores, shared.queries, team_row, shared.keys[stage], first_key);
-    const FragmentMask<WARP_KEYS, false> kept(dropout, first_row, keys.first);
+    float scores[COUNT / 8][4];
+    gemm_nt(scores, shared.queries, team_row, shared.keys[stage].qk, first_key);
+    const FragmentMask<COUNT, false> kept(dropout, first_row, keys.first);
     Gemm::wait<0>(scores);
-    if (!scales_late) each_element<SCORES>([&](int j, int i, int, int) { scores[j][i] = __fmul_rn(scores[j][i], scale); });
-    if (mask.changes_any) shared.masks[stage].apply<false>(scores, first_row, first_key);
-    if (!Span{bottom.first, top.end}.covers(keys)) {
-      hide_outside(scores, {block.visible_keys(row), block.visible_keys(row + 8)}, keys.first);
+    if (block.is_live(first_row)) {  // Else the warp is there only to make up its team.
+      if (!scales_late) scale_scores(scores, scale);
+      if (mask.changes_any) shared.masks[stage].apply<false>(scores, first_row, first_key);
+      if (!Span{bottom.first, top.end}.covers(keys)) {
+        hide_outside(scores, {block.visible_keys(row), block.visible_keys(row + 8)}, keys.first);
+      }
+      online_softmax(scores);
+      kept.apply(scores);
     }
-    online_softmax(scores);
-    kept.apply(scores);
-    Weights<SCORES> probs(scores);
-    Gemm::nn(sums, probs, shared.values[stage], first_key);
+    Weights probs(scores);
+    gemm_nn(sums, probs, shared.keys[stage].vo, first_key);
     Gemm::wait<0>(sums, probs);
   }
 
   // Turns scores into unnormalised probabilities, and rescales the accumulators to the new row max.
+  template <int SCORES>
   INLINE void online_softmax(float (&scores)[SCORES][4]) {
     float tile_max[2] = {-infinity<float>(), -infinity<float>()}, factors[2];
     each_element<SCORES>([&](int j, int i, int r, int) { tile_max[r] = max(tile_max[r], scores[j][i]); });
@@ -157,22 +160,25 @@ attention_mma(const Operands operands, const Params p, const float scale, const 
   const Block<ROWS, V_DIM, KEYS> block(operands, p);
   const Span keys = block.keys();
 
-  // Starts to fill a stage, and does other work until it must store the mask.
+  // Fills a stage, and does other work while the loads are in flight.
   const auto prefetch_tile = [&](int stage, Index first, auto meanwhile) {
     const bool exists = first < keys.end;
-    decltype(shared.masks[0].start(block, 0, 0)) held;
+    Side<KEYS>::Held held;
+    MaskTile<ROWS, KEYS>::Held held_mask;
     if (exists) {
-      shared.keys[stage].load_async(block.k + first * p.k.row, keys.end - first, p.k.row);
-      shared.values[stage].load_async(block.v + first * p.v.row, keys.end - first, p.v.row);
-      held = shared.masks[stage].start(block, 0, first);
+      held = shared.keys[stage].start_keys(block, first, keys.end);
+      held_mask = shared.masks[stage].start(block, 0, first);
     }
     cp_async_commit_group();
     meanwhile();
-    if (exists) shared.masks[stage].finish(held);
+    if (exists) shared.keys[stage].finish(held), shared.masks[stage].finish(held_mask);
   };
-  if (keys.first < keys.end) shared.queries.load_rows_async(block, block.q, p.q, 0);
+  if (keys.first < keys.end) {
+    const auto queries = shared.queries.start_rows(block, block.q, p.q, 0);
 #pragma unroll 1
-  for (int stage = 0; stage < STAGES - 1; ++stage) prefetch_tile(stage, keys.first + stage * KEYS, [] {});
+    for (int stage = 0; stage < STAGES - 1; ++stage) prefetch_tile(stage, keys.first + stage * KEYS, [] {});
+    shared.queries.finish(queries);
+  }
 
   Warp warp{block, {block, drop}, scale};
   int stage = 0, write_stage = STAGES - 1;
@@ -181,7 +187,11 @@ attention_mma(const Operands operands, const Params p, const float scale, const 
     cp_async_wait_group<STAGES - 2>();
     Gemm::publish();
     __syncthreads();  // This tile has arrived, and no warp still reads the last.
-    prefetch_tile(write_stage, first + (STAGES - 1) * KEYS, [&] { warp.attend(shared, stage, first); });
+    prefetch_tile(write_stage, first + (STAGES - 1) * KEYS, [&] {
+      const MaskEffect mask = shared.masks[stage].effect();
+      if (SHORT_TILE < WARP_KEYS && keys.end - first <= SHORT_TILE) warp.attend<SHORT_TILE>(shared, stage, first, mask);
+      else warp.attend<WARP_KEYS>(shared, stage, first, mask);
+    });
     write_stage = stage;
     stage = stage + 1 < STAGES ? stage + 1 : 0;
   }

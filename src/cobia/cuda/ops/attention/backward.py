@@ -16,7 +16,7 @@ from cobia.cuda.plan.kernel import THREADS, ceil_div, kernel_plan
 from cobia.cuda.plan.params import Params, temporary
 from cobia.cuda.tuning.candidates import Candidate, Task
 
-_MOST_COLUMNS = 256  # Of gradients that a warp can keep in registers.
+_MOST_COLUMNS = 256  # Of 16-bit gradients that a warp can keep in registers.
 
 
 class _Launch(NamedTuple):
@@ -48,18 +48,21 @@ def general(task: Task) -> Iterator[Candidate]:
 
 
 def _forms(m: Matrices) -> list[list[_Launch]]:
-    inner = 64 if m.q.dtype.is_half else 32
-    together = [_Launch(True, True, 64, inner)]
-    usual, tall = ([_Launch(True, False, outer, inner), _Launch(False, True, outer, inner)] for outer in (64, 128))
-    return [together, usual, tall]
+    """One launch reads the operands once. With two, no delta is found twice, and more blocks by rows fit."""
+    together = [_Launch(True, True, 64, 64)]
+    usual, tall = ([_Launch(True, False, outer, 64), _Launch(False, True, outer, 64)] for outer in (64, 128))
+    if not m.q.dtype.is_half:  # Its planes leave room for one block, which two teams keep busy.
+        return [tall, usual] if max(m.rows, m.keys) > 64 else [usual]
+    if m.rows <= 128:
+        return [together, usual]
+    return [usual, together if m.count * m.rows < 128 * m.context.sm_count else tall]
 
 
 def _fitted(m: Matrices, launch: _Launch) -> _Launch:
     """With smaller tiles for a large head, or for a GPU that has 99 KB a block."""
-    while _shared(m, launch) > m.context.max_shared and (launch.outer, launch.inner) > (32, 16):
-        halves_outer = launch.outer > 2 * launch.inner or launch.outer > 64
-        launch = launch._replace(outer=launch.outer // 2) if halves_outer else launch._replace(inner=launch.inner // 2)
-    return launch
+    tiles = [(launch.outer, 64), (launch.outer, 32), (64, 64), (64, 32), (64, 16), (32, 16), (16, 16)]
+    smaller = (launch._replace(outer=outer, inner=inner) for outer, inner in tiles)
+    return next((each for each in smaller if _shared(m, each) <= m.context.max_shared), launch)
 
 
 def _shared(m: Matrices, launch: _Launch) -> int:
@@ -70,7 +73,7 @@ def _shared(m: Matrices, launch: _Launch) -> int:
 
 
 def _is_apart(m: Matrices) -> bool:
-    return m.qk_dim + m.v_dim > _MOST_COLUMNS
+    return m.qk_dim + m.v_dim > _MOST_COLUMNS * 2 // m.q.dtype.itemsize
 
 
 def _key_blocks(m: Matrices, launch: _Launch) -> int:
@@ -112,7 +115,7 @@ def _mma_plan(name: str, m: Matrices, launches: tuple[_Launch, ...], splits: int
             "OWNS_KEYS": launch.owns_keys,
             "APART": _is_apart(m),
             "FOR_MASK": "dmask" in m.gradients and launch.owns_rows,
-            **resources.constants(m, threads, shared, columns + 2 * launch.inner, launch.inner > 16),
+            **resources.constants(m, threads, shared, columns + 2 * launch.inner, True),
         }
         schedule = {"key_blocks": key_blocks, "row_blocks": row_blocks, "sums_at": sums_at, "splits": splits}
         plan = kernel_plan(

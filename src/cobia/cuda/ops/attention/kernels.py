@@ -8,24 +8,26 @@ from functools import partial
 from cobia.core import dispatch, dtypes
 from cobia.core.layout import Spec
 from cobia.core.tensor import Tensor
+from cobia.cuda.ops import tensor_cores as tensor_core_products
 from cobia.cuda.ops.attention import resources
 from cobia.cuda.ops.attention.tiling import Matrices, Tiling, attention_plan, has_packed_rows
 from cobia.cuda.plan.composite import composite, copy_each, packed
-from cobia.cuda.plan.kernel import ceil_div
+from cobia.cuda.plan.kernel import ceil_div, power_of_two
 from cobia.cuda.tuning.candidates import Candidate, Refused, Task
 
 LARGEST_HEAD = 256  # Whose queries and results a warp can keep in registers.
-_LAUNCH_BYTES = 192 << 10  # What one multiprocessor reads in the time that a second launch takes.
+_LARGEST_CLUSTER = 8
+
+# For decoding, from an H200. A second launch costs more between a model's other kernels than it does alone.
+_BANDWIDTH, _BLOCK_BANDWIDTH = 4e12, 55e9
+_CLUSTER_SECONDS, _LAUNCH_SECONDS = 1e-6, 3e-6
 
 
 def tensor_cores(task: Task) -> Iterator[Candidate]:
     m = Matrices(task)
     if repacking := repacking_for_tensor_cores(task, m):
         return iter([repacking])
-    if m.rows > 32:
-        return _candidates(m, _for_many_rows(m))
-    configs, raced = _for_decoding(m)
-    return (each._replace(last_resort=at >= raced) for at, each in enumerate(_candidates(m, configs)))
+    return _candidates(m, _for_many_rows(m) if m.rows > 32 else _for_decoding(m))
 
 
 def general(task: Task) -> Iterator[Candidate]:
@@ -40,13 +42,19 @@ def general(task: Task) -> Iterator[Candidate]:
 
 def suits_tensor_cores(m: Matrices) -> bool:
     sizes_fit = all(size % 8 == 0 and 0 < size <= LARGEST_HEAD for size in (m.qk_dim, m.v_dim))
-    return m.q.dtype is not dtypes.float64 and m.keys > 0 and sizes_fit
+    # Most other GPUs do one product in float32 sooner than six in bfloat16.
+    dtype_fits = m.q.dtype.is_half or (m.q.dtype is dtypes.float32 and is_hopper(m))
+    return dtype_fits and m.keys > 0 and sizes_fit
+
+
+def is_hopper(m: Matrices) -> bool:
+    return tensor_core_products.has_wgmma(m.context)
 
 
 def repacking_for_tensor_cores(task: Task, m: Matrices) -> Candidate | None:
     """A candidate that repacks the operands, if they need it. Raises if no copy would do."""
     if not suits_tensor_cores(m):
-        raise Refused(f"it needs keys, and head sizes that are multiples of 8 up to {LARGEST_HEAD}")
+        raise Refused(f"it needs keys, head sizes that are multiples of 8 up to {LARGEST_HEAD}, and for float32 Hopper")
     problem, at = task.problem, m.op.arity
     # The operands that tensor cores read or write: not the mask, lengths, random state or statistics.
     places = [0, 1, 2, at, *range(at + 2, at + 2 + min(len(m.gradients), 4))]
@@ -66,59 +74,71 @@ def _candidates(m: Matrices, configs: Iterable[tuple[Tiling, int]]) -> Iterator[
     found = {}
     for tiling, splits in configs:
         name = f"{tiling.file} {tiling.rows}x{tiling.keys}x{tiling.columns}"
-        name += f" in {splits} parts" * (splits > 1)
+        name += f" in {'a cluster of ' * tiling.is_clustered}{splits} parts" * (splits > 1)
         if tiling.shared <= m.context.max_shared:
             found[name] = Candidate(name, partial(attention_plan, name, m, tiling, splits))
     return iter(found.values())
 
 
-def _for_decoding(m: Matrices) -> tuple[list[tuple[Tiling, int]], int]:
-    """Warps split the keys, and blocks too unless the keys are few. The first so many are raced."""
-    row_warps = ceil_div(m.rows, 16)
+def _for_decoding(m: Matrices) -> list[tuple[Tiling, int]]:
+    """Warps split the keys, and blocks too unless the matrices fill the GPU."""
+    row_warps, sm_count = ceil_div(m.rows, 16), m.context.sm_count
     warp_keys = 32 if m.key_bytes <= 256 else 16
-    small = _mma(m, row_warps, 4, warp_keys, m.v_dim)
+    small = _mma(m, row_warps, 4, warp_keys, m.v_dim, 3)
     # Blocks that would idle can each take some columns of the values, which needs no combining.
-    column_splits = [n for n in (2, 4) if m.v_dim % (16 * n) == 0 and m.count * n <= m.context.sm_count]
-    columns = m.v_dim // max(column_splits, default=1)
-    whole = _mma(m, row_warps, 8 // row_warps, warp_keys, columns)
-    split = [(small, m.splits(small, per_sm)) for per_sm in (2, 1)]
-    if m.count < m.context.sm_count and m.max_keys * (m.qk_dim + columns) * m.q.dtype.itemsize <= _LAUNCH_BYTES:
-        # A race would favour splitting. Between a model's other kernels it loses several microseconds.
-        return [(whole, 1), *split], 1
-    return [*split, (whole, 1)], 3
+    column_splits = [n for n in (2, 4) if m.v_dim % (16 * n) == 0 and m.count * n <= sm_count]
+    whole = _mma(m, row_warps, 8 // row_warps, warp_keys, m.v_dim // max(column_splits, default=1), 3)
+    configs = [(whole, 1)] if m.count < sm_count else []
+    size = min(_LARGEST_CLUSTER, power_of_two(sm_count // m.count + 1) // 2, ceil_div(m.max_keys, small.keys))
+    if size > 1 and is_hopper(m):
+        size = power_of_two(size)
+        # A cluster needs room in one GPC, which it finds sooner if two blocks fit on a multiprocessor.
+        deep = _mma(m, row_warps, 4, warp_keys, m.v_dim, 6) if 2 * m.count * size <= sm_count else small
+        configs.append((deep._replace(constants={**deep.constants, "CLUSTERED": True}), size))
+    configs += [(small, m.splits(small, per_sm)) for per_sm in (2, 1)]
+    return sorted(configs, key=lambda config: _decoding_seconds(m, *config))
+
+
+def _decoding_seconds(m: Matrices, tiling: Tiling, splits: int) -> float:
+    """Roughly, without what all candidates cost."""
+    block_bytes = m.max_keys / splits * (m.qk_dim + tiling.columns) * m.q.dtype.itemsize
+    reading = max(block_bytes / _BLOCK_BANDWIDTH, m.count * m.max_keys * m.key_bytes / _BANDWIDTH)
+    return reading + (splits > 1) * (_CLUSTER_SECONDS if tiling.is_clustered else _LAUNCH_SECONDS)
 
 
 def _for_many_rows(m: Matrices) -> list[tuple[Tiling, int]]:
-    """Larger tiles read the keys less often, and smaller ones fill the GPU sooner."""
-    warp_keys = 64 if m.key_bytes <= 512 else 32
-    usual, tall = (_mma(m, warps, 1, warp_keys, m.v_dim) for warps in (4, 8))
-    if m.blocks(usual) >= m.context.sm_count:
-        return [(usual, 1), (tall, 1)]
-    configs = [(usual, 1), (_mma(m, 2, 2, warp_keys // 2, m.v_dim), 1)]
-    configs.insert(0 if m.max_keys > 8 * usual.keys else 2, (usual, m.splits(usual, 2)))
-    return configs
+    """Larger tiles read the keys less often. Smaller ones fill the GPU sooner, and waste less at the edges."""
+    usual, tall = (_mma(m, warps, 1, 64, m.v_dim) for warps in (4, 8))
+    if m.blocks(usual) < m.context.sm_count:
+        configs = [(usual, 1), (_mma(m, 2, 2, 32, m.v_dim), 1)]
+        configs.insert(0 if m.max_keys > 8 * usual.keys else 2, (usual, m.splits(usual, 2)))
+        return configs
+    tilings = [tall, usual] if m.key_bytes > 256 and m.rows > 64 else [usual, tall]
+    if m.key_bytes <= 512 and m.q.dtype.is_half and not m.op.has_dropout:
+        is_long = m.max_keys >= 1024 and not m.op.causal and (m.mask is None or m.mask_is_by_key)
+        tilings.insert(0 if is_long and m.key_bytes <= 256 else 2, _mma(m, 8, 1, 128, m.v_dim))
+    return [(tiling, 1) for tiling in tilings]
 
 
-def _mma(m: Matrices, row_warps: int, key_warps: int, warp_keys: int, columns: int) -> Tiling:
+def _mma(m: Matrices, row_warps: int, key_warps: int, warp_keys: int, columns: int, stages: int = 2) -> Tiling:
     rows, keys, threads = 16 * row_warps, key_warps * warp_keys, 32 * row_warps * key_warps
     # The sizes of `Shared` and `WarpPartial` in attention_mma.cu.
     queries = resources.tile_bytes(m, rows, m.qk_dim)
     stage = resources.tile_bytes(m, keys, m.qk_dim, columns) + resources.mask_bytes(m, rows, keys)
     partials = row_warps * key_warps * 16 * (ceil_div(columns, 16) * 16 + 10) * 4 * (key_warps > 1)
-    # Warps that split a tile soon finish it, so the pipeline must be deeper.
-    stages = 3 if key_warps > 1 and queries + 3 * stage <= m.context.max_shared else 2
+    stages = max(min(stages, (m.context.max_shared - queries) // stage), 2) if m.q.dtype.is_half else 2
     shared = max(queries + stages * stage, partials)
     if shared > m.context.max_shared:  # A large head, or a GPU that has 99 KB a block.
         if warp_keys > 16:
-            return _mma(m, row_warps, key_warps, ceil_div(warp_keys, 32) * 16, columns)
+            return _mma(m, row_warps, key_warps, ceil_div(warp_keys, 32) * 16, columns, stages)
         if key_warps > 1:
-            return _mma(m, row_warps, key_warps // 2, warp_keys, columns)
+            return _mma(m, row_warps, key_warps // 2, warp_keys, columns, stages)
     constants = {
         "QK_DIM": m.qk_dim,
         "V_DIM": columns,
         "KEY_WARPS": key_warps,
         "WARP_KEYS": warp_keys,
         "STAGES": stages,
-        **resources.constants(m, threads, shared, columns + warp_keys, key_warps == 1 and warp_keys > 16),
+        **resources.constants(m, threads, shared, columns + warp_keys, key_warps == 1),
     }
     return Tiling("attention_mma", rows, columns, keys, constants, threads, shared)

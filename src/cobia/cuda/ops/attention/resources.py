@@ -12,7 +12,8 @@ _RESERVED_BYTES = 1 << 10  # Of shared memory, by the driver for each block.
 
 def tile_bytes(m: Matrices, rows: int, *widths: int) -> int:
     """Of a `Tile` of each width."""
-    return sum(rows * ceil_div(columns * m.q.dtype.itemsize, 64) * 64 for columns in widths)
+    planes = 1 if m.q.dtype.is_half else 3
+    return sum(planes * rows * ceil_div(columns, 32) * 64 for columns in widths)
 
 
 def mask_bytes(m: Matrices, rows: int, keys: int) -> int:
@@ -21,12 +22,12 @@ def mask_bytes(m: Matrices, rows: int, keys: int) -> int:
 
 
 def constants(m: Matrices, threads: int, shared: int, columns: int, whole_tiles: bool) -> dict[str, Constant]:
-    """For warps that keep so many columns in fragments, and may all read `whole_tiles` of over 16 rows."""
-    spare = (32 if m.q.dtype.is_half else 72) + 16 * m.op.has_dropout
+    """For warps that keep so many columns in fragments, and may all read `whole_tiles`."""
+    spare = (32 if m.q.dtype.is_half else 128) + 16 * m.op.has_dropout
     registers = ceil_div(columns // 2 + spare, 8) * 8
     by_shared = (m.context.max_shared + _RESERVED_BYTES) // (shared + _RESERVED_BYTES)
     return {
         "BLOCKS": max(min(_REGISTERS // (threads * registers), by_shared), 1),
-        "WARPGROUPS": m.q.dtype.is_half and whole_tiles and threads % 128 == 0,
+        "WARPGROUPS": whole_tiles and threads % 128 == 0,
         "MASK_BY_KEY": m.mask_is_by_key,
     }

@@ -19,6 +19,7 @@ from cobia.ops.attention import Attention, AttentionBackward
 
 _SUMS_AT = 4  # As in online_softmax.cuh.
 _MOST_SPLITS = 256
+_BAND_BYTES = 16 << 20  # Of keys and values that stay in L2 beside the other operands.
 _OPERANDS = ("q", "k", "v", "mask", "lengths", "out", "statistics")
 GRADIENTS = ("dout", "dq", "dk", "dv", "dmask")
 
@@ -132,11 +133,18 @@ class Matrices:
                 "row_tiles": tiles[0],
                 "column_tiles": tiles[1],
                 "batch": self.batch,
+                "bands": self._bands(prod(tiles)),
                 **self.stride_params(_OPERANDS),
             },
             "scale": op.scale,
             "drop": {"scale": op.dropout_scale, "threshold": op.dropout_threshold},
         }
+
+    def _bands(self, tiles: int) -> Params:
+        most = max(_BAND_BYTES // max(self.keys * self.key_bytes, 1), 1) if self.op.causal else 1
+        width = ceil_div(self.count, ceil_div(self.count, most))
+        full, rest = divmod(self.count, width)
+        return {"blocks": width * tiles, "width": width, "last_width": rest, "full": full}
 
     @property
     def simt_seconds(self) -> float:
