@@ -65,7 +65,9 @@ def test_the_gradient_of_a_padding_mask(queries, dtype):
 
 @on_a_gpu
 @pytest.mark.parametrize("dtype", [cb.bfloat16, cb.float32], ids=str)
-@pytest.mark.parametrize("sizes", [(8, 8), (40, 40), (72, 24), (80, 80), (96, 96), (160, 160), (192, 128), (232, 256)])
+@pytest.mark.parametrize(
+    "sizes", [(8, 8), (40, 40), (72, 24), (80, 80), (96, 96), (160, 160), (192, 128), (232, 256)]
+)
 def test_head_sizes(sizes, dtype):
     check(attend(2, (2, 2), (197, 150), *sizes, **CAUSAL), dtype)
 
@@ -75,7 +77,9 @@ def test_head_sizes(sizes, dtype):
     [
         attend(1, (1, 1), (520, 9), 16),
         pytest.param(attend(2, (8, 8), (4096, 77), 40), marks=on_a_gpu),
-        pytest.param(attend(2, (8, 1), (300, 300), 160, **CACHED, key_lengths=lengths(290, 7)), marks=on_a_gpu),
+        pytest.param(
+            attend(2, (8, 1), (300, 300), 160, **CACHED, key_lengths=lengths(290, 7)), marks=on_a_gpu
+        ),
     ],
     ids=str,
 )
@@ -85,7 +89,9 @@ def test_blocks_split_the_rows_where_the_keys_are_few(sample):
 
 @pytest.mark.parametrize(("heads", "length"), [(2, 9), pytest.param(16, 1024, marks=on_a_gpu)])
 def test_a_cotangent_in_another_layout(heads, length):
-    backward = Backward(Trial(RECORDS[0], attend(1, (heads, heads), (length, length), 16), cb.float16, "cuda"))
+    backward = Backward(
+        Trial(RECORDS[0], attend(1, (heads, heads), (length, length), 16), cb.float16, "cuda")
+    )
     backward.cotangent = Placed(backward.cotangent.values, "cuda", plain)
     backward.check()
 

@@ -13,16 +13,15 @@ from cobia.ops.attention import Attention, AttentionBackward
 
 @providers.register
 def _(op: Attention, problem: Problem) -> Sequence[Provider]:
-    return _for_dtype(problem, kernels.tensor_cores, kernels.general)
+    dtype = problem.inputs[0].dtype
+    if dtype is dtypes.float64:
+        return [kernels.general]
+    return [graphs.cudnn if dtype.is_half else kernels.matrix_vector, kernels.tensor_cores, kernels.general]
 
 
 @providers.register
 def _(op: AttentionBackward, problem: Problem) -> Sequence[Provider]:
-    return _for_dtype(problem, backward.tensor_cores, backward.general)
-
-
-def _for_dtype(problem: Problem, tensor_cores: Provider, general: Provider) -> Sequence[Provider]:
     dtype = problem.inputs[0].dtype
-    if dtype.is_half:
-        return [graphs.cudnn, tensor_cores, general]
-    return [tensor_cores, general] if dtype is dtypes.float32 else [general]
+    if dtype is dtypes.float64:
+        return [backward.general]
+    return [*[graphs.cudnn] * dtype.is_half, backward.tensor_cores, backward.general]

@@ -44,7 +44,9 @@ def tensor_cores(task: Task) -> Iterator[Candidate]:
 def general(task: Task) -> Iterator[Candidate]:
     m = Matrices(task)
     build = partial(_general_plan, m)
-    yield Candidate("attention_backward", build, last_resort=suits_tensor_cores(m), seconds=3.5 * m.simt_seconds)
+    yield Candidate(
+        "attention_backward", build, last_resort=suits_tensor_cores(m), seconds=3.5 * m.simt_seconds
+    )
 
 
 def _forms(m: Matrices) -> list[list[_Launch]]:
@@ -68,7 +70,9 @@ def _fitted(m: Matrices, launch: _Launch) -> _Launch:
 def _shared(m: Matrices, launch: _Launch) -> int:
     """The size of `Shared`."""
     owns_rows, owns_keys, outer, inner = launch
-    mask = max(owns_rows * resources.mask_bytes(m, outer, inner), owns_keys * resources.mask_bytes(m, inner, outer))
+    mask = max(
+        owns_rows * resources.mask_bytes(m, outer, inner), owns_keys * resources.mask_bytes(m, inner, outer)
+    )
     return resources.tile_bytes(m, outer + 2 * inner, m.qk_dim, m.v_dim) + 2 * (12 * inner + mask)
 
 
@@ -90,7 +94,9 @@ def _splits(m: Matrices, launch: _Launch) -> int:
 
 def _candidate(m: Matrices, launches: tuple[_Launch, ...]) -> Candidate:
     splits = _splits(m, launches[-1])
-    name = f"attention_backward_mma {' then '.join(map(str, launches))}" + f" in {splits} parts" * (splits > 1)
+    name = f"attention_backward_mma {' then '.join(map(str, launches))}" + f" in {splits} parts" * (
+        splits > 1
+    )
     return Candidate(name, partial(_mma_plan, name, m, launches, splits))
 
 

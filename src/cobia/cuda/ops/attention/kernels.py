@@ -12,11 +12,12 @@ from cobia.cuda.ops import tensor_cores as tensor_core_products
 from cobia.cuda.ops.attention import resources
 from cobia.cuda.ops.attention.tiling import Matrices, Tiling, attention_plan, has_packed_rows
 from cobia.cuda.plan.composite import composite, copy_each, packed
-from cobia.cuda.plan.kernel import ceil_div, power_of_two
+from cobia.cuda.plan.kernel import THREADS, ceil_div, power_of_two
 from cobia.cuda.tuning.candidates import Candidate, Refused, Task
 
 LARGEST_HEAD = 256  # Whose queries and results a warp can keep in registers.
 _LARGEST_CLUSTER = 8
+_MOST_VECTORS = 16
 
 # For decoding, from an H200. A second launch costs more between a model's other kernels than it does alone.
 _BANDWIDTH, _BLOCK_BANDWIDTH = 4e12, 55e9
@@ -27,7 +28,24 @@ def tensor_cores(task: Task) -> Iterator[Candidate]:
     m = Matrices(task)
     if repacking := repacking_for_tensor_cores(task, m):
         return iter([repacking])
-    return _candidates(m, _for_many_rows(m) if m.rows > 32 else _for_decoding(m))
+    return _candidates(m, _for_decoding(m) if m.rows <= 32 and m.q.dtype.is_half else _for_many_rows(m))
+
+
+def matrix_vector(task: Task) -> Iterator[Candidate]:
+    m = Matrices(task)
+    size = max(m.qk_dim, m.v_dim)
+    if m.rows > _MOST_VECTORS or size > LARGEST_HEAD:
+        raise Refused(
+            f"it takes up to {_MOST_VECTORS} queries of a key head, and head sizes up to {LARGEST_HEAD}"
+        )
+    if not all(has_packed_rows(spec) for spec in (m.q, m.k, m.v, m.out)):
+        raise Refused("the rows are not dense and aligned")
+    lanes = min(power_of_two(ceil_div(size, 4)), 32)
+    rows, runs = min(power_of_two(m.rows), 4), ceil_div(size, 4 * lanes)
+    constants = {"ROWS": rows, "LANES": lanes, "RUNS": runs, "BATCH": 4 // runs}
+    tiling = Tiling("attention_gemv", rows, 4 * lanes * runs, THREADS // lanes * 4 // runs, constants)
+    configs = [(tiling, m.splits(tiling, 2)), (tiling, 1)]
+    return _candidates(m, sorted(configs, key=lambda config: _decoding_seconds(m, *config)))
 
 
 def general(task: Task) -> Iterator[Candidate]:
@@ -54,7 +72,9 @@ def is_hopper(m: Matrices) -> bool:
 def repacking_for_tensor_cores(task: Task, m: Matrices) -> Candidate | None:
     """A candidate that repacks the operands, if they need it. Raises if no copy would do."""
     if not suits_tensor_cores(m):
-        raise Refused(f"it needs keys, head sizes that are multiples of 8 up to {LARGEST_HEAD}, and for float32 Hopper")
+        raise Refused(
+            f"it needs keys, head sizes that are multiples of 8 up to {LARGEST_HEAD}, and for float32 Hopper"
+        )
     problem, at = task.problem, m.op.arity
     # The operands that tensor cores read or write: not the mask, lengths, random state or statistics.
     places = [0, 1, 2, at, *range(at + 2, at + 2 + min(len(m.gradients), 4))]
@@ -110,7 +130,7 @@ def _for_many_rows(m: Matrices) -> list[tuple[Tiling, int]]:
     """Larger tiles read the keys less often. Smaller ones fill the GPU sooner, and waste less at the edges."""
     usual, tall = (_mma(m, warps, 1, 64, m.v_dim) for warps in (4, 8))
     if m.blocks(usual) < m.context.sm_count:
-        configs = [(usual, 1), (_mma(m, 2, 2, 32, m.v_dim), 1)]
+        configs = [(usual, 1), *[(_mma(m, 2, 2, 32, m.v_dim), 1)] * m.q.dtype.is_half]
         configs.insert(0 if m.max_keys > 8 * usual.keys else 2, (usual, m.splits(usual, 2)))
         return configs
     tilings = [tall, usual] if m.key_bytes > 256 and m.rows > 64 else [usual, tall]
@@ -120,7 +140,9 @@ def _for_many_rows(m: Matrices) -> list[tuple[Tiling, int]]:
     return [(tiling, 1) for tiling in tilings]
 
 
-def _mma(m: Matrices, row_warps: int, key_warps: int, warp_keys: int, columns: int, stages: int = 2) -> Tiling:
+def _mma(
+    m: Matrices, row_warps: int, key_warps: int, warp_keys: int, columns: int, stages: int = 2
+) -> Tiling:
     rows, keys, threads = 16 * row_warps, key_warps * warp_keys, 32 * row_warps * key_warps
     # The sizes of `Shared` and `WarpPartial` in attention_mma.cu.
     queries = resources.tile_bytes(m, rows, m.qk_dim)
