@@ -110,6 +110,17 @@ INLINE void tma_load_im2col(unsigned box, const TensorMap& map, Mbarrier full, i
 }
 #undef TMA_LOAD
 
+// The same place in the shared memory of this block of the cluster, for ordinary loads and stores.
+template <class T>
+INLINE T* in_block(T* own, int block) {
+  T* mapped;
+  asm("mapa.u64 %0, %1, %2;" : "=l"(mapped) : "l"(own), "r"(block));
+  return mapped;
+}
+
+// A `cluster_sync` that also orders such accesses, as `__syncthreads` does in a block.
+INLINE void cluster_sync_memory() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+
 // The inverse of ldmatrix_x4.
 INLINE void stmatrix_x4(void* row, const unsigned* pairs) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
@@ -212,6 +223,7 @@ struct Descriptor {
     EITHER_TYPE(N, i0, "{" i1 ", " i2 ", " i3 ", " i4 "}, " i5 ", add, 1, 1, " i6, "r"(a[0]), "r"(a[1]),       \
                 "r"(a[2]), "r"(a[3]), "l"(b.bits), "n"(+B));                                                   \
   }
+WGMMA(16, "%8", "%9", "%10", "%11", "%12", "%13", "%14")
 WGMMA(32, "%16", "%17", "%18", "%19", "%20", "%21", "%22")
 WGMMA(48, "%24", "%25", "%26", "%27", "%28", "%29", "%30")
 WGMMA(64, "%32", "%33", "%34", "%35", "%36", "%37", "%38")

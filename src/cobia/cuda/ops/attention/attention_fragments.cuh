@@ -1,45 +1,52 @@
-// Warp-level GEMMs on tensor cores (ldmatrix and mma.m16n8k16), of a warp's 16 rows with a tile in shared memory.
-//
-// A lane has two rows of a result, 8 apart, and two neighbours of every 8 columns.
+// A warp's 16 rows of a product, as fragments of 16 x 8: a lane has two rows, 8 apart, and two neighbouring columns of
+// each fragment.
 #pragma once
-#include "common.cuh"
+#include "attention_tile.cuh"
 
-constexpr bool BFLOAT16 = is_same<T, bfloat16>;
+INLINE int lane() { return threadIdx.x % 32; }
 
-INLINE unsigned pair_of(const float* values) {
-  Vector<T, 2> pair;
-  pair.set(values);
-  return pair.pairs[0];
+// Broadcast, so that the compiler knows it for uniform.
+INLINE int warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
+
+// The first of a lane's columns, from which `each_element` counts.
+INLINE int lane_column() { return threadIdx.x % 4 * 2; }
+
+// Calls `visit(fragment, element, which of the lane's rows, column)` for the lane's elements of N fragments.
+template <int N, class Visit>
+INLINE void each_element(Visit visit) {
+#pragma unroll
+  for (int i = 0; i < 4 * N; ++i) visit(i / 4, i % 4, i % 4 / 2, i / 4 * 8 + i % 2);
 }
 
-// dots += left tile.T, along the 16 columns of the tile from `column` on.
-template <int N, int PITCH>
-INLINE void gemm_nt(float (&dots)[N][4], const unsigned (&left)[4], const T (*tile)[PITCH], int column) {
-  const int lane = threadIdx.x % 32;
+// P or dS as a left operand, in steps of 16 columns.
+template <int N>
+struct Weights {
+  unsigned planes[PLANES][N / 2][4];
+
+  INLINE explicit Weights(const float (&values)[N][4]) {
 #pragma unroll
-  for (int j = 0; j < N / 2; ++j) {
-    unsigned right[4];
-    ldmatrix_x4<false>(right, &tile[16 * j + lane / 16 * 8 + lane % 8][column + (lane & 8)]);
-    mma_m16n8k16<BFLOAT16>(dots[2 * j], left, right);
-    mma_m16n8k16<BFLOAT16>(dots[2 * j + 1], left, right + 2);
+    for (int i = 0; i < 2 * N; ++i) {
+      const auto parts = parts_of(values[i / 2][i % 2 * 2], values[i / 2][i % 2 * 2 + 1]);
+#pragma unroll
+      for (int plane = 0; plane < PLANES; ++plane) planes[plane][i / 4][i % 4] = parts[plane];
+    }
   }
-}
+};
 
-// sums += weights tile, of the tile's columns from `column` on. The weights (P or dS) are rounded to T.
-template <int M, int N, int PITCH>
-INLINE void gemm_nn(float (&sums)[M][4], const float (&weights)[N][4], const T (*tile)[PITCH],
-                         int column = 0) {
-  const int lane = threadIdx.x % 32;
+// Writes the lane's part of row `r` of its two, times `factor`, if `wanted`. The whole warp must call it.
+template <int COLUMNS, class Out, int N>
+INLINE void store_row(Out* row, bool wanted, const float (&sums)[N][4], int r, float factor) {
+  const auto rounded = [&](int c) { return parts_of(sums[c][2 * r] * factor, sums[c][2 * r + 1] * factor)[0]; };
 #pragma unroll
-  for (int j = 0; j < N / 2; ++j) {
-    const float *low = weights[2 * j], *high = weights[2 * j + 1];
-    const unsigned left[4] = {pair_of(low), pair_of(low + 2), pair_of(high), pair_of(high + 2)};
-#pragma unroll
-    for (int c = 0; c < M / 2; ++c) {
-      unsigned right[4];
-      ldmatrix_x4<true>(right, &tile[16 * j + lane % 16][column + 16 * c + lane / 16 * 8]);
-      mma_m16n8k16<BFLOAT16>(sums[2 * c], left, right);
-      mma_m16n8k16<BFLOAT16>(sums[2 * c + 1], left, right + 2);
+  for (int c = 0; c < COLUMNS / 8; ++c) {
+    if (sizeof(Out) == 4 || c == COLUMNS / 16 * 2) {
+      const float pair[2] = {sums[c][2 * r] * factor, sums[c][2 * r + 1] * factor};
+      if (wanted) store<2>(row + 8 * c + lane_column(), pair);
+    } else if (c % 2) {  // Neighbours trade pairs of two fragments, so that four lanes write a whole sector.
+      const unsigned left = rounded(c - 1), right = rounded(c), is_odd = lane() % 2;
+      const unsigned traded = __shfl_xor_sync(~0u, is_odd ? left : right, 1);
+      auto* place = reinterpret_cast<Vector<unsigned, 2>*>(row + 8 * (c - 1 + is_odd) + (lane() & 2) * 2);
+      if (wanted) *place = {{is_odd ? traded : left, is_odd ? right : traded}};
     }
   }
 }

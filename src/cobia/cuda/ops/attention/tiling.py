@@ -11,13 +11,15 @@ from cobia.core.layout import Spec, collapse
 from cobia.core.op import Op
 from cobia.core.plan import Plan, concatenate
 from cobia.cuda.ops.products import simt_seconds
-from cobia.cuda.plan.kernel import THREADS, ceil_div, kernel_plan, power_of_two
+from cobia.cuda.plan.kernel import THREADS, ceil_div, kernel_plan, power_of_two, run_length
 from cobia.cuda.plan.params import Constant, Params, temporary, views
 from cobia.cuda.tuning.candidates import Task
+from cobia.driver.kernel import cluster
 from cobia.ops.attention import Attention, AttentionBackward
 
 _SUMS_AT = 4  # As in online_softmax.cuh.
 _MOST_SPLITS = 256
+_BAND_BYTES = 16 << 20  # Of keys and values that stay in L2 beside the other operands.
 _OPERANDS = ("q", "k", "v", "mask", "lengths", "out", "statistics")
 GRADIENTS = ("dout", "dq", "dk", "dv", "dmask")
 
@@ -33,11 +35,20 @@ class Tiling(NamedTuple):
     threads: int = THREADS
     shared: int = 0
 
+    @property
+    def is_clustered(self) -> bool:
+        return bool(self.constants.get("CLUSTERED"))
+
 
 def forward_of(op: Op) -> Attention:
     op = op.forward if isinstance(op, AttentionBackward) else op
     assert isinstance(op, Attention)
     return op
+
+
+def has_packed_rows(spec: Spec) -> bool:
+    """Whether the last dimension is dense, and each row starts at a multiple of 16 bytes."""
+    return run_length(spec, spec.shape, spec.strides) * spec.dtype.itemsize == 16
 
 
 class Matrices:
@@ -59,6 +70,7 @@ class Matrices:
         self.keys, self.v_dim = self.v.shape[-2:]
         self.count, self.rows = prod(batch), self.queries * self.group
         self.max_keys = min(self.keys, (op.window or self.keys) + self.queries)  # Of a block.
+        self.key_bytes = (self.qk_dim + self.v_dim) * self.q.dtype.itemsize  # Of a key and its value.
 
         specs = {name: view.spec for name, view in {**self.operands, **self.gradients}.items() if view}
         sizes, steps = collapse(batch, [spec.strides[:-3] for spec in specs.values()])
@@ -81,6 +93,12 @@ class Matrices:
         return found
 
     @property
+    def mask_is_by_key(self) -> bool:
+        """Whether all rows of a matrix have the same mask, as with padding."""
+        *_, head, row, _ = self.strides("mask")
+        return self.op.has_mask and not (head and self.group > 1) and not (row and self.queries > 1)
+
+    @property
     def constants(self) -> dict[str, Constant]:
         return {
             "T": self.q.dtype,
@@ -88,6 +106,8 @@ class Matrices:
             "Length": self.lengths.dtype if self.lengths else dtypes.int32,
             "MASKED": self.op.has_mask,
             "HAS_LENGTHS": self.op.has_lengths,
+            "GROUPED": self.group > 1,
+            "CLUSTERED": False,
             "DROPOUT": self.op.has_dropout,
             "STATISTICS": self.statistics.shape[-1] if self.statistics else 0,
             "RANK": len(self.batch),
@@ -108,15 +128,23 @@ class Matrices:
                 "bottom_right": op.bottom_right,
                 "window": min(op.window or longest, longest),
                 "partial_size": partial_size,
+                "mask_is_aligned": self.mask is not None and has_packed_rows(self.mask),
                 "group": self.group,
                 "row_tiles": tiles[0],
                 "column_tiles": tiles[1],
                 "batch": self.batch,
+                "bands": self._bands(prod(tiles)),
                 **self.stride_params(_OPERANDS),
             },
             "scale": op.scale,
             "drop": {"scale": op.dropout_scale, "threshold": op.dropout_threshold},
         }
+
+    def _bands(self, tiles: int) -> Params:
+        most = max(_BAND_BYTES // max(self.keys * self.key_bytes, 1), 1) if self.op.causal else 1
+        width = ceil_div(self.count, ceil_div(self.count, most))
+        full, rest = divmod(self.count, width)
+        return {"blocks": width * tiles, "width": width, "last_width": rest, "full": full}
 
     @property
     def simt_seconds(self) -> float:
@@ -136,9 +164,10 @@ class Matrices:
 
 
 def attention_plan(name: str, m: Matrices, tiling: Tiling, splits: int) -> Plan:
-    """One launch; or, if blocks split the keys (Flash-Decoding), a second that combines their partials."""
+    """If blocks split the keys (Flash-Decoding) and are no cluster, a second launch combines their partials."""
+    stored = 0 if tiling.is_clustered or splits == 1 else splits
     partial_size = _SUMS_AT + ceil_div(m.v_dim, 4) * 4
-    partials = m.q.fresh((m.count * m.rows, splits if splits > 1 else 0, partial_size), m.q.dtype.accumulator)
+    partials = m.q.fresh((m.count * m.rows, stored, partial_size), m.q.dtype.accumulator)
     tiles = ceil_div(m.rows, tiling.rows), ceil_div(m.v_dim, tiling.columns)
     attend = kernel_plan(
         m.context,
@@ -148,8 +177,9 @@ def attention_plan(name: str, m: Matrices, tiling: Tiling, splits: int) -> Plan:
         grid=(m.blocks(tiling), splits),
         threads=tiling.threads,
         shared=tiling.shared,
+        attributes=[cluster(1, splits)] * tiling.is_clustered,
     )
-    return concatenate(name, [attend, _combining(m, partials)] if splits > 1 else [attend], partials.nbytes)
+    return concatenate(name, [attend, _combining(m, partials)] if stored else [attend], partials.nbytes)
 
 
 def _combining(m: Matrices, partials: Spec) -> Plan:
