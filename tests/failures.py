@@ -23,6 +23,7 @@ from cobia.core.adapter import external_allocator
 from cobia.core.errors import OutOfMemoryError
 from cobia.core.interceptor import current_interceptor
 from cobia.core.options import current_options
+from cobia.core.recording import current_recording
 from cobia.cuda.tuning import winners
 from cobia.driver import allocator, api, disk_cache, kernel, nvrtc
 from cobia.driver.context import get_context
@@ -148,9 +149,7 @@ def start_cold(scenario):
 
 def assert_recovers(call):
     """While the caller still holds the exception, as a notebook does. Its frames are then not finalised."""
-    assert [each.value for each in (current_interceptor, external_allocator, dispatch.launch_log)] == [
-        None
-    ] * 3
+    assert [each.value for each in (current_interceptor, external_allocator, current_recording)] == [None] * 3
     call()
     cb.cuda.synchronize()
     done = []  # No lock may have stayed with this thread.

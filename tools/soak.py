@@ -31,7 +31,7 @@ os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", MKL_NUM_THREADS
 import numpy as np
 
 import cobia as cb
-from cobia.core import dispatch
+from cobia.core import dispatch, tensor
 from cobia.core.dtypes import DType
 from cobia.driver.context import get_context
 from cobia.driver.memory import memory_info
@@ -221,7 +221,8 @@ def faults_of(samples: Sequence[Sample]) -> list[str]:
 def run(options: argparse.Namespace) -> list[str]:
     soak, samples, start = Soak(options), [], time.monotonic()
     # The cache of plans must overflow early on, or its filling would look like a leak, and hide one.
-    dispatch._calls.capacity = min(dispatch._calls.capacity, max(options.calls // 200, 32))
+    for cache in (dispatch._calls, dispatch.fast_paths, tensor._views):
+        cache.capacity = min(cache.capacity, max(options.calls // 200, 32))
     cb.rand(1, device="cuda")  # The generator's state is there for good.
     before = held()
     print(f"{'calls':>8}{'seconds':>9}{'host MiB':>10}{'reserved':>10}{'driver':>10}")

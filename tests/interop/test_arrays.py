@@ -32,7 +32,7 @@ def test_every_op(library, part):
     for record in (RECORDS if REAL_GPU or library.device == "cpu" else RECORDS[::12])[part::8]:
         sample, dtype = record.samples[0], record.dtypes_of(record.samples[0], all_that_apply=False)[0]
         values = draw(sample, dtype)
-        _first, results = (sample.call(record.function, map(library.make, values)) for _ in range(2))
+        *_earlier, results = (sample.call(record.function, map(library.make, values)) for _ in range(3))
         results = oracle.as_tuple(results)
         for result, wanted in zip(results, oracle.expect(record, sample, values, dtype), strict=True):
             assert isinstance(result, library.kind), record.name

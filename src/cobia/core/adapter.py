@@ -34,6 +34,9 @@ class ExternalAllocator(Protocol):
     def allocate(self, nbytes: int, spec: Spec | None) -> Buffer:
         """For a result that is laid out as `spec`, or else for scratch."""
 
+    def new_array(self, spec: Spec) -> tuple[Any, int]:
+        """One of the library's own, which is dense, and its address."""
+
 
 external_allocator: ThreadLocal[ExternalAllocator | None] = ThreadLocal(None)
 

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Self, TypeVar, cast
 
 import numpy as np
 
-from cobia.core import dispatch, fast_path
+from cobia.core import fast_path
 from cobia.core.adapter import (
-    ADAPTERS,
     NATIVE,
     Adapter,
     ExternalAllocator,
@@ -24,7 +23,7 @@ from cobia.core.backend import backend_for
 from cobia.core.device import Device
 from cobia.core.errors import ArgumentTypeError, Error
 from cobia.core.interceptor import current_interceptor
-from cobia.core.options import current_options
+from cobia.core.recording import current_recording
 from cobia.core.signature import ArrayParameter, array_parameters, returns_arrays
 from cobia.core.tensor import Tensor
 
@@ -73,11 +72,6 @@ class Marshaller:
                 backend = backend_for(tensor.device)
                 backend.follow(owner_stream, stream or backend.current_stream())
 
-    @property
-    def tensors(self) -> list[Tensor]:
-        """Those that have been wrapped."""
-        return list(self._originals)
-
     def wrap(self, value: Any) -> Tensor | None:
         adapter = adapter_for(value)
         if adapter is None:
@@ -85,6 +79,8 @@ class Marshaller:
         tensor = adapter.wrap(value, self._lasting)
         if self._lasting and import_log.value is not None:
             log_import(import_log.value, adapter, value, tensor)
+        if (recording := current_recording.value) is not None:
+            recording.note_wrapped(value, tensor)
         self._originals[tensor] = value
         if self._allocator is None:
             self.use_library(adapter, tensor.spec.device)
@@ -111,7 +107,10 @@ class Marshaller:
             return value
         if value in self._originals:
             return self._originals[value]
-        return (self.adapter or NATIVE).unwrap(value)
+        array = (self.adapter or NATIVE).unwrap(value)
+        if (recording := current_recording.value) is not None:
+            recording.unwrapped[id(array)] = value
+        return array
 
 
 def in_autograd(
@@ -127,7 +126,8 @@ def in_autograd(
 
 
 def public(function: Function, name: str | None = None) -> Function:
-    """Open a function on tensors to users: it takes any arrays, and its errors carry its name."""
+    """Open a function on tensors to users: it takes any arrays, its errors carry its name, and it is
+    `repeatable`."""
     if name is not None:  # For functions that a factory makes.
         function.__name__ = function.__qualname__ = name
     # The first call fills these in. Resolving every function's annotations would slow `import cobia`.
@@ -136,62 +136,39 @@ def public(function: Function, name: str | None = None) -> Function:
     native_at: list[set[type | None] | None] | None = None  # The same, by position.
     gives_arrays = False
 
-    def resolve_and_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def resolve() -> list[set[type | None] | None]:
         nonlocal parameters, native, native_at, gives_arrays
         parameters, gives_arrays = array_parameters(function), returns_arrays(function)
         native = {each.name: each.native_types for each in parameters}
         positional = {each.position: each.native_types for each in parameters if each.is_positional}
         native_at = [*map(positional.get, range(max(positional, default=-1) + 1))]  # Last, for other threads.
-        return wrapper(*args, **kwargs)
+        return native_at
 
-    def call_marshalled(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        adapter = ADAPTERS.get(type(args[0])) if args and current_interceptor.value is None else None
-        if adapter and (seen := fast_path.describe(adapter, (*args, *kwargs.values()))):
-            key, addresses = (function, current_options.value, seen[0], *kwargs), seen[1]
-            path = dispatch.fast_paths.get(key)
-            if path and (result := fast_path.run(path, adapter, addresses)) is not None:
-                return result
-            if key not in dispatch.fast_paths:
-                return call_and_record(key, addresses, args, kwargs)
+    def call_marshalled(args: list[Any], kwargs: dict[str, Any]) -> Any:
         with Marshaller(lasting=False) as marshaller:
-            return _unwrap(marshaller, call_inside(marshaller, [*args], {**kwargs}))
+            for parameter in parameters:
+                name, position = parameter.name, parameter.position
+                if position < len(args):
+                    args[position] = _convert(marshaller, parameter, args[position])
+                elif name in kwargs:
+                    kwargs[name] = _convert(marshaller, parameter, kwargs[name])
+            return _unwrap(marshaller, fast_path.call(function, tuple(args), kwargs))
 
-    def call_and_record(
-        key: Hashable, addresses: list[int], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Any:
-        launches: list[Any] = []
-        with Marshaller(lasting=False) as marshaller:
-            result = dispatch.launch_log.call_with(launches, call_inside, marshaller, [*args], {**kwargs})
-            if not dispatch.is_in_foreign_capture():  # There it may have gone without tuning.
-                dispatch.fast_paths.put(
-                    key, fast_path.record(addresses, marshaller.tensors, launches, result)
-                )
-            return _unwrap(marshaller, result)
-
-    def call_inside(marshaller: Marshaller, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        for parameter in parameters:
-            name, position = parameter.name, parameter.position
-            if position < len(args):
-                args[position] = _convert(marshaller, parameter, args[position])
-            elif name in kwargs:
-                kwargs[name] = _convert(marshaller, parameter, kwargs[name])
+    def on_any_arrays(*args: Any, **kwargs: Any) -> Any:
+        types_at = resolve() if native_at is None else native_at
+        for value, types in zip(args, types_at):  # noqa: B905  A keyword would double its time.
+            if types and type(value) not in types:
+                return call_marshalled([*args], kwargs)
+        for name in kwargs:
+            if name in native and type(kwargs[name]) not in native[name]:
+                return call_marshalled([*args], kwargs)
         return function(*args, **kwargs)
 
     @functools.wraps(function)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if native_at is None:
-            return resolve_and_call(args, kwargs)
         try:
             try:
-                for value, types in zip(args, native_at):  # noqa: B905  A keyword would double its time.
-                    if types and type(value) not in types:
-                        return call_marshalled(args, kwargs)
-                if not kwargs:
-                    return function(*args)
-                for name in kwargs:
-                    if name in native and type(kwargs[name]) not in native[name]:
-                        return call_marshalled(args, kwargs)
-                return function(*args, **kwargs)
+                return fast_path.call(on_any_arrays, args, kwargs)
             except NeedsGradientError as error:
                 if not gives_arrays:
                     raise

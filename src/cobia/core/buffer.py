@@ -35,6 +35,9 @@ class Buffer:
         """The buffer that keeps the version and the streams of this memory."""
         return self if self.parent is None else self.parent.root
 
+    def overlaps(self, other: Buffer) -> bool:
+        return self.address < other.address + other.nbytes and other.address < self.address + self.nbytes
+
     def alias(self, *, writable: bool = True) -> Buffer:
         """The same memory under a new identity."""
         # No stream equals the marker, which sends dispatch to look at the root.

@@ -17,8 +17,8 @@ from cobia.core.layout import Spec
 from cobia.core.op import Lowered, Op
 from cobia.core.options import current_options
 from cobia.core.plan import Executor, Plan
+from cobia.core.recording import current_recording, unrepeatable
 from cobia.core.tensor import Tensor
-from cobia.core.thread_local import ThreadLocal
 from cobia.core.write_watch import note_write
 
 
@@ -32,8 +32,6 @@ _spec_of = attrgetter("spec")
 _calls: BoundedCache[tuple[Any, ...], _Call] = BoundedCache(4096)
 fast_paths: BoundedCache[Any, Any] = BoundedCache(4096)  # They hold plans too: see fast_path.py.
 _captured: set[Executor] = set()  # Their kernels are in graphs of other libraries, whose end we cannot see.
-# Receives the launches on another library's arrays, with their addresses.
-launch_log: ThreadLocal[list[tuple[Executor, Sequence[int]]] | None] = ThreadLocal(None)
 
 
 def apply(op: Op, *inputs: Tensor, out: Tensor | None = None) -> Tensor:
@@ -61,6 +59,9 @@ def apply_all(op: Op, inputs: Sequence[Tensor]) -> list[Tensor]:
         launch(executor, pointers, backend, stream)
     else:
         executor.run(pointers, 0, stream)
+    if (recording := current_recording.value) is not None:
+        recording.note_new(results)
+        recording.note_launch(backend, executor, inputs, results)
     return results
 
 
@@ -68,6 +69,7 @@ def apply_side_by_side(*calls: tuple[Op, Sequence[Tensor]]) -> list[Tensor]:
     """Run two ops of one output each. On a GPU each fills the gaps that the other leaves."""
     if current_interceptor.value is not None:
         return [apply(op, *inputs) for op, inputs in calls]
+    unrepeatable()
     results, launches = [], []
     for op, inputs in calls:
         key = (op, current_options.value, None, *[tensor.spec for tensor in inputs])
@@ -82,7 +84,7 @@ def apply_side_by_side(*calls: tuple[Op, Sequence[Tensor]]) -> list[Tensor]:
     with backend.fork(stream) as second:
         for (executor, pointers, scratch), each in zip(launches, (stream, second), strict=True):
             executor.run(pointers, scratch.address, each)
-            _note(executor, pointers)
+            _keep_if_captured(executor)
     return results
 
 
@@ -104,6 +106,8 @@ def write(op: Op, inputs: Sequence[Tensor], out: Tensor) -> None:
         acquire(out.buffer, backend, stream, write=True)
         launch(executor, [*pointers, out.address], backend, stream)
         out.buffer.root.version += 1
+        if (recording := current_recording.value) is not None:
+            recording.note_launch(backend, executor, inputs, [out])
 
 
 def allocate(backend: Backend[Stream], stream: Stream, nbytes: int, spec: Spec | None = None) -> Buffer:
@@ -120,15 +124,13 @@ def launch(executor: Executor, pointers: Sequence[int], backend: Backend[Stream]
         executor.run(pointers, scratch.address, stream)
     else:
         executor.run(pointers, 0, stream)
-    if external_allocator.value is not None:
-        _note(executor, pointers)
+    _keep_if_captured(executor)
 
 
-def _note(executor: Executor, pointers: Sequence[int]) -> None:
-    if (log := launch_log.value) is not None:
-        log.append((executor, pointers))
+def _keep_if_captured(executor: Executor) -> None:
     if is_in_foreign_capture():
         _captured.add(executor)
+        unrepeatable()  # It may have gone without tuning.
 
 
 def is_in_foreign_capture() -> bool:
@@ -208,6 +210,7 @@ def _addresses(tensors: Sequence[Tensor], backend: Backend[Stream], stream: Stre
 
 
 def _prepare(key: tuple[Any, ...]) -> _Call:
+    unrepeatable()  # Planning may run ops of its own.
     op, options, out, *inputs = key
     outputs = infer(op, inputs)
     if out is not None:

@@ -1,89 +1,127 @@
-"""A repeated call on CuPy's or PyTorch's arrays, with no `Tensor`, `Op` or marshalling on the way.
+"""A repeated eager call, with no checks, views, Ops or marshalling on the way.
 
-Most calls turn out to be one launch, from some of their arrays into a new one. What it takes to launch that
-again depends only on the arguments' layouts and plain values, so it is remembered under those.
+What a function on arrays launches depends only on the options, the arrays' layouts and the other arguments'
+values. So when a call comes a second time it is recorded, and later ones replay that.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from itertools import combinations
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Callable, Collection, Iterable
+from typing import Any, TypeVar, cast
 
-from cobia.core.adapter import ADAPTERS, Adapter
-from cobia.core.backend import Backend, Stream, backend_for
+from cobia.core.adapter import ADAPTERS, external_allocator
+from cobia.core.device import Device
+from cobia.core.dispatch import fast_paths
 from cobia.core.dtypes import DType
-from cobia.core.layout import Spec
-from cobia.core.plan import Executor
+from cobia.core.interceptor import current_interceptor
+from cobia.core.options import current_options
+from cobia.core.recording import Recording, current_recording
+from cobia.core.replay import MISS, Replay, replay_of
 from cobia.core.tensor import Tensor
 
-_PLAIN = frozenset([type(None), bool, int, str, DType])
-_INTEGERS = frozenset([int])
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_PLAIN = frozenset([type(None), int, str, DType, Device, type(...)])  # Equal ones act alike.
+_MOST_RECORDINGS = 4  # For one key. They differ in how the arrays share memory.
+_MOST_TOKENS = 512  # A longer key spells out data, or a list that holds itself.
 
 
-class FastPath(NamedTuple):
-    backend: Backend[Stream]
-    executor: Executor
-    inputs: tuple[int, ...]  # Which of the call's arrays it reads.
-    spec: Spec
-    nbytes: int
+class Stateful:
+    """An object whose attributes are tensors and plain values. They count as arguments of its methods."""
 
 
-def describe(adapter: Adapter, values: Sequence[Any]) -> tuple[tuple[Any, ...], list[int]] | None:
-    """A key for the arguments, and the addresses of the arrays among them. None if there can be no key."""
-    key: list[Any] = []
-    addresses = []
+class _Entry:
+    __slots__ = ("misses", "replays")
+
+    def __init__(self) -> None:
+        self.misses = 0
+        self.replays: tuple[Replay, ...] = ()
+
+
+def repeatable(function: Function) -> Function:
+    """Give a fast path to a function on tensors. Each `public` function has one.
+
+    All that it does must follow from its arguments and pass through dispatch, or it must call `unrepeatable`.
+    """
+    return cast(Function, functools.wraps(function)(lambda *args, **kwargs: call(function, args, kwargs)))
+
+
+def call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """`function(*args, **kwargs)`."""
+    external = external_allocator.value
+    if (
+        current_interceptor.value is not None
+        or current_recording.value is not None
+        or (external is not None and external.capturing)
+    ):
+        return function(*args, **kwargs)
+    tokens: list[Any] = [function, current_options.value, external is None]
+    arrays: list[Any] = []
+    if not _describe(args, tokens, arrays):
+        return function(*args, **kwargs)
+    if kwargs:
+        tokens += dict, len(kwargs), *kwargs
+        if not _describe(kwargs.values(), tokens, arrays):
+            return function(*args, **kwargs)
+    key = tuple(tokens)
+    entry = fast_paths.get(key)
+    if entry is None:
+        fast_paths.put(key, _Entry())
+        return function(*args, **kwargs)
+    for replay in entry.replays:
+        if (result := replay(*arrays)) is not MISS:
+            return result
+    if entry.misses >= _MOST_RECORDINGS:
+        return function(*args, **kwargs)
+    entry.misses += 1
+    return _record(entry, arrays, functools.partial(function, *args, **kwargs))
+
+
+def _describe(values: Iterable[Any], tokens: list[Any], arrays: list[Any]) -> bool:
+    """Add to the key, and to the arrays: a tensor, or another library's array with its address.
+
+    False if there can be no key.
+    """
     for value in values:
         kind = type(value)
-        if kind in _PLAIN or (kind is tuple and _INTEGERS.issuperset(map(type, value))):
-            key += kind, value
-        elif kind is float:
-            key += kind, value.hex()  # The two zeros are equal, and NaN is not.
-        elif ADAPTERS.get(kind) is adapter and (seen := adapter.peek(value)):
-            addresses.append(seen[1])
-            key += seen[0], addresses.index(seen[1])  # An array that is passed twice has a key of its own.
+        if kind is Tensor:
+            tokens.append(value.spec)
+            arrays.append(value)
+        elif kind in _PLAIN:
+            tokens.append(value)
+        elif kind is float:  # The two zeros are equal, and NaN is not.
+            tokens += kind, value if value and value == value else str(value)
+        elif kind is bool:
+            tokens += kind, value
+        elif (adapter := ADAPTERS.get(kind)) is not None:
+            if (seen := adapter.peek(value)) is None:
+                return False
+            tokens += kind, seen[0]
+            arrays.append((value, seen[1]))
         else:
-            return None
-    return tuple(key), addresses
+            items: Collection[Any]
+            if kind is list or isinstance(value, tuple):
+                items = value
+            elif kind is slice:
+                items = value.start, value.stop, value.step
+            elif isinstance(value, Stateful):
+                items = vars(value).values()
+            else:
+                return False
+            tokens += kind, len(items)
+            if len(tokens) + len(items) > _MOST_TOKENS or not _describe(items, tokens, arrays):
+                return False
+    return True
 
 
-def run(path: FastPath, adapter: Adapter, addresses: Sequence[int]) -> Any:
-    """The call's result. None during a capture, which needs the slow path."""
-    backend, executor, inputs, spec, nbytes = path
-    backend.current_stream()  # It readies the thread, and raises for an earlier bad index.
-    allocator = adapter.allocator(spec.device)
-    assert allocator is not None
-    stream = allocator.stream
-    if backend.is_capturing(stream):
-        return None
-    result = allocator.allocate(nbytes, spec)
-    pointers = [*map(addresses.__getitem__, inputs), result.address]
-    if executor.workspace:
-        scratch = allocator.allocate(executor.workspace, None)
-        executor.run(pointers, scratch.address, stream)
-    else:
-        executor.run(pointers, 0, stream)
-    return adapter.unwrap(Tensor(result, result.address, spec))
-
-
-def record(
-    addresses: Sequence[int],
-    arrays: Sequence[Tensor],
-    launches: Sequence[tuple[Executor, Sequence[int]]],
-    result: Any,
-) -> FastPath | None:
-    """From a call that took the slow path. Its launch is matched to its arrays by address."""
-    if len(launches) != 1 or type(result) is not Tensor or len(arrays) != len(addresses):
-        return None
-    ((executor, (*inputs, output)),), spec = launches, result.spec
-    is_new = result.address == output and output not in addresses
-    is_whole = spec.is_dense and spec.nbytes == result.buffer.nbytes
-    is_unclear = any(
-        a.address != b.address and a.may_overlap(b) for a, b in combinations([*arrays, result], 2)
-    )
-    are_plain = all(each.numel() and each.device is spec.device for each in (*arrays, result))
-    if is_unclear or not (is_new and is_whole and are_plain and set(inputs) <= set(addresses)):
-        return None
-    return FastPath(
-        backend_for(spec.device), executor, tuple(map(addresses.index, inputs)), spec, spec.nbytes
-    )
+def _record(entry: _Entry, seen: list[Any], run: Callable[[], Any]) -> Any:
+    arrays = [each if type(each) is Tensor else each[0] for each in seen]
+    adapters = {None if type(array) is Tensor else ADAPTERS[type(array)] for array in arrays} or {None}
+    if len(adapters) > 1:
+        return run()
+    recording = Recording(arrays)
+    result = current_recording.call_with(recording, run)
+    if recording.is_repeatable and (replay := replay_of(recording, result, *adapters)):
+        entry.replays += (replay,)
+    return result

@@ -7,7 +7,9 @@ from typing import Any
 
 from cobia.core.arguments import as_int
 from cobia.core.errors import ArgumentError, ArgumentTypeError, OutOfRangeError
-from cobia.core.layout import Shape, Spec, require_ndim
+from cobia.core.layout import MAX_DIMS, Shape, Spec, require_ndim
+
+_BOUNDS = frozenset([int, type(None)])
 
 
 def is_array(item: Any) -> bool:
@@ -19,6 +21,26 @@ def is_array(item: Any) -> bool:
 
 def holds_arrays(index: Any) -> bool:
     return any(map(is_array, index)) if isinstance(index, tuple) else is_array(index)
+
+
+def describe(values: tuple[Any, ...], tokens: list[Any]) -> bool:
+    """Add a shape or an index to a key. False if it holds more than plain integers, slices, None and `...`."""
+    for value in values:
+        kind = type(value)
+        if kind is int or value is None or value is ...:
+            tokens.append(value)
+        elif kind is slice:
+            start, stop, step = value.start, value.stop, value.step
+            if not (type(start) in _BOUNDS and type(stop) in _BOUNDS and type(step) in _BOUNDS):
+                return False
+            tokens.append((start, stop, step))
+        elif kind is tuple and len(tokens) < MAX_DIMS:
+            tokens += kind, len(value)
+            if not describe(value, tokens):
+                return False
+        else:
+            return False
+    return True
 
 
 def spell_out(index: Any, ndim: int) -> list[Any]:

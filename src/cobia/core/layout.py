@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from math import prod
 from typing import NamedTuple
 
@@ -14,6 +15,8 @@ Shape = tuple[int, ...]
 
 MAX_ALIGN = 16  # No kernel gains from more.
 MAX_DIMS = 64  # NumPy's limit, which so holds on every device.
+
+_remembered = lru_cache(4096)  # A tuple has nowhere to keep a property's value.
 
 
 class Spec(NamedTuple):
@@ -38,6 +41,7 @@ class Spec(NamedTuple):
         return prod(self.shape) * self.dtype.itemsize
 
     @property
+    @_remembered
     def extent(self) -> tuple[int, int]:
         """The first byte touched and the byte after the last, counted from the first element."""
         if 0 in self.shape:
@@ -47,6 +51,7 @@ class Spec(NamedTuple):
         return low * self.dtype.itemsize, high * self.dtype.itemsize
 
     @property
+    @_remembered
     def order(self) -> Shape:
         """The dimensions, outermost first. Those that memory does not vary along keep their place."""
         moving = self.moving_dims
@@ -58,6 +63,7 @@ class Spec(NamedTuple):
         return [dim for dim, size in enumerate(self.shape) if size > 1 and self.strides[dim]]
 
     @property
+    @_remembered
     def is_contiguous(self) -> bool:
         return self.is_dense_in(range(self.ndim))
 
@@ -66,6 +72,7 @@ class Spec(NamedTuple):
         return self.ndim > 2 and self.is_dense_in(channels_last(self.ndim))
 
     @property
+    @_remembered
     def is_dense(self) -> bool:
         """Whether the elements fill a block of memory, in any order of dimensions."""
         return self.is_dense_in(self.order)
@@ -74,6 +81,7 @@ class Spec(NamedTuple):
         return self.strides == _normalized(self.shape, dense_strides(self.shape, order))
 
     @property
+    @_remembered
     def overlaps_itself(self) -> bool:
         """Whether two elements may share an address."""
         reach = 0

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, overload
+from typing import TYPE_CHECKING, Any, TypeVar, cast, overload
 
 import numpy as np
 
 from cobia.core import forks, indexing
 from cobia.core.arguments import as_dim, as_dims, as_int, as_ints, varargs
 from cobia.core.buffer import NO_STREAM, Buffer
+from cobia.core.cache import BoundedCache
 from cobia.core.device import CPU, Device
 from cobia.core.dtypes import DType, Kind
 from cobia.core.errors import ArgumentError, ArgumentTypeError, OutOfRangeError
@@ -44,6 +46,28 @@ _DEFERRING = """
 """.split()  # noqa: SIM905
 
 Operator = Callable[["Tensor", Any], "Tensor"]
+Method = TypeVar("Method", bound=Callable[..., "Tensor"])
+
+_views: BoundedCache[tuple[Any, ...], tuple[Spec, int]] = BoundedCache(4096)  # With their offsets in bytes.
+
+
+def _remembered(method: Method) -> Method:
+    """For a method that may give a view. A view follows from the Spec and the arguments, so it is kept."""
+
+    @functools.wraps(method)
+    def remembering(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        tokens = [method, self.spec]
+        if kwargs or not indexing.describe(args, tokens):
+            return method(self, *args, **kwargs)
+        key = tuple(tokens)
+        if (known := _views.get(key)) is not None:
+            return Tensor(self.buffer, self.address + known[1], known[0])
+        result = method(self, *args)
+        if result.buffer is self.buffer:
+            _views.put(key, (result.spec, result.address - self.address))
+        return result
+
+    return cast(Method, remembering)
 
 
 def _operator(name: str) -> Operator:
@@ -144,7 +168,7 @@ class Tensor(Methods):
     def may_overlap(self, other: Tensor) -> bool:
         """Whether the spans of memory that the two cover meet."""
         a, b = self.buffer, other.buffer
-        if a.address >= b.address + b.nbytes or b.address >= a.address + a.nbytes:
+        if not a.overlaps(b):
             return False
         if a.root is not b.root and NO_STREAM in (a.root.stream, b.root.stream):
             return False  # The addresses of placeholders mean nothing outside their own buffer.
@@ -166,12 +190,14 @@ class Tensor(Methods):
             spec = spec._replace(align=alignment(self.spec.align | offset))
         return Tensor(self.buffer, self.address + offset, spec)
 
+    @_remembered
     def reshape(self, *shape: Any) -> Tensor:
         """The same elements in a new shape: a view if strides can express it, else a copy."""
         target = indexing.resolve_shape(self.spec, varargs(shape, "shape"))
         spec = self.spec.reshape(target)
         return self.contiguous().reshape(target) if spec is None else self.view_as(spec)
 
+    @_remembered
     def view(self, *shape: Any) -> Tensor:
         """`reshape`, where that needs no copy."""
         target = indexing.resolve_shape(self.spec, varargs(shape, "view: the shape"))
@@ -179,6 +205,7 @@ class Tensor(Methods):
             raise ArgumentError(f"view: no strides show {self.spec} as {target}; use reshape, which copies")
         return self.view_as(spec)
 
+    @_remembered
     def flatten(self, start_dim: int = 0, end_dim: int = -1) -> Tensor:
         """`reshape`, with the dimensions from `start_dim` to `end_dim` as one."""
         start, stop = as_dim(start_dim, self.ndim), as_dim(end_dim, self.ndim) + 1
@@ -186,38 +213,45 @@ class Tensor(Methods):
             raise ArgumentError(f"flatten: start_dim {start_dim} comes after end_dim {end_dim}")
         return self.reshape(*self.shape[:start], math.prod(self.shape[start:stop]), *self.shape[stop:])
 
+    @_remembered
     def unflatten(self, dim: int, sizes: Sequence[int]) -> Tensor:
         """A view with dimensions of these `sizes` in place of `dim`."""
         dim = self._dim(dim)
         sizes = indexing.resolve_shape(self.spec.permute([dim]), as_ints(sizes, "sizes"))
         return self.view((*self.shape[:dim], *sizes, *self.shape[dim + 1 :]))
 
+    @_remembered
     def permute(self, *dims: Any) -> Tensor:
         order = as_dims(varargs(dims, "dims"), self.ndim)
         if len(order) != self.ndim:
             raise ArgumentError(f"permute: {order} does not name each of the {self.ndim} dimensions")
         return self.view_as(self.spec.permute(order))
 
+    @_remembered
     def transpose(self, dim0: int, dim1: int) -> Tensor:
         a, b = as_dim(dim0, self.ndim), as_dim(dim1, self.ndim)
         return self.view_as(self.spec.permute([{a: b, b: a}.get(dim, dim) for dim in range(self.ndim)]))
 
     @property
+    @_remembered
     def T(self) -> Tensor:
         return self.view_as(self.spec.permute(range(self.ndim)[::-1]))
 
     @property
+    @_remembered
     def mT(self) -> Tensor:
         """The transpose of each matrix."""
         if self.ndim < 2:
             raise ArgumentError(f"mT: a tensor of shape {self.shape} holds no matrices")
         return self.transpose(-2, -1)
 
+    @_remembered
     def t(self) -> Tensor:
         if self.ndim > 2:
             raise ArgumentError(f"t: a tensor of shape {self.shape} is no matrix; use mT or transpose")
         return self.T
 
+    @_remembered
     def movedim(self, source: int | Sequence[int], destination: int | Sequence[int]) -> Tensor:
         sources, places = as_dims(source, self.ndim), as_dims(destination, self.ndim)
         if len(sources) != len(places):
@@ -226,20 +260,24 @@ class Tensor(Methods):
         others = (d for d in range(self.ndim) if d not in sources)
         return self.permute([moved[dim] if dim in moved else next(others) for dim in range(self.ndim)])
 
+    @_remembered
     def squeeze(self, dim: int | Sequence[int] | None = None) -> Tensor:
         dims = range(self.ndim) if dim is None else as_dims(dim, self.ndim)
         kept = [d for d, size in enumerate(self.shape) if size != 1 or d not in dims]
         return self.view_as(self.spec.permute(kept))
 
+    @_remembered
     def unsqueeze(self, dim: int) -> Tensor:
         return self.view_as(self.spec.unsqueeze(as_dim(dim, self.ndim + 1)))
 
+    @_remembered
     def expand(self, *sizes: Any) -> Tensor:
         return self.view_as(indexing.expand(self.spec, varargs(sizes, "sizes")))
 
     def expand_as(self, other: Any) -> Tensor:
         return self.expand(other.shape)
 
+    @_remembered
     def narrow(self, dim: int, start: int, length: int) -> Tensor:
         """A view of `length` slices along `dim`, from `start` on."""
         dim, start, length = self._dim(dim), as_int(start, "start"), as_int(length, "length")
@@ -260,6 +298,7 @@ class Tensor(Methods):
         buffer.detached = True
         return Tensor(buffer, self.address, self.spec)
 
+    @_remembered
     def __getitem__(self, index: Any) -> Tensor:
         if indexing.holds_arrays(index):
             return _ops.take(self, index)  # type: ignore[no-any-return]

@@ -36,9 +36,18 @@ class _Pool(PoolAllocator):
             raise self.out_of_memory(nbytes, "CuPy", error) from None
         return Buffer(pointer.ptr, nbytes, self.device, pointer, self.stream)
 
+    def new_array(self, spec: Spec) -> tuple[Any, int]:
+        buffer = self.allocate(spec.nbytes, spec)
+        return _array(buffer.owner, spec), buffer.address
+
     def _alloc_on_device(self, nbytes: int) -> cupy.cuda.MemoryPointer:
         with cupy.cuda.Device(self._ordinal):
             return cupy.cuda.alloc(nbytes)
+
+
+def _array(pointer: cupy.cuda.MemoryPointer, spec: Spec) -> cupy.ndarray:
+    shape, strides, dtype, _, _ = spec
+    return cupy.ndarray(shape, dtype.numpy, pointer, [stride * dtype.itemsize for stride in strides])
 
 
 def _pool(ordinal: int) -> _Pool:
@@ -65,14 +74,14 @@ class _CuPy(Adapter):
         return Tensor(buffer, address, spec)
 
     def unwrap(self, tensor: Tensor) -> Any:
-        pointer, (shape, strides, dtype, _, _) = tensor.buffer.root.owner, tensor.spec
+        pointer = tensor.buffer.root.owner
         if not isinstance(pointer, cupy.cuda.MemoryPointer):
             if tensor.device.type != "cuda":
                 return tensor.numpy()
             return cupy.from_dlpack(tensor if tensor.buffer.writable else tensor.clone())
         if tensor.address != pointer.ptr:
             pointer = cupy.cuda.MemoryPointer(pointer.mem, tensor.address - pointer.mem.ptr)
-        return cupy.ndarray(shape, dtype.numpy, pointer, [stride * dtype.itemsize for stride in strides])
+        return _array(pointer, tensor.spec)
 
     def witnesses(self, array: Any) -> tuple[Any, ...]:
         return array, array.base

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from cobia.core.adapter import ExternalAllocator, external_allocator
 from cobia.core.buffer import Buffer
 from cobia.core.device import CPU, Device
@@ -14,7 +16,7 @@ _Previous = tuple[ExternalAllocator | None, Stream | None]  # The thread's, whic
 
 
 class PoolAllocator:
-    """An `ExternalAllocator` but for `allocate`. On the CPU there is no stream."""
+    """An `ExternalAllocator` but for `allocate` and `new_array`. On the CPU there is no stream."""
 
     capturing = False
 
@@ -42,6 +44,9 @@ class PoolAllocator:
             outer.context.local.stream = outer
 
     def allocate(self, nbytes: int, spec: Spec | None) -> Buffer:
+        raise NotImplementedError
+
+    def new_array(self, spec: Spec) -> tuple[Any, int]:
         raise NotImplementedError
 
     def out_of_memory(self, nbytes: int, library: str, error: Exception) -> OutOfMemoryError:

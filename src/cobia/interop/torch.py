@@ -61,28 +61,27 @@ class _Pool(PoolAllocator):
         self._device = torch.device("cpu") if device is CPU else torch.device("cuda", device.ordinal)
 
     def allocate(self, nbytes: int, spec: Spec | None) -> Buffer:
+        array, address = self.new_array(spec or Spec((nbytes,), (1,), dtypes.uint8, self.device, MAX_ALIGN))
+        buffer = _Result(address, nbytes, self.device, array, self.stream)
+        buffer.spec = spec
+        return buffer
+
+    def new_array(self, spec: Spec) -> tuple[Any, int]:
         try:
-            if spec is None:
-                array = torch.empty(nbytes, dtype=torch.uint8, device=self._device)
-            else:
-                array = torch.empty_strided(
-                    spec[0], spec[1], dtype=TORCH_DTYPES[spec[2]], device=self._device
-                )
+            array = torch.empty_strided(spec[0], spec[1], dtype=TORCH_DTYPES[spec[2]], device=self._device)
         except RuntimeError as error:
             if self.device is CPU or isinstance(error, torch.OutOfMemoryError):
-                raise self.out_of_memory(nbytes, "PyTorch", error) from None
+                raise self.out_of_memory(spec.nbytes, "PyTorch", error) from None
             raise
         try:
             address = array.data_ptr()
         except RuntimeError:
             address = 0
-        if nbytes and not address:
+        if not address and spec.nbytes:
             raise TraceError(
                 "under this PyTorch transform or mode, new tensors have no memory; call cobia outside"
             )
-        buffer = _Result(address, nbytes, self.device, array, self.stream)
-        buffer.spec = spec
-        return buffer
+        return array, address
 
 
 _HOST = _Pool(CPU, None)

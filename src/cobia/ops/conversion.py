@@ -16,9 +16,11 @@ from cobia.core.buffer import NO_STREAM
 from cobia.core.device import CPU, Device, as_device
 from cobia.core.dtypes import DType, as_dtype
 from cobia.core.errors import ArgumentError, ArgumentTypeError
+from cobia.core.fast_path import repeatable
 from cobia.core.interceptor import current_interceptor
 from cobia.core.layout import Shape, Spec
 from cobia.core.op import Lowered
+from cobia.core.recording import unrepeatable
 from cobia.core.tensor import Tensor
 from cobia.core.value_keys import deeper
 from cobia.ops.elementwise import Elementwise, Pointwise, require_in_range
@@ -54,6 +56,7 @@ class Fill(Pointwise):
         return Lowered(Elementwise(builder.finish([builder.number(number, dtype).to(dtype)]), self.like), ())
 
 
+@repeatable
 def convert(tensor: Tensor, dtype: DType, order: Shape | None = None) -> Tensor:
     return dispatch.apply(Convert(dtype, order), tensor)
 
@@ -128,6 +131,7 @@ def _first_item(obj: Any) -> Any:
     return obj
 
 
+@repeatable
 def to(tensor: Tensor, *targets: Any, device: Any = None, dtype: Any = None) -> Tensor:
     for target in targets:
         names_device = isinstance(target, str) and not re.match("b?float|u?int|bool", target)
@@ -144,6 +148,7 @@ def to(tensor: Tensor, *targets: Any, device: Any = None, dtype: Any = None) -> 
 
 
 def _transfer(tensor: Tensor, device: Device) -> Tensor:
+    unrepeatable()
     if (interceptor := current_interceptor.value) is not None:
         interceptor.read(tensor, f"moving it to {device}")
     with current_interceptor.override(None):
@@ -179,6 +184,7 @@ def copy_(destination: Array[Any], src: Operand[Any]) -> None:
 
 
 def to_numpy(tensor: Tensor) -> host.NDArray:
+    unrepeatable()
     if (interceptor := current_interceptor.value) is not None:
         interceptor.read(tensor, "reading its values")
     if tensor.device is not CPU:

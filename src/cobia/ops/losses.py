@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -16,6 +15,7 @@ from cobia.core.interceptor import current_interceptor
 from cobia.core.layout import broadcasts_to
 from cobia.core.op import Gradients, require_floating
 from cobia.core.tensor import Tensor
+from cobia.core.warn import warn
 from cobia.ops.binary import ne, where
 from cobia.ops.conversion import delivered
 from cobia.ops.creation import arange
@@ -275,7 +275,7 @@ def _error(
         message = (
             f"input of shape {input.shape} and target of shape {target.shape} broadcast to {losses.shape}"
         )
-        warnings.warn(message, stacklevel=4)
+        warn(message)
     weights = None if weight is None else weight.to(losses.dtype)
     return delivered(_reduced(losses, reduction, weights), out, common_type(*operands))
 

@@ -25,6 +25,7 @@ from cobia.core.errors import ArgumentError, ArgumentTypeError, TraceError
 from cobia.core.interceptor import current_interceptor
 from cobia.core.layout import Spec
 from cobia.core.op import Op
+from cobia.core.recording import current_recording
 from cobia.core.tensor import Tensor
 from cobia.ops.binary import add
 from cobia.ops.conversion import asarray
@@ -88,6 +89,8 @@ class _Generator:
         with self._lock:
             self._require_repeatable()
             words = self._state(device)
+            if (recording := current_recording.value) is not None:
+                recording.note_state(words.buffer, self.replay)
             result = use(words)
             draws = words[1]
             add(draws, 1, out=draws)
@@ -98,7 +101,7 @@ class _Generator:
         return words is not None and words.buffer is buffer
 
     def replay(self, run: Callable[[], R]) -> R:
-        """`run` makes and counts the draws of a trace."""
+        """`run` makes and counts the draws of a trace or of a recorded call."""
         with self._lock:
             self._require_repeatable()
             return run()

@@ -8,6 +8,7 @@ from typing import Any
 from cobia.core import dispatch, dtypes, indexing
 from cobia.core.arrays import Array, Operand, T, public
 from cobia.core.errors import ArgumentError, OutOfRangeError
+from cobia.core.fast_path import repeatable
 from cobia.core.op import require_indices, require_same_dtype
 from cobia.core.tensor import Tensor
 from cobia.ops.conversion import asarray, delivered
@@ -18,12 +19,14 @@ from cobia.ops.program import Number, spell
 from cobia.ops.ragged import nonzero
 
 
+@repeatable
 def take(tensor: Tensor, index: Any) -> Tensor:
     """`tensor[index]`, where the index holds arrays or lists."""
     view, lookup, at, indices = _subscript(tensor, _entries(tensor, index))
     return dispatch.apply(Take(lookup, at, contiguous=False), view, *indices)
 
 
+@repeatable
 def put(tensor: Tensor, index: Any, value: Any) -> None:
     """`tensor[index] = value`, where the index holds arrays or lists."""
     _put(tensor, _entries(tensor, index), value)

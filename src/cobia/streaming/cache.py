@@ -7,10 +7,11 @@ from typing import Any
 import cobia as cb
 from cobia.core.arrays import Array, T, public
 from cobia.core.errors import ArgumentError, ArgumentTypeError
+from cobia.core.fast_path import Stateful
 from cobia.streaming.checks import as_count, as_index, require_chunk, rows_of
 
 
-class RingCache:
+class RingCache(Stateful):
     """The keys and values that causal attention with a `window` can still see, for each of some layers.
 
     heads: how many the keys have. The queries may have a multiple of that.

@@ -9,10 +9,11 @@ from typing import Any
 import cobia as cb
 from cobia.core.arrays import Array, T, public
 from cobia.core.errors import ArgumentError, ArgumentTypeError
+from cobia.core.fast_path import Stateful
 from cobia.streaming.checks import as_count, require_chunk, rows_of
 
 
-class _Causal(ABC):
+class _Causal(Stateful, ABC):
     def __init__(
         self,
         weight: Array[Any],
@@ -86,7 +87,7 @@ class _Causal(ABC):
         if self._started is not None:
             self._started[rows] = False
 
-    def _check_length(self, length: int) -> None:  # noqa: B027  Any will do, unless a subclass says no.
+    def _check_length(self, length: int) -> None:
         pass
 
     @abstractmethod

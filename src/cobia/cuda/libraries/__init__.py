@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
-import warnings
 from collections.abc import Sequence
 from functools import cache
 from typing import NamedTuple
@@ -11,6 +9,7 @@ from typing import NamedTuple
 from cobia.core.backend import Problem
 from cobia.core.dtypes import DType
 from cobia.core.errors import CudaError, LibraryError
+from cobia.core.warn import warn as warn
 from cobia.cuda.tuning.candidates import Refused
 from cobia.driver.context import Context
 from cobia.driver.memory import memory_info
@@ -62,14 +61,6 @@ def version_of(context: Context, name: str) -> int:
     if name == "sm":
         return 10 * context.capability[0] + context.capability[1]
     return status({"cudnn": CUDNN, "cublas": CUBLASLT}[name], context).version
-
-
-def warn(message: str) -> None:
-    """Warn at the line that called cobia."""
-    frame, level = inspect.currentframe(), 1
-    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("cobia", "functools"):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, stacklevel=level)
 
 
 def require(library: str, context: Context) -> None:
