@@ -24,7 +24,7 @@ def holds_arrays(index: Any) -> bool:
 
 
 def describe(values: tuple[Any, ...], tokens: list[Any]) -> bool:
-    """Add a shape or an index to a key. False if it holds more than plain integers, slices, None and `...`."""
+    """Add a shape or an index to a key. False if it holds more than integers, slices, None and `...`."""
     for value in values:
         kind = type(value)
         if kind is int or value is None or value is ...:
