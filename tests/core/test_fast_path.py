@@ -94,6 +94,39 @@ def test_equal_values_that_act_differently():
             call()
 
 
+NUMBER_CALLS = {
+    "a factor": lambda x, n: x * n,
+    "two of them": lambda x, n: cb.clamp(x, n, n + 1),
+    "one that is not read": lambda x, n: (n - x) ** 2,
+    "a transposed array": lambda x, n: cb.add(
+        x[:, :16].T, n, out=cb.empty((16, 16), dtype=x.dtype, device=x.device)
+    ),
+    "ragged rows": lambda x, n: x[:, :1027].sub_(n),
+    "a fill": lambda x, n: x[::2].fill_(n),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [*((name, cb.float32) for name in NUMBER_CALLS), *(("a factor", each) for each in (cb.float64, cb.int8))],
+)
+def test_a_new_number_needs_no_new_plan(name, dtype):
+    def check(number):
+        x = numbers(16, 1032).remainder(7).to(dtype)
+        found = NUMBER_CALLS[name](x.to("cuda"), number)
+        with mock.patch.object(dispatch, "plan_for", plan_for):
+            np.testing.assert_array_equal(found.numpy(), NUMBER_CALLS[name](x, number).numpy(), strict=True)
+
+    plan_for, (first, *others) = (
+        dispatch.plan_for,
+        (3, 0, -2, 1000) if dtype is cb.int8 else (0.5, -1.25, 1e39),
+    )
+    check(first)
+    with mock.patch.object(dispatch, "plan_for", None), np.errstate(all="ignore"):
+        for number in others * TURNS:
+            check(number)
+
+
 def test_a_list_that_holds_itself_is_refused():
     endless = []
     endless.append(endless)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from cobia.core.device import Device
+from cobia.core.device import CPU, Device
 
 
 class Buffer:
@@ -48,3 +48,4 @@ class Buffer:
 
 
 NO_STREAM = object()
+NO_MEMORY = Buffer(0, 0, CPU, None)  # For an operand whose address is itself its value.

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from cobia.core.adapter import external_allocator
 from cobia.core.backend import Backend, Problem, Stream, backend_for
-from cobia.core.buffer import NO_STREAM, Buffer
+from cobia.core.buffer import NO_MEMORY, NO_STREAM, Buffer
 from cobia.core.cache import BoundedCache
 from cobia.core.errors import ArgumentError, ArgumentTypeError, TraceError
 from cobia.core.interceptor import Interceptor, Observer, current_interceptor
@@ -140,6 +140,8 @@ def is_in_foreign_capture() -> bool:
 
 def acquire(buffer: Buffer, backend: Backend[Stream], stream: Stream, *, write: bool = False) -> None:
     """Make it safe for `stream` to use `buffer`. Every write into an existing array comes by here."""
+    if buffer is NO_MEMORY:
+        return
     root = buffer.root
     if root.stream is NO_STREAM:
         raise TraceError(

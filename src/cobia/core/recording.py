@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from cobia.core.backend import Backend, Stream
-from cobia.core.buffer import Buffer
+from cobia.core.buffer import NO_MEMORY, Buffer
 from cobia.core.layout import Spec
 from cobia.core.plan import NULL, Executor, Pointer
 from cobia.core.tensor import Tensor
@@ -50,6 +50,8 @@ class Recording:
 
     def pointer(self, tensor: Tensor) -> Pointer:
         buffer = tensor.buffer
+        if buffer is NO_MEMORY:
+            return Pointer(NULL, tensor.address)
         while buffer.parent is not None and buffer not in self._origins:
             buffer = buffer.parent
         if buffer not in self._origins:

@@ -45,7 +45,7 @@ class _Writer:
         self._lines: list[str] = []
         self._values: list[Any] = []
         self._returned: set[int] = set()  # The bases of the results.
-        self._ready: set[int] = set()  # Those that have been allocated, or acquired for reading.
+        self._ready = {NULL}  # Those that have been allocated, or acquired for reading.
         outputs = {base for step in recording.steps for base, _ in step.outputs}
         self._written = sorted(base for base in outputs if 0 <= base < self._count)  # Of the call's arrays.
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -19,11 +20,12 @@ from cobia.core.errors import ArgumentError, ArgumentTypeError
 from cobia.core.fast_path import repeatable
 from cobia.core.interceptor import current_interceptor
 from cobia.core.layout import Shape, Spec
-from cobia.core.op import Lowered
+from cobia.core.op import Lowered, Op
 from cobia.core.recording import unrepeatable
 from cobia.core.tensor import Tensor
 from cobia.core.value_keys import deeper
 from cobia.ops.elementwise import Elementwise, Pointwise, require_in_range
+from cobia.ops.numbers import WithNumbers, number_operand, takes_number_operands
 from cobia.ops.program import Builder, Number, parse, spell
 
 _ONLY_NUMPYS = (np.ushort, np.uintc, np.ulong, np.ulonglong, np.longdouble)  # No kernel reads these.
@@ -56,6 +58,20 @@ class Fill(Pointwise):
         return Lowered(Elementwise(builder.finish([builder.number(number, dtype).to(dtype)]), self.like), ())
 
 
+def filling(number: Number, like: Spec) -> tuple[Op, list[Tensor]]:
+    """The op that fills, and its inputs."""
+    if like.dtype is dtypes.bool or not takes_number_operands(like.device):
+        return Fill(spell(number), like), []
+    require_in_range(number, like.dtype, like.dtype)
+    op, spec = _fill_with_number(like)
+    return op, [number_operand(number, spec)]
+
+
+@lru_cache(4096)
+def _fill_with_number(like: Spec) -> tuple[Op, Spec]:
+    return WithNumbers(Fill("0", like).lower().op, 1), like.fresh((), like.dtype.accumulator)
+
+
 @repeatable
 def convert(tensor: Tensor, dtype: DType, order: Shape | None = None) -> Tensor:
     return dispatch.apply(Convert(dtype, order), tensor)
@@ -71,7 +87,7 @@ def delivered(result: Tensor, out: Tensor | None, dtype: DType | None = None) ->
 
 def filled(like: Spec, number: Number) -> Tensor:
     """A new dense tensor, laid out as `like`, that holds `number` throughout."""
-    return dispatch.apply(Fill(spell(number), like.fresh(order=like.order)))
+    return dispatch.apply_all(*filling(number, like.fresh(order=like.order)))[0]
 
 
 @public
@@ -171,7 +187,7 @@ def _transfer(tensor: Tensor, device: Device) -> Tensor:
 def copy_(destination: Array[Any], src: Operand[Any]) -> None:
     if not isinstance(src, Tensor):
         spec = destination.spec
-        dispatch.write(Fill(spell(src), spec.fresh(order=spec.order)), [], destination)
+        dispatch.write(*filling(src, spec.fresh(order=spec.order)), destination)
     elif src.buffer is destination.buffer and (src.address, src.spec) == (
         destination.address,
         destination.spec,

@@ -16,7 +16,7 @@ from cobia.core.errors import ArgumentError, ArgumentTypeError
 from cobia.core.layout import Spec, dense, require_ndim
 from cobia.core.op import Op
 from cobia.core.tensor import Tensor
-from cobia.ops.conversion import Fill
+from cobia.ops.conversion import filling
 from cobia.ops.elementwise import require_in_range
 from cobia.ops.program import Number, spell
 
@@ -59,7 +59,11 @@ def number_of(value: Any, name: str) -> Number:
 
 
 def _filling(value: Number) -> Factory:
-    return lambda like, out: dispatch.apply(Fill(spell(value), like), out=out)
+    def make(like: Spec, out: Tensor | None) -> Tensor:
+        op, inputs = filling(value, like)
+        return dispatch.apply(op, *inputs, out=out)
+
+    return make
 
 
 def _layout(size: Any, default: DType, dtype: Any, device: Any, out: Tensor | None) -> Spec:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, reduce
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, cast
 
 from cobia.core import dispatch, dtypes
 from cobia.core.dtypes import DEFAULT_OF_KIND, DType, Kind, kind_of, promote
@@ -14,6 +14,7 @@ from cobia.core.layout import Shape, Spec, broadcast_shapes
 from cobia.core.op import FrontendOp, Gradients, Lowered, Op
 from cobia.core.tensor import Tensor
 from cobia.ops.derivatives import differentiate
+from cobia.ops.numbers import WithNumbers, number_operand, takes_number_operands
 from cobia.ops.program import Builder, Number, Program, Value, integer_range, parse, spell
 from cobia.ops.strides import elementwise_order
 
@@ -127,8 +128,48 @@ class Formula:
             return dispatch.apply(self._on_tensors, *tensors, out=out)
         if not tensors:
             raise ArgumentTypeError("at least one operand must be an array")
+        kinds = [operand.spec if isinstance(operand, Tensor) else type(operand) for operand in operands]
+        if takes_number_operands(tensors[0].device) and (opened := _with_numbers(self, *kinds)):
+            op, dtype, spec, places = opened
+            for operand in operands:
+                if not isinstance(operand, Tensor):
+                    self.require_fits(operand, dtype)
+            tensors += [number_operand(cast(Number, operands[place]), spec) for place in places]
+            return dispatch.apply(op, *tensors, out=out)
         numbers = tuple([None if isinstance(operand, Tensor) else spell(operand) for operand in operands])
         return dispatch.apply(Apply(self, numbers), *tensors, out=out)
+
+    def promoted(self, operands: Sequence[Spec | Number]) -> DType:
+        for condition in operands[: self.conditions]:
+            if not isinstance(condition, Spec) or condition.dtype is not dtypes.bool:
+                raise ArgumentTypeError(f"the condition must be a bool array, got {condition}")
+        dtype = result_type(operands[self.conditions :])
+        if self.to_float and not dtype.is_floating_point:
+            dtype = dtypes.float32
+        if dtype.kind not in self.kinds:
+            raise ArgumentTypeError(f"it is not defined for {dtype} operands")
+        return dtype
+
+    def require_fits(self, number: Number, dtype: DType) -> None:
+        require_in_range(number, dtype if self.selects else dtypes.int64, dtype)
+
+
+@lru_cache(4096)
+def _with_numbers(formula: Formula, *kinds: Spec | type) -> tuple[WithNumbers, DType, Spec, list[int]] | None:
+    """The op for any numbers of these types, the promoted dtype, and the Spec and places of its numbers."""
+    specs = [kind for kind in kinds if isinstance(kind, Spec)]
+    if not all(
+        isinstance(k, Spec) or (k in (int, float) and at >= formula.conditions) for at, k in enumerate(kinds)
+    ):
+        return None
+    dispatch.require_one_device(specs)
+    # Each number is its own place, by which it is found again in the program.
+    operands = [kind if isinstance(kind, Spec) else kind(place) for place, kind in enumerate(kinds)]
+    op = Apply(formula, tuple(None if isinstance(x, Spec) else spell(x) for x in operands)).lower(*specs).op
+    assert isinstance(op, Elementwise)
+    places = [int(parse(node.text)) for node in op.program.nodes if node.function == "number"]
+    dtype = formula.promoted(operands)
+    return WithNumbers(op, len(places)), dtype, specs[0].fresh((), dtype.accumulator), places
 
 
 @dataclass(frozen=True)
@@ -140,15 +181,7 @@ class Apply(Pointwise):
         formula = self.formula
         specs = iter(inputs)
         operands = [next(specs) if text is None else parse(text) for text in self.numbers] or list(inputs)
-        for condition in operands[: formula.conditions]:
-            if not isinstance(condition, Spec) or condition.dtype is not dtypes.bool:
-                raise ArgumentTypeError(f"the condition must be a bool array, got {condition}")
-        dtype = result_type(operands[formula.conditions :])
-        if formula.to_float and not dtype.is_floating_point:
-            dtype = dtypes.float32
-        if dtype.kind not in formula.kinds:
-            raise ArgumentTypeError(f"it is not defined for {dtype} operands")
-
+        dtype = formula.promoted(operands)
         builder = Builder()
         positions = iter(range(len(inputs)))
         values = []
@@ -156,7 +189,7 @@ class Apply(Pointwise):
             if isinstance(operand, Spec):
                 value = builder.input(next(positions), operand.dtype)
             else:
-                require_in_range(operand, dtype if formula.selects else dtypes.int64, dtype)
+                formula.require_fits(operand, dtype)
                 value = builder.number(operand, dtype)
             if place >= formula.conditions:
                 value = (value.to(dtype) if formula.selects else value).to(dtype.accumulator)

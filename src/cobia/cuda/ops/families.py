@@ -23,6 +23,7 @@ from cobia.cuda.ops import (  # noqa: F401
     softmax,
     sort,
 )
+from cobia.cuda.ops.elementwise import numbers  # noqa: F401
 from cobia.cuda.ops.tensor_cores import compound  # noqa: F401
 from cobia.cuda.tuning.candidates import Provider
 
