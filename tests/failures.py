@@ -100,6 +100,17 @@ def drawing():
     return call
 
 
+def repeating():
+    """Until its calls are replayed."""
+
+    def function(x, y):
+        for _ in range(3):
+            joined = cb.cat([x, y]).mul_(2)
+        return [joined]
+
+    return checked(function, (4,), (4,))
+
+
 def allocating():
     def call():
         x = whole_numbers(300)
@@ -137,7 +148,7 @@ def building_a_kernel():
 
 SCENARIOS = {
     each.__name__: each
-    for each in (planning, racing, gradients, compiling, drawing, allocating, building_a_kernel)
+    for each in (planning, racing, gradients, compiling, drawing, repeating, allocating, building_a_kernel)
 }
 
 

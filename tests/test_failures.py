@@ -24,7 +24,9 @@ def test_the_next_call_works_after_ctrl_c(run_python):
 
 
 def test_the_next_call_works_after_memory_runs_out(run_python):
-    names = ["planning", "gradients", "compiling", "drawing", "allocating"] + ["racing"] * (not REAL_GPU)
+    names = ["planning", "gradients", "compiling", "drawing", "repeating", "allocating"] + ["racing"] * (
+        not REAL_GPU
+    )
     requests = counts(run_python, "starve", 1, *names)
     assert list(requests) == names
     assert all(requests.values()), requests

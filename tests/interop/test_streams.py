@@ -9,7 +9,6 @@ import pytest
 
 import cobia as cb
 from cobia.core import dispatch
-from cobia.core.plan import Executor
 from cobia.driver import api, graphs, kernel, memory
 from cobia.driver.context import get_context
 from cobia.driver.streams import Handle, current_stream
@@ -31,21 +30,23 @@ def spin(stream, milliseconds):
 
 @libraries("torch", "cupy")
 def test_work_goes_to_their_stream_and_nothing_waits(library):
-    launch, streams = Executor.run, []
+    launch, streams = kernel.Launch.__call__, []
 
-    def noting(self, addresses, workspace, stream):
+    def noting(self, addresses, stream):
         streams.append(stream.handle)
-        launch(self, addresses, workspace, stream)
+        launch(self, addresses, stream)
 
     with library.stream() as handle:
         x = library.make(whole(9))
-        _, pullback = cb.vjp(cb.square, x)
-        for _ in range(2):  # Their pool then has the blocks.
-            cb.neg(x), pullback(x)
+        dispatch.clear_plans()
+        with mock.patch.object(kernel.Launch, "__call__", noting):  # The plans keep it.
+            _, pullback = cb.vjp(cb.square, x)
+            for _ in range(2):  # Their pool then has the blocks.
+                cb.neg(x), pullback(x)
         before = emulator.counters.copy()
-        with mock.patch.object(Executor, "run", noting):
-            y, (gradient,) = cb.neg(x), pullback(x)
-        assert set(streams) == {handle}
+        streams.clear()
+        y, (gradient,) = cb.neg(x), pullback(x)
+        assert streams == [handle] * 2
         assert set(emulator.counters - before) <= {"launches", "cuLaunchKernelEx", "cuStreamIsCapturing"}
         same(library, y, -whole(9))
         same(library, gradient, 2 * whole(9) ** 2)

@@ -22,12 +22,23 @@ from cobia.core.array_types import Array, Operand, RawArray, T
 from cobia.core.backend import backend_for
 from cobia.core.device import Device
 from cobia.core.errors import ArgumentTypeError, Error
+from cobia.core.fast_path import Stateful
 from cobia.core.interceptor import current_interceptor
 from cobia.core.recording import current_recording
 from cobia.core.signature import ArrayParameter, array_parameters, returns_arrays
 from cobia.core.tensor import Tensor
 
-__all__ = ["Array", "Marshaller", "Operand", "RawArray", "T", "as_number", "in_autograd", "public"]
+__all__ = [
+    "Array",
+    "Marshaller",
+    "Operand",
+    "RawArray",
+    "Stateful",
+    "T",
+    "as_number",
+    "in_autograd",
+    "public",
+]
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import islice
 from typing import TypeVar
 
 from cobia.core import forks
@@ -11,7 +12,7 @@ V = TypeVar("V")
 
 
 class BoundedCache(dict[K, V]):
-    """Read it as a dict and fill it with `put`. When full it forgets its oldest entry."""
+    """Read it as a dict and fill it with `put`. When full it forgets its oldest entries."""
 
     def __init__(self, capacity: int) -> None:
         super().__init__()
@@ -21,6 +22,11 @@ class BoundedCache(dict[K, V]):
     def put(self, key: K, value: V) -> V:
         with self._lock:
             self[key] = value
-            while len(self) > self.capacity:
-                del self[next(iter(self))]
+            if len(self) > self.capacity:  # Several at once: finding the oldest steps over all that are gone.
+                for old in [*islice(self, len(self) - self.capacity + self.capacity // 64)]:
+                    del self[old]
         return value
+
+    def clear(self) -> None:
+        with self._lock:
+            super().clear()

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, reduce
-from typing import ClassVar, Literal, cast
+from typing import Any, ClassVar, Literal, cast
 
 from cobia.core import dispatch, dtypes
 from cobia.core.dtypes import DEFAULT_OF_KIND, DType, Kind, kind_of, promote
@@ -128,7 +128,7 @@ class Formula:
             return dispatch.apply(self._on_tensors, *tensors, out=out)
         if not tensors:
             raise ArgumentTypeError("at least one operand must be an array")
-        kinds = [operand.spec if isinstance(operand, Tensor) else type(operand) for operand in operands]
+        kinds: list[Any] = [each.spec if isinstance(each, Tensor) else type(each) for each in operands]
         if takes_number_operands(tensors[0].device) and (opened := _with_numbers(self, *kinds)):
             op, dtype, spec, places = opened
             for operand in operands:

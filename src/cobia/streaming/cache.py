@@ -5,9 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 import cobia as cb
-from cobia.core.arrays import Array, T, public
+from cobia.core.arrays import Array, Stateful, T, public
 from cobia.core.errors import ArgumentError, ArgumentTypeError
-from cobia.core.fast_path import Stateful
 from cobia.streaming.checks import as_count, as_index, require_chunk, rows_of
 
 

@@ -7,9 +7,8 @@ from functools import partial
 from typing import Any
 
 import cobia as cb
-from cobia.core.arrays import Array, T, public
+from cobia.core.arrays import Array, Stateful, T, public
 from cobia.core.errors import ArgumentError, ArgumentTypeError
-from cobia.core.fast_path import Stateful
 from cobia.streaming.checks import as_count, require_chunk, rows_of
 
 
