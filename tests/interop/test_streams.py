@@ -41,7 +41,7 @@ def test_work_goes_to_their_stream_and_nothing_waits(library):
         dispatch.clear_plans()
         with mock.patch.object(kernel.Launch, "__call__", noting):  # The plans keep it.
             _, pullback = cb.vjp(cb.square, x)
-            for _ in range(2):  # Their pool then has the blocks.
+            for _ in range(3):  # Their pool then has the blocks, and calls are replayed.
                 cb.neg(x), pullback(x)
         before = emulator.counters.copy()
         streams.clear()
