@@ -13,6 +13,8 @@ from cobia.core.plan import NULL, Executor, Pointer
 from cobia.core.tensor import Tensor
 from cobia.core.thread_local import ThreadLocal
 
+_MOST_STEPS = 512  # Beyond this, as in a loop over time, a replay's code would be large and slow to build.
+
 
 class Step(NamedTuple):
     executor: Executor
@@ -83,9 +85,10 @@ class Recording:
         inputs: Sequence[Tensor],
         outputs: Sequence[Tensor],
     ) -> None:
-        self.is_repeatable &= self.backend in (None, backend)
-        self.backend = backend
-        self.steps.append(Step(executor, [*map(self.pointer, inputs)], [*map(self.pointer, outputs)]))
+        self.is_repeatable &= self.backend in (None, backend) and len(self.steps) < _MOST_STEPS
+        if self.is_repeatable:
+            self.backend = backend
+            self.steps.append(Step(executor, [*map(self.pointer, inputs)], [*map(self.pointer, outputs)]))
 
     def _add(self, buffer: Buffer) -> int:
         base = len(self.arrays) + len(self.fixed) + len(self.new)
