@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import importlib
+import inspect
 import os
 import re
 import subprocess
@@ -55,10 +56,14 @@ def test_the_annotations_of_every_public_function_resolve():
     """They are read at the first call, so importing does not show a mistake."""
     for module in ("cobia.streaming", "cobia.compat.cupy_cudnn"):
         importlib.import_module(module)
+
+    def wrapped(wrapper):
+        return inspect.getclosurevars(wrapper).nonlocals["function"]
+
     gc.unfreeze()  # Frozen objects are no referrers.
-    wrappers = [each for each in gc.get_referrers(cb.relu.__code__) if type(each) is type(public)]
+    wrappers = [each for each in gc.get_referrers(wrapped(cb.relu).__code__) if type(each) is type(public)]
     gc.freeze()
-    ours = [each.__wrapped__ for each in wrappers if each.__module__.startswith("cobia.")]
+    ours = [function for function in map(wrapped, wrappers) if function.__module__.startswith("cobia.")]
     assert {cb.conv2d.__wrapped__, cb.streaming.RingCache.attend.__wrapped__} <= set(ours)
     without = {function.__name__ for function in ours if not array_parameters(function)}
     assert without == {"asarray", "get_rng_state", "gru", "lstm", "multi_head_attention", "rnn"}

@@ -8,7 +8,6 @@ from typing import Any, Self, TypeVar, cast
 
 import numpy as np
 
-from cobia.core import fast_path
 from cobia.core.adapter import (
     NATIVE,
     Adapter,
@@ -21,8 +20,8 @@ from cobia.core.adapter import (
 from cobia.core.array_types import Array, Operand, RawArray, T
 from cobia.core.backend import backend_for
 from cobia.core.device import Device
-from cobia.core.errors import ArgumentTypeError, Error
-from cobia.core.fast_path import Stateful
+from cobia.core.errors import ArgumentTypeError
+from cobia.core.fast_path import Stateful, repeatable
 from cobia.core.interceptor import current_interceptor
 from cobia.core.recording import current_recording
 from cobia.core.signature import ArrayParameter, array_parameters, returns_arrays
@@ -146,6 +145,7 @@ def public(function: Function, name: str | None = None) -> Function:
     native: dict[str, set[type | None]] = {}  # The types that each can be handed as they are.
     native_at: list[set[type | None] | None] | None = None  # The same, by position.
     gives_arrays = False
+    on_tensors = repeatable(function)  # For calls on other arrays that cannot be replayed as a whole.
 
     def resolve() -> list[set[type | None] | None]:
         nonlocal parameters, native, native_at, gives_arrays
@@ -163,32 +163,25 @@ def public(function: Function, name: str | None = None) -> Function:
                     args[position] = _convert(marshaller, parameter, args[position])
                 elif name in kwargs:
                     kwargs[name] = _convert(marshaller, parameter, kwargs[name])
-            return _unwrap(marshaller, fast_path.call(function, tuple(args), kwargs))
+            return _unwrap(marshaller, on_tensors(*args, **kwargs))
 
     def on_any_arrays(*args: Any, **kwargs: Any) -> Any:
         types_at = resolve() if native_at is None else native_at
-        for value, types in zip(args, types_at):  # noqa: B905  A keyword would double its time.
-            if types and type(value) not in types:
-                return call_marshalled([*args], kwargs)
-        for name in kwargs:
-            if name in native and type(kwargs[name]) not in native[name]:
-                return call_marshalled([*args], kwargs)
-        return function(*args, **kwargs)
-
-    @functools.wraps(function)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
         try:
-            try:
-                return fast_path.call(on_any_arrays, args, kwargs)
-            except NeedsGradientError as error:
-                if not gives_arrays:
-                    raise
-                needs = error.with_traceback(None)
-            return in_autograd(needs, wrapper, args, kwargs)
-        except Error as error:
-            error.op = function.__name__
-            raise
+            for value, types in zip(args, types_at):  # noqa: B905  A keyword would double its time.
+                if types and type(value) not in types:
+                    return call_marshalled([*args], {**kwargs})
+            for name in kwargs:
+                if name in native and type(kwargs[name]) not in native[name]:
+                    return call_marshalled([*args], {**kwargs})
+            return function(*args, **kwargs)
+        except NeedsGradientError as error:
+            if not gives_arrays:
+                raise
+            needs = error.with_traceback(None)
+        return in_autograd(needs, wrapper, args, kwargs)
 
+    wrapper = functools.wraps(function)(repeatable(on_any_arrays, function.__name__))
     return cast(Function, wrapper)
 
 

@@ -142,14 +142,15 @@ def acquire(buffer: Buffer, backend: Backend[Stream], stream: Stream, *, write: 
     """Make it safe for `stream` to use `buffer`. Every write into an existing array comes by here."""
     if buffer is NO_MEMORY:
         return
-    root = buffer.root
+    root = buffer if buffer.parent is None else buffer.root
     if root.stream is NO_STREAM:
         raise TraceError(
             "this tensor has no data: it was kept from the tracing of a compiled function. Return it instead"
         )
     if write:
         note_write(root)
-    backend.order(root, stream, write)
+    if root.stream is not stream or root.readers:
+        backend.order(root, stream, write)
 
 
 def clobbers(op: Op, out: Tensor, tensor: Tensor, position: int) -> bool:

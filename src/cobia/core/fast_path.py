@@ -14,6 +14,7 @@ from cobia.core.adapter import ADAPTERS, external_allocator
 from cobia.core.device import Device
 from cobia.core.dispatch import fast_paths
 from cobia.core.dtypes import DType
+from cobia.core.errors import Error
 from cobia.core.interceptor import current_interceptor
 from cobia.core.options import current_options
 from cobia.core.recording import Recording, current_recording
@@ -39,43 +40,42 @@ class _Entry:
         self.replays: tuple[Replay, ...] = ()
 
 
-def repeatable(function: Function) -> Function:
-    """Give a fast path to a function on tensors. Each `public` function has one.
+def repeatable(function: Function, name: str | None = None) -> Function:
+    """Give a fast path to a function on tensors, and perhaps a name to its errors. `public` does so.
 
     All that it does must follow from its arguments and pass through dispatch, or it must call `unrepeatable`.
     """
-    return cast(Function, functools.wraps(function)(lambda *args, **kwargs: call(function, args, kwargs)))
 
+    @functools.wraps(function)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        try:
+            external = external_allocator.value
+            if (
+                current_interceptor.value is not None
+                or current_recording.value is not None
+                or (external is not None and external.capturing)
+            ):
+                return function(*args, **kwargs)
+            tokens: list[Any] = [function, current_options.value, external is None]
+            arrays: list[Any] = []
+            if kwargs:
+                tokens += dict, len(kwargs), *kwargs
+            if not _describe((*args, *kwargs.values()) if kwargs else args, tokens, arrays):
+                return function(*args, **kwargs)
+            key = tuple(tokens)
+            entry = fast_paths.get(key)
+            if entry is None:
+                fast_paths.put(key, _Entry())
+                return function(*args, **kwargs)
+            for replay in entry.replays:
+                if (result := replay(*arrays)) is not MISS:
+                    return result
+            return _record(entry, arrays, functools.partial(function, *args, **kwargs))
+        except Error as error:
+            error.op = name or error.op
+            raise
 
-def call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """`function(*args, **kwargs)`."""
-    external = external_allocator.value
-    if (
-        current_interceptor.value is not None
-        or current_recording.value is not None
-        or (external is not None and external.capturing)
-    ):
-        return function(*args, **kwargs)
-    tokens: list[Any] = [function, current_options.value, external is None]
-    arrays: list[Any] = []
-    if not _describe(args, tokens, arrays):
-        return function(*args, **kwargs)
-    if kwargs:
-        tokens += dict, len(kwargs), *kwargs
-        if not _describe(kwargs.values(), tokens, arrays):
-            return function(*args, **kwargs)
-    key = tuple(tokens)
-    entry = fast_paths.get(key)
-    if entry is None:
-        fast_paths.put(key, _Entry())
-        return function(*args, **kwargs)
-    for replay in entry.replays:
-        if (result := replay(*arrays)) is not MISS:
-            return result
-    if entry.misses >= _MOST_RECORDINGS:
-        return function(*args, **kwargs)
-    entry.misses += 1
-    return _record(entry, arrays, functools.partial(function, *args, **kwargs))
+    return cast(Function, wrapper)
 
 
 def _describe(values: Iterable[Any], tokens: list[Any], arrays: list[Any]) -> bool:
@@ -116,6 +116,9 @@ def _describe(values: Iterable[Any], tokens: list[Any], arrays: list[Any]) -> bo
 
 
 def _record(entry: _Entry, seen: list[Any], run: Callable[[], Any]) -> Any:
+    if entry.misses >= _MOST_RECORDINGS:
+        return run()
+    entry.misses += 1
     arrays = [each if type(each) is Tensor else each[0] for each in seen]
     adapters = {None if type(array) is Tensor else ADAPTERS[type(array)] for array in arrays} or {None}
     if len(adapters) > 1:

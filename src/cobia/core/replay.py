@@ -89,7 +89,7 @@ class _Writer:
         if executor.workspace:
             self._add("del scratch")
         for base in written:
-            self._add(f"buffer{base}.root.version += 1")
+            self._add(f"(buffer{base} if buffer{base}.parent is None else buffer{base}.root).version += 1")
 
     def _allocate(self, base: int) -> None:
         memory = self._memory(self._recording.new[base].nbytes, self._recording.new[base])

@@ -80,7 +80,7 @@ def _operators(name: str) -> tuple[Operator, Operator, Operator]:
     def reflected(self: Tensor, other: Any) -> Any:
         return getattr(Tensor, name)(_ops.asarray(other) if isinstance(other, np.ndarray) else other, self)
 
-    return _operator(name), reflected, lambda self, other: getattr(Tensor, name)(self, other, out=self)
+    return _operator(name), reflected, _operator(f"{name}_")
 
 
 def _equality(name: str) -> Callable[[Tensor, Any], Any]:

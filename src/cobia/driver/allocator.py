@@ -32,6 +32,7 @@ ALIGNMENT = 256
 SEGMENT = 2 << 20  # The driver's own granularity.
 LARGEST_SUBALLOCATION = SEGMENT // 4
 _MOST_READERS = 64
+_new = object.__new__
 
 # By a size's bit length, the low bits to round away: eight classes to each power of two, and more
 # once those would lie over a segment apart.
@@ -108,7 +109,13 @@ class Allocator:
         self.allocated += block.size
         if self.allocated > self.peak:
             self.peak = self.allocated
-        return _PooledBuffer(block.address, nbytes, self.device, block, stream)
+        buffer = _new(_PooledBuffer)  # This is its `__init__`, which would take as long as all the rest.
+        buffer.address = block.address
+        buffer.nbytes = nbytes
+        buffer.device = self.device
+        buffer.stream = stream
+        buffer.owner = block  # Last: it is what `__del__` goes by.
+        return buffer
 
     def order(self, buffer: Buffer, stream: Stream, write: bool) -> None:
         """Make `stream` wait for the last writer of `buffer` and, if it is to write, for the readers."""

@@ -13,7 +13,6 @@ from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
-from cobia.core import fast_path
 from cobia.core.plan import Executor
 from cobia.core.thread_local import ThreadLocal
 from cobia.ops.conversion import asarray
@@ -55,8 +54,7 @@ def _exclude(rules: ModuleType) -> None:
         # That leaves what cobia calls: other libraries, and the user's function under a transform.
         frames = sys.modules["torch"]._C._dynamo.eval_frame
         skip_with_callees = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
-        # All ops share the first one's code.
-        for function in (asarray, fast_path.call, Executor.run, ThreadLocal.call_with):
+        for function in (asarray, Executor.run, ThreadLocal.call_with):  # All ops share the first one's code.
             frames.set_code_exec_strategy(function.__code__, skip_with_callees)
     except AttributeError as error:  # These are private, and their loss must not fail PyTorch's import.
         warnings.warn(

@@ -19,6 +19,7 @@ from cobia.core.errors import ArgumentError, ArgumentTypeError, TraceError
 from cobia.core.interceptor import current_interceptor
 from cobia.core.layout import MAX_ALIGN, Spec
 from cobia.core.tensor import Tensor
+from cobia.driver.context import device_count
 from cobia.driver.streams import Handle, Stream
 from cobia.interop import autograd
 from cobia.interop.memory import shared, spec_of
@@ -37,6 +38,9 @@ def _public_stream(ordinal: int) -> int:
 
 
 _current_stream = getattr(torch._C, "_cuda_getCurrentRawStream", _public_stream)  # Twenty times as quick.
+# What Inductor's code allocates with, in half the time.
+_empty_on_current_gpu = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
+_is_transforming = torch._C._are_functorch_transforms_active
 
 
 class _Storage(Buffer):
@@ -59,6 +63,7 @@ class _Pool(PoolAllocator):
     def __init__(self, device: Device, stream: Stream | None) -> None:
         super().__init__(device, stream)
         self._device = torch.device("cpu") if device is CPU else torch.device("cuda", device.ordinal)
+        self._is_current = device is not CPU and device_count() == 1
 
     def allocate(self, nbytes: int, spec: Spec | None) -> Buffer:
         array, address = self.new_array(spec or Spec((nbytes,), (1,), dtypes.uint8, self.device, MAX_ALIGN))
@@ -67,8 +72,12 @@ class _Pool(PoolAllocator):
         return buffer
 
     def new_array(self, spec: Spec) -> tuple[Any, int]:
+        shape, strides, dtype = spec[0], spec[1], TORCH_DTYPES[spec[2]]
         try:
-            array = torch.empty_strided(spec[0], spec[1], dtype=TORCH_DTYPES[spec[2]], device=self._device)
+            if self._is_current and _empty_on_current_gpu and not _is_transforming():
+                array = _empty_on_current_gpu(shape, strides, dtype)
+            else:
+                array = torch.empty_strided(shape, strides, dtype=dtype, device=self._device)
         except RuntimeError as error:
             if self.device is CPU or isinstance(error, torch.OutOfMemoryError):
                 raise self.out_of_memory(spec.nbytes, "PyTorch", error) from None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import ctypes
+import struct
 import threading
 from ctypes import byref, c_int, c_int64, c_size_t, c_uint16, c_uint32, c_uint64, c_void_p
 from dataclasses import dataclass
@@ -133,6 +133,7 @@ class Gemm:
 
     def __init__(self, product: Product, ordinal: int) -> None:
         self._product, self._ordinal = product, ordinal
+        self._bias: int | None = 0  # The address that a launch last gave the operation.
         types = product.input_type, product.input_type, product.output_type, product.output_type
         self._layouts = list(map(self._layout, product.matrices, types))
         self._operation = api.Descriptor("cublasLtMatmulDesc", product.compute_type, product.scale_type)
@@ -185,25 +186,31 @@ class Gemm:
         So is the operation, which holds the bias's address: a `Gemm` serves one launcher.
         """
         matmul, set_attribute = api.library().cublasLtMatmul, api.library().cublasLtMatmulDescSetAttribute
-        handle, _, a_layout, b_layout, c_layout, d_layout = self._problem()
         scale = next(dtype for dtype, code in api.DATA_TYPES.items() if code == self._product.scale_type)
         alpha, beta = (np.array(value, scale.numpy).tobytes() for value in (1, self._product.beta))
-        algo, size = api.cublasLtMatmulAlgo_t.from_buffer_copy(algorithm), c_size_t(workspace_bytes)
-        a, b, c, d, bias, workspace, raw_stream = (c_void_p() for _ in range(7))
-        set_bias = api.CUBLASLT_MATMUL_DESC_BIAS_POINTER, byref(bias), c_size_t(ctypes.sizeof(bias))
-        lock = threading.Lock()
+        algo = api.cublasLtMatmulAlgo_t.from_buffer_copy(algorithm)
+        # ctypes converts an argument on every call, unless it is given the result of that.
+        handle, operation, a_layout, b_layout, c_layout, d_layout = (
+            c_void_p.from_param(each.value) for each in self._problem()
+        )
+        words = (c_void_p * 7)()
+        a, b, c, d, bias, workspace, raw_stream = (c_void_p.from_buffer(words, 8 * at) for at in range(7))
+        arguments = (
+            handle, operation, alpha, a, a_layout, b, b_layout, beta, c, c_layout, d, d_layout,
+            byref(algo), workspace, c_size_t(workspace_bytes), raw_stream,
+        )  # fmt: skip
+        set_bias = operation, api.CUBLASLT_MATMUL_DESC_BIAS_POINTER, byref(bias), c_size_t(8)
+        pack, lock = struct.Struct("7P").pack_into, threading.Lock()
 
         def launch(addresses: tuple[int, ...], stream: Stream) -> None:
             with lock:
-                operation, last_bias = self._operation.pointer, bias.value  # `self` keeps the descriptors.
-                a.value, b.value, c.value, d.value, bias.value, workspace.value = addresses
-                raw_stream.value = stream.handle
-                if bias.value != last_bias and (status := set_attribute(operation, *set_bias)):
-                    raise api.failure("cublasLtMatmulDescSetAttribute", status)
-                if status := matmul(
-                    handle, operation, alpha, a, a_layout, b, b_layout, beta, c, c_layout, d, d_layout,
-                    algo, workspace, size, raw_stream,
-                ):  # fmt: skip
+                pack(words, 0, *addresses, stream.handle)
+                if addresses[4] != self._bias:  # `self` also keeps the descriptors.
+                    self._bias = None  # In case Ctrl-C comes before it is known again.
+                    if status := set_attribute(*set_bias):
+                        raise api.failure("cublasLtMatmulDescSetAttribute", status)
+                    self._bias = addresses[4]
+                if status := matmul(*arguments):
                     raise api.failure("cublasLtMatmul", status)
 
         return launch
