@@ -136,6 +136,8 @@ def test_no_text_of_a_file_reaches_a_kernel(copy_of, monkeypatch, family):
     def record(context, source):
         sources.append(source.text)
 
+    # The generator's state and RoPE's signs are made once for the process, and need their launches.
+    cb.rope(*(cb.rand(1, size, device="cuda") for size in (2, 1, 1)))
     monkeypatch.setattr(commands, "load_kernel", record)
     monkeypatch.setattr(commands, "Launch", lambda *_, **__: lambda *_: None)
 
