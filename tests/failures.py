@@ -23,6 +23,7 @@ from cobia.core.adapter import external_allocator
 from cobia.core.errors import OutOfMemoryError
 from cobia.core.interceptor import current_interceptor
 from cobia.core.options import current_options
+from cobia.core.recording import current_recording
 from cobia.cuda.tuning import winners
 from cobia.driver import allocator, api, disk_cache, kernel, nvrtc
 from cobia.driver.context import get_context
@@ -99,6 +100,17 @@ def drawing():
     return call
 
 
+def repeating():
+    """Until its calls are replayed."""
+
+    def function(x, y):
+        for _ in range(3):
+            joined = cb.cat([x, y]).mul_(2)
+        return [joined]
+
+    return checked(function, (4,), (4,))
+
+
 def allocating():
     def call():
         x = whole_numbers(300)
@@ -136,7 +148,7 @@ def building_a_kernel():
 
 SCENARIOS = {
     each.__name__: each
-    for each in (planning, racing, gradients, compiling, drawing, allocating, building_a_kernel)
+    for each in (planning, racing, gradients, compiling, drawing, repeating, allocating, building_a_kernel)
 }
 
 
@@ -148,9 +160,7 @@ def start_cold(scenario):
 
 def assert_recovers(call):
     """While the caller still holds the exception, as a notebook does. Its frames are then not finalised."""
-    assert [each.value for each in (current_interceptor, external_allocator, dispatch.launch_log)] == [
-        None
-    ] * 3
+    assert [each.value for each in (current_interceptor, external_allocator, current_recording)] == [None] * 3
     call()
     cb.cuda.synchronize()
     done = []  # No lock may have stayed with this thread.

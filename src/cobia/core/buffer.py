@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from cobia.core.device import Device
+from cobia.core.device import CPU, Device
 
 
 class Buffer:
@@ -35,6 +35,9 @@ class Buffer:
         """The buffer that keeps the version and the streams of this memory."""
         return self if self.parent is None else self.parent.root
 
+    def overlaps(self, other: Buffer) -> bool:
+        return self.address < other.address + other.nbytes and other.address < self.address + self.nbytes
+
     def alias(self, *, writable: bool = True) -> Buffer:
         """The same memory under a new identity."""
         # No stream equals the marker, which sends dispatch to look at the root.
@@ -45,3 +48,4 @@ class Buffer:
 
 
 NO_STREAM = object()
+NO_MEMORY = Buffer(0, 0, CPU, None)  # For an operand whose address is itself its value.

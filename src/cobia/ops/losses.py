@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable
 
 from cobia.core import dispatch, dtypes
@@ -15,6 +14,7 @@ from cobia.core.layout import broadcast_shapes, broadcasts_to
 from cobia.core.op import require_floating
 from cobia.core.subgraph import run_fused
 from cobia.core.tensor import Tensor
+from cobia.core.warn import warn
 from cobia.ops.binary import ne, where
 from cobia.ops.conversion import delivered
 from cobia.ops.cross_entropy import CrossEntropy
@@ -244,7 +244,7 @@ def _error(
     if input.shape != target.shape:  # (N, 1) against (N,) is a common mistake, and trains to the mean.
         shape = broadcast_shapes(input.shape, target.shape)
         message = f"input of shape {input.shape} and target of shape {target.shape} broadcast to {shape}"
-        warnings.warn(message, stacklevel=4)
+        warn(message)
     return delivered(loss, out)
 
 

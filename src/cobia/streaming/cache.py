@@ -5,12 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 import cobia as cb
-from cobia.core.arrays import Array, T, public
+from cobia.core.arrays import Array, Stateful, T, public
 from cobia.core.errors import ArgumentError, ArgumentTypeError
 from cobia.streaming.checks import as_count, as_index, require_chunk, rows_of
 
 
-class RingCache:
+class RingCache(Stateful):
     """The keys and values that causal attention with a `window` can still see, for each of some layers.
 
     heads: how many the keys have. The queries may have a multiple of that.
