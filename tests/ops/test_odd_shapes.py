@@ -81,10 +81,11 @@ def test_every_op_on_rows(dtype, shape):
 
 
 @pytest.mark.parametrize("name", ["var", "argmax"])
-def test_a_reduction_takes_both_ends_of_a_misaligned_row(name):
-    x = normal(16, 131)
+@pytest.mark.parametrize("shape", [(16, 261), (259, 49)])
+def test_a_reduction_takes_both_ends_of_a_misaligned_row(name, shape):
+    x = normal(*shape)
     x[np.arange(16), [*range(8), *range(-8, 0)]] = 9
-    x[::2, 60] = 9  # The first of equals wins.
+    x[::2, 30] = 9  # The first of equals wins.
     check(lambda f, x: getattr(f, name)(x, -1), x, dtype="bfloat16", gradients=0)
 
 
@@ -131,6 +132,25 @@ def test_cat_of_any_widths(widths):
 def test_a_filter_gradient_by_merged_groups(groups, depth):
     x, w = channels_last(2, groups * depth, 5, 5), channels_last(groups * 8, depth, 3, 3)
     check(lambda f, w, x: f.conv2d(x, w, padding=1, groups=groups), w, x, dtype="bfloat16")
+
+
+@pytest.mark.parametrize(
+    ("x", "w", "stride"),
+    [
+        (channels_last(2, 3, 37, 35), (64, 3, 7, 7), 2),
+        (normal(1, 1, 3, 9, 20), (24, 1, 3, 3, 3), 1),
+        pytest.param(normal(2, 1, 1500), (104, 1, 10), 5, marks=pytest.mark.gpu),
+        pytest.param(normal(300, 4, 40, 70), (96, 4, 4, 4), 4, marks=pytest.mark.gpu),
+    ],
+)
+def test_a_stem_keeps_an_infinity_to_its_windows(x, w, stride):
+    x, w = upload(x, "float16"), upload(normal(*w), "float16")
+    x[(0, 0, *[2] * (x.ndim - 3), 16)] = np.inf
+    convolve = getattr(cb, f"conv{x.ndim - 2}d")
+    expected = convolve(x.to("cpu").float(), w.to("cpu").float(), None, stride, 1).numpy()
+    with cb.options(exclude=["cuDNN", "unfolded", "im2col", "repacked", "mma", "wgmma"]):
+        assert launches(lambda: convolve(x, w, None, stride, 1)) == 1
+        np.testing.assert_allclose(convolve(x, w, None, stride, 1).numpy(), expected, 1e-3, 1e-3)
 
 
 def test_a_pointwise_filter_gradient_by_images():

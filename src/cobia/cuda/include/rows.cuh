@@ -182,19 +182,26 @@ class Row {
     if constexpr (N > 1) take_batches<(N + 3) / 4>(run, visit);
   }
 
-  // Combines the members' values: by shuffles within a warp, and through shared memory between warps.
-  template <int N, class Fold>
-  INLINE static Pack<Acc, N> all_reduce(Pack<Acc, N> values, Fold fold) {
-    constexpr int LANES = !ALONG ? 1 : TEAM < 32 ? TEAM : 32, PARTS = TEAM / LANES;
+  template <int LANES, int N, class Fold>
+  INLINE static Pack<Acc, N> among_lanes(Pack<Acc, N> values, Fold fold) {
 #pragma unroll
     for (int i = 0; i < N; ++i) {
 #pragma unroll
       for (int mask = LANES / 2; mask; mask /= 2) values[i] = fold(values[i], __shfl_xor_sync(~0u, values[i], mask));
     }
+    return values;
+  }
+
+  // Combines the members' values: by shuffles within a warp, and through shared memory between warps.
+  template <int N, class Fold>
+  INLINE static Pack<Acc, N> all_reduce(Pack<Acc, N> values, Fold fold) {
+    constexpr int LANES = !ALONG ? 1 : TEAM < 32 ? TEAM : 32, PARTS = TEAM / LANES;
+    values = among_lanes<LANES>(values, fold);
     if constexpr (PARTS > 1) {
       __shared__ Pack<Acc, N> parts[PARTS][TEAMS];
       if (member() % LANES == 0) parts[member() / LANES][team()] = values;
       __syncthreads();  // Each call has an array of its own, so only a loop needs a second barrier.
+      if constexpr (ALONG && PARTS > 4) return among_lanes<PARTS>(parts[member() % PARTS][team()], fold);
       values = parts[0][team()];
 #pragma unroll
       for (int i = N; i < PARTS * N; ++i) values[i % N] = fold(values[i % N], parts[i / N][team()][i % N]);

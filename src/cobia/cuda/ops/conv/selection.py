@@ -21,6 +21,7 @@ from cobia.cuda.ops.conv.rewrites import (
     padded,
     repacked,
 )
+from cobia.cuda.ops.conv.stem import stem
 from cobia.cuda.ops.conv.unfolding import col2im, unfolded
 from cobia.cuda.ops.tensor_cores import tensor_cores
 from cobia.cuda.plan.composite import unfused
@@ -39,8 +40,8 @@ _OF_DATA_GRADIENT: list[Provider] = [
     col2im,
 ]
 _OF_OTHERS: list[Provider] = [
-    cudnn, as_matmul, tensor_cores, by_groups, merged_groups, padded, unfused, repacked, unfolded, as_gemv,
-    narrow,
+    cudnn, as_matmul, tensor_cores, by_groups, merged_groups, padded, unfused, stem, repacked, unfolded,
+    as_gemv, narrow,
 ]  # fmt: skip
 
 # In multiplications.
@@ -84,7 +85,7 @@ def _on_tensor_cores(problem: Problem, is_planar: bool) -> list[Provider]:
     if isinstance(op, ConvBackwardData) and is_strided:
         return [as_forward, repacked]
     if x.shape[1] * x.dtype.itemsize % MAX_ALIGN or prod(w.shape[2:]) == 1:
-        return [unfolded, repacked]
+        return [stem, unfolded, repacked]
     if is_planar:  # cuDNN would transpose too, with slower kernels.
         return [repacked]
     # Its heuristics are good where the channels fill its tiles, and can be four times off where they do not.

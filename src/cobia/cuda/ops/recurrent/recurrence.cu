@@ -3,7 +3,7 @@
 // KEEPS: whether to store what the gradient needs.
 #include "recurrence.cuh"
 
-KERNEL(THREADS)
+KERNEL(THREADS, 1)
 recurrence(const T* gates, const T* weight_hh, const T* bias_hh, const T* weight_hr, const T* h0, const T* c0,
            const int64* lengths, T* y, T* hn, Acc* cn, T* unprojected, T* before, Acc* kept, int64 only,
            const Params p) {

@@ -2,7 +2,7 @@
 // The cotangent of c lives in `d_c0`, and the part of h's that bypasses a GRU's gates in `d_h0`.
 #include "recurrence.cuh"
 
-KERNEL(THREADS)
+KERNEL(THREADS, 1)
 recurrence_backward(const T* d_y, const T* d_hn, const Acc* d_cn, const T* weight_hh, const T* weight_hr,
                     const Acc* kept, const T* before, const int64* lengths, T* d_gates, T* d_recurrent,
                     T* d_h, Acc* d_h0, Acc* d_c0, int64 only, const Params p) {

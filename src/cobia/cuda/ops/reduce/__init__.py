@@ -11,7 +11,7 @@ from cobia.core.backend import Problem
 from cobia.core.layout import MAX_ALIGN, Spec, collapse
 from cobia.core.plan import WORKSPACE, Plan, Pointer, concatenate
 from cobia.cuda.plan.kernel import SHORTEST_PEELED, THREADS, ceil_div, kernel_plan, power_of_two, run_length
-from cobia.cuda.plan.params import Constant, View, views
+from cobia.cuda.plan.params import Constant, View, named, views
 from cobia.cuda.tuning.candidates import Candidate, Provider, Task, providers
 from cobia.driver.context import Context
 from cobia.ops.reduce import POSITIONS, Reduce, SoftmaxNormalizer
@@ -20,6 +20,7 @@ _SM_THREADS = 1024  # As many as the kernel's launch bounds promise room for.
 _FEWEST_LOADS = 8  # A thread's, below which a second launch costs more than it saves.
 _MOST_LOADS = 4096  # A thread's, above which more blocks should share the result.
 _CHUNK = 256  # Loads after which a thread that has many starts a new sum, so as to keep its digits.
+_SHORT_ROW_BYTES = 512  # 64 of them take 32 KiB of shared memory.
 _MOST_SHARED = 48 << 10
 _INPUT, _OUTPUT, _PARTS = Pointer(0), Pointer(1), Pointer(WORKSPACE)
 
@@ -89,6 +90,13 @@ class _Layout:
         self.length = 1 if from_states else self._run_length()
         self.row, widest = self.reduced[-1], min(MAX_ALIGN // x.dtype.itemsize, 8)
         is_one_row = self.inner and self.x_reduced == [1] and not from_states
+        self.has_short_rows = (
+            is_one_row
+            and self.length < widest
+            and 0 < self.row * x.dtype.itemsize <= _SHORT_ROW_BYTES
+            and (self.x_kept, x.align) == ([self.row], MAX_ALIGN)
+            and not reduction.gives_states
+        )
         self.peels = is_one_row and self.length < widest and self.row >= SHORTEST_PEELED * widest
         self.length = widest if self.peels else self.length
         sizes, *strides = (
@@ -165,6 +173,23 @@ class _Layout:
             name=name,
         )
 
+    def short_rows_plan(self) -> Plan:
+        nbytes = self.row * self.x.dtype.itemsize
+        threads = min(_SHORT_ROW_BYTES // power_of_two(nbytes) * 64, THREADS)
+        return kernel_plan(
+            self.context,
+            "reduce_short_rows",
+            constants={**self.reduction.constants, "T": self.x.dtype, "Out": self.y.dtype},
+            params={
+                **named([self.x, self.y], "x y"),
+                "divisor": self.reduction.divisor,
+                "p": {"rows": self.teams, "y_stride": self.y_kept[0], "length": self.row},
+            },
+            grid=ceil_div(self.teams, threads),
+            threads=threads,
+            shared=threads * nbytes,
+        )
+
 
 def widest_run(reads: int, out: Spec, shape: Sequence[int], strides: Sequence[int], dim: int = -1) -> int:
     """Of the `reads` elements that one load could take, how many can also be stored together in `out`."""
@@ -204,6 +229,8 @@ def teams(task: Task) -> Iterator[Candidate]:
         y = y.fresh(y.shape[:-1])
     layout = partial(_Layout, reduction, x, dims=op.dims, context=task.context)
     whole = layout(y)
+    if whole.has_short_rows:
+        yield Candidate("reduce_short_rows", whole.short_rows_plan)
     if whole.parts() > 1:
         # Wider blocks read longer stretches of memory, but leave more parts to merge.
         part = y.fresh(dtype=y.dtype.accumulator, order=x.order)

@@ -13,12 +13,14 @@ enum Kind { SUM, PROD, AMAX, AMIN, L1_NORM, L2_NORM, MAX_NORM, ARGMAX, ARGMIN, V
 // A pairwise reduction, which has less rounding error and latency than a chain.
 template <int N, class Combine>
 INLINE Acc fold(Pack<Acc, N> values, Combine combine) {
+  if constexpr (N == 1) {
+    return values[0];
+  } else {
+    Pack<Acc, N / 2> half;
 #pragma unroll
-  for (int half = N / 2; half; half /= 2) {
-#pragma unroll
-    for (int i = 0; i < half; ++i) values[i] = combine(values[i], values[i + half]);
+    for (int i = 0; i < N / 2; ++i) half[i] = combine(values[i], values[i + N / 2]);
+    return fold(half, combine);
   }
-  return values[0];
 }
 
 template <int N, class Term>

@@ -1,0 +1,119 @@
+// A convolution of a few channels on tensor cores: an implicit GEMM whose patches are read from a tile of the image in
+// shared memory. There the channels are innermost, so a row of a window is consecutive elements, taken 8 at a time.
+//
+// T: the dtype. CHANNELS: the image's. SLOTS: a pixel's in shared memory, which makes every window start at a whole word.
+// KERNEL_SIZE[3], STRIDE[3]: of the window. TILE_ROWS, TILE_COLUMNS: a block's 256 pixels. OUTPUTS: its filters.
+#include "program.cuh"
+
+constexpr int ROW = KERNEL_SIZE[2] * SLOTS, ROW_CHUNKS = (ROW + 7) / 8;
+constexpr int CHUNKS = KERNEL_SIZE[0] * KERNEL_SIZE[1] * ROW_CHUNKS, STEPS = (CHUNKS + 1) / 2;
+constexpr int HEIGHT = (TILE_ROWS - 1) * STRIDE[1] + KERNEL_SIZE[1], LINES = KERNEL_SIZE[0] * HEIGHT;
+constexpr int PITCH = (TILE_COLUMNS - 1) * STRIDE[2] * SLOTS + 8 * ROW_CHUNKS;
+constexpr int N_TILES = OUTPUTS / 8;
+
+struct Params {
+  Index count, outputs;
+  Divisor tiles[4];  // Of the batch, planes, rows and columns.
+  Index image[3], result[3], before[3];
+  Index x_strides[5], w_strides[5];
+};
+
+using Weights = Vector<unsigned, 4>;  // A lane's fragments for one step and two tiles of 8 filters.
+
+// Filters are dealt to the tiles so that a lane ends up with 8 neighbours, which it stores at once.
+INLINE void load_weights(Weights (&weights)[STEPS][N_TILES / 2][32], const T* w, const Params& p) {
+  T* elements = reinterpret_cast<T*>(weights);
+#pragma unroll 8
+  for (int e = threadIdx.x; e < STEPS * N_TILES * 128; e += THREADS) {
+    const int lane = e / 8 % 32, tile = e / 256 % (N_TILES / 2) * 2 + e / 4 % 2, n = lane / 4;
+    const int chunk = e / (N_TILES * 128) * 2 + e / 2 % 2, line = chunk / ROW_CHUNKS;
+    const int place = chunk % ROW_CHUNKS * 8 + lane % 4 * 2 + e % 2;
+    const Index filter = Index(blockIdx.y) * OUTPUTS + tile / 4 * 32 + n / 2 * 8 + tile % 4 * 2 + n % 2;
+    const Pack<Index, 5> at = {filter, place % SLOTS, line / KERNEL_SIZE[1], line % KERNEL_SIZE[1], place / SLOTS};
+    const bool exists = filter < p.outputs && chunk < CHUNKS && place < ROW && place % SLOTS < CHANNELS;
+    elements[e] = exists ? w[dot(at, p.w_strides)] : T{};
+  }
+}
+
+// A thread keeps to one place in the lines, so most of its address is computed once.
+INLINE void load_tile(T (&tile)[LINES][PITCH], const T* x, const Params& p, const Pack<Index, 4>& corner) {
+  constexpr int ACROSS = PITCH > 128 ? 256 : PITCH > 64 ? 128 : 64, DOWN = THREADS / ACROSS;
+  const Index front = corner[1] * STRIDE[0] - p.before[0], top = corner[2] * STRIDE[1] - p.before[1];
+#pragma unroll
+  for (int first = 0; first < PITCH; first += ACROSS) {
+    const int place = first + threadIdx.x % ACROSS, channel = place % SLOTS;
+    const Index column = corner[3] * STRIDE[2] - p.before[2] + place / SLOTS;
+    const bool has_column = place < PITCH && channel < CHANNELS && within(column, p.image[2]);
+    const T* source = x + (corner[0] * p.x_strides[0] + channel * p.x_strides[1] + column * p.x_strides[4]);
+#pragma unroll
+    for (int start = 0; start < LINES; start += DOWN) {
+      const int line = start + threadIdx.x / ACROSS;
+      const Index plane = front + (KERNEL_SIZE[0] > 1 ? line / HEIGHT : 0), row = top + (KERNEL_SIZE[0] > 1 ? line % HEIGHT : line);
+      const bool exists = has_column && within(plane, p.image[0]) && within(row, p.image[1]);
+      const T value = exists ? source[plane * p.x_strides[2] + row * p.x_strides[3]] : T{};
+      if (place < PITCH && line < LINES) tile[line][place] = value;
+    }
+  }
+}
+
+// A lane's two elements of a chunk. What lies beyond the window is cleared, since it could be infinite.
+INLINE unsigned patch_pair(const T* window, int chunk) {
+  if (chunk >= CHUNKS) return 0;
+  const int line = chunk / ROW_CHUNKS, first = chunk % ROW_CHUNKS * 8, left = ROW - first - threadIdx.x % 4 * 2;
+  const T* pair = window + (line / KERNEL_SIZE[1] * HEIGHT + line % KERNEL_SIZE[1]) * PITCH + first;
+  const unsigned mask = first + 8 <= ROW || left > 1 ? ~0u : left > 0 ? 0xffffu : 0;
+  return *reinterpret_cast<const unsigned*>(pair) & mask;
+}
+
+KERNEL(THREADS, OUTPUTS == 64 ? 2 : 3)
+conv_stem(const T* __restrict__ x, const T* __restrict__ w, const Operands epilogue, const Params p) {
+  pdl_wait();
+  __shared__ Weights weights[STEPS][N_TILES / 2][32];
+  alignas(4) __shared__ T tile[LINES][PITCH];
+  load_weights(weights, w, p);
+  const int lane = threadIdx.x % 32;
+  const auto pixel = [&](int i) { return int(threadIdx.x) / 32 * 32 + i * 8 + lane / 4; };  // A lane has four.
+
+  for (Index index = blockIdx.x; index < p.count; index += gridDim.x) {
+    auto corner = unravel(index, p.tiles);
+    corner[2] *= TILE_ROWS, corner[3] *= TILE_COLUMNS;
+    load_tile(tile, x, p, corner);
+    __syncthreads();
+
+    const T* windows[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      windows[i] = &tile[pixel(i) / TILE_COLUMNS * STRIDE[1]][pixel(i) % TILE_COLUMNS * STRIDE[2] * SLOTS + lane % 4 * 2];
+    }
+    float sums[2][N_TILES][4] = {};
+#pragma unroll
+    for (int step = 0; step < STEPS; ++step) {
+      unsigned patches[2][4];
+#pragma unroll
+      for (int i = 0; i < 8; ++i) patches[i / 4][i % 4] = patch_pair(windows[i / 4 * 2 + i % 2], 2 * step + i / 2 % 2);
+#pragma unroll
+      for (int n = 0; n < N_TILES; n += 2) {
+        const Weights both = weights[step][n / 2][lane];
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          mma_m16n8k16<is_same<T, bfloat16>>(sums[i % 2][n + i / 2], patches[i % 2], both.values + i / 2 * 2);
+        }
+      }
+    }
+    __syncthreads();  // The next tile takes this one's place.
+
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const Index row = corner[2] + pixel(i) / TILE_COLUMNS, column = corner[3] + pixel(i) % TILE_COLUMNS;
+#pragma unroll
+      for (int n = 0; n < N_TILES; n += 4) {
+        const Index filter = Index(blockIdx.y) * OUTPUTS + n * 8 + lane % 4 * 8;
+        Pack<float, 8> run;
+#pragma unroll
+        for (int j = 0; j < 8; ++j) run[j] = sums[i / 2][n + j / 2][i % 2 * 2 + j % 2];
+        const bool exists = row < p.result[1] && column < p.result[2] && filter < p.outputs;
+        if (exists) apply_epilogue(epilogue, {corner[0], corner[1], row, column, filter}, run);
+      }
+    }
+  }
+}
