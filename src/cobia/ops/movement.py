@@ -32,6 +32,7 @@ Part = tuple[Any, Tensor | Number]  # An index into the result, and what goes th
 Copies = list[tuple[slice, slice]]  # Along one dimension: slices of the result, each with one of the input.
 
 _ALL, _REVERSED = slice(None), slice(None, None, -1)
+_WORTH_A_LAUNCH = 4 << 20  # Bytes.
 
 
 def assemble(like: Spec, parts: Sequence[Part], out: Tensor | None) -> Tensor:
@@ -236,9 +237,9 @@ def pad(
     only_crops = mode == "constant" and max(widths, default=0) <= 0  # PyTorch then clones a view.
     order = input.spec.order if only_crops else shared_memory_format(input.spec)
     like = input.spec.fresh([axis.length for axis in axes], order=order)
-    # In a trace the pieces fuse with what is around them, unless corners make too many small ones.
-    has_corners = sum(len(axis.copies) > 1 for axis in axes) > 1
-    if _can_gather(input, like, out) and (is_eager() or has_corners):
+    # In a trace the pieces fuse with what is around them. That does not make up for misaligned stores.
+    is_misaligned = like.nbytes >= _WORTH_A_LAUNCH and len(axes[like.order[-1]].copies) > 1
+    if _can_gather(input, like, out) and (is_eager() or is_misaligned):
         if mode == "circular":
             input = input[tuple(axis.period for axis in axes)]
         shifts = (max(axis.before, 0) if mode == "circular" else axis.before for axis in axes)
