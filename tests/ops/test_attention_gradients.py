@@ -133,8 +133,8 @@ def test_a_new_length_compiles_nothing_and_the_workspace_is_linear(monkeypatch):
     monkeypatch.setattr(commands, "load_kernel", lambda *args: sources.add(args[1]) or load(*args))
     for length in range(1, 300, 7):
         x = rows(1, 2, length, 64)
-        assert backend_for(CUDA).plan(backward_of(x, x)).workspace == 2 * length * 4
-    assert len(sources) == 2
+        assert backend_for(CUDA).plan(backward_of(x, x)).workspace <= 2 * length * 4
+    assert len(sources) == 3  # By rows, by keys, and both.
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

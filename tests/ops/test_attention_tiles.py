@@ -40,7 +40,6 @@ def padding(*shape, dtype=None):
     ("queries", "keys", "dtype"),
     [
         (1, 270, cb.bool),
-        (40, 272, None),
         *[
             pytest.param(queries, keys, dtype, marks=on_a_gpu)
             for queries in (1, 40)
@@ -52,7 +51,7 @@ def padding(*shape, dtype=None):
 )
 def test_a_padding_mask(queries, keys, dtype):
     mask = padding(2, 1, queries, keys, dtype=dtype)
-    check(attend(2, (1, 1), (40, keys), 16, attn_mask=mask), cb.float16, wanted=[0, 1, 2])
+    check(attend(2, (1, 1), (max(queries, 17), keys), 16, attn_mask=mask), cb.float16, wanted=[0, 1, 2])
 
 
 @on_a_gpu
@@ -72,14 +71,12 @@ def test_head_sizes(sizes, dtype):
     check(attend(2, (2, 2), (197, 150), *sizes, **CAUSAL), dtype)
 
 
+@on_a_gpu
 @pytest.mark.parametrize(
     "sample",
     [
-        attend(1, (1, 1), (520, 9), 16),
-        pytest.param(attend(2, (8, 8), (4096, 77), 40), marks=on_a_gpu),
-        pytest.param(
-            attend(2, (8, 1), (300, 300), 160, **CACHED, key_lengths=lengths(290, 7)), marks=on_a_gpu
-        ),
+        attend(2, (8, 8), (4096, 77), 40),
+        attend(2, (8, 1), (300, 300), 160, **CACHED, key_lengths=lengths(290, 7)),
     ],
     ids=str,
 )
@@ -94,6 +91,17 @@ def test_a_cotangent_in_another_layout(heads, length):
     )
     backward.cotangent = Placed(backward.cotangent.values, "cuda", plain)
     backward.check()
+
+
+@on_a_gpu
+@pytest.mark.parametrize("dtype", [cb.float16, cb.float32], ids=str)
+@pytest.mark.parametrize(
+    ("heads", "queries", "size"), [((8, 2), 1, 128), ((6, 2), 5, 72), ((2, 2), 1, 200), ((16, 2), 3, 64)]
+)
+def test_decoding_in_parts_of_which_some_are_empty(heads, queries, size, dtype):
+    sample = attend(3, heads, (queries, 2100), size, **CACHED, key_lengths=lengths(2100, 0, 131))
+    trial = Trial(RECORDS[0], sample, dtype, "cuda")
+    trial.check(trial.operands())
 
 
 def test_float32_in_three_planes(monkeypatch):

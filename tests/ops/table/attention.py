@@ -87,6 +87,7 @@ SAMPLES = [
     attend(1, (1, 1), (150, 70), 16, **CACHED).also_in(cb.bfloat16),
     attend(1, (3, 1), (30, 700), 16, **CACHED, key_lengths=lengths(650)).also_in(cb.bfloat16),
     attend(1, (2, 2), (33, 70), 40, 24, scale=-0.3).also_in(cb.float16),
+    attend(1, (1, 1), (460, 9), 16).only_in(cb.bfloat16),
     attend(1, (1, 1), (3, 70), 256).only_in(cb.bfloat16),
     attend(1, (2, 2), (7, 70), 35, 130).also_in(cb.float16),
     # Masks.

@@ -93,7 +93,8 @@ struct BackwardBlock : Matrix, Gradients {
     Real sum = 0;
 #pragma unroll 4
     for (Index first = 0; first < columns; first += LANES * RUN) {
-      const Index own = first + threadIdx.x % LANES * RUN, column = min(own, columns - RUN);  // No branch parts the loads.
+      // Clamped and not skipped, so that the loads of several turns are in flight together.
+      const Index own = first + threadIdx.x % LANES * RUN, column = min(own, columns - RUN);
       const auto a = load<RUN>(result + column * result_step), b = load<RUN>(cotangent + column * cotangent_step);
       Real dot = 0;
 #pragma unroll

@@ -1,9 +1,9 @@
 // FlashAttention-2's backward pass on tensor cores, for operands whose rows are dense and aligned.
 //
 // A warp owns 16 rows or keys, and keeps their gradients in registers. The inner side is double-buffered with cp.async.
-// A launch has blocks that own rows (OWNS_ROWS), keys (OWNS_KEYS) or both. In two launches, that by rows comes first, and
-// leaves each row's delta in `partials`. In one, a matrix's blocks run together and so share its operands in L2, but
-// each works out the deltas for itself.
+// A launch has blocks that own rows (OWNS_ROWS), keys (OWNS_KEYS) or both. In two launches, that by rows comes first,
+// and leaves each row's delta in `partials`. In one, a matrix's blocks run together and so share its operands in L2,
+// but each works out the deltas for itself.
 //
 // QK_DIM, V_DIM: the head sizes. INNER_TILE: the length of a buffer. BLOCKS: how many a multiprocessor should hold.
 // APART: whether dK and dV have blocks of their own, since the registers of one cannot hold both.
@@ -12,7 +12,7 @@
 #include "attention_gemm.cuh"
 #include "attention_mask.cuh"
 
-constexpr int OUTER_TILE = THREADS / 32 * 16, SHORT_TILE = short_tile(INNER_TILE);
+constexpr int OUTER_TILE = THREADS / 32 * 16, SHORT_TILE = short_tile(INNER_TILE), RUN = 16 / sizeof(T);
 
 // How a matrix's work is cut into blocks: first those that own keys, and then the others.
 // Where the keys are too few to fill the GPU, blocks split the rows, and attention_backward_sum.cu adds up their sums.
@@ -24,7 +24,8 @@ struct Schedule {
 template <bool OF_KEYS, int COUNT, class Block>
 INLINE typename Side<COUNT>::Held start_side(Side<COUNT>& side, const Block& block, Index first) {
   if (OF_KEYS) return side.start_keys(block, first, block.length);
-  return {side.qk.start_rows(block, block.q, block.p.q, first), side.vo.start_rows(block, block.dout, block.g.dout, first)};
+  return {side.qk.start_rows(block, block.q, block.p.q, first),
+          side.vo.start_rows(block, block.dout, block.g.dout, first)};
 }
 
 // The RowStats of an inner tile of rows, laid out so that a lane reads two rows at once.
@@ -139,12 +140,13 @@ INLINE void run_block(const BackwardBlock<OUTER_TILE, BY_KEYS>& block, const Sch
     RowStats stats;
     if (exists) {
       held = start_side<!BY_KEYS>(shared.inner[stage], block, first);
-      held_mask = shared.masks[stage].start(block, BY_KEYS ? first : block.first_outer, BY_KEYS ? block.first_outer : first);
+      const Index own = block.first_outer;
+      held_mask = shared.masks[stage].start(block, BY_KEYS ? first : own, BY_KEYS ? own : first);
     }
     cp_async_commit_group();
     if (loads_stats) stats = block.row_stats(first + row, OWNS_ROWS ? 0 : deltas[block.clamped(first + row)]);
     meanwhile();
-    if (loads_stats && OWNS_ROWS && FOR_QK) stats.delta = block.template delta_of<16 / sizeof(T), LANES>(first + row, V_DIM);
+    if (loads_stats && OWNS_ROWS && FOR_QK) stats.delta = block.template delta_of<RUN, LANES>(first + row, V_DIM);
     if (loads_stats && threadIdx.x % LANES == 0 && row < INNER_TILE) shared.stats[stage].set(row, stats);
     if (exists) shared.inner[stage].finish(held), shared.masks[stage].finish(held_mask);
   };
@@ -157,7 +159,7 @@ INLINE void run_block(const BackwardBlock<OUTER_TILE, BY_KEYS>& block, const Sch
 #pragma unroll
     for (int r = 0; r < (BY_KEYS ? 0 : 2); ++r) {
       const Index row = warp.outer + 8 * r;
-      warp.own_stats[r] = block.row_stats(row, block.template delta_of<16 / sizeof(T), 4>(row, V_DIM));
+      warp.own_stats[r] = block.row_stats(row, block.template delta_of<RUN, 4>(row, V_DIM));
     }
 #pragma unroll
     for (int r = 0; r < (OWNS_KEYS ? 0 : 2); ++r) {

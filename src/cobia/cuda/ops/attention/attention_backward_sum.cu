@@ -23,5 +23,6 @@ KERNEL(THREADS) attention_backward_sum(const float* __restrict__ sums, T* dk, T*
     for (int i = 0; i < 4; ++i) total[i] += part[i];
   }
   const auto at = unravel(key, p.sizes);
-  store(column < p.qk_dim ? dk + dot(at, p.dk_strides) + column : dv + dot(at, p.dv_strides) + column - p.qk_dim, total);
+  if (column < p.qk_dim) store(dk + dot(at, p.dk_strides) + column, total);
+  else store(dv + dot(at, p.dv_strides) + column - p.qk_dim, total);
 }

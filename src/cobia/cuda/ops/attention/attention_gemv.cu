@@ -32,7 +32,8 @@ INLINE float team_dot(const Share& a, const Share& b) {
   return sum;
 }
 
-KERNEL(THREADS, 2) attention_gemv(const Operands operands, const Params p, const float scale, const DropoutParams drop) {
+KERNEL(THREADS, 2)
+attention_gemv(const Operands operands, const Params p, const float scale, const DropoutParams drop) {
   pdl_wait();
   __shared__ SoftmaxState states[TEAMS][ROWS];
   __shared__ Vector<float, 4> sums[TEAMS][ROWS][COLUMNS / 4];

@@ -43,11 +43,13 @@ struct MaskTile {
       }
     } else {
       static_assert(THREADS % KEYS == 0 || KEYS % THREADS == 0);
-      constexpr int STEP = (THREADS + KEYS - 1) / KEYS, BATCH = ROWS / STEP < 32 ? ROWS / STEP : 32;  // Of loads in flight.
+      constexpr int STEP = (THREADS + KEYS - 1) / KEYS;
+      constexpr int BATCH = ROWS / STEP < 32 ? ROWS / STEP : 32;  // Of loads in flight.
       static_assert(ROWS % (BATCH * STEP) == 0);
 #pragma unroll 1
       for (int turn = 0; turn < TURNS * ROWS / (BATCH * STEP); ++turn) {
-        const int row = turn / TURNS * BATCH * STEP + threadIdx.x / KEYS, key = turn % TURNS * THREADS + threadIdx.x % KEYS;
+        const int row = turn / TURNS * BATCH * STEP + threadIdx.x / KEYS;
+        const int key = turn % TURNS * THREADS + threadIdx.x % KEYS;
         Mask batch[BATCH];
 #pragma unroll
         for (int i = 0; i < BATCH; ++i) batch[i] = element(row + i * STEP, key);
@@ -69,8 +71,8 @@ struct MaskTile {
   INLINE MaskEffect effect() const {
     if (!MASKED) return {true, false};
     // Words whose elements all hide their keys, or all change nothing.
-    constexpr unsigned HIDDEN = !ADDITIVE ? 0 : is_same<Mask, float16> ? 0xfc00fc00 : 0xff800000 | 0xff80 * is_16_bit<Mask>;
-    constexpr unsigned NEUTRAL = ADDITIVE ? 0 : 0x01010101;
+    constexpr unsigned MINUS_INFINITY = is_same<Mask, float16> ? 0xfc00fc00 : is_16_bit<Mask> ? 0xff80ff80 : 0xff800000;
+    constexpr unsigned HIDDEN = ADDITIVE ? MINUS_INFINITY : 0, NEUTRAL = ADDITIVE ? 0 : 0x01010101;
     constexpr int COUNT = (MASK_BY_KEY ? 1 : ROWS) * RUNS, READERS = MASK_BY_KEY ? 32 : THREADS;
     unsigned shown = 0, changed = 0;
 #pragma unroll
@@ -100,8 +102,9 @@ struct MaskTile {
 template <int N>
 INLINE void hide_outside(float (&scores)[N][4], const Span (&visible)[2], Index first) {
   const Index own = first + lane_column();
-  const Span spans[2] = {{visible[0].first - own, visible[0].end - own}, {visible[1].first - own, visible[1].end - own}};
-  each_element<N>([&](int j, int i, int r, int column) { scores[j][i] = apply_mask(spans[r].has(column), scores[j][i]); });
+  each_element<N>([&](int j, int i, int r, int column) {
+    scores[j][i] = apply_mask(Span{visible[r].first - own, visible[r].end - own}.has(column), scores[j][i]);
+  });
 }
 
 // Never fused with what follows, so that the gradient finds the very scores whose log-sum-exp was taken.

@@ -27,11 +27,14 @@ struct WarpPartial {
 
 // The blocks that merge their partials: a power of two of them along the grid's y if CLUSTERED, and else just this one.
 struct Cluster {
-  const int size = CLUSTERED ? gridDim.y : 1, bits = CLUSTERED ? __popc(size - 1) : 0, rank = CLUSTERED ? blockIdx.y : 0;
+  const int size = CLUSTERED ? gridDim.y : 1, bits = CLUSTERED ? __popc(size - 1) : 0;
+  const int rank = CLUSTERED ? blockIdx.y : 0;
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   INLINE void publish() const { CLUSTERED ? cluster_sync_memory() : __syncthreads(); }
-  INLINE const WarpPartial* in(int block, const WarpPartial* own) const { return CLUSTERED ? in_block(own, block) : own; }
+  INLINE const WarpPartial* in(int block, const WarpPartial* own) const {
+    return CLUSTERED ? in_block(own, block) : own;
+  }
   // A block's shared memory must outlive the others' reads.
   INLINE void leave() const {
     if (CLUSTERED) cluster_sync();
@@ -134,10 +137,11 @@ struct Warp {
     const Cluster cluster;
     cluster.publish();
 
-    const int peer = threadIdx.x & (cluster.size - 1), quads = min(block.p.rows - block.first_row, Index(ROWS)) * V_DIM / 4;
+    const int peer = threadIdx.x & (cluster.size - 1), step = cluster.size * THREADS;
+    const int quads = min(block.p.rows - block.first_row, Index(ROWS)) * V_DIM / 4;
     const WarpPartial* const others = cluster.in(peer, partials);
 #pragma unroll 1
-    for (int first = cluster.rank * THREADS + 32 * warp; first >> cluster.bits < quads; first += cluster.size * THREADS) {
+    for (int first = cluster.rank * THREADS + 32 * warp; first >> cluster.bits < quads; first += step) {
       const int own = (first + lane()) >> cluster.bits, quad = min(own, quads - 1);
       const int row = quad / (V_DIM / 4), column = quad % (V_DIM / 4) * 4;
       Partial<4> partial;

@@ -69,7 +69,11 @@ struct Tile {
         const auto values = unpack(held[turn * PANELS + panel]);
         Vector<unsigned, 4> chunks[PLANES];
 #pragma unroll
-        for (int i = 0; i < 4 * PLANES; ++i) chunks[i / 4].values[i % 4] = parts_of(values[i % 4 * 2], values[i % 4 * 2 + 1])[i / 4];
+        for (int i = 0; i < 4; ++i) {
+          const auto parts = parts_of(values[2 * i], values[2 * i + 1]);
+#pragma unroll
+          for (int plane = 0; plane < PLANES; ++plane) chunks[plane].values[i] = parts[plane];
+        }
 #pragma unroll
         for (int plane = 0; plane < PLANES; ++plane) {
           *reinterpret_cast<Vector<unsigned, 4>*>(destination + plane * PLANE) = chunks[plane];
@@ -119,8 +123,8 @@ struct Side {
   };
 
   INLINE Held start_keys(const Matrix& block, Index first, Index end) {
-    const Index k_stride = block.p.k.row, v_stride = block.p.v.row, count = end - first;
-    return {qk.start(block.k + first * k_stride, count, k_stride), vo.start(block.v + first * v_stride, count, v_stride)};
+    const Index k_row = block.p.k.row, v_row = block.p.v.row, count = end - first;
+    return {qk.start(block.k + first * k_row, count, k_row), vo.start(block.v + first * v_row, count, v_row)};
   }
 
   INLINE void finish(const Held& held) { qk.finish(held.qk), vo.finish(held.vo); }

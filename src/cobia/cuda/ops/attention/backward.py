@@ -56,13 +56,13 @@ def _forms(m: Matrices) -> list[list[_Launch]]:
     if not m.q.dtype.is_half:  # Its planes leave room for one block, which two teams keep busy.
         return [tall, usual] if max(m.rows, m.keys) > 64 else [usual]
     if m.rows <= 128:
-        return [together, usual]
+        return [together, usual] if m.keys > 128 else [together]
     return [usual, together if m.count * m.rows < 128 * m.context.sm_count else tall]
 
 
 def _fitted(m: Matrices, launch: _Launch) -> _Launch:
     """With smaller tiles for a large head, or for a GPU that has 99 KB a block."""
-    tiles = [(launch.outer, 64), (launch.outer, 32), (64, 64), (64, 32), (64, 16), (32, 16), (16, 16)]
+    tiles = [(launch.outer, 64), (launch.outer, 32), (64, 64), (64, 32), (64, 16), (32, 16)]
     smaller = (launch._replace(outer=outer, inner=inner) for outer, inner in tiles)
     return next((each for each in smaller if _shared(m, each) <= m.context.max_shared), launch)
 

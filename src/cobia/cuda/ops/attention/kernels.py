@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 
 from cobia.core import dispatch, dtypes
-from cobia.core.layout import Spec
 from cobia.core.tensor import Tensor
 from cobia.cuda.ops import tensor_cores as tensor_core_products
 from cobia.cuda.ops.attention import resources
@@ -127,7 +126,7 @@ def _decoding_seconds(m: Matrices, tiling: Tiling, splits: int) -> float:
 
 
 def _for_many_rows(m: Matrices) -> list[tuple[Tiling, int]]:
-    """Larger tiles read the keys less often. Smaller ones fill the GPU sooner, and waste less at the edges."""
+    """Larger tiles read the keys less often. Smaller ones fill the GPU sooner, and overhang less."""
     usual, tall = (_mma(m, warps, 1, 64, m.v_dim) for warps in (4, 8))
     if m.blocks(usual) < m.context.sm_count:
         configs = [(usual, 1), *[(_mma(m, 2, 2, 32, m.v_dim), 1)] * m.q.dtype.is_half]

@@ -164,7 +164,7 @@ class Matrices:
 
 
 def attention_plan(name: str, m: Matrices, tiling: Tiling, splits: int) -> Plan:
-    """If blocks split the keys (Flash-Decoding) and are no cluster, a second launch combines their partials."""
+    """Blocks that split the keys (Flash-Decoding) need a cluster or a second launch to combine them."""
     stored = 0 if tiling.is_clustered or splits == 1 else splits
     partial_size = _SUMS_AT + ceil_div(m.v_dim, 4) * 4
     partials = m.q.fresh((m.count * m.rows, stored, partial_size), m.q.dtype.accumulator)
