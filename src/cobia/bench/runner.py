@@ -19,10 +19,11 @@ from cobia.bench import start
 from cobia.bench.cases import Case, matmul
 from cobia.bench.clocks import Clock
 from cobia.bench.data import NDArray, Shape, normal_values, strided_sample
-from cobia.bench.sides import UNTUNED, Backward, Call, MemoryMeter, Side, Streamed
+from cobia.bench.sides import UNTUNED, Backward, Call, MemoryMeter, PyTorch, Side, Streamed
 
 # Of the largest difference, relative to the largest value. Both sides round, and in different places.
 _TOLERANCES = {"float32": 1e-4, "float16": 4e-3, "bfloat16": 2e-2}
+_PEER_SLACK = 25  # PyTorch rounds some sums to 16 bits as it goes. Only a plainly wrong variant is left out.
 _WARM_UP_CALLS = 3  # `reduce-overhead` replays a graph only from the third.
 CACHE_STATES = ("empty caches", "warm caches")
 
@@ -93,7 +94,7 @@ class Sample(NamedTuple):
 
 
 class _Checker:
-    """Checks each variant against the first of PyTorch's that ran."""
+    """Checks each variant against the first result of PyTorch's."""
 
     def __init__(self, case: Case, result: Result) -> None:
         self._tolerance = _TOLERANCES[case.dtype] * case.tolerance_factor
@@ -101,9 +102,10 @@ class _Checker:
         self._reference: Sequence[Sample] | None = None
 
     def check(self, side: Side, samples: Sequence[Sample]) -> None:
+        tolerance = self._tolerance * (_PEER_SLACK if side.name == "torch" else 1)
         pairs = zip(samples, self._reference or samples, strict=True)
         difference = max(
-            _compare(f"gradient {index}" if index else "the result", sample, reference, self._tolerance)
+            _compare(f"gradient {index}" if index else "the result", sample, reference, tolerance)
             for index, (sample, reference) in enumerate(pairs)
         )
         if side.name == "cobia" and self._reference:
@@ -154,6 +156,9 @@ class Runner:
         checker = _Checker(case, result)
         for side in self.sides:
             variants = {}
+            if isinstance(side, PyTorch) and case.kind == "op":
+                with checker.attempt(side, "in float32"):
+                    checker.check(side, _samples(side, side.reference(case)))
             with checker.attempt(side, "model"):  # A peer's may need a library that is missing.
                 variants = side.variants(case, checkpoint)
             for variant, build in variants.items():

@@ -17,7 +17,7 @@ import cobia as cb
 from cobia.bench import data, llama
 from cobia.bench.cases import Case
 from cobia.bench.data import Input, NDArray, Upload
-from cobia.bench.sequences import Peer
+from cobia.bench.sequences import Bound, Peer
 
 INTEROP = "cobia on "  # How the names of such sides begin.
 UNTUNED = "cobia untuned"
@@ -90,6 +90,10 @@ def _cotangent(case: Case, output: Any, upload: Upload) -> Any:
     )
     is_contiguous = output.spec.is_contiguous if isinstance(output, cb.Tensor) else output.is_contiguous()
     return cotangent.contiguous() if is_contiguous else cotangent
+
+
+def _plainly(function: Callable[..., Any], *tensors: Any) -> Bound:
+    return partial(function, *tensors), tensors
 
 
 class Cobia:
@@ -226,12 +230,7 @@ class PyTorch:
             )
 
     def variants(self, case: Case, checkpoint: Path) -> Variants:
-        dtype = getattr(self.torch, case.dtype)
-
-        def upload(values: NDArray) -> Any:
-            tensor = self.torch.from_numpy(values).to(self.device)
-            return tensor.to(dtype) if tensor.is_floating_point() else tensor
-
+        upload = self._uploader(case)
         inputs = _inputs(case, upload)
         if case.model:
             peer = case.model.peer(checkpoint, upload)
@@ -247,7 +246,7 @@ class PyTorch:
             return variants
 
         def bind(function: Callable[..., Any]) -> Call:
-            return self._bind(case, lambda *tensors: (partial(function, *tensors), tensors), inputs, upload)
+            return self._bind(case, partial(_plainly, function), inputs, upload)
 
         if case.peers:
             names = case.peers if self.device != "cpu" else ["eager"]
@@ -261,6 +260,27 @@ class PyTorch:
         if self.compiles and case.compiles:
             variants["compiled"] = lambda: bind(self._compile(function))
         return variants
+
+    def reference(self, case: Case) -> Call:
+        """In float32 and on contiguous copies. In 16 bits, and in other layouts, PyTorch can be far off."""
+        rounded = self._uploader(case)
+
+        def upload(values: NDArray) -> Any:
+            tensor = rounded(values)
+            return tensor.float() if tensor.is_floating_point() else tensor
+
+        function = partial(case.function, self.namespace)
+        peer = case.peers["eager"] if case.peers else partial(_plainly, function)
+        with self.torch.backends.cudnn.flags(enabled=True, benchmark=False, allow_tf32=False):
+            result = self._bind(case, peer, [x.contiguous() for x in _inputs(case, upload)], upload)()
+        return lambda: result
+
+    def _uploader(self, case: Case) -> Upload:
+        def upload(values: NDArray) -> Any:
+            tensor = self.torch.from_numpy(values).to(self.device)
+            return tensor.to(getattr(self.torch, case.dtype)) if tensor.is_floating_point() else tensor
+
+        return upload
 
     def _bind(self, case: Case, peer: Peer, inputs: list[Any], upload: Upload) -> Call:
         # One variant's update of running statistics would spoil what another has saved for its pullback.

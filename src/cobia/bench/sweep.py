@@ -119,9 +119,7 @@ def depthwise(draw: _Draw, kernels: tuple[int, ...], dims: int = 2, multiplier: 
 def pool(draw: _Draw, kind: str, dims: int = 2) -> Case:
     window = draw.pick((2, 2, 0), (3, 2, 1), (3, 2, 0), (3, 1, 1), (5, 1, 2) if kind == "max" else (4, 4, 0))
     case = call(f"{kind}_pool{dims}d", draw.image(dims=dims), *window)
-    return replace(
-        case, saved=int(kind == "max"), tolerance_factor=2.5
-    )  # PyTorch's gradient rounds as it adds.
+    return replace(case, saved=int(kind == "max"))
 
 
 def adaptive_pool(draw: _Draw, *sizes: int) -> Case:
@@ -212,7 +210,7 @@ def permute(draw: _Draw) -> Case:
 def pad(draw: _Draw, *modes: str) -> Case:
     x = draw.image(dims=draw.pick(2, 2, 1), least=14)
     widths = (draw.pick(1, 2, 3),) * 2 * (len(x.shape) - 2)
-    return replace(call("pad", x, widths, draw.pick(*modes)), saved=0, tolerance_factor=2)
+    return replace(call("pad", x, widths, draw.pick(*modes)), saved=0)
 
 
 def cat(draw: _Draw) -> Case:
@@ -240,8 +238,7 @@ def embedding(draw: _Draw) -> Case:
 def cross_entropy(draw: _Draw, of_pixels: bool) -> Case:
     draw.dtype = draw.pick("bfloat16", "float32")  # The gradient of a mean underflows in float16.
     x = draw.image(draw.size(2, 4, 19, 21, 150), least=56) if of_pixels else draw.rows(*_CLASSES[2:])
-    case = call("cross_entropy", x, data.indices((x.shape[0], *x.shape[2:]), x.shape[1]))
-    return replace(case, tolerance_factor=10 if of_pixels else 1)  # There PyTorch sums in the input's dtype.
+    return call("cross_entropy", x, data.indices((x.shape[0], *x.shape[2:]), x.shape[1]))
 
 
 def elementwise_loss(draw: _Draw) -> Case:
@@ -290,7 +287,7 @@ def lstm(draw: _Draw) -> Case:
 def interpolate(draw: _Draw) -> Case:
     x, mode = draw.image(work=2**12), draw.pick("nearest", "bilinear", "bilinear", "bicubic")
     case = call("interpolate", x, scale_factor=draw.pick(2, 2, 0.5, 1.5), mode=mode)
-    return replace(case, saved=0, tolerance_factor=2.5)  # PyTorch's gradient rounds at each addition.
+    return replace(case, saved=0)
 
 
 def grid_sample(draw: _Draw) -> Case:

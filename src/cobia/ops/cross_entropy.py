@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from cobia.core import dispatch
-from cobia.core.dtypes import DType
+from cobia.core.dtypes import DType, int32, int64
 from cobia.core.layout import Spec
 from cobia.core.op import Gradients, Op
 from cobia.core.tensor import Tensor
@@ -55,7 +55,9 @@ class CrossEntropy(Op):
         (x, target, _, maximum, log_total, *count), (d_loss, _, d_log_total, *_) = operands, cotangents
         terms = []
         if d_loss is not None:
-            classes = arange(x.shape[self.dim], dtype=target.dtype, device=x.device)
+            classes = arange(
+                x.shape[self.dim], dtype=int32 if x.shape[self.dim] < 2**31 else int64, device=x.device
+            )
             classes = classes[:, *[None] * (x.ndim - self.dim - 1)]
             inputs = x, maximum, log_total, target, classes, d_loss, *count
             op = _logits_gradient(self.ignore_index, x.spec, *(each.dtype for each in inputs))
@@ -75,5 +77,5 @@ def _logits_gradient(ignore_index: int, like: Spec, *dtypes: DType) -> Elementwi
     # Selected away and not multiplied by zero: an ignored row's cotangent may be infinite.
     is_ignored = call("eq", target, builder.number(ignore_index, target.dtype))
     scale = where(is_ignored, 0, dy / count[0] if count else dy)
-    dx = where(call("eq", each, target), probability - 1, probability) * scale
+    dx = where(call("eq", each, target.to(each.dtype)), probability - 1, probability) * scale
     return Elementwise(builder.finish([dx.to(like.dtype)]), like.fresh(order=like.order))

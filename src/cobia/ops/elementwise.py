@@ -48,7 +48,7 @@ class Elementwise(Op):
         if all(x.numel == operands[-1].numel for x in compress(operands, wanted)):
             return False
         program = differentiate(self.program, tuple(wanted), (True,) * len(self.program.results)).program
-        return all(program.nodes[result].args for result in program.results)
+        return any(program.nodes[result].args for result in program.results)
 
     def gradient(
         self, operands: Sequence[Tensor], cotangents: Gradients, wanted: Sequence[bool]

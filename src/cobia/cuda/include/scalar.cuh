@@ -131,6 +131,9 @@ namespace approximate {
 
 INLINE float exp(float x) { return exp2_approx(x * 1.44269504f); }
 
+// By a number that all elements share, whose reciprocal is then found once, as in PyTorch.
+INLINE float div(float x, float number) { return x * (1 / number); }
+
 INLINE float expm1(float x) {
   const float series = x * (1 + x * (0.5f + x * (1 / 6.0f + x * (1 / 24.0f))));
   return ::fabs(x) < 0.125f ? series : exp(x) - 1;

@@ -166,7 +166,8 @@ def statements(
             value = f"{node.dtype}({node.text.lower().replace('inf', 'infinity<double>()')})"
         else:
             function = f"cast<{node.dtype}>" if node.function == "cast" else node.function
-            if function in _APPROXIMATE and approximate and node.dtype is float32:
+            is_scaling = function == "div" and program.nodes[node.args[1]].function in ("number", "literal")
+            if (function in _APPROXIMATE or is_scaling) and approximate and node.dtype is float32:
                 function = f"approximate::{function}"
             is_activation = is_epilogue and node.function in _ACTIVATIONS
             args = [_unrounded(program, arg) if is_activation else arg for arg in node.args]

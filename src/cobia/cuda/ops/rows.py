@@ -8,7 +8,14 @@ from typing import NamedTuple
 
 from cobia.core.layout import MAX_ALIGN, Spec, collapse_dims
 from cobia.core.plan import Plan
-from cobia.cuda.plan.kernel import SHORTEST_PEELED, ceil_div, kernel_plan, power_of_two, run_length
+from cobia.cuda.plan.kernel import (
+    SHORTEST_PEELED,
+    block_size,
+    ceil_div,
+    kernel_plan,
+    power_of_two,
+    run_length,
+)
 from cobia.cuda.plan.params import Constant, Params, View
 from cobia.driver.context import Context
 
@@ -47,7 +54,7 @@ class Rows:
         are_alike = (
             all(spec == first for spec in wide) and first.strides[dim] == 1 and first.align == MAX_ALIGN
         )
-        self._size = first.shape[dim]
+        self._size, self._nbytes = first.shape[dim], sum(spec.nbytes for spec in wide)
         self._peels = peels and are_alike and self.length < widest and self._size >= SHORTEST_PEELED * widest
         self.length = widest if self._peels else self.length
         self.count, self.runs = prod(self._outer), first.shape[dim] // self.length
@@ -68,7 +75,7 @@ class Rows:
         for runs in targets:
             size = power_of_two(ceil_div(self.runs, runs * scale))
             if self._along:  # Neighbours in a warp should read whole sectors.
-                size = max(size, min(power_of_two(self.runs) // 2, 4 * scale), self.length * self._peels)
+                size = max(size, min(power_of_two(self.runs) // 2, 4), self.length * self._peels)
             size = min(size, largest if self._along else largest // 32)
             reg_runs = max(ceil_div(self.runs, size), 1)
             step = 1 if exact else max(power_of_two(reg_runs) // 4, 1)  # So that few lengths compile anew.
@@ -88,7 +95,8 @@ class Rows:
             yield teams
 
     def threads(self, teams: Teams) -> int:
-        return max(teams.size * (1 if self._along else 32), 128)
+        least = max(teams.size * (1 if self._along else 32), 128)
+        return block_size(self.count * teams.size, self._nbytes, least)
 
     def blocks(self, teams: Teams) -> int:
         """As many as give each row a team."""

@@ -14,6 +14,7 @@ from cobia.driver.context import Context
 from cobia.driver.kernel import PROGRAMMATIC_DEPENDENT_LAUNCH, Attribute
 
 THREADS = 256
+_BLOCK_BYTES, _FEW_BLOCKS = 7 << 10, 2048
 SHORTEST_PEELED = 16  # Runs in a misaligned row, below which its two ends are too large a part of it.
 NARROW_LIMIT = 2**31 - 2**24  # Leaves room for indices that overshoot the end by a grid's stride.
 
@@ -94,6 +95,15 @@ def run_length(spec: Spec, shape: Sequence[int], strides: Sequence[int], dim: in
     while length > 1 and any(step % length for step in (shape[dim], *steps)):
         length //= 2
     return max(length, 1)
+
+
+def block_size(threads: int, nbytes: int, least: int = 128) -> int:
+    """For a launch of so many threads in all, which move so many bytes.
+
+    An H200 starts 0.8 blocks a nanosecond, so blocks that move less than 6 KB cannot use its bandwidth.
+    """
+    blocks = max(nbytes // _BLOCK_BYTES, _FEW_BLOCKS)
+    return max(min(power_of_two(ceil_div(threads, blocks)), 512), least)
 
 
 def ceil_div(a: int, b: int) -> int:

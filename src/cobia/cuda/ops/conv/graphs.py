@@ -40,14 +40,18 @@ def cudnn(task: Task) -> Iterator[Candidate]:
 
 
 def _best_engines(problem: Problem) -> tuple[int, ...]:
-    """For groups, its heuristics often name an engine that is ten times slower (seen in 9.19 on sm_90)."""
+    """Where its heuristics often name an engine that is ten times slower (seen in 9.19 on sm_90)."""
     op, x, w, _ = operands_of(problem)
-    if op is not problem.op or op.geometry.groups == 1 or w.shape[1] == 1 or not x.dtype.is_low_precision:
+    if op is not problem.op or w.shape[1] == 1 or not x.dtype.is_low_precision:
+        return ()
+    if isinstance(op, ConvBackwardFilter):
+        return (65,)
+    if op.geometry.groups == 1:
         return ()
     fills_tiles = w.shape[1].bit_count() == 1
     if isinstance(op, Conv):
         return (62, 22) if fills_tiles else (71, 45)
-    return () if isinstance(op, ConvBackwardFilter) else (67, 46, 22) if fills_tiles else (64, 57)
+    return (67, 46, 22) if fills_tiles else (64, 57)
 
 
 def graph_of(problem: Problem) -> GraphBuilder:

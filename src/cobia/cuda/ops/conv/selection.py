@@ -46,8 +46,9 @@ _OF_OTHERS: list[Provider] = [
 
 # In multiplications.
 _TINY = 1 << 22  # Up to here one call of cuDNN is as fast as anything, and compiles nothing.
-_WORTH_A_COMPILE = 1 << 32  # Of a kernel on tensor cores, which takes seconds.
+_WORTH_A_COMPILE = 1 << 31  # Of a kernel on tensor cores, which takes seconds.
 
+_LONG_FILTER = 16  # Taps, with which cuDNN has no fast engine for groups.
 _FILLS_THE_GPU = 1 << 20  # Results, for cuDNN's float32 engines, which do not split their sums.
 
 
@@ -66,7 +67,8 @@ def _favourites(problem: Problem) -> list[Provider]:
     if y.numel * depth <= _TINY:
         return []
     if op.geometry.groups > 1:
-        return [merged_groups, by_groups, repacked] if on_tensor_cores else []
+        apart = [by_groups] * (prod(w.shape[2:]) >= _LONG_FILTER)
+        return [merged_groups, *apart, repacked] if on_tensor_cores else []
     if is_pointwise(problem):
         has_odd_planes = is_planar and prod(y.shape[2:]) * y.dtype.itemsize % MAX_ALIGN
         return [repacked] if has_odd_planes and on_tensor_cores else [as_matmul, repacked]
@@ -89,7 +91,7 @@ def _on_tensor_cores(problem: Problem, is_planar: bool) -> list[Provider]:
     if is_planar:  # cuDNN would transpose too, with slower kernels.
         return [repacked]
     # Its heuristics are good where the channels fill its tiles, and can be four times off where they do not.
-    has_ragged_tiles = x.shape[1] % 64 or y.shape[1] % 64
+    has_ragged_tiles = (x.shape[1] % 64 or y.shape[1] % 64) and min(x.shape[1], y.shape[1]) > 32
     is_large = y.numel * prod(w.shape[1:]) >= _WORTH_A_COMPILE
     is_ours = is_large and (has_ragged_tiles or is_fused) and not isinstance(op, ConvBackwardFilter)
     return [tensor_cores] if is_ours else []

@@ -11,7 +11,7 @@ from cobia.core.backend import Problem
 from cobia.core.layout import MAX_ALIGN, Spec, alignment, collapse, dense_strides
 from cobia.core.plan import Plan, Pointer, concatenate
 from cobia.cuda.ops.program import access_of, bind
-from cobia.cuda.plan.kernel import ceil_div, kernel_plan, power_of_two, run_length
+from cobia.cuda.plan.kernel import block_size, ceil_div, kernel_plan, power_of_two, run_length
 from cobia.cuda.plan.params import views
 from cobia.cuda.tuning.candidates import Candidate, Provider, Task, providers
 from cobia.driver.context import Context
@@ -19,7 +19,6 @@ from cobia.ops.elementwise import Elementwise
 from cobia.ops.iota import iota
 from cobia.ops.program import Program
 
-_THREADS = 128
 _SHORTEST_TRANSPOSED = 16  # Below this a tile is mostly empty, and the cache serves strided reads well.
 _LONGEST_RUN = 8
 _SHORTEST_RAGGED = 1024  # Below this a second launch costs more than vector stores save.
@@ -105,11 +104,15 @@ def _linear(
     # With few elements, more threads beat more loads in flight for each.
     runs = 1 if prod(sizes) < context.sm_count * 2048 * length else 2 if length > 2 else 8 // length
     is_ragged = _is_ragged(sizes, length)
+    if is_ragged and sum(each != "FLAT" for each in access) > 2:
+        runs = 1  # Each of those takes registers for every element.
     stack = _stacking_dim(specs, sizes, strides, length) if runs > 1 and not is_ragged else -1
     height, shared = sizes[stack], [int(stack >= 0 and not each[stack]) for each in strides]
     if stack >= 0:
         runs, access = _STACKED, ["VECTOR" if each == "FLAT" else each for each in access]
         sizes = [*sizes[:stack], ceil_div(height, runs), *sizes[stack + 1 :]]
+    count = ceil_div(prod(sizes), length * (runs if stack < 0 else 1))
+    threads = block_size(count, count * length * runs * sum(spec.dtype.itemsize for spec in streamed))
     binding = bind(program, views(specs), access, strides)
     return kernel_plan(
         context,
@@ -128,8 +131,8 @@ def _linear(
             "ROW_STEP": row_steps,
         },
         params={"operands": binding.operands, "p": {"count": prod(sizes), "height": height, "sizes": sizes}},
-        grid=ceil_div(prod(sizes), _THREADS * length * (runs if stack < 0 else 1)),
-        threads=_THREADS,
+        grid=ceil_div(count, threads),
+        threads=threads,
         code=binding.code,
     )
 

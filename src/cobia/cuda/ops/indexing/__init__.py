@@ -11,15 +11,13 @@ from cobia.core.plan import Plan, concatenate
 from cobia.cuda.ops.indexing.lookup import bind_lookup
 from cobia.cuda.ops.indexing.updates import copy_of_table, scatter_add
 from cobia.cuda.ops.program import access_of, bind
-from cobia.cuda.plan.kernel import ceil_div, kernel_plan, run_length
+from cobia.cuda.plan.kernel import block_size, ceil_div, kernel_plan, run_length
 from cobia.cuda.plan.params import View, views
 from cobia.cuda.tuning.candidates import Candidate, Provider, Task, providers
 from cobia.driver.context import Context
 from cobia.ops import fused
 from cobia.ops.indexed import Gather, GatherBackward, Lookup, Scatter, ScatterReduce, putting
 from cobia.ops.program import Program
-
-_THREADS = 128
 
 
 @providers.register
@@ -83,7 +81,8 @@ def _kernel(
     shared = not any(steps[-1] for steps in index_strides)
     length = min(run_length(operands[-1], shape, site_strides[-1]), 8) if shared else 1
     count = prod(sizes)
-    runs = 1 if count < context.sm_count * 2048 * length else 2 if length > 2 else 4
+    runs = 1 if count < context.sm_count * 2048 * length else 2 if length > 2 else 8 if shared else 4
+    threads = block_size(ceil_div(count, runs * length), 2 * count * table.dtype.itemsize)
     access = [
         access_of(spec, shape, steps, length) for spec, steps in zip(operands, site_strides, strict=True)
     ]
@@ -99,7 +98,7 @@ def _kernel(
             "lookup": params,
             "count": count,
         },
-        grid=ceil_div(count, _THREADS * runs * length),
-        threads=_THREADS,
+        grid=ceil_div(count, threads * runs * length),
+        threads=threads,
         code=binding.code,
     )

@@ -64,7 +64,7 @@ def norm(task: Task) -> Iterator[Candidate]:
 
 def _backward_teams(rows: Rows, task: Task) -> Iterator[Teams]:
     # A thread holds two rows of two arrays, the weight, and two sums for each element.
-    return rows.teams((1, 2, 3) if task.thorough else (1,), 3, largest=512, exact=True)
+    return rows.teams((2, 1, 3) if task.thorough else (2,), 3, largest=512, exact=True)
 
 
 def one_pass(task: Task) -> Iterator[Candidate]:
@@ -95,7 +95,7 @@ def one_pass(task: Task) -> Iterator[Candidate]:
 
     for teams in _backward_teams(rows, task):
         # More threads on an SM hide more latency, until their registers spill.
-        counts = (384, 512, 768) if task.thorough and rows.blocks(teams) > task.context.sm_count else (384,)
+        counts = (512, 384, 768) if task.thorough and rows.blocks(teams) > task.context.sm_count else (512,)
         for blocks in dict.fromkeys(max(threads // rows.threads(teams), 1) for threads in counts):
             name = f"norm_backward {teams}, {blocks} blocks an SM"
             if teams.reg_runs:

@@ -34,6 +34,7 @@ SMALL_PRODUCT = 1 << 24  # Multiplications, up to which launches cost more than 
 _WORKSPACE = 32 << 20  # What NVIDIA advises for Hopper.
 _MOST_ALGORITHMS = 64
 _MOST_GEMV_ROWS = 32  # Without tensor cores. It takes them eight at a time.
+_WORTH_COPIES = 1 << 27  # Multiplications.
 _WORTH_PADDING = 32  # The least of a product's sizes, below which the copies cost more than they save.
 
 
@@ -44,20 +45,24 @@ def _(op: Matmul, problem: Problem) -> Sequence[Provider]:
     a, b, *_, out = _matrices(problem)
     rows, has_tensor_cores = a.shape[-2], a.dtype.is_low_precision or problem.options.tf32
     # On rows that are not aligned, cuBLASLt falls back on kernels that are several times slower.
-    is_misaligned = has_tensor_cores and out.numel * a.shape[-1] > SMALL_PRODUCT
-    is_misaligned &= not all(map(_has_aligned_rows, (a, b, out)))
+    is_misaligned = has_tensor_cores and out.numel * a.shape[-1] > _WORTH_COPIES
+    is_misaligned &= not all(_has_aligned_rows(spec, ends=True) for spec in (a, b, out))
     if rows <= gemv.MOST_ROWS:  # From three rows on, tensor cores begin to pay.
         is_ours = rows < 3 or is_misaligned or not has_tensor_cores
         return [*([few_rows, cublaslt] if is_ours else [cublaslt, few_rows]), unfused, repacked, tiled]
     if is_misaligned:
         return [tensor_cores, realigned, padded, cublaslt, unfused, repacked, tiled]
-    few = [few_rows] if rows <= _MOST_GEMV_ROWS and not has_tensor_cores else []
-    return [cublaslt, *few, tensor_cores, unfused, repacked, padded, tiled]
+    first: list[Provider] = [cublaslt]
+    if rows <= _MOST_GEMV_ROWS and not has_tensor_cores:
+        first.insert(out.numel * a.shape[-1] > 2 * SMALL_PRODUCT, few_rows)
+    return [*first, tensor_cores, unfused, repacked, padded, tiled]
 
 
-def _has_aligned_rows(matrix: Spec) -> bool:
-    steps = [abs(matrix.strides[dim]) * matrix.dtype.itemsize for dim in matrix.moving_dims]
-    return matrix.align == MAX_ALIGN and not any(step % MAX_ALIGN for step in sorted(steps)[1:])
+def _has_aligned_rows(matrix: Spec, *, ends: bool = False) -> bool:
+    """Whether they start at aligned addresses and, with `ends`, end at such too."""
+    dims = sorted(matrix.moving_dims, key=lambda dim: abs(matrix.strides[dim]))
+    steps = [*(matrix.shape[dim] for dim in dims[:ends]), *(matrix.strides[dim] for dim in dims[1:])]
+    return matrix.align == MAX_ALIGN and not any(step * matrix.dtype.itemsize % MAX_ALIGN for step in steps)
 
 
 def few_rows(task: Task) -> Iterator[Candidate]:
@@ -189,7 +194,7 @@ def realigned(task: Task) -> Iterator[Candidate]:
         factors = [x if is_fine else aligned(x) for x, is_fine in zip((a, b), is_aligned, strict=True)]
         dispatch.write(problem.op, [*factors, *rest[:-1]], rest[-1])
 
-    if is_aligned.count(False) == 1 and has_wgmma(task.context):
+    if is_aligned.count(False) == 1 and _has_aligned_rows(problem.outputs[0]) and has_wgmma(task.context):
         yield composite("realigned", task, body)
 
 

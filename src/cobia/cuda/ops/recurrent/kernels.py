@@ -22,6 +22,7 @@ _BACKWARD = "d_y d_hn d_cn weight_hh weight_hr kept before lengths d_gates d_rec
 
 # An SM reads about this many bytes of weights in the time that one more launch takes.
 _BYTES_OF_A_LAUNCH = 256 << 10
+_MOST_BYTES_A_STEP = 48 << 20  # Of weights from L2, up to which we beat cuDNN's standard algorithm.
 
 
 class _Tiling(NamedTuple):
@@ -29,13 +30,12 @@ class _Tiling(NamedTuple):
     stepwise: bool
     rows: int
     threads: int
-    most_bytes: int  # Of weights that a step reads from L2, up to which it beats cuDNN's standard algorithm.
     mma: bool = False
 
 
-_WHOLE = _Tiling("one launch, a block a sequence", False, 1, 512, 32 << 20)
-_STEPWISE = _Tiling("a launch a step", True, 4, 128, 12 << 20)
-_ON_TENSOR_CORES = _Tiling("a launch a step, on tensor cores", True, 16, 256, 40 << 20, mma=True)
+_WHOLE = _Tiling("one launch, a block a sequence", False, 1, 512)
+_STEPWISE = _Tiling("a launch a step", True, 4, 128)
+_ON_TENSOR_CORES = _Tiling("a launch a step, on tensor cores", True, 16, 256, mma=True)
 
 
 def _weight_bytes(layer: Layer, dtype: DType) -> int:
@@ -53,7 +53,7 @@ def beats_two_launches_a_step(layer: Layer, x: Spec, options: Options) -> bool:
     """As cuDNN's standard algorithm has, whose product is the better one for a large batch."""
     tiling = _tilings(layer, x.dtype)[0]
     nbytes = _weight_bytes(layer, x.dtype) * layer.directions * ceil_div(x.shape[1], tiling.rows)
-    return nbytes <= tiling.most_bytes and not options.excludes(tiling.name)
+    return nbytes <= _MOST_BYTES_A_STEP and not options.excludes(tiling.name)
 
 
 def own_kernels(task: Task) -> Iterator[Candidate]:

@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from cobia.cudnn.rnn import Network
 
 STANDARD, PERSISTENT, SMALL = "standard", "persist_static", "persist_static_small_h"
-_WIDE = 128  # Units, from which our kernels have been timed against cuDNN's.
+_NARROW = 128  # Units, up to which cuDNN's standard algorithm is faster than our kernels.
 
 
 def _bases(problem: Problem, rnn: RnnLayer, names: str) -> defaultdict[str, Pointer]:
@@ -103,7 +103,7 @@ def find_terms(layer: Layer, x: Spec, options: Options, training: bool) -> Terms
     if layer.projection >= layer.hidden or libraries.status(libraries.CUDNN, context).fault:
         return None
     likely = _likely_algorithms(layer, x, options, context)
-    if likely == [STANDARD] and layer.hidden >= _WIDE and beats_two_launches_a_step(layer, x, options):
+    if likely == [STANDARD] and layer.hidden > _NARROW and beats_two_launches_a_step(layer, x, options):
         return None
     with context, outside_capture(context):
         for algorithm in likely if training else [STANDARD]:

@@ -10,6 +10,7 @@ from cobia.core import dtypes
 from cobia.core.backend import Problem
 from cobia.core.layout import MAX_ALIGN, Spec, collapse
 from cobia.core.plan import WORKSPACE, Plan, Pointer, concatenate
+from cobia.cuda.ops.row_program import as_row_program
 from cobia.cuda.plan.kernel import SHORTEST_PEELED, THREADS, ceil_div, kernel_plan, power_of_two, run_length
 from cobia.cuda.plan.params import Constant, View, named, views
 from cobia.cuda.tuning.candidates import Candidate, Provider, Task, providers
@@ -21,6 +22,7 @@ _FEWEST_LOADS = 8  # A thread's, below which a second launch costs more than it 
 _MOST_LOADS = 4096  # A thread's, above which more blocks should share the result.
 _CHUNK = 256  # Loads after which a thread that has many starts a new sum, so as to keep its digits.
 _SHORT_ROW_BYTES = 512  # 64 of them take 32 KiB of shared memory.
+_MANY_ROWS = 256
 _MOST_SHARED = 48 << 10
 _INPUT, _OUTPUT, _PARTS = Pointer(0), Pointer(1), Pointer(WORKSPACE)
 
@@ -34,7 +36,17 @@ _SAME_STATE = {"mean": "sum", "any": "amax", "all": "amin"}
 
 @providers.register
 def _(op: Reduce, problem: Problem) -> Sequence[Provider]:
-    return [teams]
+    return [_as_row_program, teams]
+
+
+def _as_row_program(task: Task) -> Iterator[Candidate]:
+    """Its loops are unrolled for the length, which pays on rows that fit a team's registers."""
+    op, (x,), _, _ = task.problem
+    assert isinstance(op, Reduce)
+    count, inner = op.count(x.shape), x.permute([dim for dim in x.order if dim in op.dims])
+    is_resident = inner.is_contiguous and count % 8 == 0 and _MANY_ROWS * count <= x.numel and count <= 4096
+    if x.dtype.is_floating_point and (is_resident or task.thorough):
+        yield from as_row_program(task)
 
 
 class _Reduction:

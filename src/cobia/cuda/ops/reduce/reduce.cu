@@ -14,7 +14,7 @@ constexpr int RESULTS = INNER ? 1 : VEC;  // A thread's.
 constexpr int IN_FLIGHT = FROM_STATES || RESULTS * STATE_BYTES > 32 || KEPT + REDUCED > 3 ? 4 : VEC * sizeof(T) < 4 ? 16 : 8;
 
 // These states pay a division or an exponential for each update, which a short run cannot spread.
-constexpr bool BY_BATCH = (KIND == VAR || KIND == LOGSUMEXP) && !FROM_STATES && VEC / RESULTS < 8;
+constexpr bool BY_BATCH = (KIND == VAR || KIND == LOGSUMEXP) && !FROM_STATES && VEC / RESULTS < 4;
 
 struct Params {
   Index teams, runs;  // `runs` is how many loads make a result.

@@ -9,7 +9,7 @@ from cobia.core.layout import Spec
 from cobia.core.plan import Plan
 from cobia.cuda.ops.program import access_of, operands_of
 from cobia.cuda.ops.row_program.source import source_of
-from cobia.cuda.plan.kernel import ceil_div, kernel_plan, power_of_two, run_length
+from cobia.cuda.plan.kernel import block_size, ceil_div, kernel_plan, power_of_two, run_length
 from cobia.cuda.plan.params import View
 from cobia.driver.context import Context
 from cobia.ops.iota import iota
@@ -52,6 +52,9 @@ def teams_for(op: RowProgram, operands: Sequence[Spec], context: Context) -> Ite
         dim = -1 if along else op.kept - 1
         vec = min(8, *(run_length(spec, op.shape, spec.strides, dim) for spec in streamed))
         teams = _along(op, vec, arrays, bool(sums), context) if along else _across(op, vec, arrays, context)
+        if along and not sums:
+            threads = block_size(op.rows * teams.size, sum(spec.nbytes for spec in streamed), teams.threads)
+            teams = teams._replace(threads=threads, blocks=ceil_div(op.rows, threads // teams.size))
         batches = op.columns // (vec if along else 1) // (teams.size * teams.runs)
         to_fill = context.sm_count * 1024 // teams.threads // teams.blocks
         is_shared = not sums and batches >= _FEWEST_BATCHES

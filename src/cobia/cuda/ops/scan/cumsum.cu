@@ -64,7 +64,8 @@ INLINE Scanned<N> scan(Pack<Acc, N> values) {
   return result;
 }
 
-KERNEL(THREADS) cumsum(const T* __restrict__ x, Out* __restrict__ y, Acc* totals, const Params p) {
+// With no budget of registers the compiler saves them, by loading each run only after it has stored the last.
+KERNEL(THREADS, 1024 / THREADS) cumsum(const T* __restrict__ x, Out* __restrict__ y, Acc* totals, const Params p) {
   pdl_wait();
   const int member = threadIdx.x % TEAM, part = blockIdx.y;
   // A team beyond the last row scans that row again, since its warp shuffles, and stores nothing.

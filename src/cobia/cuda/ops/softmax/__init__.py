@@ -22,6 +22,7 @@ from cobia.ops.softmax import Softmax, SoftmaxBackward
 _MAX_REG_RUNS = 8  # Loads of up to 16 bytes: half the registers that a thread of the largest block may have.
 # A block for each of so few rows, which are so long, takes longer than several launches that fill the GPU.
 _FEW_ROWS, _LONG_ROW_BYTES = 32, 384 << 10
+_FEW_CLASSES = 48  # With more, a block has too few rows to write whole sectors across them.
 
 
 @providers.register
@@ -29,6 +30,8 @@ def _(op: Softmax | SoftmaxBackward, problem: Problem) -> Sequence[Provider]:
     x, length = problem.inputs[0], problem.inputs[0].shape[op.dim]
     is_across = any(spec.strides[op.dim] != 1 for spec in problem.operands) and x.numel > length
     has_few_long_rows = x.numel <= _FEW_ROWS * length and length * x.dtype.itemsize >= _LONG_ROW_BYTES
+    if is_across and length > _FEW_CLASSES:
+        return [in_input_layout, as_row_program, softmax]
     return [as_row_program, in_input_layout, softmax] if is_across or has_few_long_rows else [softmax]
 
 
@@ -53,7 +56,11 @@ def cross_entropy(task: Task) -> Iterator[Candidate]:
     rows = Rows(task.context, views(problem.operands), op.dim, peels=True)
     params: Params = {"ignore_index": op.ignore_index, "report": BadIndexReport()}
     # One pass needs no row in registers, and small blocks leave fewer threads idle at the barriers.
-    targets = (32, 8, 4) if rows.count >= task.context.sm_count and rows.runs > 2048 else (4, 8, 32)
+    is_across = problem.inputs[0].strides[op.dim] != 1
+    is_large = rows.count >= task.context.sm_count * (512 if is_across else 1) and (
+        is_across or rows.runs > 2048
+    )
+    targets = (32, 8, 4) if is_large else (4, 8, 32)
     for teams in rows.teams(targets if task.thorough else targets[:1], _MAX_REG_RUNS):
         plan = partial(rows.plan, "cross_entropy", teams, {"Int": target.dtype}, params=params)
         yield Candidate(f"cross_entropy {teams}", plan)
