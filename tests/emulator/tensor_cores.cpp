@@ -82,6 +82,18 @@ void ldmatrix_x4(unsigned* pairs, const void* row, bool transposed) {
   meet();
 }
 
+void stmatrix_x4_trans(void* row, const unsigned* pairs) {
+  Operands* warp = shown + rank() / 32 * 32;
+  require_aligned(row);
+  warp[lane()].row = static_cast<const unsigned short*>(row);
+  meet();
+  for (int i = 0; i < 8; ++i) {
+    const unsigned short* target = warp[i / 2 * 8 + lane() % 4 * 2 + i % 2].row;
+    const_cast<unsigned short*>(target)[lane() / 4] = pairs[i / 2] >> i % 2 * 16;
+  }
+  meet();
+}
+
 void mma_m16n8k16(float* c, const unsigned* a, const unsigned* b, bool is_bfloat16) {
   Operands* warp = shown + rank() / 32 * 32;
   for (int i = 0; i < 8; ++i) warp[lane()].a[i] = element(a, i, is_bfloat16);

@@ -32,6 +32,11 @@ inline float rcp_approx(float x) { return fabsf(x) > 0x1p126f ? copysignf(0, x) 
 
 inline void prefetch_l2(const void*) {}
 
+inline void ld_global_l2_128(unsigned (&words)[4], const void* global) {
+  const float4 loaded = *static_cast<const float4*>(global);
+  memcpy(words, &loaded, sizeof loaded);
+}
+
 inline void red_add_v4(float* target, const float* values) {
   float4& sums = *reinterpret_cast<float4*>(target);
   sums = {sums.x + values[0], sums.y + values[1], sums.z + values[2], sums.w + values[3]};
@@ -48,6 +53,8 @@ template <bool TRANSPOSED>
 inline void ldmatrix_x4(unsigned (&pairs)[4], const void* row) {
   emulator::ldmatrix_x4(pairs, row, TRANSPOSED);
 }
+
+inline void stmatrix_x4_trans(void* row, const unsigned (&pairs)[4]) { emulator::stmatrix_x4_trans(row, pairs); }
 
 template <bool BFLOAT16>
 inline void mma_m16n8k16(float (&c)[4], const unsigned (&a)[4], const unsigned* b) {

@@ -33,6 +33,7 @@ void cp_async_commit_group();
 void cp_async_wait_group(int pending);
 void forget_copies(int threads);
 void ldmatrix_x4(unsigned* pairs, const void* row, bool transposed);
+void stmatrix_x4_trans(void* row, const unsigned* pairs);
 void mma_m16n8k16(float* c, const unsigned* a, const unsigned* b, bool is_bfloat16);
 
 // Here, not inline, because the runtime is built once and optimised.

@@ -90,6 +90,13 @@ __device__ inline float rcp_approx(float x) {
 // Asks L2 for the 64 bytes round an address, and does not wait for them.
 __device__ inline void prefetch_l2(const void* global) { asm volatile("prefetch.global.L2 [%0];" : : "l"(global)); }
 
+// Loads 16 aligned bytes of read-only memory, and has L2 fetch the rest of their 128.
+__device__ inline void ld_global_l2_128(unsigned (&words)[4], const void* global) {
+  asm volatile("ld.global.nc.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "l"(global));
+}
+
 // Adds four floats to 16 aligned bytes of global memory, each atomically. From Hopper on it is one instruction.
 __device__ inline void red_add_v4(float* target, const float* values) {
 #if __CUDA_ARCH__ >= 900
@@ -129,6 +136,25 @@ __device__ inline void ldmatrix_x4(unsigned (&pairs)[4], const void* row) {
   if constexpr (TRANSPOSED) LDMATRIX(".trans");
   else LDMATRIX("");
 #undef LDMATRIX
+}
+
+// The inverse of ldmatrix_x4<true>. From Hopper on it is one instruction.
+__device__ inline void stmatrix_x4_trans(void* row, const unsigned (&pairs)[4]) {
+  const unsigned address = unsigned(__cvta_generic_to_shared(row));
+#if __CUDA_ARCH__ >= 900
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
+               :
+               : "r"(address), "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
+               : "memory");
+#else
+  for (int i = 0; i < 4; ++i) {
+    const unsigned own = __shfl_sync(~0u, address, 8 * i + threadIdx.x % 32 / 4) + threadIdx.x % 4 * 4;
+    asm volatile("{ .reg .b32 pair; movmatrix.sync.aligned.m8n8.trans.b16 pair, %1; st.shared.b32 [%0], pair; }"
+                 :
+                 : "r"(own), "r"(pairs[i])
+                 : "memory");
+  }
+#endif
 }
 
 // c += a b.T on tensor cores, in such fragments. a is 16 x 16: top left, bottom left, top right, bottom right.

@@ -135,11 +135,7 @@ INLINE void for_each_tile(const Stencil& s, Visit visit) {
     for (Index index = first + threadIdx.x; index < end; index += THREADS) visit(Tile(s, index, 0));
   } else {
     const ThreadCoord coord(s, blockIdx.x);
-    if constexpr (REPEATS > 1) {
-      const Index first = coord.tile + coord.group * (REPEATS - 1) * PIXELS, end = min(first + REPEATS * PIXELS, s.tiles);
-#pragma unroll 1
-      for (Index i = first; i < end && coord.channel < s.channels; i += PIXELS) visit(Tile(s, i, coord.channel));
-    } else if (coord.tile < s.tiles && coord.channel < s.channels) visit(Tile(s, coord.tile, coord.channel));
+    if (coord.tile < s.tiles && coord.channel < s.channels) visit(Tile(s, coord.tile, coord.channel));
   }
 }
 

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from math import gcd, prod
+from math import gcd, log2, prod
+from operator import attrgetter
 from typing import NamedTuple
 
 from cobia.core.layout import MAX_ALIGN, Shape, Spec
 from cobia.cuda.plan.kernel import ceil_div, power_of_two, run_length
 from cobia.cuda.plan.params import Constant, Params
+from cobia.cuda.tuning.candidates import Refused
 
 _THREADS = 128  # Small blocks waste less of an SM on kernels that take many registers.
 _MOST_VALUES = 128  # In registers: of results, and again of one row of the input.
@@ -18,6 +20,7 @@ _MOST_ROWS = 1 << 13  # The compiler loops over them, and so does each thread, d
 _FARTHEST = 1 << 16  # Strides, padding and dilation are `int` constants, which the kernels multiply.
 _SHARED_BYTES = 40 << 10
 _STAGED_BYTES = 80 << 10  # With the kernels' own, under what every GPU allows a block.
+_MOST_DIRECT = 3  # Planar tiles to offer.
 _SHORT = 32  # Staged planes with sides up to this get a kernel of their own.
 
 
@@ -60,12 +63,11 @@ class Tiling:
     tile: Shape
     staged: bool = False
     by_channel: bool = False  # A block keeps to its channels, whatever the layout.
-    repeats: int = 1
 
     @property
     def name(self) -> str:
         kind = f" of {self.vec} channels" if self.channels_last else " staged" * self.staged
-        return "x".join(map(str, self.tile)) + kind + 'R' * (self.repeats > 1)
+        return "x".join(map(str, self.tile)) + kind
 
     @property
     def multiplier(self) -> int:
@@ -111,7 +113,8 @@ class Tiling:
             prod(self.window.size) * self.filters * self.results[0].dtype.accumulator.itemsize
         )
         most = max(min(count, room, 32), 1)
-        return next((lanes for lanes in range(most, most // 3, -1) if count % lanes == 0), most)
+        spare = count if count <= min(room, 64) else ceil_div(count, ceil_div(count, most))
+        return next((lanes for lanes in range(most, most // 3, -1) if count % lanes == 0), spare)
 
     @property
     def threads(self) -> int:
@@ -163,7 +166,6 @@ class Tiling:
             "IN_VEC": self.vecs[0],
             "VEC": self.vecs[1],
             "STAGED": self.staged,
-"REPEATS": self.repeats,
             "INPUTS": sizes[0] if is_fixed else (0, 0, 0),
             "RESULTS": sizes[1] if is_fixed else (0, 0, 0),
             "RUN": self._run(self.inputs, width // stride if self.backward else width * stride),
@@ -190,7 +192,16 @@ class Tiling:
         }
         if self.staged:
             return params, across, batch if by_block else ceil_div(batch * channels, self.block_planes)
-        return params, across, ceil_div(prod(counts), self.threads // self.lanes * self.repeats)
+        return params, across, ceil_div(prod(counts), self.threads // self.lanes)
+
+
+class Shapes(NamedTuple):
+    """The tiles to try, the likely fastest first."""
+
+    channels_last: Sequence[tuple[int, int, int]]  # A thread's channels, rows and columns.
+    planar: Sequence[tuple[int, int]]  # Its rows and columns.
+    staged: Sequence[tuple[int, int]]
+    row_bytes: int = MAX_ALIGN  # What a planar tile best covers of a row, if rows allow wide accesses.
 
 
 def tilings(
@@ -201,28 +212,56 @@ def tilings(
     *,
     backward: bool = False,
     by_channel: bool = False,
-) -> Iterator[Tiling]:
-    """The distinct tilings that `shapes` come to for these arrays. Some may not fit."""
+) -> list[Tiling]:
+    """The distinct tilings that `shapes` come to for these arrays, the likely fastest first.
+
+    Some may not fit. The last is the smallest there is, for when no other does.
+    """
     inputs, results = tuple(map(as_volume, inputs)), tuple(map(as_volume, results))
-    arrays = (*inputs, *results)
-    channels_last = all(spec.strides[1] == 1 for spec in arrays) and results[0].shape[1] > 1
+    channels_last = all(spec.strides[1] == 1 for spec in (*inputs, *results)) and results[0].shape[1] > 1
     plain = Tiling(window, backward, inputs, results, channels_last, 1, (1, 1, 1), by_channel=by_channel)
-    options = [(*shape, False) for shape in (shapes.channels_last if channels_last else shapes.planar)]
-    if (
-        not channels_last
-        and plain.multiplier == 1
-        and all(spec.is_contiguous and spec.align == MAX_ALIGN for spec in arrays)
-    ):
-        options += [(1, *map(_fitted, results[0].shape[3:], shape), True) for shape in shapes.staged]
-    found = {}
-    for vec, height, width, staged in options:
-        # A taller tile pays only where windows share rows.
-        tile: Shape = (1, height if window.span(1) > window.stride[1] else 1, width)
-        if backward:
-            tile = tuple(size + -size % stride for size, stride in zip(tile, window.stride, strict=True))
-        tiling = replace(plain, vec=_widest(plain, vec), tile=tile, staged=staged)
-        found[tiling.name] = tiling
-    return iter(found.values())
+    if channels_last:
+        found = [
+            _tiled(replace(plain, vec=_widest(plain, vec)), *tile) for vec, *tile in shapes.channels_last
+        ]
+    else:
+        found = _planar(plain, shapes)
+    return [*{tiling.name: tiling for tiling in found}.values(), _tiled(plain, 1, 1)]
+
+
+def fitting(options: Sequence[Tiling], fits: Callable[[Tiling], bool] = attrgetter("fits")) -> list[Tiling]:
+    """Those of `tilings` that are worth offering."""
+    if found := list(filter(fits, options[:-1])) or list(filter(fits, options[-1:])):
+        return found
+    raise Refused("the window does not fit in registers")
+
+
+def _planar(plain: Tiling, shapes: Shapes) -> list[Tiling]:
+    """Threads side by side should touch memory side by side. Where rows forbid that, planes are staged."""
+    (source, *_), (result, *_), arrays = plain.inputs, plain.results, (*plain.inputs, *plain.results)
+    full = MAX_ALIGN // source.dtype.itemsize
+    is_wide = any(run_length(spec, spec.shape, spec.strides) >= full for spec in (source, result))
+    if is_wide:
+        best = shapes.row_bytes / source.dtype.itemsize / (1 if plain.backward else plain.window.stride[2])
+    else:
+        best = 2 if plain.backward else 4
+    tiles = sorted(shapes.planar, key=lambda tile: abs(log2(tile[1] / best)))
+    direct = [_tiled(plain, *tile) for tile in tiles[:_MOST_DIRECT]]
+    is_dense = all(spec.is_contiguous and spec.align == MAX_ALIGN for spec in arrays)
+    if is_wide or not is_dense or plain.multiplier > 1:
+        return direct
+    sides = [map(_fitted, result.shape[3:], tile) for tile in shapes.staged]
+    staged = [_tiled(replace(plain, staged=True), *tile) for tile in sides]
+    return sorted(staged, key=lambda tiling: -prod(tiling.tile)) + direct
+
+
+def _tiled(tiling: Tiling, height: int, width: int) -> Tiling:
+    window = tiling.window
+    # A taller tile pays only where windows share rows.
+    tile: Shape = (1, height if window.span(1) > window.stride[1] else 1, width)
+    if tiling.backward:
+        tile = tuple(size + -size % stride for size, stride in zip(tile, window.stride, strict=True))
+    return replace(tiling, tile=tile)
 
 
 def _fitted(size: int, most: int) -> int:
@@ -240,11 +279,3 @@ def _widest(tiling: Tiling, most: int) -> int:
         )
 
     return next(vec for vec in (8, 4, 2, 1) if vec <= most and is_possible(vec))
-
-
-class Shapes(NamedTuple):
-    """A thread's channels, rows and columns to try for each layout, the likely fastest first."""
-
-    channels_last: Sequence[tuple[int, int, int]]
-    planar: Sequence[tuple[int, int, int]]
-    staged: Sequence[tuple[int, int]]

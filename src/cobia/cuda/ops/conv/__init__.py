@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from cobia.core.backend import Problem
 from cobia.cuda.ops.conv.depthwise import depthwise, is_depthwise
 from cobia.cuda.ops.conv.depthwise_sliding import sliding
-from cobia.cuda.ops.conv.depthwise_toeplitz import toeplitz
+from cobia.cuda.ops.conv.depthwise_toeplitz import suits_tensor_cores, toeplitz
 from cobia.cuda.ops.conv.general import implicit_gemm, narrow
 from cobia.cuda.ops.conv.graphs import cudnn
 from cobia.cuda.ops.conv.operands import operands_of
@@ -24,7 +24,10 @@ def _(op: Convolution, problem: Problem) -> Sequence[Provider]:
     if not all(spec.numel for spec in operands_of(problem)[1:]):
         return [implicit_gemm]
     if is_depthwise(problem):
-        return [toeplitz, sliding, depthwise, cudnn, unfused, implicit_gemm]
+        own = (
+            [toeplitz, sliding, depthwise] if suits_tensor_cores(problem) else [sliding, depthwise, toeplitz]
+        )
+        return [*own, cudnn, unfused, implicit_gemm]
     if isinstance(op, ConvBackwardData):
         return [cudnn, as_matmul, tensor_cores, padded, unfused, repacked, as_forward, col2im, implicit_gemm]
     return [

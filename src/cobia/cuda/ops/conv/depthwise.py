@@ -13,28 +13,27 @@ from cobia.core.plan import Plan
 from cobia.cuda.ops.conv.operands import operands_of
 from cobia.cuda.ops.program import bind_epilogue, epilogue_operands
 from cobia.cuda.ops.reduce import stacked, summed_parts
-from cobia.cuda.ops.stencil import Shapes, Tiling, Window, as_volume, tilings
+from cobia.cuda.ops.stencil import Shapes, Tiling, Window, as_volume, fitting, tilings
 from cobia.cuda.plan.kernel import kernel_plan
 from cobia.cuda.plan.params import named, temporary
-from cobia.cuda.tuning.candidates import Candidate, Refused, Task
+from cobia.cuda.tuning.candidates import Candidate, Task
 from cobia.ops.conv import ConvBackwardData, ConvBackwardFilter
 
 # Small windows are bound by memory, and want many threads. Large ones are bound by arithmetic, and want to
 # use each value that they load and convert many times.
 _SMALL_WINDOW = Shapes(
-    channels_last=[(4, 2, 4), (4, 4, 4), (2, 1, 1)],
-    planar=[(1, 2, 8), (1, 1, 16), (1, 2, 4), (1, 1, 1)],
+    channels_last=[(4, 2, 4), (4, 4, 4), (8, 2, 2), (8, 1, 4), (4, 2, 2)],
+    planar=[(2, 8), (2, 4), (1, 16), (4, 2)],
     staged=[(7, 7), (4, 7)],
 )
 _LARGE_WINDOW = Shapes(
-    channels_last=[(2, 2, 8), (2, 4, 4), (1, 1, 4)],
-    planar=[(1, 2, 8), (1, 2, 16), (1, 4, 4), (1, 1, 1)],
+    channels_last=[(2, 4, 4), (2, 2, 8), (2, 4, 8), (1, 1, 4)],
+    planar=[(2, 8), (2, 16), (4, 4)],
     staged=[(4, 7), (7, 2)],
+    row_bytes=32,
 )
 _FILTER = Shapes(
-    channels_last=[(4, 2, 4), (2, 2, 8), (2, 4, 4), (1, 1, 1)],
-    planar=[(1, 2, 8), (1, 1, 16), (1, 4, 4), (1, 1, 1)],
-    staged=[(7, 2), (2, 7)],
+    channels_last=[(2, 2, 8), (4, 2, 4), (2, 4, 4)], planar=[(2, 8), (1, 16), (2, 4)], staged=[(7, 2), (2, 7)]
 )
 _MOST_UNROLLED = 1600  # Multiply-adds a thread. Longer code no longer fits the instruction cache.
 _MOST_SUMS = 112  # A thread's, in the filter gradient.
@@ -50,24 +49,16 @@ def is_depthwise(problem: Problem) -> bool:
 def depthwise(task: Task) -> Iterator[Candidate]:
     op, x, w, y = operands_of(task.problem)
     window = Window.of(w.shape[2:], op.geometry.stride, op.geometry.before, op.geometry.dilation)
+    shapes = _SMALL_WINDOW if window.size[2] <= 4 else _LARGE_WINDOW
     if isinstance(op, ConvBackwardFilter):
-        banded = map(_banded, tilings(window, [x], [y], _FILTER, by_channel=True))
-        options = list({tiling.name: tiling for tiling in banded}.values())
-        fitting, build = [each for each in options if each.fits and _sums(each) <= _MOST_SUMS], _filter_plan
+        whole = tilings(window, [x], [y], _FILTER._replace(row_bytes=shapes.row_bytes), by_channel=True)
+        banded = fitting(list(map(_banded, whole)), lambda each: each.fits and _sums(each) <= _MOST_SUMS)
+        options, build = list({tiling.name: tiling for tiling in banded}.values()), _filter_plan
     else:
         backward = isinstance(op, ConvBackwardData)
-        shapes = _SMALL_WINDOW if window.size[2] <= 3 else _LARGE_WINDOW
-        options = list(
-            tilings(window, [y if backward else x], [x if backward else y], shapes, backward=backward)
-        )
-        fitting, build = [tiling for tiling in options if tiling.fits], _plan
-    if build is _plan and options[0].channels_last and options[0].fits and window.size[2] <= 3:
-        fitting.append(replace(options[0], repeats=4))
-    if not fitting:
-        raise Refused("the window does not fit in registers")
-    # The smallest tile is there for when no other fits.
-    smallest = [tiling for tiling in options if not tiling.staged][-1]
-    for tiling in [tiling for tiling in fitting if tiling is not smallest] or fitting:
+        source, result = (y, x) if backward else (x, y)
+        options, build = fitting(tilings(window, [source], [result], shapes, backward=backward)), _plan
+    for tiling in options:
         name = f"depthwise {tiling.name}"
         yield Candidate(name, partial(build, task, tiling, name))
 

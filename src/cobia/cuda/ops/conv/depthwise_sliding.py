@@ -26,9 +26,8 @@ class _Strip(NamedTuple):
 
     vec: int
     width: int
-    ahead: int
+    ahead: int  # Steps, by which its loads run ahead.
     blocks: int  # An SM's.
-    waves: int = 1
 
 
 def sliding(task: Task) -> Iterator[Candidate]:
@@ -45,17 +44,24 @@ def sliding(task: Task) -> Iterator[Candidate]:
     if not w.is_contiguous or w.numel >= 2**30:
         return
     widest = min(w.align // w.dtype.itemsize, *(run_length(s, s.shape, s.strides, 1) for s in (x, out)))
-    long = min((7, 8), key=lambda each: each * ceil_div(columns, each))
-    if prod(window) > 9:
-        options = [(1, long, 1, 3)] + [(2, 4, 1, 3), (2, 2, 2, 3)] * (prod(window) <= 25)
-    elif geometry.stride[0] == 2:
-        options = [(4, 2, 1, 4), (4, 1, 2, 4), (4, 2, 2, 3), (2, 2, 2, 5)]
-    else:
-        options = [(4, 4, 1, 3), (4, 4, 2, 3), (4, 2, 2, 4), (4, 2, 2, 4, 3), (2, 4, 2, 5), (2, long, 2, 4), (4, 2, 3, 4)]
-    for strip in dict.fromkeys(_Strip(min(vec, widest), *rest) for vec, *rest in options):
-        if strip.width <= columns:
-            name = "depthwise_sliding " + ".".join(map(str, strip))
-            yield Candidate(name, partial(_plan, task, strip, name))
+    strips = _strips(prod(window), geometry.stride[0], x.dtype.itemsize)
+    narrowed = [each._replace(vec=min(each.vec, widest)) for each in strips if each.width <= columns]
+    # The last strip overlaps the one before it. Those that waste a tenth so go last.
+    for strip in sorted(narrowed, key=lambda each: -columns % each.width * 10 // columns):
+        name = f"depthwise_sliding {strip.width} columns of {strip.vec} channels"
+        yield Candidate(name, partial(_plan, task, strip, name))
+
+
+def _strips(taps: int, stride: int, itemsize: int) -> list[_Strip]:
+    """The likely fastest first. Small windows are bound by memory, and spend their registers on loads."""
+    if taps > 9:
+        pairs = taps <= 25 and (stride == 1 or itemsize == 2)
+        return [_Strip(2, 4, 1, 3)] * pairs + [_Strip(1, 7, 1, 3), _Strip(1, 8, 1, 3)]
+    if stride > 1:
+        return [_Strip(4, 2, 1, 4), _Strip(4, 1, 2, 4)]
+    if itemsize == 2:
+        return [_Strip(4, 4, 2, 3), _Strip(2, 7, 2, 4), _Strip(4, 2, 2, 4)]
+    return [_Strip(4, 2, 2, 4), _Strip(2, 7, 2, 4)]
 
 
 def _plan(task: Task, strip: _Strip, name: str) -> Plan:
@@ -73,7 +79,7 @@ def _plan(task: Task, strip: _Strip, name: str) -> Plan:
         threads = batch * ceil_div(height, strip_height) * across * lanes
         return ceil_div(threads, resident) * (strip_height + window[0])
 
-    cuts = [max(waves * resident // (batch * lanes * across), 1) for waves in range(strip.waves, 7)]
+    cuts = [max(waves * resident // (batch * lanes * across), 1) for waves in range(1, 7)]
     strip_height = min((ceil_div(height, count) for count in cuts), key=duration)
     counts = [batch, ceil_div(height, strip_height), across, lanes]
     operands = [spec.permute(channels_last(4)) for spec in epilogue_operands(problem)]

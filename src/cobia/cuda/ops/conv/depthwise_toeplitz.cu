@@ -42,7 +42,8 @@ INLINE void multiply(Sums& sums, const T* ring, int oldest, const Filter& filter
 #pragma unroll
     for (int i = 0; i < SIZE[H] * (UNITS + 1); ++i) {
       const int tap = i / (UNITS + 1), block = i % (UNITS + 1);
-      bands[tap][block] = fetch<2>(filter[tap][slice * 16 + block * 8 + lane() % 4 * 2 + 7 - lane() / 4].values).pairs[0];
+      const int entry = slice * 16 + block * 8 + lane() % 4 * 2 + 7 - lane() / 4;
+      bands[tap][block] = fetch<2>(filter[tap][entry].values).pairs[0];
     }
     // The last segments wrap round. What they find there meets zeros, or makes results beyond ADVANCE.
     const T* segment = ring + position(lane() % 16 * SEGMENT + lane() / 16 * 8 + slice * 16);
@@ -50,8 +51,9 @@ INLINE void multiply(Sums& sums, const T* ring, int oldest, const Filter& filter
     for (int row = 0; row < RING; ++row) {
       unsigned inputs[4];
       ldmatrix_x4<false>(inputs, segment + ring_offset(oldest, row));
-      for_each_use(row, [&](int result, int unit, int tap) {
-        mma_m16n8k16<BFLOAT16>(sums[result][unit], inputs, bands[tap] + UNITS - 1 - unit);
+      for_each_use(row, [&](int result, int tap) {
+#pragma unroll
+        for (int i = 0; i < UNITS; ++i) mma_m16n8k16<BFLOAT16>(sums[result][i], inputs, bands[tap] + UNITS - 1 - i);
       });
     }
   }
@@ -67,7 +69,8 @@ INLINE void for_each_pair(Sums& sums, Visit visit) {
   }
 }
 
-// The matrices' zeros turn an infinity or a NaN into NaNs beyond its windows. A lane that has any sums tap by tap.
+// The matrices' zeros turn an infinity or a NaN into NaNs beyond its windows. A lane that meets one starts again,
+// tap by tap.
 INLINE void redo_if_nan(Sums& sums, const T* ring, int oldest, const Filter& filter) {
   float total = 0;
   for_each_pair(sums, [&](int, int, float* pair) { total += pair[0] + pair[1]; });
@@ -94,21 +97,6 @@ INLINE void convolve(T* ring, int oldest, const Filter& filter) {
   for_each_pair(sums, [&](int row, int column, float* pair) {
     store<2>(ring + ring_offset(oldest, row) + position(column), pair);
   });
-}
-
-INLINE Run take_run(Planes<RING>& ring, int offset, int piece) {
-  if constexpr (CHANNELS_LAST) {
-    // Lane 8 m + 2 t + e points at the row whose elements the lanes 4 g + t get as channel 2 m + e of their runs.
-    const Place place(piece, lane() % 8 / 2);
-    unsigned pairs[4];
-    ldmatrix_x4<true>(pairs, ring[place.channel + lane() / 8 * 2 + lane() % 2] + offset + place.column);
-    Run run;
-    memcpy(&run, pairs, sizeof run);
-    return run;
-  } else {
-    const Place place(piece, lane());
-    return fetch<RUN>(ring[place.channel] + offset + position(place.column));
-  }
 }
 
 INLINE void write_results(const Operands& epilogue, const Columns& columns, Index top, const Runs& results) {
@@ -151,9 +139,7 @@ depthwise_toeplitz(const T* __restrict__ x, const T* __restrict__ w, const Opera
       sync_planes();
       Runs results;
 #pragma unroll
-      for (int i = 0; i < ROWS * PIECES; ++i) {
-        results[i / PIECES][i % PIECES] = take_run(shared.ring, ring_offset(oldest, i / PIECES), i % PIECES);
-      }
+      for (int row = 0; row < ROWS; ++row) take_row(shared.ring, ring_offset(oldest, row), results[row]);
       __syncwarp();  // The warp puts its next rows where it took these.
       write_results(epilogue, outputs, top, results);
     }

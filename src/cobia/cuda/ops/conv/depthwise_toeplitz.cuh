@@ -6,7 +6,7 @@
 // registers while it multiplies. A row of the ring is a matrix of 16 segments, each UNITS times 8 columns.
 //
 // T: the dtype, of 16 bits. SIZE, DILATION: the window's, down and across.
-// CHANNELS_LAST: an access takes RUN channels, and not RUN columns.
+// RUN: what one access takes: 8 channels if CHANNELS_LAST, and else up to 4 columns.
 // MARGIN: the zeros before each image, which are the padding and SHIFT more, to align the runs.
 // ADVANCE: the columns of results in a strip. BLOCKS: how many an SM should hold.
 #pragma once
@@ -15,9 +15,10 @@
 constexpr int H = 0, W = 1;
 constexpr int SEGMENT = 8 * UNITS, WIDTH = 16 * SEGMENT;
 constexpr int HALO = (SIZE[H] - 1) * DILATION[H], RING = ROWS + HALO;
-constexpr int SLICES = (SEGMENT + SHIFT + (SIZE[W] - 1) * DILATION[W] + 15) / 16;  // Of 16 columns, that a segment's windows span.
-constexpr int OWN = CHANNELS * 32 / THREADS;                                 // Channels that a warp multiplies.
-constexpr int PIECES = CHANNELS * WIDTH / (THREADS * RUN);                   // Runs that a thread moves in each row.
+constexpr int SPAN = SEGMENT + SHIFT + (SIZE[W] - 1) * DILATION[W];  // The columns under a segment's windows,
+constexpr int SLICES = (SPAN + 15) / 16;                             // which a product takes 16 at a time.
+constexpr int OWN = CHANNELS * 32 / THREADS;                         // Channels that a warp multiplies.
+constexpr int PIECES = CHANNELS * WIDTH / (THREADS * RUN);           // Runs that a thread moves in each row.
 constexpr int OCTETS = CHANNELS_LAST ? CHANNELS / 8 : 1;
 constexpr bool BFLOAT16 = is_same<T, bfloat16>;
 
@@ -51,7 +52,7 @@ INLINE int position(unsigned column) {
 // Where the ring has the row that is `row` after its oldest.
 INLINE int ring_offset(int oldest, int row) { return (oldest + row - (oldest + row < RING ? 0 : RING)) * WIDTH; }
 
-// The run of a block's row that a thread moves. Channels-last, they are as `ldmatrix.trans` hands them out.
+// The run of a block's row that a thread moves.
 struct Place {
   int channel, column;
 
@@ -61,18 +62,11 @@ struct Place {
   }
 };
 
-INLINE Run fetch_run(const T* source) {
-#ifdef __CUDACC_RTC__
-  if constexpr (CHANNELS_LAST && TRICKS % 4) {
-    Pack<unsigned, 4> v;
-    if (TRICKS % 4 == 1) asm("ld.global.nc.L2::128B.v4.u32 {%0,%1,%2,%3}, [%4];" : "=r"(v[0]), "=r"(v[1]), "=r"(v[2]), "=r"(v[3]) : "l"(source));
-    else asm("ld.global.nc.L1::no_allocate.L2::256B.v4.u32 {%0,%1,%2,%3}, [%4];" : "=r"(v[0]), "=r"(v[1]), "=r"(v[2]), "=r"(v[3]) : "l"(source));
-    Run run;
-    memcpy(&run, &v, sizeof run);
-    return run;
-  }
-#endif
-  return fetch<RUN>(source);
+// Channels-last, a block wants only part of each cache line, and its neighbours the rest.
+template <int N>
+INLINE void load_run(Vector<T, N>& run, const T* source) {
+  if constexpr (N == 8) ld_global_l2_128(run.pairs, source);
+  else run = fetch<N>(source);
 }
 
 // Where a thread's runs lie in the inputs, or in the results, all down one strip.
@@ -103,37 +97,36 @@ struct Columns {
       const T* source = data + (dot(at[piece], strides) + top * strides[2]);
 #pragma unroll
       for (int row = 0; row < COUNT; ++row, source += strides[2]) {
-        if (within(top + row, heights[piece])) runs[row][piece] = fetch_run(source);
+        if (within(top + row, heights[piece])) load_run(runs[row][piece], source);
       }
     }
     return runs;
   }
 };
 
+// What a lane points at to move a piece of the planes' first row. Channels-last, `ldmatrix` and `stmatrix` transpose: the
+// columns of lane 8 m + 2 t + e are channel 2 m + e in the runs of the lanes 4 g + t.
 template <int DEPTH>
-INLINE void put_row(Planes<DEPTH>& planes, int offset, const Pack<Run, PIECES>& runs) {
+INLINE T* address_of(Planes<DEPTH>& planes, int piece) {
+  const Place place(piece, CHANNELS_LAST ? lane() % 8 / 2 : lane());
+  return planes[place.channel + (CHANNELS_LAST ? lane() / 8 * 2 + lane() % 2 : 0)] + position(place.column);
+}
+
+template <int DEPTH, int N>
+INLINE void put_row(Planes<DEPTH>& planes, int offset, const Pack<Vector<T, N>, PIECES>& runs) {
 #pragma unroll
   for (int piece = 0; piece < PIECES; ++piece) {
-    const Place place(piece, lane());
-#ifdef __CUDACC_RTC__
-#if __CUDA_ARCH__ >= 900
-    if constexpr (CHANNELS_LAST && TRICKS / 4) {
-      const Place at(piece, lane() % 8 / 2);
-      Pack<unsigned, 4> v;
-      memcpy(&v, &runs[piece], sizeof(Run));
-      asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" : : "r"(unsigned(__cvta_generic_to_shared(planes[at.channel + lane() / 8 * 2 + lane() % 2] + offset + at.column))), "r"(v[0]), "r"(v[1]), "r"(v[2]), "r"(v[3]) : "memory");
-      continue;
-    }
-#endif
-#endif
-    if constexpr (CHANNELS_LAST) {
-      const auto values = bit_cast<Pack<T, RUN>>(runs[piece]);
-      T* first = planes[place.channel] + offset + place.column;
+    if constexpr (N == 8) stmatrix_x4_trans(address_of(planes, piece) + offset, runs[piece].pairs);
+    else *reinterpret_cast<Run*>(address_of(planes, piece) + offset) = runs[piece];
+  }
+}
+
+template <int DEPTH, int N>
+INLINE void take_row(Planes<DEPTH>& planes, int offset, Pack<Vector<T, N>, PIECES>& runs) {
 #pragma unroll
-      for (int i = 0; i < RUN; ++i) first[planes[i] - planes[0]] = values[i];
-    } else {
-      *reinterpret_cast<Run*>(planes[place.channel] + offset + position(place.column)) = runs[piece];
-    }
+  for (int piece = 0; piece < PIECES; ++piece) {
+    if constexpr (N == 8) ldmatrix_x4<true>(runs[piece].pairs, address_of(planes, piece) + offset);
+    else runs[piece] = fetch<N>(address_of(planes, piece) + offset);
   }
 }
 
@@ -152,13 +145,13 @@ INLINE void put_halo(Planes<RING>& ring, const Columns& columns, const T* x, con
 // Between moving rows and multiplying them. A warp moves only its own channel, unless they are last.
 INLINE void sync_planes() { CHANNELS_LAST ? __syncthreads() : __syncwarp(); }
 
-// Calls visit(row of results, unit, row of the filter) for each product that takes this row of the ring.
+// Calls visit(row of results, row of the filter) for each pair that meets in this row of the ring.
 template <class Visit>
 INLINE void for_each_use(int row, Visit visit) {
 #pragma unroll
-  for (int i = 0; i < SIZE[H] * UNITS; ++i) {
-    const int tap = i / UNITS, result = row - tap * DILATION[H];
-    if (result >= 0 && result < ROWS) visit(result, i % UNITS, tap);
+  for (int tap = 0; tap < SIZE[H]; ++tap) {
+    const int result = row - tap * DILATION[H];
+    if (result >= 0 && result < ROWS) visit(result, tap);
   }
 }
 

@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from math import prod
 
+from cobia.core.backend import Problem
 from cobia.core.layout import Shape, Spec, channels_last
 from cobia.core.plan import Plan
 from cobia.cuda.ops.conv.operands import operands_of
@@ -13,10 +15,14 @@ from cobia.cuda.ops.program import access_of, bind_epilogue, epilogue_operands
 from cobia.cuda.ops.reduce import stacked, summed_parts
 from cobia.cuda.plan.kernel import ceil_div, kernel_plan, run_length
 from cobia.cuda.plan.params import Constant, Params, named, temporary
-from cobia.cuda.tuning.candidates import Candidate, Refused, Task
+from cobia.cuda.tuning.candidates import Candidate, Task
 from cobia.driver.context import Context
 from cobia.ops.conv import ConvBackwardData, ConvBackwardFilter
 
+_OCTET = 8  # The channels in 16 bytes.
+_MOST_CANDIDATES = 3
+_FEWEST_TAPS = {_OCTET: 12, 4: 16, 2: 16, 1: 22}  # To beat multiply-adds, by the elements in an access.
+_FEW_STEPS = 512  # So few leave the GPU with room for idle columns.
 _LARGEST_SPAN = (32, 65)  # Taller filters do not fit in registers, and wider ones leave little of a strip.
 _MOST_SUMS = 112  # A thread's, in the filter gradient.
 _LONGEST_SHARE = 256  # Steps. Tensor cores truncate as they add, so a sum must not grow without bound.
@@ -32,17 +38,19 @@ class _Strips:
     dilation: Shape
     padding: Shape
     is_filter: bool
-    channels_last: bool
     run: int
-    channels: int = 0
-    rows: int = 0
-    most_blocks: int = 0
-    units: int = 1
-    tricks: int = 0
+    channels: int = 0  # A block's.
+    rows: int = 0  # A step's.
+    most_blocks: int = 0  # That an SM's registers hold.
+    units: int = 1  # Of 8 columns, in a segment.
 
     @property
     def name(self) -> str:
-        return f"depthwise_toeplitz {self.rows} rows of {self.channels} channels {self.most_blocks}u{self.units}t{self.tricks}"
+        return f"depthwise_toeplitz {self.rows}x{self.width} of {self.channels} channels"
+
+    @property
+    def channels_last(self) -> bool:
+        return self.run == _OCTET
 
     @property
     def width(self) -> int:
@@ -80,16 +88,29 @@ class _Strips:
         return least + -least % self.alignment
 
     @property
+    def steps(self) -> int:
+        """Down one strip."""
+        return ceil_div(self.result.shape[2], self.rows)
+
+    @property
+    def work(self) -> int:
+        """The steps down all strips."""
+        images, _, _, width = self.result.shape
+        return self.steps * ceil_div((images - 1) * self.pitch + width, self.advance)
+
+    @property
     def sums(self) -> int:
         """A thread's, in the filter gradient."""
-        return self.channels * 32 // self.threads * self.size[0] * self.slices * self.units * 4
+        return self.channels * 32 // self.threads * self.size[0] * self.slices * 4
 
     @property
     def shared(self) -> int:
         def planes(rows: int) -> int:
             return 2 * (rows * self.width + 64)
 
-        other = planes(self.rows) if self.is_filter else 4 * self.size[0] * (16 * self.slices + 8 * self.units)
+        other = (
+            planes(self.rows) if self.is_filter else 4 * self.size[0] * (16 * self.slices + 8 * self.units)
+        )
         return self.channels * (planes(self.rows + self.halo(0)) + other)
 
     def blocks(self, context: Context) -> int:
@@ -105,8 +126,7 @@ class _Strips:
             "CHANNELS": self.channels,
             "ROWS": self.rows,
             "RUN": self.run,
-"UNITS": self.units,
-"TRICKS": self.tricks,
+            "UNITS": self.units,
             "MARGIN": self.padding[1] + self.shift,
             "SHIFT": self.shift,
             "ADVANCE": self.advance,
@@ -116,8 +136,7 @@ class _Strips:
     def launch(self, context: Context, bands: int = 1) -> tuple[Params, int, int]:
         """The `Strips` parameter, the blocks that take the same share, and the shares."""
         images, channels, height, width = self.result.shape
-        steps, channel_blocks = ceil_div(height, self.rows), ceil_div(channels, self.channels)
-        work = steps * ceil_div((images - 1) * self.pitch + width, self.advance)
+        work, channel_blocks = self.work, ceil_div(channels, self.channels)
         across, resident = channel_blocks * bands, context.sm_count * self.blocks(context)
 
         def duration(share: int) -> int:
@@ -135,25 +154,27 @@ class _Strips:
             "work": work,
             "share": share,
             "channel_blocks": channel_blocks,
-            "steps": steps,
+            "steps": self.steps,
             "pitch": self.pitch,
         }
         return params, across, ceil_div(work, share)
 
 
 def toeplitz(task: Task) -> Iterator[Candidate]:
-    op, x, w, y = operands_of(task.problem)
-    geometry = op.geometry
-    if not x.dtype.is_half or geometry.rank > 2 or max(geometry.stride) > 1 or x.shape[1] != y.shape[1]:
-        return
-    strips = _strips_of(task)
-    if any(strips.halo(dim) >= _LARGEST_SPAN[dim] for dim in (0, 1)):
-        raise Refused("the window is too large")
-    if not all(0 <= strips.padding[dim] <= strips.halo(dim) for dim in (0, 1)):
-        raise Refused("the padding is wider than the window")
-    for each in _filter_blocks(strips) if strips.is_filter else _blocks(strips):
-        if each.shared <= task.context.max_shared:
-            yield Candidate(each.name, partial(_filter_plan if each.is_filter else _plan, task, each))
+    options = [each for each in _options(task.problem) if each.shared <= task.context.max_shared]
+    for strips in options[:_MOST_CANDIDATES]:
+        yield Candidate(strips.name, partial(_filter_plan if strips.is_filter else _plan, task, strips))
+
+
+def suits_tensor_cores(problem: Problem) -> bool:
+    """Whether they are likely to win. Their time hardly depends on the taps, but idle columns cost them."""
+    for strips in _options(problem)[:1]:
+        taps = prod(operands_of(problem)[2].shape[2:])
+        fewest = 7 if strips.is_filter and strips.channels_last else _FEWEST_TAPS[strips.run]
+        steps = strips.work * ceil_div(strips.result.shape[1], strips.channels)
+        useful = strips.result.numel / (steps * strips.channels * strips.rows * strips.advance)
+        return taps * max(useful, 0.5 * (steps <= _FEW_STEPS)) >= fewest
+    return False
 
 
 def _as_image(spec: Spec) -> Spec:
@@ -165,44 +186,56 @@ def _as_filter(spec: Spec) -> Spec:
     return spec.unsqueeze(2) if spec.ndim == 3 else spec
 
 
-def _strips_of(task: Task) -> _Strips:
-    op, x, w, y = operands_of(task.problem)
-    size, dilation = _as_filter(w).shape[2:], (1, *op.geometry.dilation)[-2:]
-    padding = (0, *op.geometry.before)[-2:]
+def _options(problem: Problem) -> list[_Strips]:
+    """The likely fastest first, and none if the kernels cannot take the problem."""
+    op, x, w, y = operands_of(problem)
+    geometry, dtype = op.geometry, problem.inputs[0].dtype
+    if not dtype.is_half or geometry.rank > 2 or max(geometry.stride) > 1 or x.shape[1] != y.shape[1]:
+        return []
+    size, dilation, padding = (
+        _as_filter(w).shape[2:],
+        (1, *geometry.dilation)[-2:],
+        (0, *geometry.before)[-2:],
+    )
+    halo = [(count - 1) * step for count, step in zip(size, dilation, strict=True)]
+    if any(not pad <= each < limit for pad, each, limit in zip(padding, halo, _LARGEST_SPAN, strict=True)):
+        return []
     if isinstance(op, ConvBackwardData):
-        x, y = y, x
-        padding = tuple((n - 1) * step - pad for n, step, pad in zip(size, dilation, padding, strict=True))
+        x, y, padding = y, x, tuple(each - pad for each, pad in zip(halo, padding, strict=True))
     images = _as_image(x), _as_image(y)
     pixels = [spec.permute(channels_last(4)) for spec in images]
-    is_last = all(access_of(spec, spec.shape, spec.strides, 8) == "VECTOR" for spec in pixels)
-    if not is_last and any(spec.strides[3] != 1 for spec in images):
-        raise Refused("neither 8 channels nor a row's pixels lie side by side")
-    run = 8 if is_last else min(4, *(run_length(spec, spec.shape, spec.strides) for spec in images))
-    return _Strips(*images, size, dilation, padding, isinstance(op, ConvBackwardFilter), is_last, run)
+    if all(access_of(spec, spec.shape, spec.strides, _OCTET) == "VECTOR" for spec in pixels):
+        run = _OCTET
+    elif all(spec.strides[3] == 1 for spec in images) and prod(size) > 9:
+        run = min(4, *(run_length(spec, spec.shape, spec.strides) for spec in images))
+    else:
+        return []
+    strips = _Strips(*images, size, dilation, padding, isinstance(op, ConvBackwardFilter), run)
+    return list(_filter_blocks(strips) if strips.is_filter else _blocks(strips))
 
 
 def _blocks(strips: _Strips) -> Iterator[_Strips]:
-    height = strips.result.shape[2]
+    height, width = strips.result.shape[2:]
     rows = 7 if strips.size[0] > 1 and ceil_div(height, 7) == ceil_div(height, 8) else 8
-    if strips.channels_last:
-        options = [(16, rows, 2, 1, 0), (16, rows, 2, 1, 1), (16, rows, 2, 1, 4), (16, rows, 2, 1, 6), (32, rows, 1, 1, 5), (16, 4, 3, 1, 5)] if strips.result.shape[1] in (96, 144) else [(16, rows, 2, 1, 5), (16, rows, 1, 1, 5), (16, 4, 2, 1, 5)]
+    if strips.channels_last:  # The last is for filters that leave no room for the others.
+        shapes = [(16, rows, 2), (32, rows, 1), (16, 4, 3), (8, rows, 2)]
     else:
-        options = [(4, rows, 4, 1, 0)] + [(4, 16, 3, 1, 0), (4, 4, 5, 2, 0), (4, 8, 3, 2, 0)] * (strips.size[0] in (1, 13))
-    for channels, rows, blocks, units, tricks in options:
-        yield replace(strips, channels=channels, rows=rows, most_blocks=blocks, units=units, tricks=tricks)
+        shapes = [(4, rows, 4), (4, 4, 5)]
+        if strips.size[0] == 1 < strips.run and width > 128:  # With no rows to share a load, columns must.
+            yield replace(strips, channels=4, rows=4, most_blocks=5, units=2)
+    for channels, rows, blocks in shapes:
+        yield replace(strips, channels=channels, rows=rows, most_blocks=blocks)
 
 
 def _filter_blocks(strips: _Strips) -> Iterator[_Strips]:
-    if strips.channels_last:
-        options = [(16, 4, 2, 1, 0), (16, 4, 2, 1, 5), (16, 8, 1, 1, 5)]
-    else:
-        options = [(4, 8, 3, 1, 0)] + [(4, 4, 4, 2, 0), (4, 8, 3, 2, 0)] * (strips.size[0] == 1)
-    for channels, rows, blocks, units, tricks in options:
-        each = replace(strips, channels=channels, most_blocks=blocks, units=units, tricks=tricks)
-        each = replace(each, rows=max(rows, 2 * each.slices))
+    shapes = [(16, 8, 1), (16, 4, 2)] if strips.channels_last else [(4, 8, 3)]
+    for channels, rows, blocks in shapes if prod(strips.size) > 9 else reversed(shapes):
+        # The ring must have room for a matrix of sums.
+        each = replace(strips, channels=channels, rows=max(rows, 2 * strips.slices), most_blocks=blocks)
         most = _MOST_SUMS if blocks * each.threads <= 384 else _MOST_SUMS // 2
         bands = min(ceil_div(each.sums, most), each.size[0])
-        yield replace(each, size=(ceil_div(each.size[0], bands), each.size[1]))
+        if rows == 8 or each.rows < 8:
+            yield replace(each, size=(ceil_div(each.size[0], bands), each.size[1]))
 
 
 def _plan(task: Task, strips: _Strips) -> Plan:

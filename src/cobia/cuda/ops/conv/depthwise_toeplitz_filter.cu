@@ -12,7 +12,8 @@ struct Params {
   Index x_strides[4], y_strides[4], part_strides[4];
 };
 
-using Sums = float[SIZE[H]][UNITS][SLICES][4];
+static_assert(UNITS == 1 && ROWS % 2 == 0);
+using Sums = float[SIZE[H]][SLICES][4];
 
 struct Shared {
   Planes<RING> ring;
@@ -20,22 +21,18 @@ struct Shared {
 };
 
 INLINE void multiply(Sums& sums, const T* ring, int oldest, const T* cotangents) {
-  unsigned units[ROWS * UNITS / 2][4];  // Two to a load.
+  unsigned segments[ROWS / 2][4];
 #pragma unroll
-  for (int i = 0; i < ROWS * UNITS; i += 2) {
-    const int own = i + lane() / 16;
-    ldmatrix_x4<true>(units[i / 2], cotangents + own / UNITS * WIDTH + position(lane() % 16 * SEGMENT + own % UNITS * 8));
-  }
+  for (int i = 0; i < ROWS / 2; ++i) ldmatrix_x4<true>(segments[i], cotangents + 2 * i * WIDTH + lane() * 8);
 #pragma unroll
   for (int slice = 0; slice < SLICES; ++slice) {
-    const T* segment = ring + position((lane() % 8 + lane() / 16 * 8) * SEGMENT + lane() / 8 % 2 * 8 + slice * 16);
+    const T* segment = ring + position((lane() % 8 + lane() / 16 * 8 + lane() / 8 % 2) * 8 + slice * 16);
 #pragma unroll
     for (int row = 0; row < RING; ++row) {
       unsigned inputs[4];
       ldmatrix_x4<true>(inputs, segment + ring_offset(oldest, row));
-      for_each_use(row, [&](int result, int unit, int tap) {
-        const int i = result * UNITS + unit;
-        mma_m16n8k16<BFLOAT16>(sums[tap][unit][slice], inputs, units[i / 2] + i % 2 * 2);
+      for_each_use(row, [&](int result, int tap) {
+        mma_m16n8k16<BFLOAT16>(sums[tap][slice], inputs, segments[result / 2] + result % 2 * 2);
       });
     }
   }
@@ -43,18 +40,15 @@ INLINE void multiply(Sums& sums, const T* ring, int oldest, const T* cotangents)
 
 // Calls sink(tap, sum) for the taps of a row of the filter.
 template <class Sink>
-INLINE void sum_diagonals(const float (&fragments)[UNITS][SLICES][4], float* matrix, Sink sink) {
+INLINE void sum_diagonals(const float (&fragments)[SLICES][4], float* matrix, Sink sink) {
   __syncwarp();
 #pragma unroll
-  for (int i = 0; i < 2 * SLICES * UNITS; ++i) {
-    const int row = i / UNITS * 8 + lane() / 4, column = i % UNITS * 8 + lane() % 4 * 2;
-    store<2>(matrix + row * SEGMENT + column, fragments[i % UNITS][i / UNITS / 2] + i / UNITS % 2 * 2);
-  }
+  for (int i = 0; i < 2 * SLICES; ++i) store<2>(matrix + i * 64 + lane() * 2, fragments[i / 2] + i % 2 * 2);
   __syncwarp();
   for (int tap = lane(); tap < SIZE[W]; tap += 32) {
     float sum = 0;
 #pragma unroll
-    for (int j = 0; j < SEGMENT; ++j) sum += matrix[(SHIFT + tap * DILATION[W] + j) * SEGMENT + j];
+    for (int j = 0; j < 8; ++j) sum += matrix[(SHIFT + tap * DILATION[W] + j) * 8 + j];
     sink(tap, sum);
   }
 }
@@ -91,7 +85,7 @@ depthwise_toeplitz_filter(const T* __restrict__ x, const T* __restrict__ y, floa
     }
   });
 
-  static_assert(16 * SLICES * SEGMENT * sizeof(float) <= RING * WIDTH * sizeof(T));
+  static_assert(16 * SLICES * 8 * sizeof(float) <= RING * WIDTH * sizeof(T));
   float* matrix = reinterpret_cast<float*>(shared.ring[warp() * OWN]);
 #pragma unroll
   for (int i = 0; i < OWN * SIZE[H]; ++i) {

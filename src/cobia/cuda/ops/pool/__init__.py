@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from cobia.core import dispatch, dtypes
 from cobia.core.backend import Problem
-from cobia.core.layout import Shape, Spec, image_order
+from cobia.core.layout import MAX_ALIGN, Shape, Spec, image_order
 from cobia.core.plan import Plan
-from cobia.cuda.ops.stencil import Shapes, Tiling, Window, as_volume, tilings
+from cobia.cuda.ops.stencil import Shapes, Tiling, Window, as_volume, fitting, tilings
 from cobia.cuda.plan.composite import composite
 from cobia.cuda.plan.kernel import THREADS, ceil_div, kernel_plan, run_length
 from cobia.cuda.plan.params import Params, views
@@ -20,15 +20,12 @@ from cobia.ops.pool import Adaptive, AvgPool, MaxPool, Pool, PoolBackward, Slidi
 from cobia.ops.reduce import Reduce
 
 _FORWARD = Shapes(
-    channels_last=[(8, 2, 2), (8, 1, 1), (4, 2, 4)],
-    planar=[(1, 2, 8), (1, 2, 4), (1, 1, 4), (1, 1, 1)],
-    staged=[(4, 7), (2, 4)],
+    channels_last=[(4, 2, 4), (8, 2, 2), (8, 1, 1)], planar=[(2, 8), (2, 4), (1, 4)], staged=[(4, 7), (2, 4)]
 )
 _BACKWARD = Shapes(
-    channels_last=[(4, 2, 4), (8, 1, 1), (8, 2, 2)],
-    planar=[(1, 2, 8), (1, 2, 4), (1, 4, 2)],
-    staged=[(4, 7), (2, 4)],
+    channels_last=[(4, 2, 4), (8, 2, 2)], planar=[(2, 8), (2, 4), (4, 2)], staged=[(4, 7), (2, 4)]
 )
+_SMALL_BYTES = 8 << 20  # With fewer, it is latency that counts.
 _LARGEST_TEAM = 128
 _MOST_TAPS = 64  # Larger windows have enough work for a thread in one result.
 
@@ -67,12 +64,20 @@ def tiles(task: Task) -> Iterator[Candidate]:
         options = tilings(window, [y, *argmax], [x], _BACKWARD, backward=True)
     else:
         options = tilings(window, [x], [y, *argmax], _FORWARD)
-    fitting = [tiling for tiling in options if tiling.fits]
-    if not fitting:
-        raise Refused("the window does not fit in registers")
-    for tiling in fitting:
+    offered = fitting(options)
+    if not backward and (argmax or x.nbytes <= _SMALL_BYTES):
+        offered.sort(key=_heft)
+    for tiling in offered:
         name = f"pool_tiles {tiling.name}"
         yield Candidate(name, partial(_tiles_plan, task, tiling, divisor, name))
+
+
+def _heft(tiling: Tiling) -> tuple[bool, int]:
+    """Puts short programs first, which start sooner and leave registers for an argmax."""
+    if not tiling.channels_last:
+        return tiling.staged, tiling.tile[2]
+    results = prod(tiling.tile) * tiling.vec
+    return results * tiling.inputs[0].dtype.itemsize < MAX_ALIGN, results
 
 
 def _common_divisor(pool: AvgPool, windows: Sequence[Sliding], x: Spec, y: Spec) -> int | None:
@@ -127,27 +132,29 @@ def as_reduction(task: Task) -> Iterator[Candidate]:
 def general(task: Task) -> Iterator[Candidate]:
     file = "pool_backward" if isinstance(task.problem.op, PoolBackward) else "pool"
     alone = (1,) * (task.problem.outputs[0].ndim - 2)
-    splits = [_split(task, 8), _split(task, 32)] if file == "pool" else []
-    for split in dict.fromkeys([*splits, alone]):
+    for split in dict.fromkeys([_split(task) if file == "pool" else alone, alone]):
         name = file if split == alone else f"{file} in teams of {'x'.join(map(str, split))}"
         yield Candidate(name, partial(_general_plan, task, file, split, name))
 
 
-def _split(task: Task, fewest: int) -> Shape:
+def _split(task: Task) -> Shape:
     """The threads that share a window, by dimension: to coalesce their loads, and then to fill the GPU."""
     pool, _, x, y, _ = _operands_of(task.problem)
     order, length = _runs(task.problem)
     steps = [ceil_div(size, max(count, 1)) for size, count in zip(x.shape[2:], y.shape[2:], strict=True)]
-    taps = [each.kernel if isinstance(each, Sliding) else n for each, n in zip(pool.windows, steps, strict=True)]
+    taps = [
+        each.kernel if isinstance(each, Sliding) else n for each, n in zip(pool.windows, steps, strict=True)
+    ]
     split = [1] * len(taps)
 
-    def can_halve(dim: int) -> bool:
+    def can_halve(dim: int, fewest: int) -> bool:
+        """Whether each member would still have so many taps."""
         return 2 * split[dim] <= taps[dim] and 2 * prod(split) <= min(prod(taps) // fewest, _LARGEST_TEAM)
 
-    while order[-1] != 1 and 2 * split[-1] <= min(steps[-1], 32) and can_halve(-1):
+    while order[-1] != 1 and 2 * split[-1] <= min(steps[-1], 32) and can_halve(-1, 32):
         split[-1] *= 2
     for dim in range(len(taps)):
-        while y.numel // length * prod(split) < task.context.sm_count * 1024 and can_halve(dim):
+        while y.numel // length * prod(split) < task.context.sm_count * 1024 and can_halve(dim, 8):
             split[dim] *= 2
     return tuple(split)
 
