@@ -1,4 +1,4 @@
-"""The kernels for depthwise convolution and pooling, at the sizes where their strips, tiles and stages end."""
+"""The kernels for depthwise convolution and pooling, at sizes where strips, tiles and stages end."""
 
 import numpy as np
 import pytest
@@ -37,7 +37,7 @@ CASES = {
     "max of odd planes": (cb.bfloat16, "max_pool2d", call(array(3, 37, 13, 13), 3, 2, 1)),
     "max of a large plane": (cb.float32, "max_pool2d", call(array(1, 3, 75, 71), 2)),
     "large adaptive windows": (cb.float32, "adaptive_avg_pool2d", call(nhwc(2, 12, 50, 37), 3)),
-    "ties in a team": (cb.float32, "adaptive_max_pool2d", call(array(2, 3, 70, 45, fill=tied), 2, True)),
+    "ties in a team": (cb.float32, "adaptive_max_pool2d", call(array(1, 4, 70, 45, fill=tied), 2, True)),
     "ties among padding": (cb.float16, "max_pool2d", call(nhwc(1, 8, 20, 23, fill=tied), 13, 5, 6)),
     "clipped average": (cb.float32, "avg_pool2d", call(array(2, 41, 7, 7), 3, 1, 1, False, False)),
     "overhanging average": (cb.float16, "avg_pool3d", call(nhwc(2, 8, 4, 6, 8), 3, 2, 1, True)),

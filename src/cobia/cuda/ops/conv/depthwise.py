@@ -118,7 +118,9 @@ def _filter_plan(task: Task, tiling: Tiling, name: str) -> Plan:
     stencil, across, along = tiling.launch()
     bands = [whole // band for whole, band in zip(w.shape[2:4], tiling.window.size, strict=False)]
     to_fill = task.context.sm_count * 8 // (across * prod(bands))
-    groups = max(min(to_fill, along // (2 if tiling.staged else _FEWEST_TILES)), along // 1024, 1)
+    # A thread takes several tiles, unless that would leave SMs idle.
+    worthwhile = max(along // (2 if tiling.staged else _FEWEST_TILES), min(along, to_fill // 4))
+    groups = max(min(to_fill, worthwhile), along // 1024, 1)
     part = out.fresh(
         dtype=out.dtype.accumulator, order=(*range(1, out.ndim), 0) if tiling.channels_last else None
     )

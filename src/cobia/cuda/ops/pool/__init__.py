@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from functools import partial
-from math import prod
+from math import gcd, prod
 from typing import NamedTuple
 
 from cobia.core import dispatch, dtypes
@@ -25,7 +25,7 @@ _FORWARD = Shapes(
 _BACKWARD = Shapes(
     channels_last=[(4, 2, 4), (8, 2, 2)], planar=[(2, 8), (2, 4), (4, 2)], staged=[(4, 7), (2, 4)]
 )
-_SMALL_BYTES = 8 << 20  # With fewer, it is latency that counts.
+_LITTLE_WORK = 8 << 20  # Taps of all windows. With fewer, it is latency that counts.
 _LARGEST_TEAM = 128
 _MOST_TAPS = 64  # Larger windows have enough work for a thread in one result.
 
@@ -65,7 +65,9 @@ def tiles(task: Task) -> Iterator[Candidate]:
     else:
         options = tilings(window, [x], [y, *argmax], _FORWARD)
     offered = fitting(options)
-    if not backward and (argmax or x.nbytes <= _SMALL_BYTES):
+    if not backward and y.numel * prod(window.size) <= _LITTLE_WORK:
+        offered = [min(offered, key=_heft)]  # A race would not see what it costs to fetch longer code.
+    elif not backward and argmax:
         offered.sort(key=_heft)
     for tiling in offered:
         name = f"pool_tiles {tiling.name}"
@@ -129,66 +131,89 @@ def as_reduction(task: Task) -> Iterator[Candidate]:
         yield composite("as reduction", task, lambda x, y: dispatch.write(op, [x], y))
 
 
+class _Threads(NamedTuple):
+    """How those of the general kernels take results."""
+
+    order: Sequence[int]
+    vec: int  # Channels for each.
+    split: Shape  # Those that share a window, by dimension.
+
+    @property
+    def name(self) -> str:
+        return f"{'x'.join(map(str, self.split))} threads on {self.vec} channels"
+
+
 def general(task: Task) -> Iterator[Candidate]:
-    file = "pool_backward" if isinstance(task.problem.op, PoolBackward) else "pool"
-    alone = (1,) * (task.problem.outputs[0].ndim - 2)
-    for split in dict.fromkeys([_split(task) if file == "pool" else alone, alone]):
-        name = file if split == alone else f"{file} in teams of {'x'.join(map(str, split))}"
-        yield Candidate(name, partial(_general_plan, task, file, split, name))
+    _, backward, x, y, argmax = _operands_of(task.problem)
+    order, alone = image_order(task.problem.outputs[0], x, y), (1,) * (x.ndim - 2)
+    if order[-1] == 1:  # An argmax of 8 bytes takes several accesses to a run.
+        specs = [spec._replace(dtype=x.dtype) for spec in (x, y, *argmax)]
+        vecs = [min(run_length(spec, spec.shape, spec.strides, 1) for spec in specs)]
+    else:
+        vecs = [gcd(x.shape[1], most) for most in ((8, 16, 4) if backward else (4, 2, 1))]
+    file, options = "pool_backward" if backward else "pool", [_Threads(order, vec, alone) for vec in vecs]
+    if not backward:
+        options = [
+            _in_teams(task, each, *few)
+            for each in options
+            for few in ((32, 1024), (8, 1024), (32, 512), (16, 2048))
+        ]
+    for threads in {each.name: each for each in options}.values():
+        name = f"{file} {threads.name}"
+        yield Candidate(name, partial(_general_plan, task, file, threads, name))
 
 
-def _split(task: Task) -> Shape:
-    """The threads that share a window, by dimension: to coalesce their loads, and then to fill the GPU."""
-    pool, _, x, y, _ = _operands_of(task.problem)
-    order, length = _runs(task.problem)
-    steps = [ceil_div(size, max(count, 1)) for size, count in zip(x.shape[2:], y.shape[2:], strict=True)]
-    taps = [
-        each.kernel if isinstance(each, Sliding) else n for each, n in zip(pool.windows, steps, strict=True)
-    ]
-    split = [1] * len(taps)
+def _terms(problem: Problem) -> list[int]:
+    """About how many a result has, by dimension."""
+    pool, backward, x, y, _ = _operands_of(problem)
+    terms = []
+    for window, size, count in zip(pool.windows, x.shape[2:], y.shape[2:], strict=True):
+        if isinstance(window, Sliding):
+            terms.append(window.kernel)
+        else:
+            terms.append(ceil_div(count, size) if backward else ceil_div(size, max(count, 1)))
+    return terms
+
+
+def _in_teams(task: Task, threads: _Threads, few: int, fill: int) -> _Threads:
+    """Threads share a window to coalesce their loads, and then to fill the GPU."""
+    _, _, x, y, _ = _operands_of(task.problem)
+    taps, split = _terms(task.problem), list(threads.split)
 
     def can_halve(dim: int, fewest: int) -> bool:
         """Whether each member would still have so many taps."""
         return 2 * split[dim] <= taps[dim] and 2 * prod(split) <= min(prod(taps) // fewest, _LARGEST_TEAM)
 
-    while order[-1] != 1 and 2 * split[-1] <= min(steps[-1], 32) and can_halve(-1, 32):
+    apart = 1 if threads.order[-1] == 1 else x.shape[-1] // max(y.shape[-1], 1)  # Neighbouring windows.
+    while 2 * split[-1] <= min(apart, 32) and can_halve(-1, few):
         split[-1] *= 2
     for dim in range(len(taps)):
-        while y.numel // length * prod(split) < task.context.sm_count * 1024 and can_halve(dim, 8):
+        while y.numel // threads.vec * prod(split) < task.context.sm_count * fill and can_halve(dim, 8):
             split[dim] *= 2
-    return tuple(split)
+    return threads._replace(split=tuple(split))
 
 
-def _runs(problem: Problem) -> tuple[Sequence[int], int]:
-    """The order in which threads take results, and the channels that each takes."""
-    _, _, x, y, argmax = _operands_of(problem)
-    order = image_order(problem.outputs[0], x, y)
-    # An argmax of 8 bytes takes several accesses to a run.
-    lengths = [
-        run_length(spec._replace(dtype=x.dtype), spec.shape, spec.strides, 1) for spec in (x, y, *argmax)
-    ]
-    return order, min(lengths) if order[-1] == 1 else 1
-
-
-def _general_plan(task: Task, file: str, split: Shape, name: str) -> Plan:
+def _general_plan(task: Task, file: str, threads: _Threads, name: str) -> Plan:
     pool, backward, x, y, argmax = _operands_of(task.problem)
-    result, (order, length) = task.problem.outputs[0], _runs(task.problem)
+    result, (order, length, split) = task.problem.outputs[0], threads
     sizes = [result.shape[dim] // (length if dim == 1 else 1) for dim in order]
     windows = [window if isinstance(window, Sliding) else Sliding(0, 0) for window in pool.windows]
     size, stride, padding, dilation, _ = zip(*windows, strict=True)
     divisor = pool.divisor if isinstance(pool, AvgPool) else None
+    sides = zip(size, x.shape[2:], y.shape[2:], strict=True)
+    products = [inputs * (outputs + 1) for kernel, inputs, outputs in sides if not kernel]
     shared: Params = {
         "threads" if backward else "teams": prod(sizes),
         "divisor": divisor or 0,
         "sizes": sizes,
-        "image": x.shape[2:],
-        "outputs": y.shape[2:],
+        "geometry": {"image": x.shape[2:], "outputs": y.shape[2:], "largest": max(products, default=0)},
         "x_strides": x.strides,
         "y_strides": y.strides,
     }
     data = views(task.problem.operands)
     if backward:
-        params: Params = {"p": {**shared, "data": data, "argmax_strides": (*argmax, y)[0].strides}}
+        own: Params = {"data": data, "windows": y.shape[2:], "argmax_strides": (*argmax, y)[0].strides}
+        params: Params = {"p": {**shared, **own}}
     else:
         params = {"x": data[0], "results": {"data": data[1:]}, "p": shared}
     return kernel_plan(
@@ -205,7 +230,7 @@ def _general_plan(task: Task, file: str, split: Shape, name: str) -> Plan:
             "CHANNELS_LAST": order[-1] == 1,
             "VEC": length,
             "SPLIT": split,
-            "LONG": not 0 < prod(size) <= _MOST_TAPS,
+            "LONG": prod(map(ceil_div, _terms(task.problem), split)) > _MOST_TAPS,
             "MAX": isinstance(pool, MaxPool),
             "HAS_ARGMAX": bool(argmax),
             "COUNT_PADDING": isinstance(pool, AvgPool) and pool.count_padding,

@@ -10,7 +10,7 @@ constexpr int APART = CHANNELS_LAST ? TEAMS : 1;  // A team's members, so that n
 struct Params {
   Index teams, divisor;  // The divisor is 0 unless the caller overrides it.
   Divisor sizes[2 + RANK];
-  Index image[RANK], outputs[RANK];
+  Geometry geometry;
   Index x_strides[2 + RANK], y_strides[2 + RANK];
 };
 
@@ -21,7 +21,7 @@ struct Results {
 // Calls visit(inside, offset, index) for each of a member's taps, in row-major order. A tap outside the image is
 // moved to its edge, so that a caller can load unconditionally, and keep all its loads in flight.
 template <int D = 0, class Visit>
-INLINE void for_each_tap(int member, const Span* spans, const Index* image, const Index* strides, Visit visit,
+INLINE void for_each_tap(int member, const Span* spans, const Divisor* image, const Index* strides, Visit visit,
                          bool inside = true, Index offset = 0, Index index = 0) {
   if constexpr (D == RANK) {
     visit(inside, offset, index);
@@ -29,7 +29,7 @@ INLINE void for_each_tap(int member, const Span* spans, const Index* image, cons
     constexpr int UNROLL = SIZE[D] && SIZE[D] <= 4 ? SIZE[D] : D == RANK - 1 || SPLIT[RANK - 1] > 1 ? 4 : 1;
 #pragma unroll UNROLL
     for (Index tap = member / members_from(D + 1) % SPLIT[D]; tap < spans[D].taps; tap += SPLIT[D]) {
-      const Index wanted = spans[D].start + tap * DILATION[D], at = max(Index(0), min(wanted, image[D] - 1));
+      const Index wanted = spans[D].start + tap * DILATION[D], at = max(Index(0), min(wanted, image[D].value - 1));
       for_each_tap<D + 1>(member, spans, image, strides, visit, inside && at == wanted, offset + at * strides[D],
                           next_index(index, D, tap, at, image));
     }
@@ -80,13 +80,13 @@ KERNEL(THREADS) pool(const T* __restrict__ x, const Results results, const Param
   x += at[0] * p.x_strides[0] + at[1] * p.x_strides[1];
   Span spans[RANK];
 #pragma unroll
-  for (int d = 0; d < RANK; ++d) spans[d] = window(d, at[2 + d], p.image[d], p.outputs[d]);
+  for (int d = 0; d < RANK; ++d) spans[d] = window(p.geometry, d, at[2 + d]);
 
   Sums sums = {};
   auto pooled = splat<VEC>(-infinity<Acc>());
   auto best = splat<VEC>(Index(NO_ARGMAX));
-  for_each_tap(member, spans, p.image, p.x_strides + 2, [&](bool inside, Index offset, Index index) {
-    const auto values = load<VEC>(x + offset);
+  for_each_tap(member, spans, p.geometry.image, p.x_strides + 2, [&](bool inside, Index offset, Index index) {
+    const auto values = load_channels(x + offset, p.x_strides);
 #pragma unroll
     for (int i = 0; i < VEC; ++i) {
       if constexpr (HAS_ARGMAX) {
@@ -102,15 +102,15 @@ KERNEL(THREADS) pool(const T* __restrict__ x, const Results results, const Param
     }
   });
 
-  if constexpr (!MAX) pooled = sums.times(1 / Acc(p.divisor ? p.divisor : window_size(spans, p.image)));
+  if constexpr (!MAX) pooled = sums.times(1 / Acc(p.divisor ? p.divisor : window_size(spans, p.geometry.image)));
   merge(pooled, best);
   if (member || team >= p.teams) return;
   const Index offset = dot(at, p.y_strides);
-  store(static_cast<T*>(results.data[0]) + offset, pooled);
+  store_channels(static_cast<T*>(results.data[0]) + offset, p.y_strides, pooled);
   if constexpr (HAS_ARGMAX) {
     Pack<Argmax, VEC> argmax;
 #pragma unroll
     for (int i = 0; i < VEC; ++i) argmax[i] = best[i];
-    store(static_cast<Argmax*>(results.data[HAS_ARGMAX]) + offset, argmax);
+    store_channels(static_cast<Argmax*>(results.data[HAS_ARGMAX]) + offset, p.y_strides, argmax);
   }
 }
