@@ -8,9 +8,11 @@ from tests.ops.candidates import on_every_candidate
 from tests.ops.records import array, bias, call, nhwc, tied
 from tests.ops.table import RECORDS
 from tests.ops.test_gradients import Backward
+from tests.ops.test_hard_cases import whole_numbers
 from tests.ops.trial import Trial
 
 BY_NAME = {record.name: record for record in RECORDS}
+in_both_layouts = pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 3, 1)], ids=["planar", "last"])
 
 
 def conv(x, kernel, multiplier=1, **geometry):
@@ -45,19 +47,42 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_all_directions_on_every_candidate(case):
+@pytest.mark.sampled("cuda", 8)
+def test_all_directions_on_cuda(case):
     dtype, name, sample = CASES[case]
     trial = Trial(BY_NAME[name], sample, dtype, "cuda")
     trial.check(trial.operands())
     Backward(trial).check()
 
 
-@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 3, 1)], ids=["planar", "channels-last"])
+def on_gpu(values, order):
+    return cb.asarray(values.transpose(order).copy(), cb.float16, "cuda").permute(*np.argsort(order))
+
+
+@in_both_layouts
+@pytest.mark.parametrize("side", [3, 5])
+@pytest.mark.sampled("cuda", 4)
+def test_an_epilogue_with_a_residual_and_another_dtype_on_cuda(order, side):
+    def block(x, w, b):
+        return cb.relu(cb.conv2d(x, w, b, padding=side // 2, groups=8) + x).to(cb.float32)
+
+    x, w, b = whole_numbers(3, 8, 10, 14), whole_numbers(8, 1, side, side), whole_numbers(8)
+    wanted = block(*map(cb.asarray, (x, w, b))).numpy()
+    operands = on_gpu(x, order), *(cb.asarray(each, cb.float16, "cuda") for each in (w, b))
+
+    def check():
+        np.testing.assert_array_equal(cb.compile(block)(*operands).numpy(), wanted)
+
+    with cb.options(exclude=["cuDNN"]):
+        on_every_candidate("cuda", check)
+
+
+@in_both_layouts
 def test_an_infinity_reaches_only_its_windows(order):
     x = np.ones((2, 8, 12, 20), np.float32)
     x[0, 3, 5, 19] = np.inf
     wanted = cb.conv2d(cb.asarray(x), cb.ones(8, 1, 5, 5), padding=2, groups=8).numpy()
-    image = cb.asarray(x.transpose(order).copy(), cb.float16, "cuda").permute(*np.argsort(order))
+    image = on_gpu(x, order)
     w = cb.ones(8, 1, 5, 5, dtype=cb.float16, device="cuda")
 
     def check():
