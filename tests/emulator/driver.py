@@ -401,7 +401,9 @@ class Driver:
         Driver.cuLaunchKernel.__wrapped__(self, handle, *settings, *parameters, cluster)
 
     @call
-    def cuLaunchKernel(self, handle, gx, gy, gz, bx, by, bz, shared, stream, separate_parameters, extra, cluster=1):
+    def cuLaunchKernel(
+        self, handle, gx, gy, gz, bx, by, bz, shared, stream, separate_parameters, extra, cluster=1
+    ):
         function, grid, block = self._get(handle, Function), (gx, gy, gz), (bx, by, bz)
         require(not separate_parameters, "NOT_SUPPORTED")
         require(min(grid + block) > 0 and gx < 1 << 31 and max(gy, gz) < 1 << 16)

@@ -9,7 +9,7 @@ import cobia as cb
 from cobia.core import dispatch
 from cobia.core.layout import channels_last
 from cobia.cuda.ops import channel_norm
-from cobia.cuda.ops.channel_norm.slabs import tilings
+from cobia.cuda.ops.channel_norm.tilings import tilings
 from tests.compiler.tools import assert_close, random, steps_of
 from tests.conftest import REAL_GPU
 from tests.ops.candidates import on_every_candidate
@@ -177,7 +177,7 @@ def form_of(tiling):
     ("form", "name", "shape", "last", "dtype"),
     [
         ("plain", "group", (2, 120, 9, 11), True, cb.bfloat16),  # Runs that straddle groups.
-        ("plain", "batch", (5, 7, 9, 3), False, cb.float32),
+        ("plain", "batch", (15, 7, 9, 3), False, cb.float32),
         ("folded", "batch", (9, 24, 7, 7), False, cb.float16),
         ("ragged", "batch", (8, 3, 5, 7), False, cb.bfloat16),
         ("ragged", "group", (2, 6, 203), False, cb.float32),
@@ -192,9 +192,10 @@ def test_each_form_of_the_one_pass_kernel(monkeypatch, form, name, shape, last, 
     def shortlist(problem, context):
         found = [each for each in tilings(problem, context) if form_of(each) == form]
         if not REAL_GPU:
-            found = [each for each in found if each.threads == 256 and each.ranks in (1, 3)]
+            found = [each for each in found if 128 < each.threads <= 256 and each.ranks in (1, 3)]
         assert found
-        return found[:: max(len(found) // 12, 1)] if REAL_GPU else [found[0], found[-1]]
+        taken = found[:: max(len(found) // 12, 1)] if REAL_GPU else [found[0], found[-1]]
+        return [(0, tiling) for tiling in taken]
 
     monkeypatch.setattr(channel_norm, "shortlist", shortlist)
     dispatch.clear_plans()

@@ -12,6 +12,7 @@ from cobia.cuda.plan.params import Constant, Params, temporary, views
 from cobia.ops.channel_norm import ChannelGradients, ChannelPasses, ChannelStatistics
 
 WARP = 32
+MOST_STEPS = 256  # Runs a thread. It bounds the rounding error of its sums.
 _ROLES = "X DY MEAN VARIANCE RSTD RUNNING_MEAN RUNNING_VAR WEIGHT SCALE SLOPE OFFSET D_WEIGHT D_BIAS PARTS"
 
 
@@ -24,6 +25,7 @@ class Arrays:
         assert isinstance(reduction, ChannelStatistics | ChannelGradients)
         self.op, self.x, self.operands = reduction, x, problem.operands
         self.is_gradient = isinstance(reduction, ChannelGradients)
+        self.kept = 1 + self.is_gradient  # The first operands, x and dy, which both passes read.
         self.places = {role: at for at, role in enumerate(reduction.takes)}
         self.places |= {role: at for at, role in enumerate(reduction.gives, len(problem.inputs))}
         self.samples, self.channels = reduction.groups.table(x).shape[:2]
@@ -35,7 +37,7 @@ class Arrays:
         self.images = [
             at
             for at, strides in enumerate(broadcast)
-            if at <= self.is_gradient or at >= results or any(strides[dim] for dim in dims)
+            if at < self.kept or at >= results or any(strides[dim] for dim in dims)
         ]
         self.strides = [strides[:2] for strides in broadcast]
         self.plane = 1  # Columns a channel.
@@ -63,10 +65,16 @@ class Arrays:
 
     def is_vector(self, at: int) -> bool:
         """Whether an image's runs are side by side and aligned, as those of x always are."""
-        return self.ragged or self._run_length(at) >= min(self.vec, MAX_ALIGN // self.operands[at].dtype.itemsize)
+        return self.ragged or self._run_length(at) >= min(
+            self.vec, MAX_ALIGN // self.operands[at].dtype.itemsize
+        )
 
     def run_step(self, at: int) -> int:
         return self.strides[at][1] if self.across else self.steps[at][-1]
+
+    @property
+    def run_bytes(self) -> int:
+        return self.vec * self.x.dtype.itemsize
 
     @property
     def state_bytes(self) -> int:
@@ -117,7 +125,13 @@ class Arrays:
         x, images = self.x, [self.operands[at] for at in self.images]
         are_alike = all((spec.strides, spec.align) == (x.strides, MAX_ALIGN) for spec in images)
         is_whole_runs = x.is_dense and x.numel % self.widest == 0
-        return not self.across and self.vec < self.widest and self.steps[0][-1] == 1 and are_alike and is_whole_runs
+        return (
+            not self.across
+            and self.vec < self.widest
+            and self.steps[0][-1] == 1
+            and are_alike
+            and is_whole_runs
+        )
 
     def _broadcast(self, at: int) -> list[int]:
         """An operand's strides along the dimensions of x."""

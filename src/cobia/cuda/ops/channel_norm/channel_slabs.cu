@@ -7,7 +7,7 @@
 //
 // VEC: elements in a run. ACROSS: runs lie across columns. Else they lie along positions, which count runs.
 // RAGGED: runs along positions are aligned in memory, though the lines of positions are not. Their ends are masked.
-// SPILLS: shared memory holds only some of a thread's runs, and the others are read again, mostly from L2.
+// SPILLS: shared memory holds only some of a thread's runs. HELD more stay in registers, and the others are read again.
 // ACCESS[OPERANDS]: how a run lies in each array. SPLAT marks those that have one entry a channel.
 // INPUTS: so many operands come first, and are not written. SOURCES[]: the operand behind each input of the program.
 #include "channel_norm.cuh"
@@ -18,10 +18,13 @@ constexpr bool HAS_CLUSTERS = __CUDA_ARCH__ >= 900;
 constexpr int WIDTH = ACROSS ? VEC : 1;  // Columns a thread.
 constexpr int KEPT = GRADIENT ? 2 : 1;   // The first operands: x and dy.
 constexpr int RING = AHEAD + 1;
+constexpr int BATCH = sizeof(T) * VEC * KEPT <= 8 ? 16 : 4;  // Steps in flight, if they go through registers.
 constexpr int WARP = 32;
 constexpr int SUMS_UNROLLED = sizeof(T) * VEC == 16 ? 1 : 4;
 
 using Run = Vector<T, VEC>;
+using Runs = Pack<Run, KEPT>;
+using Held = Runs[HELD ? HELD : 1];
 constexpr unsigned ALL = (1 << VEC) - 1;
 struct alignas(WIDTH * sizeof(State) % 16 ? 8 : 16) AlignedStates {
   Pack<State, WIDTH> states;
@@ -128,7 +131,7 @@ struct Slab {
   int rank, ranks, channels;
   int row, column;
   Index first;  // The thread's first position. The others follow `rows` apart,
-  int steps;    // so many in all.
+  int steps;    // from step -HELD up to this one.
 
   INLINE Slab(const Arrays& a, const Params& p) : a(a), p(p), ranks(p.grid[2].value) {
     const auto block = unravel(Index(blockIdx.x), p.grid);
@@ -140,12 +143,12 @@ struct Slab {
     first = rank * p.share + row;
     const Index left = min((rank + 1) * p.share, a.positions) - first;
     const bool has_work = row < p.rows.value && column < channels * plane() && left > 0;
-    steps = has_work ? p.rows.divide(left - 1) + 1 : 0;
+    steps = has_work ? p.rows.divide(left - 1) + 1 - HELD : 0;
   }
 
   INLINE int plane() const { return FOLDED ? p.of_channels.span.value : 1; }
 
-  INLINE Index position(int step) const { return first + step * p.rows.value; }
+  INLINE Index position(int step) const { return first + (step + HELD) * p.rows.value; }
   template <int I>
   INLINE Index offset(int step) const {
     return sample * a.strides[I][0] + (start * plane() + column) * a.strides[I][1] + a.offset<I>(position(step));
@@ -180,11 +183,18 @@ struct Slab {
   INLINE Run& kept(int operand, int slot) const {
     return shared_at<Run>(p.runs)[(slot * KEPT + operand) * THREADS + threadIdx.x];
   }
-  // Where a step is in the first pass. The last RING steps stay there too.
+  INLINE Runs all_kept(int slot) const {
+    Runs runs;
+#pragma unroll
+    for (int operand = 0; operand < KEPT; ++operand) runs[operand] = kept(operand, slot);
+    return runs;
+  }
+  // Where a step is in the first pass. The held ones come first, and borrow the last slots.
   INLINE int first_slot(int step) const {
     const int slots = p.slots.value;
-    return SPILLS && step >= slots ? slots + unsigned(step) % RING : step;
+    return !SPILLS || within(step, slots) ? step : step < 0 ? slots + RING + step : slots + unsigned(step) % RING;
   }
+  // The last RING steps are not, since they stay in the ring.
   INLINE bool is_read_again(int step) const { return SPILLS && step >= p.slots.value && step < steps - RING; }
   // Those steps take the slots that the second pass has done with.
   INLINE int second_slot(int step) const {
@@ -231,7 +241,8 @@ INLINE void copy_16(void* shared, const void* global, bool last_use) {
     asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
     asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(normal));
     if (!last_use) policy = normal;
-    if constexpr (HINT & 2) asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::256B [%0], [%1], 16, %2;" :: "r"(shared_address(shared)), "l"(global), "l"(policy) : "memory");
+    if constexpr (HINT & 8) asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2;" :: "r"(shared_address(shared)), "l"(global), "l"(policy) : "memory");
+    else if constexpr (HINT & 2) asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::256B [%0], [%1], 16, %2;" :: "r"(shared_address(shared)), "l"(global), "l"(policy) : "memory");
     else asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" :: "r"(shared_address(shared)), "l"(global), "l"(policy) : "memory");
   } else if constexpr (HINT & 2) {
     asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16;" :: "r"(shared_address(shared)), "l"(global) : "memory");
@@ -250,6 +261,10 @@ INLINE void start_copy(const Slab& slab, int step, int slot, bool wanted, bool l
   cp_async_commit_group();
 }
 
+INLINE void start_first_read(const Slab& slab, int step) {
+  start_copy(slab, step, slab.first_slot(step), step < slab.steps, !slab.is_read_again(step));
+}
+
 INLINE void copy_through_registers(const Slab& slab) {
 #pragma unroll 1
   for (int first = 0; first < slab.steps; first += BATCH) {
@@ -266,12 +281,12 @@ INLINE void copy_through_registers(const Slab& slab) {
 }
 
 // Reads the block's entries and the thread's runs, which it sums as they arrive.
-INLINE Pack<State, WIDTH> read_and_sum(const Slab& slab) {
+INLINE Pack<State, WIDTH> read_and_sum(const Slab& slab, Held& held) {
   Acc entries[INPUTS];
   const int channel = min(int(threadIdx.x), slab.channels - 1);
   if constexpr (IS_ASYNC<X>) {
 #pragma unroll 1
-    for (int step = 0; step < AHEAD; ++step) start_copy(slab, step, step, step < slab.steps, true);
+    for (int step = -HELD; slab.steps && step < AHEAD - HELD; ++step) start_first_read(slab, step);
   }
   for_each_constant<INPUTS>([&]<int I>(Constant<I>) {
     if constexpr (ACCESS[I] == SPLAT) entries[I] = slab.global_entries(channel).get<I>();
@@ -287,25 +302,28 @@ INLINE Pack<State, WIDTH> read_and_sum(const Slab& slab) {
   if constexpr (GRADIENT) {
     sums.centre = slab.entries_of_run(MEAN);
   } else if constexpr (RAGGED) {
-    sums.centre = splat<VEC>(widen(*slab.element_near(0)));
+    sums.centre = splat<VEC>(widen(*slab.element_near(-HELD)));
   } else {
     cp_async_wait_group<AHEAD - 1>();
-    sums.centre = unpack(Run(slab.kept(X, 0)));
+    sums.centre = unpack(Run(slab.kept(X, slab.first_slot(-HELD))));
   }
   int count = 0;
 #pragma unroll SUMS_UNROLLED
-  for (int step = 0; step < slab.steps; ++step) {
+  for (int step = -HELD; step < slab.steps; ++step) {
+    if (step == 0) {
+#pragma unroll
+      for (int i = 0; i < HELD; ++i) held[i] = slab.all_kept(slab.first_slot(i - HELD));
+    }
     if constexpr (IS_ASYNC<X>) {
-      const int next = step + AHEAD;
-      start_copy(slab, next, slab.first_slot(next), next < slab.steps, !SPILLS || next < slab.p.slots.value);
+      start_first_read(slab, step + AHEAD);
       cp_async_wait_group<AHEAD>();
     }
-    const int slot = slab.first_slot(step);
-    sums.add(Run(slab.kept(X, slot)), Run(slab.kept(KEPT - 1, slot)), slab.mask(step));
+    const Runs runs = slab.all_kept(slab.first_slot(step));
+    sums.add(runs[X], runs[KEPT - 1], slab.mask(step));
     count += __popc(slab.mask(step));
   }
   if constexpr (RAGGED) return {sums.state(count)};
-  else return sums.states(slab.steps);
+  else return sums.states(HELD + slab.steps);
 }
 
 // Leaves each channel's state in a line of the inbox of every block of the cluster.
@@ -398,31 +416,43 @@ struct RunAccessor {
   }
 };
 
-INLINE void run_program(const Slab& slab) {
+INLINE void run_program(const Slab& slab, Held& held) {
   if (!slab.steps) return;
   Pack<Acc, VEC> values[UNROLL][OPERANDS];  // The compiler drops those that the program does not read.
-  for_each_constant<OPERANDS>([&]<int I>(Constant<I>) {
-    if constexpr (ACCESS[I] == SPLAT) {
-      values[0][I] = slab.entries_of_run(I);
-#pragma unroll
-      for (int u = 1; u < UNROLL; ++u) values[u][I] = values[0][I];
-    }
+  for_each_constant<OPERANDS * UNROLL>([&]<int N>(Constant<N>) {
+    constexpr int I = N % OPERANDS, U = N / OPERANDS;
+    if constexpr (ACCESS[I] == SPLAT) values[U][I] = U ? values[0][I] : slab.entries_of_run(I);
   });
+  const auto gather = [&](int u, int step, const Runs& runs) {
+    for_each_constant<INPUTS>([&]<int I>(Constant<I>) {
+      if constexpr (I < KEPT) values[u][I] = unpack(runs[I]);
+      else if constexpr (ACCESS[I] != SPLAT) values[u][I] = unpack(slab.fetch_from<I>(step));
+    });
+  };
+
 #pragma unroll 1
   for (int first = 0; first < slab.steps; first += UNROLL) {
     if constexpr (SPILLS) cp_async_wait_group<AHEAD>();  // There are at least AHEAD + UNROLL slots.
-    for_each_constant<INPUTS * UNROLL>([&]<int N>(Constant<N>) {
-      constexpr int I = N % INPUTS, U = N / INPUTS;
-      const int step = min(first + U, slab.steps - 1);
-      if constexpr (I < KEPT) values[U][I] = unpack(Run(slab.kept(I, slab.second_slot(step))));
-      else if constexpr (ACCESS[I] != SPLAT) values[U][I] = unpack(slab.fetch_from<I>(step));
-    });
+#pragma unroll
+    for (int u = 0; u < UNROLL; ++u) {
+      const int step = min(first + u, slab.steps - 1);
+      gather(u, step, slab.all_kept(slab.second_slot(step)));
+    }
 #pragma unroll
     for (int u = 0; u < UNROLL; ++u) {
       if (first + u < slab.steps) program(RunAccessor{slab.p, slab, values[u], first + u});
       const int later = first + u + slab.p.slots.value;
       if constexpr (SPILLS) start_copy(slab, later, slab.second_slot(later), slab.is_read_again(later), true);
     }
+  }
+
+  // The held runs go by way of the first slots, which are free by now. That spares HELD copies of the program.
+#pragma unroll
+  for (int i = 0; i < HELD * KEPT; ++i) slab.kept(i % KEPT, i / KEPT) = held[i / KEPT][i % KEPT];
+#pragma unroll 1
+  for (int slot = 0; slot < HELD; ++slot) {
+    gather(0, slot - HELD, slab.all_kept(slot));
+    program(RunAccessor{slab.p, slab, values[0], slot - HELD});
   }
 }
 
@@ -438,7 +468,8 @@ KERNEL(THREADS, BLOCKS) channel_slabs(const Arrays a, const Params p) {
     cluster_arrive();
   }
   pdl_wait();
-  share_states(slab, read_and_sum(slab));
+  Held held;
+  share_states(slab, read_and_sum(slab, held));
   fill_tables<State>(slab);
-  run_program(slab);
+  run_program(slab, held);
 }

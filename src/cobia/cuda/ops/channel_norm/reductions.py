@@ -8,13 +8,12 @@ from math import prod
 
 from cobia.core.layout import Spec
 from cobia.core.plan import Plan, concatenate
-from cobia.cuda.ops.channel_norm.arrays import WARP, Arrays
+from cobia.cuda.ops.channel_norm.arrays import MOST_STEPS, WARP, Arrays
 from cobia.cuda.plan.kernel import THREADS, ceil_div, kernel_plan, power_of_two
 from cobia.cuda.tuning.candidates import Candidate, Task
 from cobia.driver.context import Context
 
 _FEWEST_STEPS = 8  # Runs a thread, below which merging costs more than reading.
-_MOST_STEPS = 256  # Bounds the rounding error of a thread's sums.
 # Up to so many elements in all, and so many for a team, a second launch costs more than it saves.
 _SMALL, _SHORT = 1 << 17, 2048
 
@@ -45,7 +44,7 @@ def _tiling(arrays: Arrays, blocks: int) -> tuple[int, int, int]:
         rows = min(max(power_of_two(runs // _FEWEST_STEPS), WARP), power_of_two(runs), THREADS)
         lanes = THREADS // rows
     to_fill = blocks // (arrays.samples * ceil_div(columns, lanes))
-    parts = max(min(to_fill, runs // (rows * _FEWEST_STEPS)), ceil_div(runs, rows * _MOST_STEPS))
+    parts = max(min(to_fill, runs // (rows * _FEWEST_STEPS)), ceil_div(runs, rows * MOST_STEPS))
     return rows, lanes, parts
 
 
