@@ -10,6 +10,7 @@ from cobia.core import dispatch
 from cobia.core.layout import channels_last
 from cobia.cuda.ops import channel_norm
 from cobia.cuda.ops.channel_norm.tilings import tilings
+from tests import emulator
 from tests.compiler.tools import assert_close, random, steps_of
 from tests.conftest import REAL_GPU
 from tests.ops.candidates import on_every_candidate
@@ -177,12 +178,12 @@ def form_of(tiling):
     ("form", "name", "shape", "last", "dtype"),
     [
         ("plain", "group", (2, 120, 9, 11), True, cb.bfloat16),  # Runs that straddle groups.
-        ("plain", "batch", (15, 7, 9, 3), False, cb.float32),
+        pytest.param("plain", "batch", (15, 7, 9, 3), False, cb.float32, marks=pytest.mark.gpu),
         ("folded", "batch", (9, 24, 7, 7), False, cb.float16),
         ("ragged", "batch", (8, 3, 5, 7), False, cb.bfloat16),
-        ("ragged", "group", (2, 6, 203), False, cb.float32),
+        pytest.param("ragged", "group", (2, 6, 203), False, cb.float32, marks=pytest.mark.gpu),
         ("spills", "group", (1, 40, 61, 67), True, cb.float32),
-        ("ragged spills", "instance", (2, 2, 99001), False, cb.float32),
+        pytest.param("ragged spills", "instance", (2, 2, 99001), False, cb.float32, marks=pytest.mark.gpu),
     ],
     ids=str,
 )
@@ -200,3 +201,58 @@ def test_each_form_of_the_one_pass_kernel(monkeypatch, form, name, shape, last, 
     monkeypatch.setattr(channel_norm, "shortlist", shortlist)
     dispatch.clear_plans()
     check_both_directions("cuda", name, shape, last, dtype)
+
+
+@pytest.mark.emulator
+@pytest.mark.parametrize(("name", "launches"), [("batch", (1, 1)), ("group", (1, 2))])
+def test_a_small_norm_is_one_launch(name, launches):
+    """Summing the parameters' gradients over samples takes another."""
+    x, mean, variance, weight = random("cuda", 4, 8, 16), *(cb.ones(8, device="cuda") for _ in range(3))
+
+    def norm(x, weight):
+        if name == "group":
+            return cb.group_norm(x, 2, weight)
+        return cb.batch_norm(x, mean, variance, weight, training=True)
+
+    def count(function, *arguments):
+        before = emulator.counters["launches"]
+        function(*arguments)
+        return emulator.counters["launches"] - before
+
+    assert (count(norm, x, weight), count(cb.vjp(norm, x, weight)[1], x)) == launches
+
+
+def test_every_candidate_moves_the_running_statistics(device):
+    dtype = cb.bfloat16
+    values = normal((6, 5, 40), dtype).transpose(0, 2, 1)
+    x, theirs = cb.asarray(values, device=device), [torch.full((40,), 3.0).double() for _ in range(2)]
+    functional.batch_norm(widened(values).double(), *theirs, training=True, momentum=0.25)
+
+    def check():
+        both = cb.full((40, 2), 3, dtype=dtype, device=device)
+        cb.batch_norm(x, both[:, 0], both[:, 1], training=True, momentum=0.25)
+        Expected(to_numpy(torch.stack(theirs, 1)), dtype, 1).check(both)
+
+    on_every_candidate(device, check)
+
+
+def test_a_pullback_sees_that_the_running_statistics_have_moved(device):
+    x, mean, variance = random(device, 4, 8), cb.zeros(8, device=device), cb.ones(8, device=device)
+    y, pullback = cb.vjp(lambda x: x * variance, x)
+    cb.batch_norm(x, mean, variance, training=True)
+    with pytest.raises(cb.Error, match="has since been overwritten"):
+        pullback(y)
+
+
+@pytest.mark.parametrize("is_written", [False, True])
+def test_what_follows_a_compiled_norm_joins_it_unless_its_input_changes(device, is_written):
+    def block(x, skip):
+        y = cb.group_norm(x, 2)
+        if is_written:
+            x += 1
+        return cb.silu(y) * 1.5 + cb.cumsum(skip, -1)
+
+    compiled, skip = cb.compile(block), random(device, 2, 8, 21, seed=1)
+    assert_close(compiled(random(device, 2, 8, 21), skip), block(random(device, 2, 8, 21), skip))
+    (step,) = [name for name in steps_of(compiled, random(device, 2, 8, 21), skip) if "Statistics" in name]
+    assert step.startswith("ChannelStatistics[sub, mul") and ("silu" in step) != is_written

@@ -167,8 +167,8 @@ class ChannelPasses(Op):
     """A reduction, and an elementwise op of x's shape on its tables.
 
     The inputs are the reduction's and then any others. The outputs are the reduction's and then the second
-    op's. `sources` says where among all those, inputs first, each input of the second op is. All have the dtype of
-    x, or its accumulator.
+    op's. `sources` says where among all those, inputs first, each input of the second op is. All have the
+    dtype of x, or its accumulator.
     """
 
     reduction: ChannelStatistics | ChannelGradients

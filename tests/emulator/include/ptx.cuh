@@ -40,6 +40,7 @@ inline void red_add_v4(float* target, const float* values) {
 inline void cp_async_16(void* shared, const void* global, bool valid) {
   emulator::cp_async_16(shared, valid ? global : nullptr);
 }
+inline void cp_async_16_with_priority(void* shared, const void* global, bool) { cp_async_16(shared, global, true); }
 inline void cp_async_commit_group() { emulator::cp_async_commit_group(); }
 template <int PENDING>
 inline void cp_async_wait_group() { emulator::cp_async_wait_group(PENDING); }

@@ -110,6 +110,17 @@ __device__ inline void cp_async_16(void* shared, const void* global, bool valid)
                : "memory");
 }
 
+// The same copy, which may ask L2 to evict those bytes first.
+__device__ inline void cp_async_16_with_priority(void* shared, const void* global, bool evict_first) {
+  unsigned long long first, normal;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(first));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(normal));
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;"
+               :
+               : "r"(unsigned(__cvta_generic_to_shared(shared))), "l"(global), "l"(evict_first ? first : normal)
+               : "memory");
+}
+
 // Makes a group of the copies that this thread has started since the last one.
 __device__ inline void cp_async_commit_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 

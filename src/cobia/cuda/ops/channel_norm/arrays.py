@@ -17,7 +17,7 @@ _ROLES = "X DY MEAN VARIANCE RSTD RUNNING_MEAN RUNNING_VAR WEIGHT SCALE SLOPE OF
 
 
 class Arrays:
-    """`folded` and `ragged` ask for those forms of `channel_slabs.cu`, where every operand allows them."""
+    """`folded` and `ragged` ask for those forms of `slab.cuh`, where every operand allows them."""
 
     def __init__(self, problem: Problem, *, folded: bool = False, ragged: bool = False) -> None:
         op, x = problem.op, problem.inputs[0]

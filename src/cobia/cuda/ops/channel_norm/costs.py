@@ -1,4 +1,4 @@
-"""About how many microseconds a norm takes from a cold L2 cache. The numbers are fitted to an H200's times."""
+"""About how many microseconds a norm takes from a cold L2 cache. The numbers are fitted to an H200."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from cobia.cuda.ops.channel_norm.tilings import RESERVED_SHARED, Tiling
 from cobia.cuda.plan.kernel import ceil_div
 from cobia.driver.context import Context
 
-# A cluster lies within one GPC, and those differ in size. Clusters of so many blocks fill this share of the SMs.
+# A cluster lies within one GPC, and those differ in size. By their blocks, the share of SMs that they fill.
 _FILLED = {1: 1, 2: 1, 3: 0.89, 4: 0.91, 6: 0.78, 8: 0.91}
 _LINE, _SECTOR = 128, 32  # Of L2, in bytes.
 

@@ -17,7 +17,7 @@ from cobia.driver.kernel import cluster
 from cobia.ops.channel_norm import ChannelPasses
 
 
-def slab_plan(context: Context, problem: Problem, tiling: Tiling, **experiment: int) -> Plan:
+def slab_plan(context: Context, problem: Problem, tiling: Tiling) -> Plan:
     op, (arrays, tile, ranks, rows, threads, slots, held) = problem.op, tiling
     assert isinstance(op, ChannelPasses)
     program, width = op.elementwise.program, arrays.op.groups.width
@@ -40,7 +40,6 @@ def slab_plan(context: Context, problem: Problem, tiling: Tiling, **experiment: 
             "ACROSS": arrays.across,
             "RAGGED": arrays.ragged,
             "SPILLS": slots > 0,
-            "HINT": int(slots > 0),
             "HELD": held,
             "FOLDED": arrays.plane > 1,
             "ACCESS": [
@@ -52,9 +51,7 @@ def slab_plan(context: Context, problem: Problem, tiling: Tiling, **experiment: 
             "NUMBERS": len(numbers),
             "COORD_RANK": 1,
             "AHEAD": tiling.ahead,
-            "UNROLL": 2 if arrays.run_bytes == 16 else 4,
             "BLOCKS": tiling.most_blocks,
-            **experiment,
         },
         params={
             "a": a,

@@ -1,4 +1,4 @@
-"""The ways to cut a norm into slabs that fit on the chip. `channel_slabs.cu` explains the terms."""
+"""The ways to cut a norm into slabs that fit on the chip. `slab.cuh` explains the terms."""
 
 from __future__ import annotations
 
