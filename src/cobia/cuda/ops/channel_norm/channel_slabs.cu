@@ -169,9 +169,9 @@ INLINE void run_program(const Slab& slab, Held& held) {
 }
 
 KERNEL(THREADS, BLOCKS) channel_slabs(const Arrays a, const Params p) {
+  pdl_wait();
   const Slab slab(a, p);
   open_inbox(slab);
-  pdl_wait();
   Held held;
   share_states(slab, read_and_sum(slab, held));
   fill_tables<State>(slab);
