@@ -143,7 +143,7 @@ def test_a_new_key_length_compiles_nothing(monkeypatch):
 
 
 def test_a_tile_of_warps_that_split_the_keys(device):
-    trial = Trial(RECORDS[0], attend(1, (2, 1), (32, 512), 8), cb.float16, device)
+    trial = Trial(RECORDS[0], attend(1, (2, 1), (16, 512), 8), cb.float16, device)
     trial.check(trial.operands())
 
 
@@ -203,7 +203,7 @@ def test_cudnn_is_a_working_candidate(form):
 
 @pytest.mark.gpu
 def test_a_large_call_gets_cudnn_with_no_tuning():
-    x = rows(2, 16, 2048, 128)
+    x = rows(1, 16, 4096, 128)
     assert backend_for(CUDA).plan(problem_of(Attention(0.1, causal=True), x, x, x)).name.startswith("cuDNN")
 
 

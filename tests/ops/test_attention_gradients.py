@@ -83,12 +83,13 @@ def test_very_negative_scores(device):
 @pytest.mark.gpu
 @pytest.mark.usefixtures("cudnn_at_any_size")
 @pytest.mark.parametrize("causal", [False, True])
-@pytest.mark.parametrize("length", [64, 128, 192, 200, 256, 384])
+@pytest.mark.parametrize("length", [64, 96, 128, 160, 192, 200, 256, 300, 384])
 def test_very_negative_scores_with_cudnn_in_the_field(length, causal):
     check_very_negative_scores("cuda", length, causal)
     x = rows(1, 1, length, 64)
     names = [plan.name for plan in backend_for(CUDA).plans(backward_of(x, x, causal=causal))]
-    assert any(name.startswith("cuDNN") for name in names) == (length % 128 == 0)
+    is_safe = length % 128 != 64 if get_context(0).capability == (9, 0) else length % 128 == 0
+    assert any(name.startswith("cuDNN") for name in names) == is_safe
 
 
 @both_kernels
@@ -151,6 +152,9 @@ FORMS = {
     "grouped": attend(1, (8, 2), (256, 256), 64, **CAUSAL),
     "one key head": attend(2, (4, 1), (128, 256), 40, 96),
     "bottom right": attend(2, (4, 4), (256, 384), 64, **CACHED),
+    "odd lengths": attend(2, (4, 4), (197, 333), 72),
+    "half a tile of queries": attend(2, (4, 4), (192, 256), 64),
+    "odd, causal and grouped": attend(1, (4, 2), (333, 333), 128, **CAUSAL),
     "window": attend(1, (4, 4), (384, 384), 64, **CAUSAL, window=100),
 }
 
@@ -174,7 +178,7 @@ def test_cudnn_is_a_working_candidate(form):
 
 @pytest.mark.gpu
 def test_a_large_call_gets_cudnn_unless_it_must_be_deterministic():
-    x, backend = rows(2, 16, 2048, 128), backend_for(CUDA)
+    x, backend = rows(1, 16, 4096, 128), backend_for(CUDA)
     plan = backend.plan(backward_of(x, x, causal=True))
     assert plan.name.startswith("cuDNN") and not plan.deterministic
     assert backend.plan(backward_of(x, x, causal=True, deterministic=True)).name.startswith("attention")
@@ -194,7 +198,6 @@ def test_cudnn_accepts_the_graph(heads, keys, fields):
     ("queries", "keys", "fields", "reason"),
     [
         (4096, 4096 + 64, {}, "very negative scores"),
-        (4000, 4096, {}, "very negative scores"),
         (2048, 4096, {"causal": True}, "seen by no query"),
         (2048, 4096, {"causal": True, "bottom_right": True, "window": 9}, "seen by no query"),
         (4096, 4096, {"deterministic": True}, "no fixed order"),

@@ -11,6 +11,7 @@ from tests.cuda.tools import CUDA, problem_of, rows
 from tests.ops.layouts import Placed, plain
 from tests.ops.records import array
 from tests.ops.table.attention import CACHED, CAUSAL, RECORDS, attend, lengths
+from tests.ops.test_attention import floats, tensors
 from tests.ops.test_gradients import Backward
 from tests.ops.trial import Trial
 
@@ -102,6 +103,13 @@ def test_decoding_in_parts_of_which_some_are_empty(heads, queries, size, dtype):
     sample = attend(3, heads, (queries, 2100), size, **CACHED, key_lengths=lengths(2100, 0, 131))
     trial = Trial(RECORDS[0], sample, dtype, "cuda")
     trial.check(trial.operands())
+
+
+@pytest.mark.parametrize("size", [1, 2**7, 2**40])
+def test_a_huge_score_has_the_weight_one(size):
+    q, k, v, dout = tensors("cuda", cb.bfloat16, *(np.full((1, 1, 16), value) for value in (size, 3, 5, 1)))
+    out, pullback = cb.vjp(lambda v: cb.scaled_dot_product_attention(q, k, v, scale=0.3), v)
+    assert (floats(out) == 5).all() and (floats(pullback(dout)[0]) == 1).all()
 
 
 def test_float32_in_three_planes(monkeypatch):

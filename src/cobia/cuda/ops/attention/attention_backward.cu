@@ -79,7 +79,7 @@ KERNEL(THREADS) attention_backward(const Operands operands, const Gradients grad
       const Index key = BY_KEYS ? block.first_outer + outer + r : first + other;
       const Span visible = block.is_live(row) ? block.visible_keys(row) : Span{0, 0};
       const Real score = block.masked(probs[r][j] * scale, key, visible, block.offset(row, p.mask));
-      probs[r][j] = rows[tile_row].probability(score);
+      probs[r][j] = exp_shifted(score - rows[tile_row].lse_high, rows[tile_row].lse_low);
       ds[r][j] = probs[r][j] * (kept.apply(ds[r][j] * dropout.scale, tile_row, tile_key) - rows[tile_row].delta);
       probs[r][j] = kept.apply(probs[r][j], tile_row, tile_key);
       block.store_dmask(row, key, ds[r][j]);

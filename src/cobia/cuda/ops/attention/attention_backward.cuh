@@ -27,11 +27,6 @@ struct alignas(8) GradientStrides {
 // What a row's P and dS need. The log-sum-exp is lse_high + lse_low.
 struct RowStats {
   Real lse_high, lse_low, delta;
-
-  // P, from a scaled and masked score.
-  INLINE Real probability(Real score) const {
-    return STATISTICS > 1 ? exp_shifted(score - lse_high, lse_low) : exp_shifted(score, lse_high);
-  }
 };
 
 // A block that owns COUNT rows or, if BY_KEYS, keys.

@@ -11,6 +11,7 @@
 #include "attention_dropout.cuh"
 #include "attention_gemm.cuh"
 #include "attention_mask.cuh"
+#include "attention_softmax.cuh"
 
 constexpr int OUTER_TILE = THREADS / 32 * 16, SHORT_TILE = short_tile(INNER_TILE), RUN = 16 / sizeof(T);
 
@@ -28,16 +29,24 @@ INLINE typename Side<COUNT>::Held start_side(Side<COUNT>& side, const Block& blo
           side.vo.start_rows(block, block.dout, block.g.dout, first)};
 }
 
-// The RowStats of an inner tile of rows, laid out so that a lane reads two rows at once.
-struct InnerStats {
-  alignas(8) float lse_high[INNER_TILE], lse_low[INNER_TILE], delta[INNER_TILE];
+// What a row's P and dS subtract.
+struct RowShifts {
+  Shift score;
+  float delta;
 
-  INLINE void set(int row, RowStats stats) {
-    lse_high[row] = stats.lse_high, lse_low[row] = stats.lse_low, delta[row] = stats.delta;
+  INLINE static RowShifts of(RowStats stats) { return {Shift::of(stats.lse_high, 1, stats.lse_low), stats.delta}; }
+};
+
+// Those of an inner tile of rows, laid out so that a lane reads two rows at once.
+struct InnerShifts {
+  alignas(8) float base[INNER_TILE], rest[INNER_TILE], delta[INNER_TILE];
+
+  INLINE void set(int row, RowShifts own) {
+    base[row] = own.score.base, rest[row] = own.score.rest, delta[row] = own.delta;
   }
-  INLINE RowStats get(int fragment, int i) const {
+  INLINE RowShifts get(int fragment, int i) const {
     const int pair = 8 * fragment + lane_column();
-    return {load<2>(lse_high + pair)[i % 2], load<2>(lse_low + pair)[i % 2], load<2>(delta + pair)[i % 2]};
+    return {{load<2>(base + pair)[i % 2], load<2>(rest + pair)[i % 2]}, load<2>(delta + pair)[i % 2]};
   }
 };
 
@@ -45,7 +54,7 @@ template <bool BY_KEYS>
 struct Shared {
   Side<OUTER_TILE> outer;
   Side<INNER_TILE> inner[2];
-  InnerStats stats[2];
+  InnerShifts shifts[2];
   MaskTile<BY_KEYS ? INNER_TILE : OUTER_TILE, BY_KEYS ? OUTER_TILE : INNER_TILE> masks[2];
 };
 
@@ -59,19 +68,19 @@ struct Warp {
   const Index outer = block.first_outer + first_own + lane() / 4;
   const Span top = block.partners(block.first_outer + team_own);
   const Span bottom = block.partners(block.first_outer + team_own + TEAM_ROWS - 1);
-  RowStats own_stats[2] = {};
+  RowShifts own_shifts[2] = {};
   float dqk[fragments_for(QK_DIM)][4] = {}, dv[fragments_for(V_DIM)][4] = {};
 
   // Takes COUNT of the inner side, from the tile that starts at `first`.
   template <int COUNT>
-  INLINE void accumulate(const Shared<BY_KEYS>& shared, int stage, Index first, MaskEffect mask) {
+  INLINE void accumulate(const Shared<BY_KEYS>& shared, int stage, Index first, MaskEffect mask, bool has_bases) {
     constexpr int DOTS = COUNT / 8;
     const Span inner = {first, first + COUNT};
     const bool adds = mask.shows_any && block.has(block.first_outer + team_own) && inner.meets({top.first, bottom.end});
     if (!adds && (BY_KEYS || !FOR_MASK)) return;
 
     const Side<INNER_TILE>& tile = shared.inner[stage];
-    const auto stats = [&](int j, int i) { return BY_KEYS ? shared.stats[stage].get(j, i) : own_stats[i / 2]; };
+    const auto shifts = [&](int j, int i) { return BY_KEYS ? shared.shifts[stage].get(j, i) : own_shifts[i / 2]; };
     float probs[DOTS][4], ds[DOTS][4];
     gemm_nt(probs, shared.outer.qk, team_own, tile.qk);
     if constexpr (FOR_QK) gemm_nt(ds, shared.outer.vo, team_own, tile.vo);
@@ -80,20 +89,24 @@ struct Warp {
 
     Gemm::wait<FOR_QK>(probs);
     if (block.has(own)) {  // Else the warp is there only to make up its team.
-      scale_scores(probs, scale);
+      const bool scales_late = !has_bases && !(ADDITIVE && mask.changes_any) && scale > 0;
+      if (!scales_late) scale_scores(probs, scale);
       if (mask.changes_any) {
         shared.masks[stage].template apply<BY_KEYS>(probs, BY_KEYS ? 0 : first_own, BY_KEYS ? first_own : 0);
       }
+      if (has_bases) each_element<DOTS>([&](int j, int i, int, int) { probs[j][i] -= shifts(j, i).score.base; });
       if (!Span{bottom.first, top.end}.covers(inner)) {
         hide_outside(probs, {block.partners(outer), block.partners(outer + 8)}, first);
       }
-      each_element<DOTS>([&](int j, int i, int, int) { probs[j][i] = stats(j, i).probability(probs[j][i]); });
+      each_element<DOTS>([&](int j, int i, int, int) {
+        probs[j][i] = shifts(j, i).score.exponential(probs[j][i], scales_late ? scale : 1);
+      });
     }
     if constexpr (FOR_QK) {
       Gemm::wait<0>(ds);
       kept.apply(ds, dropout.scale);
       each_element<DOTS>([&](int j, int i, int r, int column) {
-        ds[j][i] = probs[j][i] * (ds[j][i] - stats(j, i).delta);
+        ds[j][i] = probs[j][i] * (ds[j][i] - shifts(j, i).delta);
         block.store_dmask(outer + 8 * r, first + lane_column() + column, ds[j][i]);
       });
     }
@@ -130,6 +143,8 @@ INLINE void run_block(const BackwardBlock<OUTER_TILE, BY_KEYS>& block, const Sch
   const Span inner = BY_KEYS ? block.inner().template part<INNER_TILE>(split, s.splits.value) : block.inner();
   float* const deltas = block.partials + block.matrix * block.p.rows;
 
+  bool has_base = false;  // Whether a row does whose shifts this thread has worked out for the coming tile.
+
   // Fills a stage, and does other work while the loads are in flight.
   const auto prefetch_tile = [&](int stage, Index first, auto meanwhile) {
     constexpr int LANES = THREADS / INNER_TILE >= 4 ? 4 : THREADS / INNER_TILE >= 2 ? 2 : 1;  // For a row's stats.
@@ -147,7 +162,11 @@ INLINE void run_block(const BackwardBlock<OUTER_TILE, BY_KEYS>& block, const Sch
     if (loads_stats) stats = block.row_stats(first + row, OWNS_ROWS ? 0 : deltas[block.clamped(first + row)]);
     meanwhile();
     if (loads_stats && OWNS_ROWS && FOR_QK) stats.delta = block.template delta_of<RUN, LANES>(first + row, V_DIM);
-    if (loads_stats && threadIdx.x % LANES == 0 && row < INNER_TILE) shared.stats[stage].set(row, stats);
+    if (loads_stats && threadIdx.x % LANES == 0 && row < INNER_TILE) {
+      const RowShifts shifts = RowShifts::of(stats);
+      shared.shifts[stage].set(row, shifts);
+      has_base = shifts.score.base != 0;
+    }
     if (exists) shared.inner[stage].finish(held), shared.masks[stage].finish(held_mask);
   };
 
@@ -159,11 +178,12 @@ INLINE void run_block(const BackwardBlock<OUTER_TILE, BY_KEYS>& block, const Sch
 #pragma unroll
     for (int r = 0; r < (BY_KEYS ? 0 : 2); ++r) {
       const Index row = warp.outer + 8 * r;
-      warp.own_stats[r] = block.row_stats(row, block.template delta_of<RUN, 4>(row, V_DIM));
+      warp.own_shifts[r] = RowShifts::of(block.row_stats(row, block.template delta_of<RUN, 4>(row, V_DIM)));
+      has_base |= warp.own_shifts[r].score.base != 0;
     }
 #pragma unroll
     for (int r = 0; r < (OWNS_KEYS ? 0 : 2); ++r) {
-      if (lane() % 4 == 0 && block.is_live(warp.outer + 8 * r)) deltas[warp.outer + 8 * r] = warp.own_stats[r].delta;
+      if (lane() % 4 == 0 && block.is_live(warp.outer + 8 * r)) deltas[warp.outer + 8 * r] = warp.own_shifts[r].delta;
     }
   });
 
@@ -172,14 +192,15 @@ INLINE void run_block(const BackwardBlock<OUTER_TILE, BY_KEYS>& block, const Sch
   for (Index first = inner.first; first < inner.end; first += INNER_TILE, stage ^= 1) {
     cp_async_wait_group<0>();
     Gemm::publish();
-    __syncthreads();  // This tile has arrived, and no warp still reads the last.
+    // After this barrier the tile has arrived, and no warp still reads the last.
+    const bool has_bases = __syncthreads_or(has_base) || !is_16_bit<T>;
     const MaskEffect mask = shared.masks[stage].effect();
     if (BY_KEYS && MASK_BY_KEY && !mask.shows_any) break;  // The block's keys are all padding.
     prefetch_tile(stage ^ 1, first + INNER_TILE, [&] {
       if (SHORT_TILE < INNER_TILE && inner.end - first <= SHORT_TILE)
-        warp.template accumulate<SHORT_TILE>(shared, stage, first, mask);
+        warp.template accumulate<SHORT_TILE>(shared, stage, first, mask, has_bases);
       else
-        warp.template accumulate<INNER_TILE>(shared, stage, first, mask);
+        warp.template accumulate<INNER_TILE>(shared, stage, first, mask, has_bases);
     });
   }
   warp.store_gradients(s, split);

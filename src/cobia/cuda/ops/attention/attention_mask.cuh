@@ -106,9 +106,3 @@ INLINE void hide_outside(float (&scores)[N][4], const Span (&visible)[2], Index 
     scores[j][i] = apply_mask(Span{visible[r].first - own, visible[r].end - own}.has(column), scores[j][i]);
   });
 }
-
-// Never fused with what follows, so that the gradient finds the very scores whose log-sum-exp was taken.
-template <int N>
-INLINE void scale_scores(float (&scores)[N][4], float scale) {
-  each_element<N>([&](int j, int i, int, int) { scores[j][i] = __fmul_rn(scores[j][i], scale); });
-}

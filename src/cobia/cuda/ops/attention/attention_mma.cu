@@ -9,6 +9,7 @@
 #include "attention_dropout.cuh"
 #include "attention_gemm.cuh"
 #include "attention_mask.cuh"
+#include "attention_softmax.cuh"
 
 constexpr int ROWS = THREADS / 32 / KEY_WARPS * 16, KEYS = KEY_WARPS * WARP_KEYS;
 constexpr int SUMS = fragments_for(V_DIM), SHORT_TILE = KEY_WARPS == 1 ? short_tile(KEYS) : WARP_KEYS;
@@ -89,15 +90,20 @@ struct Warp {
   template <int SCORES>
   INLINE void online_softmax(float (&scores)[SCORES][4]) {
     float tile_max[2] = {-infinity<float>(), -infinity<float>()}, factors[2];
+    Shift shifts[2];
     each_element<SCORES>([&](int j, int i, int r, int) { tile_max[r] = max(tile_max[r], scores[j][i]); });
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       tile_max[r] = max(tile_max[r], __shfl_xor_sync(~0u, tile_max[r], 1));
       factors[r] = states[r].update_max(max(tile_max[r], __shfl_xor_sync(~0u, tile_max[r], 2)), late_scale);
+      shifts[r] = Shift::of(safe_max(states[r].row_max), late_scale);
     }
     each_element<SUMS>([&](int j, int i, int r, int) { sums[j][i] *= factors[r]; });
+    if (!is_16_bit<T> || __any_sync(~0u, shifts[0].base != 0 || shifts[1].base != 0)) {
+      each_element<SCORES>([&](int j, int i, int r, int) { scores[j][i] -= shifts[r].base; });
+    }
     each_element<SCORES>([&](int j, int i, int r, int) {
-      scores[j][i] = exp_shifted(scores[j][i], safe_max(states[r].row_max), late_scale);
+      scores[j][i] = shifts[r].exponential(scores[j][i], late_scale);
       states[r].row_sum += scores[j][i];
     });
   }

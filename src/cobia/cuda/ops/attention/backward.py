@@ -88,7 +88,8 @@ def _key_blocks(m: Matrices, launch: _Launch) -> int:
 def _splits(m: Matrices, launch: _Launch) -> int:
     """Among how many blocks to split the rows, so that those which own keys fill the GPU."""
     tiles = ceil_div(m.rows, launch.inner)
-    most = min(4 * m.context.sm_count // (m.count * _key_blocks(m, launch)), tiles // 4)
+    per_sm = 4 if m.op.causal else 2  # Under a causal mask the first keys have most of the work.
+    most = min(per_sm * m.context.sm_count // (m.count * _key_blocks(m, launch)), tiles // 4)
     return ceil_div(tiles, ceil_div(tiles, max(most, 1)))
 
 
@@ -110,9 +111,8 @@ def _mma_plan(name: str, m: Matrices, launches: tuple[_Launch, ...], splits: int
         key_blocks = _key_blocks(m, launch) * splits
         row_blocks = ceil_div(m.rows, launch.outer) * launch.owns_rows
         threads, shared = 2 * launch.outer, _shared(m, launch)
-        columns = m.qk_dim
-        if launch.owns_keys:
-            columns = max(m.qk_dim, m.v_dim) if _is_apart(m) else m.qk_dim + m.v_dim
+        qk, v = (ceil_div(size, 16) * 16 for size in (m.qk_dim, m.v_dim))
+        columns = qk if not launch.owns_keys else max(qk, v) if _is_apart(m) else qk + v
         constants = {
             "QK_DIM": m.qk_dim,
             "V_DIM": m.v_dim,

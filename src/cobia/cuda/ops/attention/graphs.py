@@ -20,6 +20,7 @@ from cobia.cuda.plan.composite import composite, write_all
 from cobia.cuda.plan.kernel import NARROW_LIMIT
 from cobia.cuda.plan.params import workspace_layout
 from cobia.cuda.tuning.candidates import Candidate, Refused, Task
+from cobia.driver.context import Context
 from cobia.driver.kernel import MAX_GRID
 from cobia.ops.attention import Attention, AttentionBackward
 from cobia.ops.conversion import convert
@@ -43,13 +44,22 @@ def cudnn(task: Task) -> Iterator[Candidate]:
     if queries < _FEWEST_QUERIES or products < (_WORTH_A_RACE if task.thorough else _WORTH_A_PLAIN_CALL):
         raise Refused("the problem is too small to be worth compiling for")
     if isinstance(problem.op, AttentionBackward):
-        _check_gradient(problem)
+        _check_gradient(problem, task.context)
+    if not task.thorough and keys < _fewest_keys_to_win(problem) and task.context.capability == (9, 0):
+        raise Refused("our own kernels are about as fast on so few keys")
     libraries.require(libraries.CUDNN, task.context)
     if problem != task.problem:
         yield composite("with the cotangent copied", task, partial(_copy_cotangent_and_run, problem))
         return
     for candidate in engines.candidates(task, graph_of(problem), worth_compiling=True):
         yield candidate._replace(build=partial(_with_temporaries, candidate.build, problem))
+
+
+def _fewest_keys_to_win(problem: Problem) -> int:
+    """On Hopper."""
+    if forward_of(problem.op).causal:
+        return 3072
+    return 1024 if isinstance(problem.op, AttentionBackward) else 256
 
 
 def _with_cotangent_like_result(problem: Problem) -> Problem:
@@ -188,15 +198,16 @@ def _as_cudnn_reads_them(problem: Problem) -> list[Spec]:
     return specs
 
 
-def _check_gradient(problem: Problem) -> None:
+def _check_gradient(problem: Problem, context: Context) -> None:
     op = forward_of(problem.op)
     q, k, v, *_ = _as_cudnn_reads_them(problem)
     queries, keys = q.shape[2], k.shape[2]
     if problem.options.deterministic:
         raise Refused("it adds up the query's gradient in no fixed order")
-    if queries % _TILE or keys % _TILE:
-        # It may give the padding of a tile the score 0. If the real scores are below -88, that overflows.
-        raise Refused(f"very negative scores could give NaN, unless the lengths are multiples of {_TILE}")
+    # It may give the padding of a tile the score 0. If the real scores are below -88, that overflows.
+    # On Hopper it masks the last tile of keys unless that is exactly half full.
+    if keys % _TILE == _TILE // 2 if context.capability == (9, 0) else queries % _TILE or keys % _TILE:
+        raise Refused("at these lengths, very negative scores could give NaN")
     if op.causal and queries != keys and (op.window or not op.bottom_right):
         raise Refused("a key could be seen by no query")
     if max(q.shape[3], v.shape[3]) > _LARGEST_GRADIENT_HEAD:

@@ -17,6 +17,8 @@ from cobia.cuda.tuning.candidates import Candidate, Refused, Task
 LARGEST_HEAD = 256  # Whose queries and results a warp can keep in registers.
 _LARGEST_CLUSTER = 8
 _MOST_VECTORS = 16
+_L2_BYTES = 50 << 20
+_TILES_A_LAUNCH = 9  # That a block takes in the time that storing and combining partials does.
 
 # For decoding, from an H200. A second launch costs more between a model's other kernels than it does alone.
 _BANDWIDTH, _BLOCK_BANDWIDTH = 4e12, 55e9
@@ -27,7 +29,12 @@ def tensor_cores(task: Task) -> Iterator[Candidate]:
     m = Matrices(task)
     if repacking := repacking_for_tensor_cores(task, m):
         return iter([repacking])
-    return _candidates(m, _for_decoding(m) if m.rows <= 32 and m.q.dtype.is_half else _for_many_rows(m))
+    if m.rows > 32 or not m.q.dtype.is_half:
+        return _candidates(m, _for_many_rows(m))
+    # A race finds a short cache in L2, which flatters splitting. In a model it would not be there.
+    is_short = m.count * m.max_keys * m.key_bytes <= _L2_BYTES
+    ranked = enumerate(_candidates(m, _for_decoding(m)))
+    return (each._replace(last_resort=is_short and rank > 0) for rank, each in ranked)
 
 
 def matrix_vector(task: Task) -> Iterator[Candidate]:
@@ -44,7 +51,7 @@ def matrix_vector(task: Task) -> Iterator[Candidate]:
     constants = {"ROWS": rows, "LANES": lanes, "RUNS": runs, "BATCH": 4 // runs}
     tiling = Tiling("attention_gemv", rows, 4 * lanes * runs, THREADS // lanes * 4 // runs, constants)
     configs = [(tiling, m.splits(tiling, 2)), (tiling, 1)]
-    return _candidates(m, sorted(configs, key=lambda config: _decoding_seconds(m, *config)))
+    return _candidates(m, configs if m.max_keys > 3 * tiling.keys else configs[::-1])
 
 
 def general(task: Task) -> Iterator[Candidate]:
@@ -126,17 +133,23 @@ def _decoding_seconds(m: Matrices, tiling: Tiling, splits: int) -> float:
 
 
 def _for_many_rows(m: Matrices) -> list[tuple[Tiling, int]]:
-    """Larger tiles read the keys less often. Smaller ones fill the GPU sooner, and overhang less."""
+    """Tall tiles read the keys less often, and wide ones spend less on each. Small ones hide latency."""
     usual, tall = (_mma(m, warps, 1, 64, m.v_dim) for warps in (4, 8))
-    if m.blocks(usual) < m.context.sm_count:
-        configs = [(usual, 1), *[(_mma(m, 2, 2, 32, m.v_dim), 1)] * m.q.dtype.is_half]
-        configs.insert(0 if m.max_keys > 8 * usual.keys else 2, (usual, m.splits(usual, 2)))
-        return configs
-    tilings = [tall, usual] if m.key_bytes > 256 and m.rows > 64 else [usual, tall]
-    if m.key_bytes <= 512 and m.q.dtype.is_half and not m.op.has_dropout:
-        is_long = m.max_keys >= 1024 and not m.op.causal and (m.mask is None or m.mask_is_by_key)
-        tilings.insert(0 if is_long and m.key_bytes <= 256 else 2, _mma(m, 8, 1, 128, m.v_dim))
-    return [(tiling, 1) for tiling in tilings]
+    sm_count, tiles = m.context.sm_count, ceil_div(m.max_keys, usual.keys)
+    is_underfilled = m.blocks(usual) <= sm_count
+    tilings = [usual]
+    if not is_underfilled and m.rows > usual.rows:
+        tilings.insert(m.key_bytes <= 256 and m.q.dtype.is_half, tall)
+    if tiles >= 4 and m.key_bytes <= 512 and m.q.dtype.is_half and not m.op.has_dropout:
+        wide = _mma(m, 4 if is_underfilled else 8, 1, 128, m.v_dim)
+        is_long = tiles >= 16 and m.key_bytes <= 256 and not m.op.causal and (m.mask_is_by_key or not m.mask)
+        is_one_wave = tiles >= 8 and m.blocks(wide) <= sm_count
+        tilings.insert(0 if is_one_wave or (is_long and m.rows > usual.rows) else len(tilings), wide)
+    configs = [(tiling, 1) for tiling in tilings]
+    if is_underfilled and tiles > 1:
+        saved_tiles = tiles * (1 - m.blocks(usual) / sm_count)
+        configs.insert(0 if saved_tiles > _TILES_A_LAUNCH else len(configs), (usual, m.splits(usual, 2)))
+    return configs
 
 
 def _mma(

@@ -3,11 +3,11 @@
 #include "common.cuh"
 
 using Real = Wide<T>;
+constexpr float LOG2_E = 1.44269504f;
 
 // exp(scale * (x - row_max)). Rounding the probabilities to 16 bits hides the error of the approximation.
-// One FMA would do, but it would leave a huge score a huge remainder.
 INLINE Real exp_shifted(Real x, Real row_max, Real scale = 1) {
-  if constexpr (is_16_bit<T>) return exp2_approx(float(x - row_max) * float(scale * 1.44269504f));
+  if constexpr (is_16_bit<T>) return exp2_approx(float(x - row_max) * float(scale * LOG2_E));
   else return exp((x - row_max) * scale);
 }
 
