@@ -14,9 +14,9 @@ from cobia.cuda.plan.composite import composite, copy_each, packed
 from cobia.cuda.plan.kernel import THREADS, ceil_div, power_of_two
 from cobia.cuda.tuning.candidates import Candidate, Refused, Task
 
-LARGEST_HEAD = 256  # Whose queries and results a warp can keep in registers.
+LARGEST_HEAD = 256  # Whose results a warp can keep in registers.
 _LARGEST_CLUSTER = 8
-_MOST_VECTORS = 16
+_MOST_VECTORS = 16  # Rows, beyond which matrix-vector products are no longer bound by memory.
 _L2_BYTES = 50 << 20
 _TILES_A_LAUNCH = 9  # That a block takes in the time that storing and combining partials does.
 
@@ -156,10 +156,10 @@ def _mma(
     m: Matrices, row_warps: int, key_warps: int, warp_keys: int, columns: int, stages: int = 2
 ) -> Tiling:
     rows, keys, threads = 16 * row_warps, key_warps * warp_keys, 32 * row_warps * key_warps
-    # The sizes of `Shared` and `WarpPartial` in attention_mma.cu.
+    # The sizes of `Shared` and, at most, of `WarpPartial` in attention_mma.cu.
     queries = resources.tile_bytes(m, rows, m.qk_dim)
     stage = resources.tile_bytes(m, keys, m.qk_dim, columns) + resources.mask_bytes(m, rows, keys)
-    partials = row_warps * key_warps * 16 * (ceil_div(columns, 16) * 16 + 10) * 4 * (key_warps > 1)
+    partials = row_warps * key_warps * 16 * (ceil_div(columns, 32) * 32 + 10) * 4 * (key_warps > 1)
     stages = max(min(stages, (m.context.max_shared - queries) // stage), 2) if m.q.dtype.is_half else 2
     shared = max(queries + stages * stage, partials)
     if shared > m.context.max_shared:  # A large head, or a GPU that has 99 KB a block.

@@ -23,7 +23,8 @@ def mask_bytes(m: Matrices, rows: int, keys: int) -> int:
 
 def constants(m: Matrices, threads: int, shared: int, columns: int, whole_tiles: bool) -> dict[str, Constant]:
     """For warps that keep so many columns in fragments, and may all read `whole_tiles`."""
-    spare = (32 if m.q.dtype.is_half else 128) + 16 * m.op.has_dropout
+    # For addresses, the factors that only wgmma leaves in shared memory, floats on their way, and Philox.
+    spare = 32 + 32 * (m.context.capability != (9, 0)) + 96 * (not m.q.dtype.is_half) + 16 * m.op.has_dropout
     registers = ceil_div(columns // 2 + spare, 8) * 8
     by_shared = (m.context.max_shared + _RESERVED_BYTES) // (shared + _RESERVED_BYTES)
     return {
