@@ -230,5 +230,9 @@ def test_a_repeated_call_skips_dispatch_and_follows_its_arguments(library):
             assert (np.signbit(library.read(found)) == np.signbit(wanted)).all()
     with mock.patch.object(dispatch, "apply_all", None):
         same(library, cb.sub(*arrays[:2]), values[0] - values[1])
+    for _ in range(3):
+        cb.add(*arrays[:2], out=arrays[0])
+    with mock.patch.object(dispatch, "write", None):
+        same(library, cb.add(*arrays[:2], out=arrays[0]), values[0] + 4 * values[1])
     ones = library.make(np.ones(200, np.float32))
     assert len({library.read(cb.dropout(ones)).tobytes() for _ in range(3)}) == 3

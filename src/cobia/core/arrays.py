@@ -56,13 +56,14 @@ class Marshaller:
     Until the `with` block ends, work goes to the stream and the memory of the first library that has its own.
     """
 
-    __slots__ = ("_allocator", "_lasting", "_originals", "_previous", "adapter")
+    __slots__ = ("_allocator", "_lasting", "_originals", "_previous", "_tensors", "adapter")
 
     def __init__(self, lasting: bool = True) -> None:
         self.adapter: Adapter | None = None
         self._lasting = lasting or current_interceptor.value is not None
         self._allocator: ExternalAllocator | None = None
         self._originals: dict[Tensor, Any] = {}
+        self._tensors: dict[int, Tensor] = {}  # By the `id` of their originals.
 
     def __enter__(self) -> Self:
         return self
@@ -86,7 +87,10 @@ class Marshaller:
         adapter = adapter_for(value)
         if adapter is None:
             return None
-        tensor = adapter.wrap(value, self._lasting)
+        # An array that is passed twice is one tensor, as it must be for a call in place to be replayed.
+        tensor = None if self._lasting else self._tensors.get(id(value))
+        if tensor is None:
+            tensor = self._tensors[id(value)] = adapter.wrap(value, self._lasting)
         if self._lasting and import_log.value is not None:
             log_import(import_log.value, adapter, value, tensor)
         if (recording := current_recording.value) is not None:
