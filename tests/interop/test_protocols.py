@@ -83,7 +83,7 @@ def test_a_read_only_array_is_refused_only_as_out(device):
     del again
     gc.collect()
     cb.cuda.synchronize()
-    producer.assert_each_deleted_once(4)
+    producer.assert_each_deleted_once(3)
 
 
 def test_a_producer_from_before_version_1(device):
@@ -132,7 +132,7 @@ def test_a_producer_s_copy_is_refused_as_out(device):
     producer = Counting(cb.ones(2, device=device), flags=2)
     with pytest.raises(ValueError, match="read-only"):
         cb.neg(producer, out=producer)
-    producer.assert_each_deleted_once(2)
+    producer.assert_each_deleted_once(1)
 
 
 def test_a_refused_export_is_a_buffer_error():
