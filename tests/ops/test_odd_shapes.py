@@ -138,7 +138,8 @@ def test_a_filter_gradient_by_merged_groups(groups, depth):
     ("x", "w", "stride"),
     [
         (channels_last(2, 3, 37, 35), (64, 3, 7, 7), 2),
-        (normal(1, 1, 3, 9, 20), (24, 1, 3, 3, 3), 1),
+        (normal(1, 1, 3, 9, 20), (40, 1, 3, 3, 3), 1),
+        pytest.param(normal(2, 3, 21, 33), (24, 3, 3, 3), 1, marks=pytest.mark.gpu),
         pytest.param(normal(2, 1, 1500), (104, 1, 10), 5, marks=pytest.mark.gpu),
         pytest.param(normal(300, 4, 40, 70), (96, 4, 4, 4), 4, marks=pytest.mark.gpu),
     ],
@@ -176,6 +177,7 @@ def test_products_of_misaligned_rows(shapes):
         (lambda x, y, _: cb.binary_cross_entropy_with_logits(x, y), 1, 1),
         (lambda x, y, classes: cb.cross_entropy(x, classes), 2, 1),
         (lambda x, y, _: cb.normalize(x), 1, 1),
+        (lambda x, y, _: cb.logsumexp(x, 1), 1, 1),
         (lambda x, y, _: cb.amax(x, -1), 1, 1),
         (lambda x, y, _: cb.mean(x, (1, 2)), 1, 1),
     ],

@@ -16,13 +16,13 @@ from cobia.core import dispatch
 from cobia.core.backend import Problem
 from cobia.core.buffer import Buffer
 from cobia.core.errors import TraceError
-from cobia.core.interceptor import Interceptor, Observer, current_interceptor
+from cobia.core.interceptor import Interceptor, Observer, current_interceptor, is_eager
 from cobia.core.layout import Spec
 from cobia.core.op import Gradients, Op
 from cobia.core.options import Options, current_options
 from cobia.core.subgraph import Subgraph, run_fused
 from cobia.core.tensor import Tensor
-from cobia.ops.conversion import Convert, Fill, filled
+from cobia.ops.conversion import Convert, Fill, convert, filled
 
 
 @dataclass(eq=False)
@@ -187,6 +187,7 @@ def pull_back(
     cotangents = _Cotangents()
     for (block, view), seed in seeds:
         cotangents[block].add(view, seed)
+    final = {block for block, _ in primals}
     for record in reversed(records):
         given: list[Tensor | None] = []
         for place in record.outputs:
@@ -197,13 +198,15 @@ def pull_back(
             else:
                 given.append(cotangents.pop(place.block).get(place.view))
         if any(record.inputs) and any(cotangent is not None for cotangent in given):
-            for place, contribution in zip(record.inputs, _gradient(record, given), strict=True):
+            is_final = all(place.block in final for place in record.inputs if place)
+            for place, contribution in zip(record.inputs, _gradient(record, given, is_final), strict=True):
                 if place is not None and contribution is not None:
                     cotangents[place.block].add(place.view, contribution)
     return [cotangents[block].get(view) for block, view in primals]
 
 
-def _gradient(record: Record, cotangents: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
+def _gradient(record: Record, cotangents: Gradients, is_final: bool) -> Gradients:
+    """is_final: the gradients are the primals', which are written out in any case."""
     op, operands = record.op, _as_tensors(record.operands)
     for position, version in record.versions.items():
         if operands[position].buffer.root.version != version:
@@ -218,7 +221,8 @@ def _gradient(record: Record, cotangents: Sequence[Tensor | None]) -> Sequence[T
         deterministic=before.deterministic or now.deterministic,
     )
     wanted = tuple([place is not None for place in record.inputs])
-    if not op.fuses_gradient([each.spec for each in operands], wanted):
+    writes_out = is_final and op.broadcasts_gradient and is_eager()
+    if not (writes_out or op.fuses_gradient([each.spec for each in operands], wanted)):
         return current_options.call_with(options, op.gradient, operands, cotangents, wanted)
     arguments = op, wanted, len(operands), *record.operands, *cotangents
     gradients = iter(current_options.call_with(options, run_fused, _summed_gradient, *arguments))
@@ -233,10 +237,13 @@ def _summed_gradient(op: Op, wanted: Sequence[bool], count: int, *values: Any) -
     """Of each wanted input, with its shape and dtype. `values` are so many operands, and the cotangents."""
     operands, cotangents = _as_tensors(values[:count]), values[count:]
     rule = partial(_gradient_of_body, op) if isinstance(op, Subgraph) else op.gradient
-    return [
-        filled(x.spec, 0) if gradient is None else sum_to(gradient, x.spec).to(x.dtype)
-        for x, gradient in compress(zip(operands, rule(operands, cotangents, wanted), strict=False), wanted)
-    ]
+    pairs = zip(operands, rule(operands, cotangents, wanted), strict=False)
+    return [_like(x.spec, gradient) for x, gradient in compress(pairs, wanted)]
+
+
+def _like(x: Spec, gradient: Tensor | None) -> Tensor:
+    gradient = filled(x, 0) if gradient is None else sum_to(gradient, x)
+    return gradient.to(x.dtype) if gradient.spec.is_dense else convert(gradient, x.dtype, x.order)
 
 
 def _gradient_of_body(

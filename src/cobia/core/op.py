@@ -85,6 +85,11 @@ class Op:
         """Which operands, counting inputs and then outputs, `gradient` reads the values of."""
         return range(len(wanted))
 
+    @property
+    def broadcasts_gradient(self) -> bool:
+        """Whether `gradient` gives a broadcast view, which the next rule reads for less than an array."""
+        return False
+
     def fuses_gradient(self, operands: Sequence[Spec], wanted: Sequence[bool]) -> bool:
         """Whether `gradient` and the sums that follow it are several ops, which an eager call should fuse."""
         return False

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from math import prod
+
 import numpy as np
 
 from cobia.core.errors import OutOfRangeError
@@ -13,17 +15,19 @@ from cobia.ops.ctc import Ctc, CtcBackward
 
 @run.register
 def _cross_entropy(op: CrossEntropy, x: NDArray, target: NDArray, *outputs: NDArray) -> None:
-    x, counts = widened(x), target != op.ignore_index
-    _require_below(target[counts], x.shape[op.dim])
-    maximum = x.max(op.dim, keepdims=True)
+    shape = prod(x.shape[: op.dim]), -1, prod(x.shape[op.dim + 1 :])  # NumPy indexes fewer than 64 dimensions.
+    x, target = widened(x).reshape(shape), target.reshape(shape)
+    counts = target != op.ignore_index
+    _require_below(target[counts], x.shape[1])
+    maximum = x.max(1, keepdims=True)
     shifted = x - maximum
-    log_total = np.log(np.exp(shifted).sum(op.dim, np.float64, keepdims=True))
-    losses = np.where(counts, log_total - np.take_along_axis(shifted, target * counts, op.dim), 0)
+    log_total = np.log(np.exp(shifted).sum(1, np.float64, keepdims=True))
+    losses = np.where(counts, log_total - np.take_along_axis(shifted, target * counts, 1), 0)
     is_mean = op.reduction == "mean"
     loss = losses if op.reduction == "none" else losses.sum() / (counts.sum() if is_mean else 1)
     results = loss, *[maximum, log_total] * op.statistics, *[counts.sum()] * is_mean
     for out, result in zip(outputs, results, strict=True):
-        store(out, np.asarray(result))
+        store(out, np.reshape(result, out.shape))
 
 
 @run.register

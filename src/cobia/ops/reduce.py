@@ -12,11 +12,12 @@ from cobia.core.arguments import as_dims, as_float
 from cobia.core.arrays import Array, T, as_number, public
 from cobia.core.dtypes import DType, as_dtype
 from cobia.core.errors import ArgumentError, ArgumentTypeError, OutOfRangeError
+from cobia.core.interceptor import Observer, current_interceptor
 from cobia.core.layout import Shape, Spec
 from cobia.core.op import FrontendOp, Gradients, Lowered, Op, require_floating
 from cobia.core.subgraph import run_fused
 from cobia.core.tensor import Tensor
-from cobia.ops.conversion import delivered
+from cobia.ops.conversion import Convert, delivered
 from cobia.ops.elementwise import Formula
 from cobia.ops.program import Value, call, parse, spell, where
 
@@ -24,7 +25,6 @@ Dims: TypeAlias = int | Sequence[int] | None
 
 POSITIONS = ("argmax", "argmin")
 _SELECTIONS = ("amax", "amin", "max_norm", *POSITIONS)  # They have no answer for no elements.
-_WRITTEN_OUT = 16 << 20  # Bytes.
 _NORMS = {1: "l1_norm", 2: "l2_norm", "fro": "l2_norm", math.inf: "max_norm"}
 
 
@@ -72,19 +72,23 @@ class Reduce(Op):
         return max(self.count(shape) - self.correction, 0) if self.kind in ("mean", "var") else 1
 
     def saves(self, wanted: Sequence[bool]) -> Iterable[int]:
-        return () if self.kind in ("sum", "mean") else (0, 1) if self.kind in _SELECTIONS else (0,)
+        return (
+            () if self.broadcasts_gradient else (0, 1) if self.kind in (*_SELECTIONS, "logsumexp") else (0,)
+        )
 
     def fuses_gradient(self, operands: Sequence[Spec], wanted: Sequence[bool]) -> bool:
-        if self.kind == "mean":  # Writing out a small gradient costs less than the launch that it may save.
-            return operands[0].nbytes <= _WRITTEN_OUT
-        return self.kind != "sum"  # Its gradient is a broadcast view.
+        return not self.broadcasts_gradient
+
+    @property
+    def broadcasts_gradient(self) -> bool:
+        return self.kind in ("sum", "mean")
 
     def gradient(
         self, operands: Sequence[Tensor], cotangents: Gradients, wanted: Sequence[bool]
     ) -> Gradients:
         (x, y), (dy,) = operands, cotangents
         assert dy is not None
-        if self.kind in ("sum", "mean"):
+        if self.broadcasts_gradient:
             dy = dy / self.count(x.shape) if self.kind == "mean" else dy
             return [dy.to(x.dtype).expand(x.shape)]
 
@@ -110,7 +114,7 @@ class Reduce(Op):
                 low = (mean - high).to(x.dtype)
                 return [_VAR_BACKWARD(x, high, low, dy, self.divisor(x.shape) / 2)]
             case "logsumexp":
-                return [_LOGSUMEXP_BACKWARD(x, over_dims(self.kind, x), dy)]
+                return [_LOGSUMEXP_BACKWARD(x, y, dy)]
             case _:
                 zero = x == 0
                 return [PROD_BACKWARD(x, over_dims("prod", x + zero), over_dims("sum", zero), dy)]
@@ -289,7 +293,12 @@ def _variance(
 def logsumexp(input: Array[T], dim: Dims, keepdim: bool = False, *, out: Array[T] | None = None) -> T:
     """`log(sum(exp(input), dim))`, with no overflow on the way. Integers and bool give float32."""
     dtype = input.dtype if input.dtype.is_floating_point else dtypes.float32
-    return _reduce("logsumexp", input, dtype, dim, keepdim, out)
+    if not isinstance(current_interceptor.value, Observer):
+        return _reduce("logsumexp", input, dtype, dim, keepdim, out)
+    # The gradient reads the result, unrounded. The caller gets a copy.
+    return dispatch.apply(
+        Convert(dtype), _reduce("logsumexp", input, dtype.accumulator, dim, keepdim, None), out=out
+    )
 
 
 @public

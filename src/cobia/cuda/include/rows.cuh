@@ -4,7 +4,7 @@
 // TEAM: threads a row. VEC: elements in a run, which is one load.
 // REG_RUNS: runs a thread, which stay in registers; 0 if rows are too wide, and are reread at each pass.
 // SMEM_RUNS: so many runs of a wider row are cached in shared memory after the first pass.
-// FULL: whether a row is exactly that many runs for each thread.
+// FULL_RUNS: so many of those every thread has.
 // PEELS: rows are not aligned, but all arrays' alike. Runs start at the first aligned element, and the elements before
 // and after them, the row's edges, are accessed one by one.
 // ALONG: whether a warp lies along a row; if not, it lies across neighbouring rows.
@@ -96,7 +96,7 @@ class Row {
     if constexpr (REG_RUNS > 0) {
 #pragma unroll
       for (int slot = 0; slot < REG_RUNS; ++slot) {
-        if (FULL || member() + slot * TEAM < runs()) visit(Batch<1>{{slot, member() + slot * TEAM}});
+        if (slot < FULL_RUNS || member() + slot * TEAM < runs()) visit(Batch<1>{{slot, member() + slot * TEAM}});
       }
     } else {
       Index run = member();

@@ -78,8 +78,7 @@ class Rows:
                 size = max(size, min(power_of_two(self.runs) // 2, 4), self.length * self._peels)
             size = min(size, largest if self._along else largest // 32)
             reg_runs = max(ceil_div(self.runs, size), 1)
-            step = 1 if exact else max(power_of_two(reg_runs) // 4, 1)  # So that few lengths compile anew.
-            reg_runs += -reg_runs % step
+            reg_runs += 0 if exact else -reg_runs % _step(reg_runs)
             found[size] = Teams(size, reg_runs if reg_runs <= max_reg_runs * scale else 0)
         return iter(found.values())
 
@@ -112,6 +111,7 @@ class Rows:
         epsilon: float = 0,
         params: Params | None = None,
     ) -> Plan:
+        step = _step(teams.reg_runs)
         return kernel_plan(
             self._context,
             file,
@@ -124,7 +124,7 @@ class Rows:
                 "VEC": self.length,
                 "REG_RUNS": teams.reg_runs,
                 "SMEM_RUNS": teams.smem_runs,
-                "FULL": teams.reg_runs * teams.size == self.runs and not self._peels,
+                "FULL_RUNS": min((self.runs - self._peels) // teams.size // step * step, teams.reg_runs),
                 "PEELS": self._peels,
                 "ALONG": self._along,
             },
@@ -145,6 +145,11 @@ class Rows:
             shared=teams.shared,
             name=f"{file} {teams}",
         )
+
+
+def _step(runs: int) -> int:
+    """Counts of runs that are compiled in are multiples of this, so that few lengths compile anew."""
+    return max(power_of_two(runs) // 4, 1)
 
 
 def _run_length(spec: Spec, first: Spec, dim: int) -> int:

@@ -2,6 +2,7 @@
 // shared memory. There the channels are innermost, so a row of a window is consecutive elements, taken 8 at a time.
 //
 // T: the dtype. CHANNELS: the image's. SLOTS: a pixel's in shared memory, which makes every window start at a whole word.
+// PLANAR: the result's rows are innermost, not its channels. The product is then transposed. RUN: elements a store.
 // KERNEL_SIZE[3], STRIDE[3]: of the window. TILE_ROWS, TILE_COLUMNS: a block's 256 pixels. OUTPUTS: its filters.
 #include "program.cuh"
 
@@ -20,15 +21,18 @@ struct Params {
 
 using Weights = Vector<unsigned, 4>;  // A lane's fragments for one step and two tiles of 8 filters.
 
-// Filters are dealt to the tiles so that a lane ends up with 8 neighbours, which it stores at once.
+// Which of 32 is in a tile's nth row or column. A lane gets two columns of each tile: dealt so, they are 8 neighbours.
+template <bool IS_COLUMN>
+INLINE int dealt(int tile, int n) { return IS_COLUMN ? n / 2 * 8 + tile * 2 + n % 2 : tile * 8 + n; }
+
 INLINE void load_weights(Weights (&weights)[STEPS][N_TILES / 2][32], const T* w, const Params& p) {
   T* elements = reinterpret_cast<T*>(weights);
 #pragma unroll 8
   for (int e = threadIdx.x; e < STEPS * N_TILES * 128; e += THREADS) {
-    const int lane = e / 8 % 32, tile = e / 256 % (N_TILES / 2) * 2 + e / 4 % 2, n = lane / 4;
+    const int lane = e / 8 % 32, tile = e / 256 % (N_TILES / 2) * 2 + e / 4 % 2;
     const int chunk = e / (N_TILES * 128) * 2 + e / 2 % 2, line = chunk / ROW_CHUNKS;
     const int place = chunk % ROW_CHUNKS * 8 + lane % 4 * 2 + e % 2;
-    const Index filter = Index(blockIdx.y) * OUTPUTS + tile / 4 * 32 + n / 2 * 8 + tile % 4 * 2 + n % 2;
+    const Index filter = Index(blockIdx.y) * OUTPUTS + tile / 4 * 32 + dealt<!PLANAR>(tile % 4, lane / 4);
     const Pack<Index, 5> at = {filter, place % SLOTS, line / KERNEL_SIZE[1], line % KERNEL_SIZE[1], place / SLOTS};
     const bool exists = filter < p.outputs && chunk < CHUNKS && place < ROW && place % SLOTS < CHANNELS;
     elements[e] = exists ? w[dot(at, p.w_strides)] : T{};
@@ -65,14 +69,39 @@ INLINE unsigned patch_pair(const T* window, int chunk) {
   return *reinterpret_cast<const unsigned*>(pair) & mask;
 }
 
+using Sums = float[N_TILES / 2][4][4];  // Products of 16 rows by 32 columns, as four tiles.
+
+// Two tiles of rows by two of columns. Each has two words of a step.
+INLINE void multiply(float (*sums)[4], const unsigned* rows, const unsigned* columns) {
+  const unsigned a[4] = {rows[0], rows[2], rows[1], rows[3]};
+  mma_m16n8k16<is_same<T, bfloat16>>(sums[0], a, columns);
+  mma_m16n8k16<is_same<T, bfloat16>>(sums[1], a, columns + 2);
+}
+
+INLINE void store_sums(const Sums& sums, const Operands& epilogue, const Params& p, const Pack<Index, 4>& corner) {
+  const int lane = threadIdx.x % 32;
+#pragma unroll
+  for (int n = 0; n < N_TILES * 8; n += RUN) {
+    const int tile = n / 8, first = n % 8, across = lane % 4 * 8 + first;
+    const int pixel = threadIdx.x - lane + (PLANAR ? across : tile % 4 * 8 + lane / 4);
+    const Index filter = Index(blockIdx.y) * OUTPUTS + (PLANAR ? tile * 8 + lane / 4 : tile / 4 * 32 + across);
+    const Index row = corner[2] + pixel / TILE_COLUMNS, column = corner[3] + pixel % TILE_COLUMNS;
+    Pack<float, RUN> run;
+#pragma unroll
+    for (int i = 0; i < RUN; ++i) run[i] = sums[tile / 2][(first + i) / 2][tile % 2 * 2 + i % 2];
+    if (row >= p.result[1] || column >= p.result[2] || filter >= p.outputs) continue;
+    if constexpr (PLANAR) apply_epilogue(epilogue, {corner[0], filter, corner[1], row, column}, run);
+    else apply_epilogue(epilogue, {corner[0], corner[1], row, column, filter}, run);
+  }
+}
+
 KERNEL(THREADS, OUTPUTS == 64 ? 2 : 3)
 conv_stem(const T* __restrict__ x, const T* __restrict__ w, const Operands epilogue, const Params p) {
   pdl_wait();
   __shared__ Weights weights[STEPS][N_TILES / 2][32];
   alignas(4) __shared__ T tile[LINES][PITCH];
   load_weights(weights, w, p);
-  const int lane = threadIdx.x % 32;
-  const auto pixel = [&](int i) { return int(threadIdx.x) / 32 * 32 + i * 8 + lane / 4; };  // A lane has four.
+  const int lane = threadIdx.x % 32, first_pixel = threadIdx.x - lane;
 
   for (Index index = blockIdx.x; index < p.count; index += gridDim.x) {
     auto corner = unravel(index, p.tiles);
@@ -83,37 +112,26 @@ conv_stem(const T* __restrict__ x, const T* __restrict__ w, const Operands epilo
     const T* windows[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      windows[i] = &tile[pixel(i) / TILE_COLUMNS * STRIDE[1]][pixel(i) % TILE_COLUMNS * STRIDE[2] * SLOTS + lane % 4 * 2];
+      const int pixel = first_pixel + dealt<PLANAR>(i, lane / 4);
+      windows[i] = &tile[pixel / TILE_COLUMNS * STRIDE[1]][pixel % TILE_COLUMNS * STRIDE[2] * SLOTS + lane % 4 * 2];
     }
-    float sums[2][N_TILES][4] = {};
+    Sums sums = {};
 #pragma unroll
     for (int step = 0; step < STEPS; ++step) {
-      unsigned patches[2][4];
+      Pack<unsigned, 4> patches[2];
 #pragma unroll
-      for (int i = 0; i < 8; ++i) patches[i / 4][i % 4] = patch_pair(windows[i / 4 * 2 + i % 2], 2 * step + i / 2 % 2);
+      for (int i = 0; i < 8; ++i) patches[i / 4][i % 4] = patch_pair(windows[i / 2], 2 * step + i % 2);
 #pragma unroll
       for (int n = 0; n < N_TILES; n += 2) {
-        const Weights both = weights[step][n / 2][lane];
+        const Weights filters = weights[step][n / 2][lane];
 #pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          mma_m16n8k16<is_same<T, bfloat16>>(sums[i % 2][n + i / 2], patches[i % 2], both.values + i / 2 * 2);
+        for (int m = 0; m < 2; ++m) {
+          if constexpr (PLANAR) multiply(sums[n / 2] + 2 * m, filters.values, patches[m].values);
+          else multiply(sums[n / 4 * 2 + m] + n % 4, patches[m].values, filters.values);
         }
       }
     }
     __syncthreads();  // The next tile takes this one's place.
-
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const Index row = corner[2] + pixel(i) / TILE_COLUMNS, column = corner[3] + pixel(i) % TILE_COLUMNS;
-#pragma unroll
-      for (int n = 0; n < N_TILES; n += 4) {
-        const Index filter = Index(blockIdx.y) * OUTPUTS + n * 8 + lane % 4 * 8;
-        Pack<float, 8> run;
-#pragma unroll
-        for (int j = 0; j < 8; ++j) run[j] = sums[i / 2][n + j / 2][i % 2 * 2 + j % 2];
-        const bool exists = row < p.result[1] && column < p.result[2] && filter < p.outputs;
-        if (exists) apply_epilogue(epilogue, {corner[0], corner[1], row, column, filter}, run);
-      }
-    }
+    store_sums(sums, epilogue, p, corner);
   }
 }

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from math import prod
+from math import gcd, prod
 
 from cobia.core.layout import Spec, channels_last
 from cobia.core.plan import Plan
@@ -47,8 +47,10 @@ def stem(task: Task) -> Iterator[Candidate]:
 
     def build() -> Plan:
         tiles = [y.shape[0], result[0], ceil_div(result[1], rows), ceil_div(result[2], columns)]
-        operands = [_as_volume(spec).permute(channels_last(5)) for spec in epilogue_operands(task.problem)]
-        epilogue, slices = bind_epilogue(task.problem, operands, 8), ceil_div(y.shape[1], outputs)
+        is_planar = y.strides[-1] == 1 and result[2] % 2 == 0
+        order, run = (range(5), gcd(result[2], 8)) if is_planar else (channels_last(5), 8)
+        operands = [_as_volume(spec).permute(order) for spec in epilogue_operands(task.problem)]
+        epilogue, slices = bind_epilogue(task.problem, operands, run), ceil_div(y.shape[1], outputs)
         resident = task.context.sm_count * (2 if outputs == 64 else 3)  # Each loads its filters once.
         return kernel_plan(
             task.context,
@@ -63,6 +65,8 @@ def stem(task: Task) -> Iterator[Candidate]:
                 "TILE_ROWS": rows,
                 "TILE_COLUMNS": columns,
                 "OUTPUTS": outputs,
+                "PLANAR": is_planar,
+                "RUN": run,
             },
             params={
                 **named(task.problem.operands, "x w"),

@@ -18,6 +18,7 @@ from cobia.cuda.tuning.candidates import Candidate, Provider, Task, providers
 from cobia.ops.pad import MODES, Axis, Pad
 from cobia.ops.program import fit, parse
 
+_SHORT_ROW = 48
 _INTEGERS = {dtype.itemsize: dtype for dtype in (dtypes.int8, dtypes.int16, dtypes.int32, dtypes.int64)}
 
 
@@ -64,6 +65,8 @@ def _plan(task: Task) -> Plan:
         sources, sizes = sizes, sources
     row, is_dense = axes[-1], y.is_dense and min(y.strides) >= 0 and y.align == MAX_ALIGN
     length = min(MAX_ALIGN // y.dtype.itemsize, 8, 1 << sizes[-1].bit_length() - 1) if is_dense else 1
+    if op.transposed and sizes[-1] < _SHORT_ROW:  # A run in two rows takes two passes, and so does its warp.
+        length = gcd(length, sizes[-1])
     is_shifted = not row.is_padded or (op.mode in ("constant", "circular") and not op.transposed)
     is_aligned = is_shifted and gcd(run_length(x, sources, x_strides), *row) >= length
     constants = {

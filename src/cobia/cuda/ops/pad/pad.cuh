@@ -35,9 +35,10 @@ struct Axis {
     } else {
       const Index left = MODE == CIRCULAR ? own - inputs : input > 0 ? before - input : -1;
       const Index right = MODE == CIRCULAR ? own + inputs : input < last ? before + 2 * last - input : -1;
+      const bool has_left = within(left, outputs), has_right = within(right, outputs);
       if (within(own, outputs)) visit(own);
-      if (within(left, outputs)) visit(left);
-      if (within(right, outputs)) visit(right);
+      if (has_left || has_right) visit(has_left ? left : right);  // The lanes at both borders go together.
+      if (has_left && has_right) visit(right);
     }
   }
 };

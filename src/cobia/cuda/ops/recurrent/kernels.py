@@ -46,7 +46,7 @@ def _tilings(layer: Layer, dtype: DType) -> list[_Tiling]:
     """The likely fastest first."""
     has_fragments = dtype.is_low_precision and gcd(layer.hidden, layer.width) % 8 == 0
     stepwise = [*[_ON_TENSOR_CORES] * has_fragments, _STEPWISE]
-    return [*stepwise, _WHOLE] if _weight_bytes(layer, dtype) > _BYTES_OF_A_LAUNCH else [_WHOLE, *stepwise]
+    return [*stepwise, _WHOLE] if _weight_bytes(layer, dtype) >= _BYTES_OF_A_LAUNCH else [_WHOLE, *stepwise]
 
 
 def beats_two_launches_a_step(layer: Layer, x: Spec, options: Options) -> bool:

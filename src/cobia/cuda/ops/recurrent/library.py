@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from cobia.cudnn.rnn import Network
 
 STANDARD, PERSISTENT, SMALL = "standard", "persist_static", "persist_static_small_h"
-_NARROW = 128  # Units, up to which cuDNN's standard algorithm is faster than our kernels.
+_NARROW = 64  # Units, up to which a step is so short that the launches around it decide.
 
 
 def _bases(problem: Problem, rnn: RnnLayer, names: str) -> defaultdict[str, Pointer]:

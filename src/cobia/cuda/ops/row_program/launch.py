@@ -48,7 +48,7 @@ def teams_for(op: RowProgram, operands: Sequence[Spec], context: Context) -> Ite
     arrays = sum(ceil_div(spec.dtype.itemsize, 4) for spec in inputs if max(spec.shape[op.kept :]) > 1)
     arrays = max(arrays + sums, 1)
     inners = [min(x.moving_dims, key=lambda dim: abs(x.strides[dim]), default=op.kept) for x in streamed]
-    for along in dict.fromkeys(bool(sums) or inner >= op.kept for inner in inners):
+    for along in sorted({bool(sums) or inner >= op.kept for inner in inners}, reverse=True):
         dim = -1 if along else op.kept - 1
         vec = min(8, *(run_length(spec, op.shape, spec.strides, dim) for spec in streamed))
         teams = _along(op, vec, arrays, bool(sums), context) if along else _across(op, vec, arrays, context)

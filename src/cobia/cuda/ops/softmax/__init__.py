@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 from cobia.core.backend import Problem
+from cobia.core.layout import MAX_ALIGN
 from cobia.core.tensor import Tensor
 from cobia.cuda.ops.row_program import as_row_program
 from cobia.cuda.ops.rows import Rows
@@ -30,9 +31,11 @@ def _(op: Softmax | SoftmaxBackward, problem: Problem) -> Sequence[Provider]:
     x, length = problem.inputs[0], problem.inputs[0].shape[op.dim]
     is_across = any(spec.strides[op.dim] != 1 for spec in problem.operands) and x.numel > length
     has_few_long_rows = x.numel <= _FEW_ROWS * length and length * x.dtype.itemsize >= _LONG_ROW_BYTES
+    has_short_odd_rows = length <= _FEW_CLASSES and length * x.dtype.itemsize % MAX_ALIGN != 0
     if is_across and length > _FEW_CLASSES:
         return [in_input_layout, as_row_program, softmax]
-    return [as_row_program, in_input_layout, softmax] if is_across or has_few_long_rows else [softmax]
+    suits_row_program = is_across or has_few_long_rows or has_short_odd_rows
+    return [as_row_program, in_input_layout, softmax] if suits_row_program else [softmax]
 
 
 def softmax(task: Task) -> Iterator[Candidate]:
