@@ -85,7 +85,8 @@ def test_blocks_split_the_rows_where_the_keys_are_few(sample):
     check(sample, cb.float16)
 
 
-@pytest.mark.parametrize(("heads", "length"), [(2, 9), pytest.param(16, 1024, marks=on_a_gpu)])
+@on_a_gpu
+@pytest.mark.parametrize(("heads", "length"), [(2, 9), (16, 1024)])
 def test_a_cotangent_in_another_layout(heads, length):
     backward = Backward(
         Trial(RECORDS[0], attend(1, (heads, heads), (length, length), 16), cb.float16, "cuda")

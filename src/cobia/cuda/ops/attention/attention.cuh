@@ -6,7 +6,7 @@
 // they are CLUSTERED and merge them through distributed shared memory.
 //
 // T, Mask, Length: dtypes. MASKED, HAS_LENGTHS: whether there are a mask and key lengths. RANK: of the batch.
-// GROUPED: whether a matrix has several heads.
+// GROUPED: whether a matrix may have several heads.
 // STATISTICS: how many numbers hold a row's log-sum-exp, if a gradient wants it.
 // DROPOUT: whether probabilities are dropped. `state` is then the generator's.
 #pragma once

@@ -30,5 +30,6 @@ def constants(m: Matrices, threads: int, shared: int, columns: int, whole_tiles:
     return {
         "BLOCKS": max(min(_REGISTERS // (threads * registers), by_shared), 1),
         "WARPGROUPS": whole_tiles and threads % 128 == 0,
+        "GROUPED": m.group > 1,
         "MASK_BY_KEY": m.mask_is_by_key,
     }

@@ -106,7 +106,7 @@ class Matrices:
             "Length": self.lengths.dtype if self.lengths else dtypes.int32,
             "MASKED": self.op.has_mask,
             "HAS_LENGTHS": self.op.has_lengths,
-            "GROUPED": self.group > 1,
+            "GROUPED": True,
             "CLUSTERED": False,
             "DROPOUT": self.op.has_dropout,
             "STATISTICS": self.statistics.shape[-1] if self.statistics else 0,
