@@ -83,12 +83,12 @@ def test_very_negative_scores(device):
 @pytest.mark.gpu
 @pytest.mark.usefixtures("cudnn_at_any_size")
 @pytest.mark.parametrize("causal", [False, True])
-@pytest.mark.parametrize("length", [64, 96, 128, 160, 192, 200, 256, 300, 384])
+@pytest.mark.parametrize("length", [64, 96, 128, 192, 193, 200, 256, 384])
 def test_very_negative_scores_with_cudnn_in_the_field(length, causal):
     check_very_negative_scores("cuda", length, causal)
     x = rows(1, 1, length, 64)
     names = [plan.name for plan in backend_for(CUDA).plans(backward_of(x, x, causal=causal))]
-    is_safe = length % 128 != 64 if get_context(0).capability == (9, 0) else length % 128 == 0
+    is_safe = length % 128 == 0 or (length % 128 > 64 and get_context(0).capability == (9, 0))
     assert any(name.startswith("cuDNN") for name in names) == is_safe
 
 
@@ -164,6 +164,8 @@ FORMS = {
 @pytest.mark.parametrize("form", FORMS)
 def test_cudnn_is_a_working_candidate(form):
     """Forward and backward take turns together, so each side also reads the other's log-sum-exp."""
+    if form.startswith(("odd", "half")) and get_context(0).capability != (9, 0):
+        pytest.skip("cuDNN takes these lengths only on Hopper")
     dtype = cb.float16 if form == "plain" else cb.bfloat16
     backward = Backward(Trial(RECORDS[0], FORMS[form], dtype, "cuda"))
 
@@ -198,6 +200,7 @@ def test_cudnn_accepts_the_graph(heads, keys, fields):
     ("queries", "keys", "fields", "reason"),
     [
         (4096, 4096 + 64, {}, "very negative scores"),
+        (4096, 4096 + 1, {}, "very negative scores"),
         (2048, 4096, {"causal": True}, "seen by no query"),
         (2048, 4096, {"causal": True, "bottom_right": True, "window": 9}, "seen by no query"),
         (4096, 4096, {"deterministic": True}, "no fixed order"),

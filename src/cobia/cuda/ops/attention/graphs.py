@@ -205,8 +205,9 @@ def _check_gradient(problem: Problem, context: Context) -> None:
     if problem.options.deterministic:
         raise Refused("it adds up the query's gradient in no fixed order")
     # It may give the padding of a tile the score 0. If the real scores are below -88, that overflows.
-    # On Hopper it masks the last tile of keys unless that is exactly half full.
-    if keys % _TILE == _TILE // 2 if context.capability == (9, 0) else queries % _TILE or keys % _TILE:
+    # On Hopper it does mask a last tile of keys that is over half full, and any of queries.
+    on_hopper = context.capability == (9, 0)
+    if 0 < keys % _TILE <= _TILE // 2 if on_hopper else queries % _TILE or keys % _TILE:
         raise Refused("at these lengths, very negative scores could give NaN")
     if op.causal and queries != keys and (op.window or not op.bottom_right):
         raise Refused("a key could be seen by no query")
