@@ -202,3 +202,11 @@ def test_a_fused_loss_has_a_second_derivative(loss):
     x, target, direction = (upload(each, "float64") for each in (x, target, direction))
     (found,) = cb.vjp(lambda x: cb.value_and_grad(loss)(x, target)[1], x)[1](direction)
     np.testing.assert_allclose(found.numpy(), expected, 1e-10, 1e-14)
+
+
+def test_explain_shows_a_fused_function_as_one_op():
+    x = upload(normal(4, 6, 8), "float32")
+    ((title, (verdict,)),) = cb.explain(cb.mse_loss, x, x * 2).ops
+    assert title.startswith("weighted_error(")
+    assert verdict.chosen
+    assert verdict.seconds is not None

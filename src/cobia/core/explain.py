@@ -35,13 +35,24 @@ def explain(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanat
     current_interceptor.call_with(recorder, function, *args, **kwargs)
     explanation = Explanation()
     for problem in recorder.problems:
-        idle = all(spec.numel == 0 for spec in problem.outputs)
-        verdicts = [] if idle else backend_for(problem.outputs[0].device).explain(problem)
-        explanation.ops.append((str(problem), verdicts))
+        explanation.ops.append((str(problem), _verdicts(problem)))
     return explanation
 
 
+def _verdicts(problem: Problem) -> list[Verdict]:
+    backend = backend_for(problem.outputs[0].device)
+    if all(spec.numel == 0 for spec in problem.outputs):
+        return []
+    if plan := problem.op.plan(problem.inputs, problem.options):
+        return [
+            Verdict(plan.name, backend.time(plan, problem), plan.workspace, plan.deterministic, chosen=True)
+        ]
+    return backend.explain(problem)
+
+
 class _Recorder(Observer):
+    is_eager = True
+
     def __init__(self) -> None:
         self.problems: dict[Problem, None] = {}
 
