@@ -60,7 +60,9 @@ struct Stencil {
 
   INLINE void fix_sizes() {
 #pragma unroll
-    for (int d = 0; d < 3 * FIXED; ++d) inputs[d] = INPUTS[d], results[d] = RESULTS[d], counts[2 + d].value = tiles_along(d);
+    for (int d = 0; d < 3 * FIXED; ++d) {
+      inputs[d] = INPUTS[d], results[d] = RESULTS[d], counts[2 + d].value = tiles_along(d);
+    }
   }
 
   INLINE Index input_plane() const { return inputs[D] * inputs[H] * inputs[W]; }
@@ -154,8 +156,8 @@ INLINE void for_each_result(Visit visit) {
   }
 }
 
-// Pixels FROM to TO of a row, of C channels, read N at a time. Each access lies wholly inside the image or wholly outside.
-// They stay packed until used, and those that are never used are never loaded.
+// Pixels FROM to TO of a row, of C channels, read N at a time. Each access lies wholly inside the image or wholly
+// outside. They stay packed until used, and those that are never used are never loaded.
 template <class E, int FROM, int TO, int N, int C>
 class Line {
   static constexpr int START = FROM - (FROM % N + N) % N, COUNT = (TO - START) / N + 1;
@@ -237,8 +239,8 @@ template <class V, class Sink>
 INLINE void emit(const Stencil& s, const Tile& tile, const PerResult<V>& results, Sink sink) {
   for_each_result([&](int d, int h, int w) {
     const Index at[3] = {tile.first[D] + d, tile.first[H] + h, tile.first[W] + w};
-    // The first is always inside. Saying so lets the others share what its sink loads.
-    if (w % OUT_RUN || (d && at[D] >= s.results[D]) || (h && at[H] >= s.results[H]) || (w && at[W] >= s.results[W])) return;
+    const bool outside = (d && at[D] >= s.results[D]) || (h && at[H] >= s.results[H]) || (w && at[W] >= s.results[W]);
+    if (w % OUT_RUN || outside) return;
     Pack<V, OUT_RUN * VEC> run;
 #pragma unroll
     for (int i = 0; i < OUT_RUN * VEC; ++i) run[i] = results[d][h][w + i / VEC][i % VEC];

@@ -20,6 +20,7 @@ _MOST_ROWS = 1 << 13  # The compiler loops over them, and so does each thread, d
 _FARTHEST = 1 << 16  # Strides, padding and dilation are `int` constants, which the kernels multiply.
 _SHARED_BYTES = 40 << 10
 _STAGED_BYTES = 80 << 10  # With the kernels' own, under what every GPU allows a block.
+_WIDEST_STAGED = 7  # Wider windows are bound by arithmetic.
 _MOST_DIRECT = 3  # Planar tiles to offer.
 _SHORT = 32  # Staged planes with sides up to this get a kernel of their own.
 
@@ -201,7 +202,7 @@ class Shapes(NamedTuple):
     channels_last: Sequence[tuple[int, int, int]]  # A thread's channels, rows and columns.
     planar: Sequence[tuple[int, int]]  # Its rows and columns.
     staged: Sequence[tuple[int, int]]
-    row_bytes: int = MAX_ALIGN  # What a planar tile best covers of a row, if rows allow wide accesses.
+    row_bytes: int = MAX_ALIGN  # What a planar tile best covers of a row, if accesses can be wide.
 
 
 def tilings(
@@ -239,16 +240,16 @@ def fitting(options: Sequence[Tiling], fits: Callable[[Tiling], bool] = attrgett
 def _planar(plain: Tiling, shapes: Shapes) -> list[Tiling]:
     """Threads side by side should touch memory side by side. Where rows forbid that, planes are staged."""
     (source, *_), (result, *_), arrays = plain.inputs, plain.results, (*plain.inputs, *plain.results)
-    full = MAX_ALIGN // source.dtype.itemsize
+    full, stride = MAX_ALIGN // source.dtype.itemsize, plain.window.stride[2]
     is_wide = any(run_length(spec, spec.shape, spec.strides) >= full for spec in (source, result))
     if is_wide:
-        best = shapes.row_bytes / source.dtype.itemsize / (1 if plain.backward else plain.window.stride[2])
+        best = shapes.row_bytes / source.dtype.itemsize / (1 if plain.backward else stride)
     else:
-        best = 2 if plain.backward else 4
+        best = shapes.row_bytes / (8 if plain.backward and stride > 1 else 4)
     tiles = sorted(shapes.planar, key=lambda tile: abs(log2(tile[1] / best)))
     direct = [_tiled(plain, *tile) for tile in tiles[:_MOST_DIRECT]]
     is_dense = all(spec.is_contiguous and spec.align == MAX_ALIGN for spec in arrays)
-    if is_wide or not is_dense or plain.multiplier > 1:
+    if is_wide or not is_dense or plain.multiplier > 1 or plain.window.size[2] > _WIDEST_STAGED:
         return direct
     sides = [map(_fitted, result.shape[3:], tile) for tile in shapes.staged]
     staged = [_tiled(replace(plain, staged=True), *tile) for tile in sides]

@@ -22,12 +22,12 @@ from cobia.ops.conv import ConvBackwardData, ConvBackwardFilter
 # Small windows are bound by memory, and want many threads. Large ones are bound by arithmetic, and want to
 # use each value that they load and convert many times.
 _SMALL_WINDOW = Shapes(
-    channels_last=[(4, 2, 4), (4, 4, 4), (8, 2, 2), (8, 1, 4), (4, 2, 2)],
+    channels_last=[(4, 2, 4), (4, 4, 4), (4, 2, 2)],
     planar=[(2, 8), (2, 4), (1, 16), (4, 2)],
     staged=[(7, 7), (4, 7)],
 )
 _LARGE_WINDOW = Shapes(
-    channels_last=[(2, 4, 4), (2, 2, 8), (2, 4, 8), (1, 1, 4)],
+    channels_last=[(2, 4, 4), (2, 2, 8), (2, 4, 8)],
     planar=[(2, 8), (2, 16), (4, 4)],
     staged=[(4, 7), (7, 2)],
     row_bytes=32,

@@ -43,7 +43,9 @@ depthwise_filter(const T* __restrict__ x, const T* __restrict__ y, Acc* __restri
         for (int t = 0; t < SIZE[W]; ++t) {
           for_each_pair(t, [&](int j, int input) {
 #pragma unroll
-            for (int c = 0; c < VEC; ++c) sums[first_tap + t][c] += line(input, c * IN_VEC / VEC) * cotangents[d][h][j][c];
+            for (int c = 0; c < VEC; ++c) {
+              sums[first_tap + t][c] += line(input, c * IN_VEC / VEC) * cotangents[d][h][j][c];
+            }
           });
         }
       });
@@ -68,7 +70,8 @@ depthwise_filter(const T* __restrict__ x, const T* __restrict__ y, Acc* __restri
 
   // A few taps at a time go through shared memory. The WARP threads of a warp that share a channel add up first.
   constexpr int WARP = 32 % LANES ? 1 : 32 / LANES, PARTIALS = PIXELS / WARP, WIDTH = LANES * VEC;
-  constexpr int CAPACITY = (STAGED ? 8192 : 32768) / (PARTIALS * WIDTH * sizeof(Acc)), BATCH = CAPACITY < TAPS ? CAPACITY : TAPS;
+  constexpr int CAPACITY = (STAGED ? 8192 : 32768) / (PARTIALS * WIDTH * sizeof(Acc));
+  constexpr int BATCH = CAPACITY < TAPS ? CAPACITY : TAPS;
   __shared__ Acc partials[PARTIALS][BATCH * WIDTH];
 #pragma unroll
   for (int first = 0; first < TAPS; first += BATCH) {

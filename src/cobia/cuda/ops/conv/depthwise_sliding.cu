@@ -36,7 +36,9 @@ INLINE Filter read_filter(const T* w) {
   const Pixel* own = filters + threadIdx.x % LANES * TAPS;
   Filter filter;
 #pragma unroll
-  for (int i = 0; i < TAPS * VEC; ++i) filter[BACKWARD ? TAPS - 1 - i % TAPS : i % TAPS][i / TAPS] = own[i / VEC].get(i % VEC);
+  for (int i = 0; i < TAPS * VEC; ++i) {
+    filter[BACKWARD ? TAPS - 1 - i % TAPS : i % TAPS][i / TAPS] = own[i / VEC].get(i % VEC);
+  }
   return filter;
 }
 

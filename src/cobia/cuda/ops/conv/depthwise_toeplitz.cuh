@@ -1,7 +1,7 @@
 // Depthwise convolution of stride 1 on tensor cores: what its three directions share.
 //
 // The batch's images lie side by side, `pitch` columns apart with zeros between them, as one wide image. So a small or
-// odd width wastes only its padding. A block takes CHANNELS channels of a strip that is WIDTH columns wide, and goes down
+// odd width wastes only its padding. A block takes CHANNELS channels of a strip of WIDTH columns, and goes down
 // it ROWS rows a step. It keeps each channel's last rows in a ring in shared memory, and loads the next ones into
 // registers while it multiplies. A row of the ring is a matrix of 16 segments, each UNITS times 8 columns.
 //
@@ -26,7 +26,8 @@ using Run = Vector<T, RUN>;
 using Runs = Pack<Pack<Run, PIECES>, ROWS>;
 
 struct Strips {
-  Index images, channels, inputs[2], results[2];
+  Index columns;  // Of the wide image.
+  Index channels, inputs[2], results[2];
   Index top_padding;
   Index work, share;  // Steps down all strips, and those of a block.
   Divisor channel_blocks, steps, pitch;
@@ -79,9 +80,10 @@ struct Columns {
 #pragma unroll
     for (int piece = 0; piece < PIECES; ++piece) {
       const Place place(piece, lane());
-      Index image = strip * ADVANCE + place.column;
+      const Index wide = strip * ADVANCE + place.column;
+      Index image = wide;
       const Index column = s.pitch.divmod(image) - (of_results ? 0 : MARGIN), channel = first_channel + place.channel;
-      const bool inside = image < s.images && channel < s.channels && within(column, size[W]) &&
+      const bool inside = wide < s.columns && channel < s.channels && within(column, size[W]) &&
                           (!of_results || place.column < ADVANCE);
       heights[piece] = inside ? size[H] : 0;
       at[piece] = inside ? Pack<Index, 4>{{image, channel, 0, column}} : Pack<Index, 4>{};
@@ -104,7 +106,7 @@ struct Columns {
   }
 };
 
-// What a lane points at to move a piece of the planes' first row. Channels-last, `ldmatrix` and `stmatrix` transpose: the
+// What a lane points at to move a piece of the first row. Channels-last, `ldmatrix` and `stmatrix` transpose: the
 // columns of lane 8 m + 2 t + e are channel 2 m + e in the runs of the lanes 4 g + t.
 template <int DEPTH>
 INLINE T* address_of(Planes<DEPTH>& planes, int piece) {
@@ -155,8 +157,8 @@ INLINE void for_each_use(int row, Visit visit) {
   }
 }
 
-// Calls visit(strip, top, bottom) for each stretch of rows in a block's share. As in Stream-K, shares are equal, and may
-// begin and end anywhere in a strip.
+// Calls visit(strip, top, bottom) for each stretch of rows in a block's share. As in Stream-K, shares are equal,
+// and may begin and end anywhere in a strip.
 template <class Visit>
 INLINE void for_each_stretch(const Strips& s, Index group, Visit visit) {
   const Index end = min((group + 1) * s.share, s.work);

@@ -146,7 +146,7 @@ class _Strips:
         shares = [ceil_div(work, max(waves * resident // across, 1)) for waves in range(1, 5)]
         share = min(min(shares, key=duration), _LONGEST_SHARE)
         params: Params = {
-            "images": images,
+            "columns": images * self.pitch,
             "channels": channels,
             "inputs": self.source.shape[2:],
             "results": (height, width),
@@ -228,14 +228,15 @@ def _blocks(strips: _Strips) -> Iterator[_Strips]:
 
 
 def _filter_blocks(strips: _Strips) -> Iterator[_Strips]:
-    shapes = [(16, 8, 1), (16, 4, 2)] if strips.channels_last else [(4, 8, 3)]
-    for channels, rows, blocks in shapes if prod(strips.size) > 9 else reversed(shapes):
-        # The ring must have room for a matrix of sums.
-        each = replace(strips, channels=channels, rows=max(rows, 2 * strips.slices), most_blocks=blocks)
-        most = _MOST_SUMS if blocks * each.threads <= 384 else _MOST_SUMS // 2
-        bands = min(ceil_div(each.sums, most), each.size[0])
-        if rows == 8 or each.rows < 8:
-            yield replace(each, size=(ceil_div(each.size[0], bands), each.size[1]))
+    if strips.channels_last:
+        small = replace(strips, channels=16, rows=4, most_blocks=2)
+        if small.sums <= _MOST_SUMS // 2 and small.rows >= 2 * small.slices:
+            yield small
+    channels, blocks = (16, 1) if strips.channels_last else (4, 3)
+    # The ring must have room for a matrix of sums.
+    large = replace(strips, channels=channels, rows=max(8, 2 * strips.slices), most_blocks=blocks)
+    bands = ceil_div(large.size[0], _MOST_SUMS // (large.sums // large.size[0]))
+    yield replace(large, size=(ceil_div(large.size[0], bands), large.size[1]))
 
 
 def _plan(task: Task, strips: _Strips) -> Plan:

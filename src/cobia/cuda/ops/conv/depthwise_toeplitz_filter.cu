@@ -1,6 +1,6 @@
 // The filter gradient (wgrad) of a depthwise convolution, on tensor cores. For each row of the filter, a warp sums the
-// outer products of y's segments and the columns of x that follow each. That is the gradient of the Toeplitz matrix, and
-// a weight's is the sum of its diagonal. A block writes one partial sum, for a reduction to finish.
+// outer products of y's segments and the columns of x that follow each. That is the gradient of the Toeplitz matrix,
+// and a weight's is the sum of its diagonal. A block writes one partial sum, for a reduction to finish.
 //
 // SIZE[H] is a band of the filter's rows, as many as fit in registers; other blocks take the other bands.
 #include "depthwise_toeplitz.cuh"

@@ -65,9 +65,12 @@ def tiles(task: Task) -> Iterator[Candidate]:
     else:
         options = tilings(window, [x], [y, *argmax], _FORWARD)
     offered = fitting(options)
-    if not backward and y.numel * prod(window.size) <= _LITTLE_WORK:
-        offered = [min(offered, key=_heft)]  # A race would not see what it costs to fetch longer code.
-    elif not backward and argmax:
+    taps = prod(window.size)
+    if (
+        not backward and y.numel * taps <= _LITTLE_WORK
+    ):  # A race would not see the cost of fetching more code.
+        offered = [min(offered, key=lambda tiling: (_heft(tiling), prod(tiling.tile)))]
+    elif (argmax and not backward) or (taps > 9 * prod(window.stride) and not offered[0].channels_last):
         offered.sort(key=_heft)
     for tiling in offered:
         name = f"pool_tiles {tiling.name}"
@@ -75,9 +78,9 @@ def tiles(task: Task) -> Iterator[Candidate]:
 
 
 def _heft(tiling: Tiling) -> tuple[bool, int]:
-    """Puts short programs first, which start sooner and leave registers for an argmax."""
+    """Puts first the smallest tiles that still move enough bytes, for problems that memory does not bound."""
     if not tiling.channels_last:
-        return tiling.staged, tiling.tile[2]
+        return tiling.staged, abs(tiling.tile[2] - 4)
     results = prod(tiling.tile) * tiling.vec
     return results * tiling.inputs[0].dtype.itemsize < MAX_ALIGN, results
 
@@ -150,15 +153,10 @@ def general(task: Task) -> Iterator[Candidate]:
         specs = [spec._replace(dtype=x.dtype) for spec in (x, y, *argmax)]
         vecs = [min(run_length(spec, spec.shape, spec.strides, 1) for spec in specs)]
     else:
-        vecs = [gcd(x.shape[1], most) for most in ((8, 16, 4) if backward else (4, 2, 1))]
-    file, options = "pool_backward" if backward else "pool", [_Threads(order, vec, alone) for vec in vecs]
-    if not backward:
-        options = [
-            _in_teams(task, each, *few)
-            for each in options
-            for few in ((32, 1024), (8, 1024), (32, 512), (16, 2048))
-        ]
-    for threads in {each.name: each for each in options}.values():
+        vecs = [gcd(x.shape[1], most) for most in ((16, 4) if backward else (4,))]
+    file = "pool_backward" if backward else "pool"
+    for vec in dict.fromkeys(vecs):
+        threads = _Threads(order, vec, alone) if backward else _in_teams(task, _Threads(order, vec, alone))
         name = f"{file} {threads.name}"
         yield Candidate(name, partial(_general_plan, task, file, threads, name))
 
@@ -175,7 +173,7 @@ def _terms(problem: Problem) -> list[int]:
     return terms
 
 
-def _in_teams(task: Task, threads: _Threads, few: int, fill: int) -> _Threads:
+def _in_teams(task: Task, threads: _Threads) -> _Threads:
     """Threads share a window to coalesce their loads, and then to fill the GPU."""
     _, _, x, y, _ = _operands_of(task.problem)
     taps, split = _terms(task.problem), list(threads.split)
@@ -185,10 +183,10 @@ def _in_teams(task: Task, threads: _Threads, few: int, fill: int) -> _Threads:
         return 2 * split[dim] <= taps[dim] and 2 * prod(split) <= min(prod(taps) // fewest, _LARGEST_TEAM)
 
     apart = 1 if threads.order[-1] == 1 else x.shape[-1] // max(y.shape[-1], 1)  # Neighbouring windows.
-    while 2 * split[-1] <= min(apart, 32) and can_halve(-1, few):
+    while 2 * split[-1] <= min(apart, 32) and can_halve(-1, 32):
         split[-1] *= 2
     for dim in range(len(taps)):
-        while y.numel // threads.vec * prod(split) < task.context.sm_count * fill and can_halve(dim, 8):
+        while y.numel // threads.vec * prod(split) < task.context.sm_count * 1024 and can_halve(dim, 8):
             split[dim] *= 2
     return threads._replace(split=tuple(split))
 

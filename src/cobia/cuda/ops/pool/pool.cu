@@ -26,12 +26,19 @@ INLINE void for_each_tap(int member, const Span* spans, const Divisor* image, co
   if constexpr (D == RANK) {
     visit(inside, offset, index);
   } else {
-    constexpr int UNROLL = SIZE[D] && SIZE[D] <= 4 ? SIZE[D] : D == RANK - 1 || SPLIT[RANK - 1] > 1 ? 4 : 1;
+    // The remainder of an unrolled loop would wait for each load. Instead, a batch may overshoot the window.
+    constexpr int BATCH = CHANNELS_LAST && !SIZE[D] && D == RANK - 1 ? 4 : 1;
+    constexpr int UNROLL = SIZE[D] && SIZE[D] <= 4 ? SIZE[D] : D == RANK - 1 || SPLIT[RANK - 1] > 1 ? 4 / BATCH : 1;
+    const Index own = member / members_from(D + 1) % SPLIT[D];
 #pragma unroll UNROLL
-    for (Index tap = member / members_from(D + 1) % SPLIT[D]; tap < spans[D].taps; tap += SPLIT[D]) {
-      const Index wanted = spans[D].start + tap * DILATION[D], at = max(Index(0), min(wanted, image[D].value - 1));
-      for_each_tap<D + 1>(member, spans, image, strides, visit, inside && at == wanted, offset + at * strides[D],
-                          next_index(index, D, tap, at, image));
+    for (Index first = own; first < spans[D].taps; first += BATCH * SPLIT[D]) {
+#pragma unroll
+      for (int i = 0; i < BATCH; ++i) {
+        const Index tap = first + i * SPLIT[D], wanted = spans[D].start + tap * DILATION[D];
+        const Index at = max(Index(0), min(wanted, image[D].value - 1));
+        for_each_tap<D + 1>(member, spans, image, strides, visit, inside && at == wanted && tap < spans[D].taps,
+                            offset + at * strides[D], next_index(index, D, tap, at, image));
+      }
     }
   }
 }

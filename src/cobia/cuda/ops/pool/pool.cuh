@@ -31,7 +31,7 @@ struct Span {
 
 struct Geometry {
   Divisor image[RANK], outputs[RANK];
-  Index largest;  // Of the products below, so that `Index` is wide enough for them.
+  Index largest;  // Of the products of a coordinate and a size, so that `Index` is wide enough for them.
 };
 
 INLINE Span window(const Geometry& g, int d, Index output) {
