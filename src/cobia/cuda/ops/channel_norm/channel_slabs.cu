@@ -68,6 +68,7 @@ INLINE Pack<State, WIDTH> read_and_sum(const Slab& slab, Held& held) {
 #pragma unroll 1
     for (int step = -HELD; slab.steps && step < AHEAD - HELD; ++step) start_first_read(slab, step);
   }
+  const T near = RAGGED && !GRADIENT && slab.steps ? *slab.element_near(-HELD) : T{};
   for_each_constant<INPUTS>([&]<int I>(Constant<I>) {
     if constexpr (ACCESS[I] == SPLAT) entries[I] = slab.global_entries(channel).get<I>();
   });
@@ -82,7 +83,7 @@ INLINE Pack<State, WIDTH> read_and_sum(const Slab& slab, Held& held) {
   if constexpr (GRADIENT) {
     sums.centre = slab.entries_of_run(MEAN);
   } else if constexpr (RAGGED) {
-    sums.centre = splat<VEC>(widen(*slab.element_near(-HELD)));
+    sums.centre = splat<VEC>(widen(near));
   } else {
     cp_async_wait_group<AHEAD - 1>();
     sums.centre = unpack(Run(slab.kept(X, slab.first_slot(-HELD))));
