@@ -10,6 +10,7 @@ from cobia.bench.runner import Runner
 from cobia.cli import main
 from cobia.core import dispatch
 from cobia.cuda.tuning import winners
+from tests.bench.test_bench import BENCH, NO_GPU
 
 
 def names(seed):
@@ -23,8 +24,7 @@ def test_a_seed_gives_the_same_cases_and_another_gives_others():
 
 
 def test_a_sweep_on_the_cpu(run_python, tmp_path, capsys):
-    code = "import sys; from cobia.cli import main; sys.exit(main(['bench', '--sweep', '0', '--json', sys.argv[1]]))"
-    out = run_python(code, tmp_path / "run.json", env={"CUDA_VISIBLE_DEVICES": ""}, emulate=False).stdout
+    out = run_python(BENCH, "--sweep", "0", "--json", tmp_path / "run.json", env=NO_GPU, emulate=False).stdout
     assert "are below 0.95x" in out
     for result in json.loads((tmp_path / "run.json").read_text())["results"]:
         assert result["seconds"].keys() == {"torch", "cobia", "cobia untuned"}

@@ -15,7 +15,7 @@ from cobia.ops.ctc import Ctc, CtcBackward
 
 @run.register
 def _cross_entropy(op: CrossEntropy, x: NDArray, target: NDArray, *outputs: NDArray) -> None:
-    shape = prod(x.shape[: op.dim]), -1, prod(x.shape[op.dim + 1 :])  # NumPy indexes fewer than 64 dimensions.
+    shape = prod(x.shape[: op.dim]), -1, prod(x.shape[op.dim + 1 :])  # NumPy cannot index 64 dimensions.
     x, target = widened(x).reshape(shape), target.reshape(shape)
     counts = target != op.ignore_index
     _require_below(target[counts], x.shape[1])
