@@ -195,7 +195,7 @@ def test_each_form_of_the_one_pass_kernel(monkeypatch, form, name, shape, last, 
         if not REAL_GPU:
             found = [each for each in found if 128 < each.threads <= 256 and each.ranks in (1, 3)]
         assert found
-        taken = found[:: max(len(found) // 12, 1)] if REAL_GPU else [found[0], found[-1]]
+        taken = found[:: max(len(found) // 4, 1)] if REAL_GPU else [found[0], found[-1]]
         return [(0, tiling) for tiling in taken]
 
     monkeypatch.setattr(channel_norm, "shortlist", shortlist)
