@@ -14,7 +14,7 @@ from cobia.core.layout import dense
 from cobia.core.options import Options
 from cobia.cuda import libraries
 from cobia.cuda.libraries import Pattern, engines, epilogue_pattern
-from cobia.cuda.ops import products
+from cobia.cuda.ops import families, products
 from cobia.cuda.ops.conv import graphs
 from cobia.cuda.plan.serialize import from_data, to_data
 from cobia.cuda.tuning import race, tuner
@@ -209,7 +209,11 @@ ORDINARY = {
 def test_a_library_works_and_its_winner_reloads(library, problem, restart, races, monkeypatch):
     # Only the library and the kernel that checks it take part, which keeps compilation short.
     everyone, run = tuner.providers, race.run
-    monkeypatch.setattr(tuner, "providers", lambda *args: [everyone(*args)[i] for i in (0, -1)])
+
+    def providers(*args):
+        return [*filter(families.LIBRARY_OF.get, everyone(*args)), everyone(*args)[-1]]
+
+    monkeypatch.setattr(tuner, "providers", providers)
     monkeypatch.setattr(engines, "_MOST_COMPILED", 1)
 
     def run_without_our_kernel_winning(entries, *args, **kwargs):

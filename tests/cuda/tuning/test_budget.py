@@ -220,6 +220,8 @@ def test_the_environment_excludes_for_every_thread(run_python):
 @pytest.mark.parametrize("function", [cb.conv2d, cb.matmul])
 def test_a_library_offers_its_next_choice(function):
     x = random(64, 64, 16, 16, dtype=cb.float16)
+    if function is cb.conv2d:  # In another layout the first choice is a copy.
+        x = x.permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2)
 
     def first_words():
         return " ".join(next(v.name for v in verdicts(function, x, x).values() if v.chosen).split()[:2])
