@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from cobia.core.backend import Problem
+from cobia.core.dtypes import float32
 from cobia.core.layout import MAX_ALIGN, Spec, channels_last, dense_strides
 from cobia.cuda import libraries
 from cobia.cuda.libraries import engines
@@ -42,11 +43,12 @@ def cudnn(task: Task) -> Iterator[Candidate]:
 def _best_engines(problem: Problem) -> tuple[int, ...]:
     """Where its heuristics often name an engine that is ten times slower (seen in 9.19 on sm_90)."""
     op, x, w, _ = operands_of(problem)
-    if op is not problem.op or w.shape[1] == 1 or not x.dtype.is_low_precision:
+    if op is not problem.op or (w.shape[1] == 1 and op.geometry.groups > 1):
         return ()
     if isinstance(op, ConvBackwardFilter):
-        return (65,)
-    if op.geometry.groups == 1:
+        is_float32 = x.dtype is float32 and not problem.options.tf32
+        return (65,) if x.dtype.is_low_precision else (20,) if is_float32 and x.ndim < 5 else ()
+    if op.geometry.groups == 1 or not x.dtype.is_low_precision:
         return ()
     fills_tiles = w.shape[1].bit_count() == 1
     if isinstance(op, Conv):
