@@ -94,6 +94,8 @@ def candidates(
     options, versions = task.problem.options, partial(libraries.version_of, task.context)
     exact = task.problem.inputs[0].dtype is dtypes.float32 and not options.tf32
     limit, without = (None, []) if task.thorough or options.exclude or first else (8, ["tensor_core"] * exact)
+    if not task.thorough:  # The heuristics can name an FFT engine that is ten times slower than the rest.
+        without.append("fft")
     refusals = set()
     found = graph.finalize(handle).engines(limit=limit, without=without)
     favourites = [engine for index in first for engine in islice((e for e in found if e.index == index), 1)]
