@@ -204,9 +204,10 @@ def test_a_fused_loss_has_a_second_derivative(loss):
     np.testing.assert_allclose(found.numpy(), expected, 1e-10, 1e-14)
 
 
-def test_explain_shows_a_fused_function_as_one_op():
+def test_explain_shows_the_steps_of_a_fused_function():
     x = upload(normal(4, 6, 8), "float32")
-    ((title, (verdict,)),) = cb.explain(cb.mse_loss, x, x * 2).ops
-    assert title.startswith("weighted_error(")
-    assert verdict.chosen
-    assert verdict.seconds is not None
+    steps = cb.explain(cb.mse_loss, x, x * 2).ops
+    assert 1 <= len(steps) <= 2  # As separate ops, it is a difference, a square and a mean.
+    for _, verdicts in steps:
+        (chosen,) = (verdict for verdict in verdicts if verdict.chosen)
+        assert chosen.seconds is not None

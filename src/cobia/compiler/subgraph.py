@@ -9,12 +9,13 @@ from cobia.compiler.graph import Kind, OpGraph, Ref, Storage
 from cobia.compiler.passes import fuse_generally
 from cobia.compiler.schedule import Schedule
 from cobia.compiler.tracer import Tracer
+from cobia.core.backend import Problem
 from cobia.core.interceptor import current_interceptor
 from cobia.core.layout import Spec
 from cobia.core.options import Options, current_options
 from cobia.core.plan import Plan, Pointer
 from cobia.core.subgraph import Subgraph
-from cobia.ops.creation import Arange
+from cobia.ops.creation import Arange, Empty
 
 
 def trace(op: Subgraph, inputs: Sequence[Spec]) -> OpGraph:
@@ -35,9 +36,17 @@ def trace(op: Subgraph, inputs: Sequence[Spec]) -> OpGraph:
     return OpGraph(tuple(tracer.nodes), arguments, tuple(results))
 
 
-def plan(op: Subgraph, inputs: Sequence[Spec], options: Options) -> Plan:
+def _fused(op: Subgraph, inputs: Sequence[Spec], options: Options) -> OpGraph:
     options = options._replace(tune=bool(options.tune))  # A schedule tunes unless it is told not to.
-    graph = fuse_generally(current_options.call_with(options, trace, op, inputs))
+    return fuse_generally(current_options.call_with(options, trace, op, inputs))
+
+
+def steps(op: Subgraph, inputs: Sequence[Spec], options: Options) -> list[Problem]:
+    return [node.problem for node in _fused(op, inputs, options).nodes if not isinstance(node.op, Empty)]
+
+
+def plan(op: Subgraph, inputs: Sequence[Spec], options: Options) -> Plan:
+    graph = _fused(op, inputs, options)
     schedule = Schedule(graph, overlaps=False, has_branches=False)
     operands = [*graph.arguments, *(ref.storage for ref in graph.results)]
     bases = [Pointer(operands.index(storage)) for storage in (*schedule.arguments, *schedule.outputs)]

@@ -11,6 +11,7 @@ from cobia.core.backend import Problem, Verdict, backend_for
 from cobia.core.interceptor import Observer, current_interceptor
 from cobia.core.op import Op
 from cobia.core.options import current_options
+from cobia.core.subgraph import Subgraph
 from cobia.core.tensor import Tensor
 
 
@@ -43,10 +44,6 @@ def _verdicts(problem: Problem) -> list[Verdict]:
     backend = backend_for(problem.outputs[0].device)
     if all(spec.numel == 0 for spec in problem.outputs):
         return []
-    if plan := problem.op.plan(problem.inputs, problem.options):
-        return [
-            Verdict(plan.name, backend.time(plan, problem), plan.workspace, plan.deterministic, chosen=True)
-        ]
     return backend.explain(problem)
 
 
@@ -59,15 +56,21 @@ class _Recorder(Observer):
     def apply(self, op: Op, inputs: Sequence[Tensor]) -> list[Tensor]:
         specs = tuple(tensor.spec for tensor in inputs)
         outputs = op.infer(*specs)
-        self.problems[Problem(op, specs, outputs, current_options.value)] = None
+        self._record(Problem(op, specs, outputs, current_options.value))
         return [Tensor.without_data(spec) for spec in outputs]
 
     def write(self, op: Op, inputs: Sequence[Tensor], out: Tensor) -> None:
         problem = Problem(op, tuple(tensor.spec for tensor in inputs), (out.spec,), current_options.value)
-        self.problems[dispatch.lowered(problem)] = None
+        self._record(dispatch.lowered(problem))
 
     def read(self, tensor: Tensor, how: str) -> None:
         pass  # Real arrays may be read, and placeholders raise by themselves.
+
+    def _record(self, problem: Problem) -> None:
+        """A subgraph has no candidates of its own, but its steps do."""
+        op = problem.op
+        steps = op.steps(problem.inputs, problem.options) if isinstance(op, Subgraph) else [problem]
+        self.problems.update(dict.fromkeys(steps))
 
 
 def _table(verdicts: Sequence[Verdict]) -> str:

@@ -8,6 +8,7 @@ from types import EllipsisType
 from typing import Any
 
 from cobia.core import dispatch, forks
+from cobia.core.backend import Problem
 from cobia.core.device import CPU
 from cobia.core.interceptor import is_eager
 from cobia.core.layout import Spec
@@ -40,6 +41,10 @@ class Subgraph(Op):
     def plan(self, inputs: Sequence[Spec], options: Options) -> Plan:
         plan: Plan = _compiler().plan(self, inputs, options)
         return plan
+
+    def steps(self, inputs: Sequence[Spec], options: Options) -> list[Problem]:
+        steps: list[Problem] = _compiler().steps(self, inputs, options)
+        return steps
 
     def fuses_gradient(self, operands: Sequence[Spec], wanted: Sequence[bool]) -> bool:
         return True
