@@ -35,7 +35,7 @@ def vjp(function: Callable[..., Any], *primals: Any, has_aux: bool = False) -> t
 def _vjp(
     marshaller: Marshaller, function: Callable[..., Any], primals: Any, has_aux: bool
 ) -> tuple[Any, ...]:
-    tape = Tape(current_interceptor.value)
+    tape = Tape()
     leaves, structure = trees.flatten(primals)
     watched = [None if leaf is None else tape.watch(_as_primal(marshaller, leaf)) for leaf in leaves]
     sources = [None if tensor is None else tape.place_of(tensor) for tensor in watched]

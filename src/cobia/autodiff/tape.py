@@ -16,7 +16,7 @@ from cobia.core import dispatch
 from cobia.core.backend import Problem
 from cobia.core.buffer import Buffer
 from cobia.core.errors import TraceError
-from cobia.core.interceptor import Interceptor, Observer, current_interceptor, is_eager
+from cobia.core.interceptor import Observer, current_interceptor, is_eager
 from cobia.core.layout import Spec
 from cobia.core.op import Gradients, Op
 from cobia.core.options import Options, current_options
@@ -56,9 +56,8 @@ class _Cotangents(dict[_Block, Cotangent]):
 class Tape(Observer):
     """An interceptor that passes each op on, to the device or to an enclosing transform."""
 
-    def __init__(self, outer: Interceptor | None) -> None:
-        self._outer = outer
-        self.is_eager = outer is None or (isinstance(outer, Observer) and outer.is_eager)
+    def __init__(self) -> None:
+        self._outer, self.is_eager = current_interceptor.value, is_eager()
         self._blocks: weakref.WeakKeyDictionary[Buffer, _Block] = weakref.WeakKeyDictionary()
         self._primals: dict[Buffer, IntervalIndex] = defaultdict(IntervalIndex)  # By their root.
         self._changed: dict[Buffer, set[Tensor]] = defaultdict(set)  # The primals that were written into.
@@ -250,7 +249,7 @@ def _gradient_of_body(
     op: Subgraph, operands: Sequence[Tensor], cotangents: Gradients, wanted: Sequence[bool]
 ) -> Gradients:
     """The body runs again, and the compiler keeps what the gradient needs of it."""
-    tape = Tape(current_interceptor.value)
+    tape = Tape()
     inputs = [tape.watch(x) if is_wanted else x for x, is_wanted in zip(operands, wanted, strict=False)]
     results = zip(current_interceptor.call_with(tape, op.call, *inputs), cotangents, strict=True)
     seeds = [(place, dy) for y, dy in results if dy is not None and (place := tape.place_of(y))]

@@ -36,15 +36,10 @@ def explain(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanat
     current_interceptor.call_with(recorder, function, *args, **kwargs)
     explanation = Explanation()
     for problem in recorder.problems:
-        explanation.ops.append((str(problem), _verdicts(problem)))
+        idle = all(spec.numel == 0 for spec in problem.outputs)
+        verdicts = [] if idle else backend_for(problem.outputs[0].device).explain(problem)
+        explanation.ops.append((str(problem), verdicts))
     return explanation
-
-
-def _verdicts(problem: Problem) -> list[Verdict]:
-    backend = backend_for(problem.outputs[0].device)
-    if all(spec.numel == 0 for spec in problem.outputs):
-        return []
-    return backend.explain(problem)
 
 
 class _Recorder(Observer):

@@ -15,6 +15,7 @@ from cobia.driver.kernel import PROGRAMMATIC_DEPENDENT_LAUNCH, Attribute
 
 THREADS = 256
 _BLOCK_BYTES, _FEW_BLOCKS = 7 << 10, 2048
+RESERVED_SHARED = 1024  # Bytes of shared memory that the driver takes for each block.
 SHORTEST_PEELED = 16  # Runs in a misaligned row, below which its two ends are too large a part of it.
 NARROW_LIMIT = 2**31 - 2**24  # Leaves room for indices that overshoot the end by a grid's stride.
 
@@ -104,6 +105,11 @@ def block_size(threads: int, nbytes: int, least: int = 128) -> int:
     """
     blocks = max(nbytes // _BLOCK_BYTES, _FEW_BLOCKS)
     return max(min(power_of_two(ceil_div(threads, blocks)), 512), least)
+
+
+def blocks_by_shared(context: Context, shared: int) -> int:
+    """How many blocks an SM has shared memory for, if each asks for so many bytes."""
+    return (context.max_shared + RESERVED_SHARED) // (shared + RESERVED_SHARED)
 
 
 def ceil_div(a: int, b: int) -> int:

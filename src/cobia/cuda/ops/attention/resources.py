@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from cobia.cuda.ops.attention.tiling import Matrices
-from cobia.cuda.plan.kernel import ceil_div
+from cobia.cuda.plan.kernel import blocks_by_shared, ceil_div
 from cobia.cuda.plan.params import Constant
 
 _REGISTERS = 1 << 16  # Of a multiprocessor.
-_RESERVED_BYTES = 1 << 10  # Of shared memory, by the driver for each block.
 
 
 def tile_bytes(m: Matrices, rows: int, *widths: int) -> int:
@@ -26,9 +25,8 @@ def constants(m: Matrices, threads: int, shared: int, columns: int, whole_tiles:
     # For addresses, the factors that only wgmma leaves in shared memory, floats on their way, and Philox.
     spare = 32 + 32 * (m.context.capability != (9, 0)) + 96 * (not m.q.dtype.is_half) + 16 * m.op.has_dropout
     registers = ceil_div(columns // 2 + spare, 8) * 8
-    by_shared = (m.context.max_shared + _RESERVED_BYTES) // (shared + _RESERVED_BYTES)
     return {
-        "BLOCKS": max(min(_REGISTERS // (threads * registers), by_shared), 1),
+        "BLOCKS": max(min(_REGISTERS // (threads * registers), blocks_by_shared(m.context, shared)), 1),
         "WARPGROUPS": whole_tiles and threads % 128 == 0,
         "GROUPED": m.group > 1,
         "MASK_BY_KEY": m.mask_is_by_key,

@@ -5,8 +5,8 @@ from __future__ import annotations
 from math import gcd, inf, prod
 
 from cobia.cuda.ops.channel_norm.arrays import WARP, Arrays
-from cobia.cuda.ops.channel_norm.tilings import RESERVED_SHARED, Tiling
-from cobia.cuda.plan.kernel import ceil_div
+from cobia.cuda.ops.channel_norm.tilings import Tiling
+from cobia.cuda.plan.kernel import blocks_by_shared, ceil_div
 from cobia.driver.context import Context
 
 # A cluster lies within one GPC, and those differ in size. By their blocks, the share of SMs that they fill.
@@ -24,8 +24,7 @@ def of_two_passes(arrays: Arrays) -> float:
 def of_slabs(tiling: Tiling, context: Context) -> float:
     arrays, tile, ranks, rows, threads, slots, held = tiling
     blocks, steps, sms = prod(tiling.grid), tiling.steps, int(context.sm_count * _FILLED[ranks])
-    fitting = (context.max_shared + RESERVED_SHARED) // (tiling.offsets[-1] + RESERVED_SHARED)
-    resident = min(fitting, tiling.most_blocks)
+    resident = min(blocks_by_shared(context, tiling.offsets[-1]), tiling.most_blocks)
     if sms * resident < ranks:
         return inf
     waves, turns = ceil_div(blocks // ranks, sms * resident // ranks), ceil_div(blocks, sms)

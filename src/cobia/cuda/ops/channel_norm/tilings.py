@@ -9,10 +9,9 @@ from typing import NamedTuple
 
 from cobia.core.backend import Problem
 from cobia.cuda.ops.channel_norm.arrays import MOST_STEPS, WARP, Arrays
-from cobia.cuda.plan.kernel import ceil_div, power_of_two
+from cobia.cuda.plan.kernel import RESERVED_SHARED, ceil_div, power_of_two
 from cobia.driver.context import Context
 
-RESERVED_SHARED = 1024  # Bytes that the system takes for each block.
 _CLUSTERS = (1, 2, 3, 4, 6, 8)
 _HELD_RUNS = 16  # They take half of a thread's 128 registers.
 

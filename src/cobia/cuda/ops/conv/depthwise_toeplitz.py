@@ -13,7 +13,7 @@ from cobia.core.plan import Plan
 from cobia.cuda.ops.conv.operands import operands_of
 from cobia.cuda.ops.program import access_of, bind_epilogue, epilogue_operands
 from cobia.cuda.ops.reduce import stacked, summed_parts
-from cobia.cuda.plan.kernel import ceil_div, kernel_plan, run_length
+from cobia.cuda.plan.kernel import blocks_by_shared, ceil_div, kernel_plan, run_length
 from cobia.cuda.plan.params import Constant, Params, named, temporary
 from cobia.cuda.tuning.candidates import Candidate, Task
 from cobia.driver.context import Context
@@ -115,7 +115,7 @@ class _Strips:
 
     def blocks(self, context: Context) -> int:
         """How many an SM holds."""
-        return max(min((context.max_shared + 1024) // (self.shared + 1024), self.most_blocks), 1)
+        return max(min(blocks_by_shared(context, self.shared), self.most_blocks), 1)
 
     def constants(self, context: Context) -> dict[str, Constant]:
         return {

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from math import gcd, prod
 
-from cobia.core.layout import Spec, channels_last
+from cobia.core.layout import channels_last
 from cobia.core.plan import Plan
 from cobia.cuda.ops.conv.operands import operands_of
 from cobia.cuda.ops.program import bind_epilogue, epilogue_operands
+from cobia.cuda.ops.stencil import as_volume
 from cobia.cuda.plan.kernel import ceil_div, kernel_plan
 from cobia.cuda.plan.params import named
 from cobia.cuda.tuning.candidates import Candidate, Refused, Task
@@ -19,17 +20,13 @@ _MOST_CHANNELS = 4
 _SHARED_BYTES = 48 << 10
 
 
-def _as_volume(spec: Spec) -> Spec:
-    return spec if spec.ndim == 5 else _as_volume(spec.unsqueeze(2))
-
-
 def stem(task: Task) -> Iterator[Candidate]:
     op, x, w, y = operands_of(task.problem)
     geometry, channels = op.geometry, x.shape[1]
     is_plain = geometry.groups == prod(geometry.dilation) == 1 and y.shape[1] % 8 == 0
     if not (isinstance(op, Conv) and is_plain and x.dtype.is_low_precision and channels <= _MOST_CHANNELS):
         return
-    x, w, y = map(_as_volume, (x, w, y))
+    x, w, y = map(as_volume, (x, w, y))
     kernel, result, stride = w.shape[2:], y.shape[2:], (1, 1, *geometry.stride)[-3:]
     slots = channels + channels * stride[2] % 2
     columns = min(
@@ -49,7 +46,7 @@ def stem(task: Task) -> Iterator[Candidate]:
         tiles = [y.shape[0], result[0], ceil_div(result[1], rows), ceil_div(result[2], columns)]
         is_planar = y.strides[-1] == 1 and result[2] % 2 == 0
         order, run = (range(5), gcd(result[2], 8)) if is_planar else (channels_last(5), 8)
-        operands = [_as_volume(spec).permute(order) for spec in epilogue_operands(task.problem)]
+        operands = [as_volume(spec).permute(order) for spec in epilogue_operands(task.problem)]
         epilogue, slices = bind_epilogue(task.problem, operands, run), ceil_div(y.shape[1], outputs)
         resident = task.context.sm_count * (2 if outputs == 64 else 3)  # Each loads its filters once.
         return kernel_plan(
