@@ -32,6 +32,15 @@ inline float rcp_approx(float x) { return fabsf(x) > 0x1p126f ? copysignf(0, x) 
 
 inline void prefetch_l2(const void*) {}
 
+template <int WORDS>
+inline void ld_global_evict_first(unsigned (&words)[WORDS], const void* global) {
+  struct alignas(4 * WORDS) Words {
+    unsigned values[WORDS];
+  };
+  const Words loaded = *static_cast<const Words*>(global);
+  memcpy(words, &loaded, sizeof loaded);
+}
+
 inline void ld_global_l2_128(unsigned (&words)[4], const void* global) {
   const float4 loaded = *static_cast<const float4*>(global);
   memcpy(words, &loaded, sizeof loaded);

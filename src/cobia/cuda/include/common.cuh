@@ -121,8 +121,17 @@ struct alignas(N < 8 ? 2 * N : 16) Vector<T, N, true> {
   }
 };
 
-template <int N, class T>
-INLINE Vector<T, N> fetch(const T* source) { return *reinterpret_cast<const Vector<T, N>*>(source); }
+// EVICT_FIRST: for global memory that is read once, and only in runs of 4 to 16 bytes. See `evicts_first` in Python.
+template <int N, bool EVICT_FIRST = false, class T>
+INLINE Vector<T, N> fetch(const T* source) {
+  if constexpr (EVICT_FIRST && sizeof(T) * N >= 4 && sizeof(T) * N <= 16) {
+    Pack<unsigned, sizeof(T) * N / 4> words;
+    ld_global_evict_first(words.values, source);
+    return bit_cast<Vector<T, N>>(words);
+  } else {
+    return *reinterpret_cast<const Vector<T, N>*>(source);
+  }
+}
 
 // It shows the compiler that the run is aligned. What its elements have in common, such as Philox's rounds, is shared.
 template <int N>
@@ -130,7 +139,7 @@ struct IotaRun {
   int64 first;
   INLINE int64 get(int i) const { return (first & -N) | i; }
 };
-template <int N>
+template <int N, bool = false>
 INLINE IotaRun<N> fetch(const iota* source) { return {widen(*source)}; }
 
 template <class T, int N, bool PAIRS>
@@ -141,8 +150,8 @@ INLINE Pack<Wide<T>, N> unpack(const Vector<T, N, PAIRS>& vector) {
   return pack;
 }
 
-template <int N, class T>
-INLINE Pack<Wide<T>, N> load(const T* source) { return unpack(fetch<N>(source)); }
+template <int N, bool EVICT_FIRST = false, class T>
+INLINE Pack<Wide<T>, N> load(const T* source) { return unpack(fetch<N, EVICT_FIRST>(source)); }
 
 template <int N, class T>
 INLINE void store(T* destination, const Wide<T>* values) {

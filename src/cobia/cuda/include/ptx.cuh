@@ -97,6 +97,20 @@ __device__ inline void ld_global_l2_128(unsigned (&words)[4], const void* global
                : "l"(global));
 }
 
+// Loads 4, 8 or 16 aligned bytes, which the caches are to evict before others.
+template <int WORDS>
+__device__ inline void ld_global_evict_first(unsigned (&words)[WORDS], const void* global) {
+  if constexpr (WORDS == 4) {
+    asm volatile("ld.global.cs.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "l"(global));
+  } else if constexpr (WORDS == 2) {
+    asm volatile("ld.global.cs.v2.u32 {%0, %1}, [%2];" : "=r"(words[0]), "=r"(words[1]) : "l"(global));
+  } else {
+    asm volatile("ld.global.cs.u32 %0, [%1];" : "=r"(words[0]) : "l"(global));
+  }
+}
+
 // Adds four floats to 16 aligned bytes of global memory, each atomically. From Hopper on it is one instruction.
 __device__ inline void red_add_v4(float* target, const float* values) {
 #if __CUDA_ARCH__ >= 900
