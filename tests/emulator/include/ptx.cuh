@@ -46,9 +46,14 @@ inline void ld_global_l2_128(unsigned (&words)[4], const void* global) {
   memcpy(words, &loaded, sizeof loaded);
 }
 
-inline void red_add_v4(float* target, const float* values) {
-  float4& sums = *reinterpret_cast<float4*>(target);
-  sums = {sums.x + values[0], sums.y + values[1], sums.z + values[2], sums.w + values[3]};
+template <int N>
+inline void red_add(float* target, const float* values) {
+  struct alignas(4 * N) Sums {
+    float values[N];
+  };
+  Sums sums = *reinterpret_cast<Sums*>(target);
+  for (int i = 0; i < N; ++i) sums.values[i] += values[i];
+  *reinterpret_cast<Sums*>(target) = sums;
 }
 
 inline void cp_async_16(void* shared, const void* global, bool valid) {

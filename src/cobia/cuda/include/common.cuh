@@ -185,6 +185,42 @@ enum Access {
   FRAGMENTS,   // As tensor cores have it in registers, in 16 x 8 matrices.
 };
 
+// A run of N elements, which are `step` apart and lie as HOW says.
+template <int HOW, int N, class T, class V>
+INLINE void read_run(const T* source, Index step, V* values) {
+  if constexpr (HOW == FLAT || HOW == VECTOR) {
+    const auto vector = fetch<N>(source);
+#pragma unroll
+    for (int i = 0; i < N; ++i) values[i] = vector.get(i);
+  } else {
+#pragma unroll
+    for (int i = 0; i < N; ++i) values[i] = widen(source[HOW == SPLAT ? 0 : i * step]);
+  }
+}
+
+template <int HOW, int N, class T>
+INLINE void write_run(T* destination, Index step, const Wide<T>* values) {
+  if constexpr (HOW == FLAT || HOW == VECTOR) {
+    store<N>(destination, values);
+  } else {
+#pragma unroll
+    for (int i = 0; i < N; ++i) destination[i * step] = narrow<T>(values[i]);
+  }
+}
+
+// Stores a run at `data + first`, or as much of it as lies before `data + end`.
+template <class T, int N>
+INLINE void store_before(T* data, Index first, Index end, const Vector<T, N, false>& run) {
+  if (first + N <= end) {
+    *reinterpret_cast<Vector<T, N, false>*>(data + first) = run;
+  } else {
+#pragma unroll
+    for (int i = 0; i < N - 1; ++i) {
+      if (first + i < end) data[first + i] = run.values[i];
+    }
+  }
+}
+
 // Granlund-Montgomery division by a size known only at run time, like CUTLASS's FastDivmod: a multiplication and a
 // shift, not 20 instructions.
 struct Divisor {
@@ -227,3 +263,7 @@ INLINE bool within(Index i, Index size) {
 }
 
 INLINE Index thread_index() { return Index(blockIdx.x) * Index(blockDim.x) + Index(threadIdx.x); }
+
+// Where one of a thread's runs starts. A block takes RUNS stretches, and each of its threads a run of N from each.
+template <int BLOCK, int RUNS, int N>
+INLINE Index run_start(int run) { return ((Index(blockIdx.x) * RUNS + run) * BLOCK + Index(threadIdx.x)) * N; }

@@ -22,29 +22,6 @@ union Number {
   bool as_bool;
 };
 
-// A run of N elements, which are `step` apart and lie as HOW says.
-template <int HOW, int N, class T, class V>
-INLINE void read_run(const T* source, Index step, V* values) {
-  if constexpr (HOW == FLAT || HOW == VECTOR) {
-    const auto vector = fetch<N>(source);
-#pragma unroll
-    for (int i = 0; i < N; ++i) values[i] = vector.get(i);
-  } else {
-#pragma unroll
-    for (int i = 0; i < N; ++i) values[i] = widen(source[HOW == SPLAT ? 0 : i * step]);
-  }
-}
-
-template <int HOW, int N, class T>
-INLINE void write_run(T* destination, Index step, const Wide<T>* values) {
-  if constexpr (HOW == FLAT || HOW == VECTOR) {
-    store<N>(destination, values);
-  } else {
-#pragma unroll
-    for (int i = 0; i < N; ++i) destination[i * step] = narrow<T>(values[i]);
-  }
-}
-
 struct Operands {
   void* data[OPERANDS];
   Number numbers[NUMBERS];

@@ -111,15 +111,20 @@ __device__ inline void ld_global_evict_first(unsigned (&words)[WORDS], const voi
   }
 }
 
-// Adds four floats to 16 aligned bytes of global memory, each atomically. From Hopper on it is one instruction.
-__device__ inline void red_add_v4(float* target, const float* values) {
+// Adds two or four floats to aligned global memory, each atomically. From Hopper on it is one instruction.
+template <int N>
+__device__ inline void red_add(float* target, const float* values) {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};"
-               :
-               : "l"(target), "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3])
-               : "memory");
+  if constexpr (N == 4) {
+    asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};"
+                 :
+                 : "l"(target), "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3])
+                 : "memory");
+  } else {
+    asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" : : "l"(target), "f"(values[0]), "f"(values[1]) : "memory");
+  }
 #else
-  for (int i = 0; i < 4; ++i) atomicAdd(target + i, values[i]);
+  for (int i = 0; i < N; ++i) atomicAdd(target + i, values[i]);
 #endif
 }
 

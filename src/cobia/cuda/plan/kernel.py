@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from cobia.core.dtypes import DType
 from cobia.core.errors import ArgumentError
@@ -107,11 +108,31 @@ def block_size(threads: int, nbytes: int, least: int = 128) -> int:
     return max(min(power_of_two(ceil_div(threads, blocks)), 512), least)
 
 
+class Runs(NamedTuple):
+    """How a kernel that streams through memory shares out its runs. See `run_start` in common.cuh."""
+
+    per_thread: int
+    threads: int
+    blocks: int
+
+
+def runs_per_thread(context: Context, count: int, most: int) -> int:
+    """With few runs in all, more threads beat more loads in flight for each."""
+    return 1 if count < context.sm_count * 2048 else most
+
+
+def share_runs(context: Context, count: int, nbytes: int, most: int) -> Runs:
+    """For `count` runs, which move so many bytes in all."""
+    per_thread = runs_per_thread(context, count, most)
+    threads = block_size(ceil_div(count, per_thread), nbytes)
+    return Runs(per_thread, threads, ceil_div(count, threads * per_thread))
+
+
 def evicts_first(context: Context, read: int, written: int) -> bool:
     """Whether a kernel that reads so many bytes once should have L2 evict them before other lines.
 
     Earlier results then stay, and need not be written back meanwhile: on an H200 that saves a reduction 12%.
-    It costs a kernel that writes half as much as it reads up to 9%, and an input that fits may be wanted again.
+    A kernel that writes half as much as it reads loses up to 9%, and an input that fits may be read again.
     """
     return read >= context.l2_bytes // 4 and read >= 4 * written
 

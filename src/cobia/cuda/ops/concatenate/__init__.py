@@ -9,7 +9,7 @@ from math import gcd, prod
 from cobia.core.backend import Problem
 from cobia.core.layout import MAX_ALIGN
 from cobia.core.plan import Plan
-from cobia.cuda.plan.kernel import THREADS, ceil_div, kernel_plan
+from cobia.cuda.plan.kernel import ceil_div, kernel_plan, share_runs
 from cobia.cuda.plan.params import views
 from cobia.cuda.tuning.candidates import Candidate, Provider, Task, providers
 from cobia.ops.concatenate import Concatenate
@@ -32,15 +32,16 @@ def _plan(task: Task) -> Plan:
     word = gcd(MAX_ALIGN, *widths, *(spec.align for spec in task.problem.operands))
     *starts, width = accumulate((each // word for each in widths), initial=0)
     length = min(y.align // word, 8, 1 << width.bit_length() - 1)
-    runs = 1 if y.nbytes < task.context.sm_count * 2048 * MAX_ALIGN else 2
+    runs = share_runs(task.context, ceil_div(rows * width, length), 2 * y.nbytes, 2)
     *sources, out = views(task.problem.operands)
     return kernel_plan(
         task.context,
         "concatenate",
-        constants={"WORD": word, "PIECES": len(inputs), "VEC": length, "RUNS": runs},
+        constants={"WORD": word, "PIECES": len(inputs), "VEC": length, "RUNS": runs.per_thread},
         params={
             "arrays": {"x": sources, "y": out},
             "p": {"count": rows * width, "width": width, "starts": [*starts, width]},
         },
-        grid=ceil_div(rows * width, THREADS * length * runs),
+        grid=runs.blocks,
+        threads=runs.threads,
     )

@@ -30,7 +30,7 @@ INLINE Word read(const Arrays& arrays, const Params& p, Index row, Index column)
 
 KERNEL(THREADS) concatenate(const Arrays arrays, const Params p) {
   pdl_wait();
-  const auto start = [](int run) { return ((Index(blockIdx.x) * RUNS + run) * THREADS + Index(threadIdx.x)) * VEC; };
+  const auto start = [](int run) { return run_start<THREADS, RUNS, VEC>(run); };
   Run runs[RUNS] = {};
 #pragma unroll
   for (int run = 0; run < RUNS; ++run) {
@@ -43,15 +43,5 @@ KERNEL(THREADS) concatenate(const Arrays arrays, const Params p) {
     }
   }
 #pragma unroll
-  for (int run = 0; run < RUNS; ++run) {
-    Word* y = static_cast<Word*>(arrays.y) + start(run);
-    if (start(run) + VEC <= p.count) {
-      *reinterpret_cast<Run*>(y) = runs[run];
-    } else {
-#pragma unroll
-      for (int i = 0; i < VEC; ++i) {
-        if (start(run) + i < p.count) y[i] = runs[run].values[i];
-      }
-    }
-  }
+  for (int run = 0; run < RUNS; ++run) store_before(static_cast<Word*>(arrays.y), start(run), p.count, runs[run]);
 }

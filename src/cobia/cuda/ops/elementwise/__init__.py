@@ -10,8 +10,16 @@ from typing import NamedTuple
 from cobia.core.backend import Problem
 from cobia.core.layout import MAX_ALIGN, Spec, alignment, collapse, dense_strides
 from cobia.core.plan import Plan, Pointer, concatenate
+from cobia.cuda.ops.elementwise.transpose import tiled_plan, transposed_dim
 from cobia.cuda.ops.program import access_of, bind
-from cobia.cuda.plan.kernel import block_size, ceil_div, kernel_plan, power_of_two, run_length
+from cobia.cuda.plan.kernel import (
+    block_size,
+    ceil_div,
+    kernel_plan,
+    power_of_two,
+    run_length,
+    runs_per_thread,
+)
 from cobia.cuda.plan.params import views
 from cobia.cuda.tuning.candidates import Candidate, Provider, Task, providers
 from cobia.driver.context import Context
@@ -19,11 +27,9 @@ from cobia.ops.elementwise import Elementwise
 from cobia.ops.iota import iota
 from cobia.ops.program import Program
 
-_SHORTEST_TRANSPOSED = 16  # Below this a tile is mostly empty, and the cache serves strided reads well.
 _LONGEST_RUN = 8
 _SHORTEST_RAGGED = 1024  # Below this a second launch costs more than vector stores save.
 _LONG_ROW = 4096  # From here on, most warps meet no end of a row.
-_SHARED_BYTES = 40 << 10
 _LINE_BYTES = 128
 _STACKED = 4  # Runs that share their tables.
 
@@ -42,12 +48,8 @@ def _plan(problem: Problem, context: Context) -> Plan:
     out = problem.outputs[0]
     specs = [spec.broadcast(out.shape).permute(out.order) for spec in problem.operands]
     sizes, strides = collapse(specs[0].shape, [spec.strides for spec in specs])
-    if sizes[-1] >= _SHORTEST_TRANSPOSED:
-        for spec, steps in zip(problem.inputs, strides, strict=False):
-            if spec.dtype is iota:
-                continue
-            if abs(steps[-1]) > 1 and 1 in steps and sizes[steps.index(1)] >= _SHORTEST_TRANSPOSED:
-                return _tiled(problem.op.program, context, specs, sizes, strides, across=steps.index(1))
+    if (across := transposed_dim(problem.inputs, sizes, strides)) is not None:
+        return tiled_plan(problem.op.program, context, specs, sizes, strides, across)
     rest, outputs = sizes[-1] % _LONGEST_RUN, slice(len(problem.inputs), None)
     body = [*sizes[:-1], sizes[-1] - rest]
     is_flat = all(tuple(steps) == dense_strides(sizes) for steps in strides[outputs])
@@ -100,9 +102,8 @@ def _linear(
         _AccessPattern("SCATTERED") if each.span and spec.dtype is iota else each
         for spec, each in zip(specs, patterns, strict=True)
     ]
-    access, steps, row_steps, spans = map(list, zip(*patterns, strict=True))
-    # With few elements, more threads beat more loads in flight for each.
-    runs = 1 if prod(sizes) < context.sm_count * 2048 * length else 2 if length > 2 else 8 // length
+    access, steps, row_steps, spans, pieces = map(list, zip(*patterns, strict=True))
+    runs = runs_per_thread(context, prod(sizes) // length, 2 if length > 2 else 8 // length)
     is_ragged = _is_ragged(sizes, length)
     if is_ragged and sum(each != "FLAT" for each in access) > 2:
         runs = 1  # Each of those takes registers for every element.
@@ -125,6 +126,8 @@ def _linear(
             "ROW": _row(sizes, length),
             "RAGGED": is_ragged,
             "LONG_ROWS": is_ragged and sizes[-1] >= _LONG_ROW,
+            "INNER": next((n for n in range(1, len(sizes)) if prod(sizes[-n:]) >= length), len(sizes)),
+            "PIECE": pieces,
             "SHARED": shared,
             "SPAN": spans,
             "STEP": steps,
@@ -144,6 +147,7 @@ class _AccessPattern(NamedTuple):
     step: int = 0
     row_step: int = 0
     span: int = 0
+    piece: int = 0
 
 
 def _row(sizes: list[int], length: int) -> int:
@@ -164,7 +168,8 @@ def _access_pattern(spec: Spec, sizes: list[int], steps: list[int], length: int)
     row = _row(sizes, length)
     if row == length:
         if _is_ragged(sizes, length):
-            return _AccessPattern("STRIDED" if steps[-1] else "SPLAT")
+            piece = min(run_length(spec, sizes, steps), length) if steps[-1] == 1 else 0
+            return _AccessPattern("STRIDED" if steps[-1] else "SPLAT", piece=piece)
         if len(sizes) > 1 and sizes[-1] % length:
             return _AccessPattern("SCATTERED")
         if steps[-1] == -1 and length > 1:
@@ -194,39 +199,3 @@ def _stacking_dim(specs: list[Spec], sizes: list[int], strides: list[list[int]],
         if fits and sum(spec.dtype.itemsize for spec in tables) > itemsize:
             return dim
     return -1
-
-
-def _tiled(
-    program: Program,
-    context: Context,
-    specs: list[Spec],
-    sizes: list[int],
-    strides: list[list[int]],
-    across: int,
-) -> Plan:
-    order = [*(dim for dim in range(len(sizes) - 1) if dim != across), across, len(sizes) - 1]
-    sizes, *strides = ([values[dim] for dim in order] for values in (sizes, *strides))
-    inputs = len(specs) - len(program.results)
-    stored = [i for i in range(inputs) if specs[i].dtype is not iota]
-    transposed = [i for i in stored if strides[i][-2] == 1 and abs(strides[i][-1]) > 1]
-    widest = max(specs[i].dtype.accumulator.itemsize for i in transposed)
-    tile = 64 if len(transposed) * widest * 64 * 65 <= _SHARED_BYTES and min(sizes[-2:]) > 32 else 32
-    transposed = transposed[: _SHARED_BYTES // (widest * tile * (tile + 1))]
-    longest = min(tile * tile // 256, 8)
-    length = min(longest, *(run_length(specs[i], sizes, strides[i]) for i in range(inputs, len(specs))))
-    access = [
-        "TRANSPOSED" if i in transposed else access_of(spec, sizes, strides[i], length)
-        for i, spec in enumerate(specs)
-    ]
-    lengths = [min(longest, run_length(spec, sizes, strides[i], -2)) for i, spec in enumerate(specs)]
-    tiles = [*sizes[:-2], *(ceil_div(size, tile) for size in sizes[-2:])]
-    binding = bind(program, views(specs), access, strides)
-    return kernel_plan(
-        context,
-        "transpose",
-        constants={**binding.constants, "TILE": tile, "VEC": length, "ACROSS": lengths},
-        params={"operands": binding.operands, "p": {"rows": sizes[-2], "columns": sizes[-1], "tiles": tiles}},
-        grid=prod(tiles),
-        threads=256,
-        code=binding.code,
-    )

@@ -6,6 +6,8 @@
 // ROW: elements of a run that differ only in the last coordinate. The others follow the one before it.
 // SPAN[OPERANDS]: if not 0, a run picks from so many neighbours, by STEP within a row and by ROW_STEP.
 // RAGGED: a run may end in the next row. LONG_ROWS: few do, so the others get code of their own.
+// PIECE[OPERANDS]: if not 0, the array's ragged rows are contiguous, and one load takes so many elements.
+// INNER: how many of the last coordinates span a box that is no smaller than a run.
 #include "program.cuh"
 
 constexpr int LAST = COORD_RANK - 1;
@@ -75,9 +77,38 @@ struct Runs {
       const Wide<T> own = widen(data[head]), next = widen(data[tail]);
 #pragma unroll
       for (int i = 0; i < N; ++i) values[i] = i < left ? own : next;
+    } else if constexpr (PIECE[I] && !is_same<T, iota>) {
+#pragma unroll
+      for (int i = 0; i < N; i += PIECE[I]) {
+        read_run<VECTOR, PIECE[I]>((i < left ? data + head : data + (tail - (N - 1))) + i, 1, values + i);
+      }
     } else {
 #pragma unroll
       for (int i = 0; i < N; ++i) values[i] = widen(data[(i < left ? head : tail - (N - 1) * step) + i * step]);
+    }
+  }
+
+  // Rows are shorter than a run, which still lies in at most two boxes of the INNER last coordinates. So each element
+  // needs only those.
+  template <int I, class T>
+  INLINE void read_from_two_boxes(int run, Wide<T>* values) const {
+    constexpr int OUTER = COORD_RANK - INNER;
+    const Index* strides = operands.strides[I];
+    auto head = place(run), tail = place(run, N - 1);
+    Index before = 0, box = 1;
+#pragma unroll
+    for (int d = OUTER; d < COORD_RANK; ++d) {
+      before = before * p.sizes[d].value + head[d], box *= p.sizes[d].value;
+      head[d] = tail[d] = 0;
+    }
+    const Index own = dot(head, strides), next = dot(tail, strides);
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      const bool is_next = before + i >= box;
+      Index n = before + i - (is_next ? box : 0), offset = is_next ? next : own;
+#pragma unroll
+      for (int d = LAST; d > OUTER; --d) offset += p.sizes[d].divmod(n) * strides[d];
+      values[i] = widen(static_cast<const T*>(operands.data[I])[offset + n * strides[OUTER]]);
     }
   }
 
@@ -96,9 +127,13 @@ struct Runs {
         for (int i = 0; i < N; ++i) values[i] = vector.get(i);
       } else if constexpr (SPAN[I] && N == VEC) {
         read_shuffled<I, T, N>(operands, place(run), values);
-      } else if constexpr (ACCESS[I] == SCATTERED) {
+      } else if constexpr (ACCESS[I] == SCATTERED && ROW < N) {
+        const Index* strides = operands.strides[I];
+        const T* source = static_cast<const T*>(operands.data[I]) + dot(place(run), strides);
 #pragma unroll
-        for (int i = 0; i < N; ++i) operands.read<I, T, 1>(place(run, i), values + i);
+        for (int i = 0; i < N; ++i) values[i] = widen(source[i % ROW * strides[LAST] + i / ROW * strides[LAST - 1]]);
+      } else if constexpr (ACCESS[I] == SCATTERED) {
+        read_from_two_boxes<I, T>(run, values);
       } else if constexpr (STRADDLES) {
         read_from_two_rows<I, T>(run, values);
       } else {
@@ -123,7 +158,7 @@ struct Runs {
 KERNEL(THREADS) elementwise(const Operands operands, const Params p) {
   pdl_wait();
   const Index whole = p.count / VEC * VEC;
-  const Index first = (Index(blockIdx.x) * THREADS * (STACK < 0 ? RUNS : 1) + Index(threadIdx.x)) * VEC;
+  const Index first = run_start<THREADS, (STACK < 0 ? RUNS : 1), VEC>(0);
   if (first < whole) {
     const Runs<VEC, RUNS> runs = {operands, p, first, whole - VEC};
     if (RAGGED && (!LONG_ROWS || runs.straddles())) program(Runs<VEC, RUNS, RAGGED>{operands, p, first, whole - VEC});

@@ -11,7 +11,7 @@ from cobia.core.plan import Plan, concatenate
 from cobia.cuda.ops.indexing.lookup import bind_lookup
 from cobia.cuda.ops.indexing.updates import copy_of_table, scatter_add
 from cobia.cuda.ops.program import access_of, bind
-from cobia.cuda.plan.kernel import block_size, ceil_div, kernel_plan, run_length
+from cobia.cuda.plan.kernel import kernel_plan, run_length, share_runs
 from cobia.cuda.plan.params import View, views
 from cobia.cuda.tuning.candidates import Candidate, Provider, Task, providers
 from cobia.driver.context import Context
@@ -81,8 +81,8 @@ def _kernel(
     shared = not any(steps[-1] for steps in index_strides)
     length = min(run_length(operands[-1], shape, site_strides[-1]), 8) if shared else 1
     count = prod(sizes)
-    runs = 1 if count < context.sm_count * 2048 * length else 2 if length > 2 else 8 if shared else 4
-    threads = block_size(ceil_div(count, runs * length), 2 * count * table.dtype.itemsize)
+    most = 2 if length > 2 else 8 if shared else 4
+    runs = share_runs(context, count // length, 2 * count * table.dtype.itemsize, most)
     access = [
         access_of(spec, shape, steps, length) for spec, steps in zip(operands, site_strides, strict=True)
     ]
@@ -91,14 +91,14 @@ def _kernel(
     return kernel_plan(
         context,
         "indexed",
-        constants={**binding.constants, **constants, "TABLE": place, "VEC": length, "RUNS": runs},
+        constants={**binding.constants, **constants, "TABLE": place, "VEC": length, "RUNS": runs.per_thread},
         params={
             "arrays": {"data": index_views},
             "operands": binding.operands,
             "lookup": params,
             "count": count,
         },
-        grid=ceil_div(count, threads * runs * length),
-        threads=threads,
+        grid=runs.blocks,
+        threads=runs.threads,
         code=binding.code,
     )

@@ -24,8 +24,8 @@ INLINE void combine_atomically(V* target, V value) {
 
 template <class V, int N>
 INLINE void combine_run(V* target, const Pack<V, N>& run) {
-  if constexpr (REDUCTION == SUM && is_same<V, float> && N == 4) {
-    red_add_v4(target, run.values);
+  if constexpr (REDUCTION == SUM && is_same<V, float> && N > 1) {
+    red_add<N>(target, run.values);
   } else {
 #pragma unroll
     for (int c = 0; c < N; ++c) combine_atomically(target + c, run[c]);

@@ -35,13 +35,12 @@ struct IndexedAccessor {
 KERNEL(THREADS)
 indexed(const IndexArrays arrays, const Operands operands, const Lookup lookup, const Index count) {
   pdl_wait();
-  const Index first = (Index(blockIdx.x) * THREADS * RUNS + Index(threadIdx.x)) * VEC;
-  if (first >= count) return;
+  if (run_start<THREADS, RUNS, VEC>(0) >= count) return;
   IndexedAccessor accessor{operands};
   Pack<Int, INDICES> given[RUNS];
 #pragma unroll
   for (int run = 0; run < RUNS; ++run) {
-    const Index start = first + run * THREADS * VEC;
+    const Index start = run_start<THREADS, RUNS, VEC>(run);
     const auto position = unravel(min(start, count - VEC), lookup.sizes);  // A redundant load beats a branch.
     accessor.inside[run] = start < count;
     given[run] = lookup.read(arrays, position);

@@ -1,6 +1,12 @@
-// Padding and rolling. Borders shift the rows off their alignment, so runs follow the result, and loads are narrow.
-// T is an integer of the elements' size. RUNS: runs a thread, all loaded before any is stored.
+// Padding and rolling. Borders shift the rows off their alignment, so runs follow the result, and loads are narrower.
+// They are predicated: a branch for the runs at a border would have most warps wait for memory twice.
+//
+// T is an integer of the elements' size. DENSE: the result is dense and aligned, or else a run is one element.
+// PIECE: elements that no border or end of a row parts, and that one load takes. RUNS: runs a thread.
 #include "pad.cuh"
+
+using Piece = Vector<T, PIECE>;
+using Run = Vector<Piece, VEC / PIECE>;
 
 struct Row {
   Index offset;
@@ -19,42 +25,33 @@ INLINE Row source_row(const Params& p, const Pack<Index, RANK>& at) {
   }
 }
 
-INLINE Pack<T, VEC> gather(const T* x, T value, const Params& p, Index first) {
+INLINE Run gather(const T* x, T value, const Params& p, Index first) {
   const Axis& axis = p.axes[LAST];
   const auto at = unravel(first, p.sizes);
-  const Row row = source_row(p, at);
-  const auto exists = [&](Row row, Index input) { return MODE != CONSTANT || (row.exists && within(input, axis.inputs)); };
-  auto values = splat<VEC>(value);
-  if constexpr (ALIGNED) {
-    const Index input = axis.source<LAST>(at[LAST]);
-    if (exists(row, input)) values = load<VEC>(x + (row.offset + input * row_stride(p)));
-  } else if (row.exists && within(at[LAST] - axis.before, max(axis.inputs - VEC + 1, Index(0))) && at[LAST] + VEC <= axis.outputs) {
-    const T* source = x + (row.offset + (at[LAST] - axis.before) * row_stride(p));
+  // A row is no shorter than a run, so the run ends in this row or in the next.
+  const Row row = source_row(p, at), next = source_row(p, unravel(min(first + VEC, p.count) - 1, p.sizes));
+  Run run;
 #pragma unroll
-    for (int i = 0; i < VEC; ++i) values[i] = source[i * row_stride(p)];
-  } else {
-    // A row is no shorter than a run, so the run ends in this row or in the next.
-    const Row next = source_row(p, unravel(min(first + VEC, p.count) - 1, p.sizes));
-#pragma unroll
-    for (int i = 0; i < VEC; ++i) {
-      const bool is_next = at[LAST] + i >= axis.outputs;
-      const Index input = axis.source<LAST>(at[LAST] + i - (is_next ? axis.outputs : 0));
-      const Row own = is_next ? next : row;
-      if (exists(own, input)) values[i] = x[own.offset + input * row_stride(p)];
-    }
+  for (int i = 0; i < VEC; i += PIECE) {
+    const bool is_next = i && at[LAST] + i >= axis.outputs;
+    const Index input = axis.source<LAST>(at[LAST] + i - (is_next ? axis.outputs : 0));
+    const Row own = is_next ? next : row;
+    const bool exists = MODE != CONSTANT || (own.exists && within(input, axis.inputs));
+    run.values[i / PIECE] = exists ? fetch<PIECE>(x + (own.offset + input * row_stride(p))) : bit_cast<Piece>(splat<PIECE>(value));
   }
-  return values;
+  return run;
 }
 
 KERNEL(THREADS) pad(const T* __restrict__ x, T* __restrict__ y, const int64 value, const Params p) {
   pdl_wait();
-  const auto start = [](int run) { return ((Index(blockIdx.x) * RUNS + run) * THREADS + Index(threadIdx.x)) * VEC; };
   const Index last = (p.count - 1) / VEC * VEC;
-  Pack<T, VEC> runs[RUNS];
+  Run runs[RUNS];
 #pragma unroll
-  for (int run = 0; run < RUNS; ++run) runs[run] = gather(x, T(value), p, min(start(run), last));
+  for (int run = 0; run < RUNS; ++run) runs[run] = gather(x, T(value), p, min(run_start<THREADS, RUNS, VEC>(run), last));
 #pragma unroll
   for (int run = 0; run < RUNS; ++run) {
-    if (start(run) <= last) store_run(y, p, start(run), runs[run]);
+    const Index first = run_start<THREADS, RUNS, VEC>(run);
+    if constexpr (DENSE) store_before(reinterpret_cast<Piece*>(y), first / PIECE, p.count / PIECE, runs[run]);
+    else if (first < p.count) y[dot(unravel(first, p.sizes), p.y_strides)] = runs[run].values[0].values[0];
   }
 }
