@@ -31,6 +31,13 @@ def test_transposing_each_size_of_element(source, dtype, device):
     check_copy(source, dtype, device)
 
 
+@pytest.mark.parametrize(
+    "source", [transposed(9, 49, 40), transposed(9, 40, 49), transposed(2, 3, 17, 196)], ids=str
+)
+def test_a_tile_that_spans_several_planes(source):
+    check_copy(source, cb.bfloat16, "cuda")
+
+
 def test_transposing_and_casting_at_once(device):
     check_copy(transposed(40, 72), cb.float32, device, out_dtype=cb.float16)
     check_copy(transposed(40, 72), cb.uint8, device, out_dtype=cb.float32)

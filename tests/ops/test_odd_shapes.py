@@ -116,10 +116,21 @@ def test_a_broadcast_along_odd_rows(shape):
         (normal(2, 3, 5, 37), (3, 2, 1, -1)),
         (channels_last(2, 8, 3, 5), (2, 2, 2, 2)),
         (normal(1, 2, 3, 2), (1, 0, 0, 1)),
+        (normal(3, 5, 6), (4, 4)),
     ],
 )
 def test_padding(mode, x, widths):
     check(lambda f, x: f.pad(x, widths, mode, *[1.5] * (mode == "constant")), x, dtype="bfloat16")
+
+
+@pytest.mark.parametrize("shape", [(2, 8, 3, 4), (2, 4, 5, 7), (3, 12, 2, 1)])
+def test_a_shuffle_into_rows_shorter_than_a_run(shape):
+    check(lambda f, x: f.pixel_shuffle(x, 2), normal(*shape), dtype="bfloat16")
+
+
+def test_rows_that_are_aligned_only_to_pairs():
+    check(lambda f, x: x.transpose(0, 1).contiguous(), normal(5, 3, 18), dtype="bfloat16", gradients=0)
+    check(lambda f, table, tokens: f.embedding(tokens, table), normal(9, 6), RNG.integers(9, size=100))
 
 
 @pytest.mark.parametrize("widths", [(8, 16), (58, 6, 2), (3, 1)])

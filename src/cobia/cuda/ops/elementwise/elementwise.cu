@@ -17,26 +17,30 @@ struct Params {
   Divisor sizes[COORD_RANK];
 };
 
-// A run that is reversed, repeated or swapped in pairs: one access, and the compiler renames the registers.
-template <int I, class T, int N>
-INLINE void read_shuffled(const Operands& operands, const Pack<Index, COORD_RANK>& at, Wide<T>* values) {
-  constexpr int LOW =
-      (STEP[I] < 0 ? STEP[I] * (ROW - 1) : 0) + (ROW_STEP[I] < 0 ? ROW_STEP[I] * (N / ROW - 1) : 0);
-  using Window = Vector<T, SPAN[I], false>;
-  const T* source = static_cast<const T*>(operands.data[I]) + (dot(at, operands.strides[I]) + LOW);
-  Vector<T, SPAN[I]> window;
-  // A plan knows how a view's first element is aligned, but here that is not the lowest.
-  if (reinterpret_cast<unsigned long long>(source) % alignof(Window) == 0) {
-    window = fetch<SPAN[I]>(source);
-  } else {
-    Window elements;
+// The neighbours that a run picks from, if it is reversed, repeated or swapped in pairs. They take one access, and
+// then the compiler renames the registers.
+template <int I, class T>
+struct Window {
+  static constexpr int N = SPAN[I];
+  static constexpr int LOW =
+      (STEP[I] < 0 ? STEP[I] * (ROW - 1) : 0) + (ROW_STEP[I] < 0 ? ROW_STEP[I] * (VEC / ROW - 1) : 0);
+  Vector<T, N> neighbours;
+
+  INLINE void read(const Operands& operands, const Pack<Index, COORD_RANK>& at) {
+    const T* source = static_cast<const T*>(operands.data[I]) + (dot(at, operands.strides[I]) + LOW);
+    // A plan knows how a view's first element is aligned, but here that is not the lowest.
+    if (reinterpret_cast<unsigned long long>(source) % alignof(Vector<T, N>) == 0) {
+      neighbours = fetch<N>(source);
+    } else {
+      Vector<T, N, false> elements;
 #pragma unroll
-    for (int i = 0; i < SPAN[I]; ++i) elements.values[i] = source[i];
-    window = fetch<SPAN[I]>(elements.values);
+      for (int i = 0; i < N; ++i) elements.values[i] = source[i];
+      neighbours = fetch<N>(elements.values);
+    }
   }
-#pragma unroll
-  for (int i = 0; i < N; ++i) values[i] = window.get(i % ROW * STEP[I] + i / ROW * ROW_STEP[I] - LOW);
-}
+
+  INLINE Wide<T> get(int i) const { return neighbours.get(i % ROW * STEP[I] + i / ROW * ROW_STEP[I] - LOW); }
+};
 
 template <int N, int COUNT, bool STRADDLES = false>
 struct Runs {
@@ -113,33 +117,40 @@ struct Runs {
   }
 
   template <int I, class T>
-  INLINE Pack<Wide<T>, WIDTH> load() const {
-    Pack<Wide<T>, WIDTH> pack;
+  INLINE void read(int run, Wide<T>* values) const {
+    const T* data = static_cast<const T*>(operands.data[I]);
+    const Index* strides = operands.strides[I];
+    if constexpr (ACCESS[I] == FLAT) {
+      read_run<FLAT, N>(data + min(start(run), last), 1, values);
+    } else if constexpr (ACCESS[I] == SCATTERED && ROW < N) {
+      const T* source = data + dot(place(run), strides);
 #pragma unroll
-    for (int run = 0; run < COUNT; ++run) {
-      Wide<T>* values = pack.values + run * N;
-      if (SHARED[I] && run) {
-#pragma unroll
-        for (int i = 0; i < N; ++i) values[i] = pack[i];
-      } else if constexpr (ACCESS[I] == FLAT) {
-        const auto vector = fetch<N>(static_cast<const T*>(operands.data[I]) + min(start(run), last));
-#pragma unroll
-        for (int i = 0; i < N; ++i) values[i] = vector.get(i);
-      } else if constexpr (SPAN[I] && N == VEC) {
-        read_shuffled<I, T, N>(operands, place(run), values);
-      } else if constexpr (ACCESS[I] == SCATTERED && ROW < N) {
-        const Index* strides = operands.strides[I];
-        const T* source = static_cast<const T*>(operands.data[I]) + dot(place(run), strides);
-#pragma unroll
-        for (int i = 0; i < N; ++i) values[i] = widen(source[i % ROW * strides[LAST] + i / ROW * strides[LAST - 1]]);
-      } else if constexpr (ACCESS[I] == SCATTERED) {
-        read_from_two_boxes<I, T>(run, values);
-      } else if constexpr (STRADDLES) {
-        read_from_two_rows<I, T>(run, values);
-      } else {
-        operands.read<I, T, N>(place(run), values);
-      }
+      for (int i = 0; i < N; ++i) values[i] = widen(source[i % ROW * strides[LAST] + i / ROW * strides[LAST - 1]]);
+    } else if constexpr (ACCESS[I] == SCATTERED) {
+      read_from_two_boxes<I, T>(run, values);
+    } else if constexpr (STRADDLES) {
+      read_from_two_rows<I, T>(run, values);
+    } else {
+      operands.read<I, T, N>(place(run), values);
     }
+  }
+
+  template <int I, class T>
+  INLINE Pack<Wide<T>, WIDTH> load() const {
+    constexpr int LOADED = SHARED[I] ? 1 : COUNT;
+    Pack<Wide<T>, WIDTH> pack;
+    if constexpr (SPAN[I] && N == VEC) {
+      Window<I, T> windows[LOADED];  // No load moves above a branch, so none is unpacked before the last.
+#pragma unroll
+      for (int run = 0; run < LOADED; ++run) windows[run].read(operands, place(run));
+#pragma unroll
+      for (int i = 0; i < LOADED * N; ++i) pack[i] = windows[i / N].get(i % N);
+    } else {
+#pragma unroll
+      for (int run = 0; run < LOADED; ++run) read<I, T>(run, pack.values + run * N);
+    }
+#pragma unroll
+    for (int i = LOADED * N; i < WIDTH; ++i) pack[i] = pack[i % N];
     return pack;
   }
 
