@@ -117,6 +117,7 @@ def test_a_broadcast_along_odd_rows(shape):
         (channels_last(2, 8, 3, 5), (2, 2, 2, 2)),
         (normal(1, 2, 3, 2), (1, 0, 0, 1)),
         (normal(3, 5, 6), (4, 4)),
+        (normal(1, 2, 1031), (3, 2)),
     ],
 )
 def test_padding(mode, x, widths):
@@ -131,6 +132,12 @@ def test_a_shuffle_into_rows_shorter_than_a_run(shape):
 def test_rows_that_are_aligned_only_to_pairs():
     check(lambda f, x: x.transpose(0, 1).contiguous(), normal(5, 3, 18), dtype="bfloat16", gradients=0)
     check(lambda f, table, tokens: f.embedding(tokens, table), normal(9, 6), RNG.integers(9, size=100))
+
+
+@pytest.mark.parametrize(("dtype", "width"), [("bfloat16", 9), ("bfloat16", 35), ("float32", 5)])
+def test_an_embedding_of_odd_width(dtype, width):
+    tokens = RNG.integers(7, size=(3, 23))
+    check(lambda f, table, tokens: f.embedding(tokens, table), normal(7, width), tokens, dtype=dtype)
 
 
 @pytest.mark.parametrize("widths", [(8, 16), (58, 6, 2), (3, 1)])

@@ -6,12 +6,12 @@ from collections.abc import Iterator, Sequence
 from math import prod
 
 from cobia.core.backend import Problem
-from cobia.core.layout import collapse_dims
+from cobia.core.layout import MAX_ALIGN, collapse_dims, dense_strides
 from cobia.core.plan import Plan, concatenate
 from cobia.cuda.ops.indexing.lookup import bind_lookup
 from cobia.cuda.ops.indexing.updates import copy_of_table, scatter_add
 from cobia.cuda.ops.program import access_of, bind
-from cobia.cuda.plan.kernel import kernel_plan, run_length, share_runs
+from cobia.cuda.plan.kernel import ceil_div, kernel_plan, run_length, share_runs
 from cobia.cuda.plan.params import View, views
 from cobia.cuda.tuning.candidates import Candidate, Provider, Task, providers
 from cobia.driver.context import Context
@@ -80,18 +80,24 @@ def _kernel(
     ]
     shared = not any(steps[-1] for steps in index_strides)
     length = min(run_length(operands[-1], shape, site_strides[-1]), 8) if shared else 1
-    count = prod(sizes)
+    count, out = prod(sizes), operands[-1]
+    longest = min(MAX_ALIGN // out.dtype.itemsize, 8)
+    is_flat = place < len(data) - 1 and tuple(strides[-1]) == dense_strides(sizes) and out.align == MAX_ALIGN
+    is_ragged = shared and is_flat and length == 1 < longest <= sizes[-1]
+    length = longest if is_ragged else length
     most = 2 if length > 2 else 8 if shared else 4
-    runs = share_runs(context, count // length, 2 * count * table.dtype.itemsize, most)
+    # The table may well be in L2, so its bytes do not count.
+    runs = share_runs(context, ceil_div(count, length), count * table.dtype.itemsize, most)
     access = [
         access_of(spec, shape, steps, length) for spec, steps in zip(operands, site_strides, strict=True)
     ]
     binding = bind(program, data, access, site_strides)
     constants, params = bind_lookup(lookup, table, indices, sizes, index_strides)
+    constants |= {"TABLE": place, "VEC": length, "RUNS": runs.per_thread, "RAGGED": is_ragged}
     return kernel_plan(
         context,
         "indexed",
-        constants={**binding.constants, **constants, "TABLE": place, "VEC": length, "RUNS": runs.per_thread},
+        constants=binding.constants | constants,
         params={
             "arrays": {"data": index_views},
             "operands": binding.operands,

@@ -2,6 +2,7 @@
 //
 // A thread has RUNS runs of one row, which the row's other threads interleave. So it finds the rows that read it once.
 // `sizes[LAST]` and `count` are of threads. ALIGNED: rows have no borders, and one access loads a run.
+// LONG_ROWS: most warps have no input within `margin` of a row's ends, where the borders read.
 #include "compensated.cuh"
 #include "pad.cuh"
 
@@ -21,7 +22,7 @@ INLINE void for_each_row(const Params& p, const Pack<Index, RANK>& at, const T* 
   }
 }
 
-KERNEL(THREADS) pad_backward(const T* __restrict__ x, T* __restrict__ y, const Params p) {
+KERNEL(THREADS, MIN_BLOCKS) pad_backward(const T* __restrict__ x, T* __restrict__ y, const Params p, const Index margin) {
   pdl_wait();
   if (thread_index() >= p.count) return;
   const Axis& axis = p.axes[LAST];
@@ -33,12 +34,18 @@ KERNEL(THREADS) pad_backward(const T* __restrict__ x, T* __restrict__ y, const P
 
   constexpr int WIDTH = RUNS * VEC;
   CompensatedSum<Wide<T>, MODE == REPLICATE> sums[WIDTH] = {};  // Only there can a border's width add up.
+  bool is_inner = LONG_ROWS;
+#pragma unroll
+  for (int run = 0; run < RUNS; ++run) is_inner &= start(run) >= margin && start(run) + VEC <= axis.inputs - margin;
   for_each_row(p, at, x, [&](const T* row) {
     Pack<Wide<T>, WIDTH> terms;
     bool has_more = false;
     if constexpr (!PADDED[LAST]) {
 #pragma unroll
       for (int i = 0; i < WIDTH; i += VEC) read_run<ALIGNED ? VECTOR : STRIDED, VEC>(row + column(i) * stride, stride, terms.values + i);
+    } else if (is_inner) {
+#pragma unroll
+      for (int i = 0; i < WIDTH; ++i) terms[i] = widen(row[(start(i / VEC) + i % VEC + axis.before) * stride]);
     } else {
       // Few inputs have over two readers in a row. Those two are predicated, so that all the loads are in flight at once.
 #pragma unroll
