@@ -215,6 +215,10 @@ class Driver:
         return real.CUdevice(0)
 
     @call
+    def cuCtxResetPersistingL2Cache(self):
+        self._need_context()
+
+    @call
     def cuCtxSynchronize(self):
         self._need_context()
         for capture in list(self._captures):

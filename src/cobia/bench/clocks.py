@@ -143,6 +143,9 @@ class GpuClock(Clock):
         cycles = int(min(2 * self._issue(call, 1) + 300e-6, 0.02) * self._hertz)
         arguments = ((cycles,), (ctypes.c_longlong,))
         for start, stop in self._events:
+            # Lines that a kernel loaded as `evict_last`, as many of Inductor's do, would outlast the flush.
+            self.synchronize()
+            _check(driver.cuCtxResetPersistingL2Cache())
             _check(driver.cuMemsetD8Async(self._flush, 0, self._flush_bytes, stream))
             _check(driver.cuLaunchKernel(self._spin, 1, 1, 1, 1, 1, 1, 0, stream, arguments, 0))
             _check(driver.cuEventRecord(start, stream))

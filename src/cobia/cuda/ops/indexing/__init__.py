@@ -86,8 +86,9 @@ def _kernel(
     is_ragged = shared and is_flat and length == 1 < longest <= sizes[-1]
     length = longest if is_ragged else length
     most = 2 if length > 2 else 8 if shared else 4
-    # The table may well be in L2, so its bytes do not count.
-    runs = share_runs(context, ceil_div(count, length), count * table.dtype.itemsize, most)
+    # Vectors from a table in L2 arrive so soon that only the result's bytes count.
+    nbytes = count * table.dtype.itemsize * (1 if length > 2 else 2)
+    runs = share_runs(context, ceil_div(count, length), nbytes, most)
     access = [
         access_of(spec, shape, steps, length) for spec, steps in zip(operands, site_strides, strict=True)
     ]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from math import gcd, prod
+from math import ceil, gcd, log, prod
 
 from cobia.core import dispatch, dtypes
 from cobia.core.backend import Problem
@@ -26,6 +26,7 @@ _WAYS = 8  # Sorted runs that one pass merges.
 _UPDATE_BYTES = 16  # With 64-bit offsets.
 _LINE = 128  # Bytes. Slabs that are narrower than a cache line take longer than they save.
 _FEW_UPDATES = 64  # Searching among so few takes less time than a launch to sort them.
+_WIDENED_PER_PASS = 2 << 20  # Elements of a table that take as long to widen as a pass of the sort takes.
 _METHODS = ("sorted", "atomic", "search")
 
 
@@ -50,8 +51,8 @@ def scatter_add(task: Task) -> Iterator[Candidate]:
     candidates["search"] = candidates["search"]._replace(seconds=values.numel * count * COMPARISON_SECONDS)
     if out.dtype is not wide:
         candidates["atomic"] = composite("widened", task, widened)
-    # Widening a table that is much larger than the values costs more than sorting.
-    sparse = out.dtype is not wide and out.numel > values.numel
+    passes = 1 + ceil(log(max(count / THREADS, 1), _WAYS))
+    sparse = out.dtype is not wide and out.numel > max(values.numel, passes * _WIDENED_PER_PASS)
     ordered = options.deterministic and _rounds(op, out)
     best = "search" if count <= _FEW_UPDATES else "sorted" if sparse or ordered else "atomic"
     yield candidates.pop(best)

@@ -20,7 +20,6 @@ from cobia.ops.program import fit, parse
 
 _WIDTH = 8  # The most elements in a run, or in all the runs of a thread of the gradient.
 _LONG_ROW = 128  # In threads.
-_MIN_BLOCKS = 4
 _INTEGERS = {dtype.itemsize: dtype for dtype in (dtypes.int8, dtypes.int16, dtypes.int32, dtypes.int64)}
 
 
@@ -110,7 +109,7 @@ def _backward(task: Task, op: Pad) -> Plan:
     constants, params = _common(task, op, dims, sizes)
     is_aligned = run_length(x, [axis.outputs for axis in axes], x_strides) >= length
     constants |= {"T": x.dtype, "VEC": length, "RUNS": runs, "ALIGNED": is_aligned}
-    constants |= {"LONG_ROWS": sizes[-1] >= _LONG_ROW, "MIN_BLOCKS": _MIN_BLOCKS}
+    constants |= {"LONG_ROWS": sizes[-1] >= _LONG_ROW}
     margin = max(abs(axes[-1].before), abs(axes[-1].outputs - row - axes[-1].before)) + 1
     params, grid = {**params, "margin": margin}, ceil_div(prod(sizes), THREADS)
     return kernel_plan(task.context, "pad_backward", constants=constants, params=params, grid=grid)

@@ -22,7 +22,8 @@ INLINE void for_each_row(const Params& p, const Pack<Index, RANK>& at, const T* 
   }
 }
 
-KERNEL(THREADS, MIN_BLOCKS) pad_backward(const T* __restrict__ x, T* __restrict__ y, const Params p, const Index margin) {
+// Left alone, the compiler keeps every element's readers in registers, and an SM holds three blocks.
+KERNEL(THREADS, 4) pad_backward(const T* __restrict__ x, T* __restrict__ y, const Params p, const Index margin) {
   pdl_wait();
   if (thread_index() >= p.count) return;
   const Axis& axis = p.axes[LAST];
