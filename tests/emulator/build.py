@@ -92,13 +92,15 @@ def check_with_nvrtc(source, arch):
         passed.touch()
 
 
+_ONLY_ON_HOPPER = {"persistent_recurrence", "persistent_recurrence_backward"}
 _variants = defaultdict(set)  # The sources that have compiled so far, by entry.
 
 
 def image(source):
     """What the emulated driver takes in place of a cubin: the entry's name and the path of its code."""
     if len(_variants[source.entry]) < 2:
-        check_with_nvrtc(source, "sm_80")
+        if source.entry not in _ONLY_ON_HOPPER:
+            check_with_nvrtc(source, "sm_80")
         check_with_nvrtc(source, "sm_90a")
     elif os.environ.get("COBIA_TEST_NVRTC") == "all":
         check_with_nvrtc(source, "sm_90a")

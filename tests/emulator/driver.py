@@ -394,6 +394,9 @@ class Driver:
                 cluster = shape.x
                 require(shape.y == shape.z == 1, "NOT_SUPPORTED")
                 require(0 < cluster <= 8 and grid[0] % cluster == 0, "INVALID_CLUSTER_SIZE")
+            elif attribute.id.name == "CU_LAUNCH_ATTRIBUTE_COOPERATIVE":
+                cluster = grid[0]
+                require(math.prod(grid) <= ATTRIBUTES["MULTIPROCESSOR_COUNT"], "COOPERATIVE_LAUNCH_TOO_LARGE")
             else:
                 early = attribute.id.name == "CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION"
                 require(early and attribute.value.programmaticStreamSerializationAllowed, "NOT_SUPPORTED")

@@ -22,6 +22,7 @@ from cobia.driver.tensor_map import NBYTES, MovableMap, TensorMap
 MAX_GRID = (2**31 - 1, 65535, 65535)
 MAX_BLOCK = (1024, 1024, 64)
 MAX_THREADS = 1024
+_CLUSTER_DIMENSION, _PORTABLE_CLUSTER = 4, 8  # An attribute's ID; the blocks that need no leave.
 
 # A launch's `extra`: five words that point at the parameters and at their size, then that size.
 _EXTRA = struct.Struct("6Q")
@@ -42,11 +43,13 @@ class Attribute(NamedTuple):
 
 # PDL: the kernel may start before the one ahead of it has ended, and must wait for that by itself.
 PROGRAMMATIC_DEPENDENT_LAUNCH = Attribute(6, (1,))
+# All blocks are resident at once, and so may wait for one another.
+COOPERATIVE = Attribute(2, (1,))
 
 
 def cluster(x: int, y: int = 1, z: int = 1) -> Attribute:
     """Thread block clusters of this shape, which must divide the grid's."""
-    return Attribute(4, (x, y, z))
+    return Attribute(_CLUSTER_DIMENSION, (x, y, z))
 
 
 class Kernel:
@@ -92,6 +95,12 @@ class Kernel:
                     check(driver.cuFuncSetAttribute(self.function, limit, nbytes))
                 self._shared = nbytes
 
+    def allow_large_clusters(self) -> None:
+        driver = api.load()
+        allowed = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
+        with self.context:
+            check(driver.cuFuncSetAttribute(self.function, allowed, 1))
+
 
 class Launch:
     """A kernel call with all but its addresses and its stream fixed.
@@ -117,6 +126,8 @@ class Launch:
         if math.prod(self.block) > MAX_THREADS:
             raise ArgumentError(f"the block {self.block} of {kernel.name} has over {MAX_THREADS} threads")
         kernel.allow_shared(shared)
+        if math.prod(dict(attributes).get(_CLUSTER_DIMENSION, ())) > _PORTABLE_CLUSTER:
+            kernel.allow_large_clusters()
         ends = [0, *kernel.parameter_ends]
         before_maps = ends[-2 if tensor_maps else -1]  # The driver says how that array is aligned.
         if (given := 8 * pointers + len(scalars)) != before_maps:

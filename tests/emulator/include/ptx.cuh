@@ -70,3 +70,8 @@ template <bool BFLOAT16>
 inline void mma_m16n8k16(float (&c)[4], const unsigned (&a)[4], const unsigned* b) {
   emulator::mma_m16n8k16(c, a, b, BFLOAT16);
 }
+
+// A cooperative launch runs as one cluster for each y and z of its grid.
+inline void arrive_and_wait(unsigned* count, unsigned total) {
+  for (++*count; int(*count - total) < 0;) emulator::let_cluster_run();
+}

@@ -11,6 +11,7 @@ inline void fence_barrier_init() {}
 inline void cluster_arrive() { emulator::cluster_arrive(); }
 inline void cluster_wait() { emulator::cluster_wait(); }
 inline void cluster_sync() { cluster_arrive(), cluster_wait(); }
+inline void cluster_sync_memory() { cluster_sync(); }
 
 struct Mbarrier {
   struct State {
@@ -38,4 +39,8 @@ inline void st_async(int block, unsigned address, unsigned word, Mbarrier full) 
   void* shared = emulator::dynamic_shared_of(block);
   *reinterpret_cast<unsigned*>(static_cast<char*>(shared) + address) = word;
   full.in(shared).count(0, -4);
+}
+
+inline void st_async_v4(int block, unsigned address, const unsigned (&words)[4], Mbarrier full) {
+  for (int i = 0; i < 4; ++i) st_async(block, address + 4 * i, words[i], full);
 }

@@ -195,3 +195,12 @@ __device__ inline void mma_m16n8k16(float (&c)[4], const unsigned (&a)[4], const
   else MMA("f16");
 #undef MMA
 }
+
+// A barrier among the blocks of a cooperative launch, for one thread of each, between two `__syncthreads`. It adds 1 to
+// a count in global memory and waits until that reaches `total`. Both may wrap around.
+__device__ inline void arrive_and_wait(unsigned* count, unsigned total) {
+  asm volatile("red.release.gpu.global.add.u32 [%0], 1;" : : "l"(count) : "memory");
+  unsigned seen;
+  do asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(seen) : "l"(count) : "memory");
+  while (int(seen - total) < 0);
+}

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from cobia.core import dispatch
 from cobia.core.backend import Problem
 from cobia.core.tensor import Tensor
-from cobia.cuda.ops.recurrent import kernels, library
+from cobia.cuda.ops.recurrent import kernels, library, persistent
 from cobia.cuda.plan.composite import composite, copy_each
 from cobia.cuda.tuning.candidates import Candidate, Provider, Task, providers
 from cobia.ops import recurrence
@@ -24,7 +24,9 @@ def _for_join(op: Join, problem: Problem) -> Sequence[Provider]:
 
 @providers.register
 def _for_steps(op: Recurrence | RecurrenceBackward, problem: Problem) -> Sequence[Provider]:
-    return [kernels.own_kernels if all(map(is_plain, problem.operands)) else repacked]
+    if not all(map(is_plain, problem.operands)):
+        return [repacked]
+    return [persistent.persistent_kernels, kernels.own_kernels]
 
 
 @providers.register

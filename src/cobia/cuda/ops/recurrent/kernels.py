@@ -12,7 +12,7 @@ from cobia.core.layout import MAX_ALIGN, Spec
 from cobia.core.options import Options
 from cobia.core.plan import NULL, Command, Plan, Pointer
 from cobia.cuda.plan.kernel import ceil_div, kernel_plan, power_of_two
-from cobia.cuda.plan.params import views
+from cobia.cuda.plan.params import Constant, views
 from cobia.cuda.tuning.candidates import Candidate, Task
 from cobia.ops.recurrence import GATES, Layer, Recurrence, RecurrenceBackward
 
@@ -63,6 +63,18 @@ def own_kernels(task: Task) -> Iterator[Candidate]:
         yield Candidate(tiling.name, partial(_plan, task, op, tiling))
 
 
+def cell_constants(op: Recurrence | RecurrenceBackward, dtype: DType) -> dict[str, Constant]:
+    return {
+        "T": dtype,
+        "CELL": _CELLS.index(op.layer.cell),
+        "HIDDEN": op.layer.hidden,
+        "DIRECTIONS": op.layer.directions,
+        "LENGTHS": op.lengths,
+        "BIAS": isinstance(op, Recurrence) and op.layer.bias,
+        "KEEPS": isinstance(op, Recurrence) and op.keeps,
+    }
+
+
 def _plan(task: Task, op: Recurrence | RecurrenceBackward, tiling: _Tiling) -> Plan:
     layer, operands, forward = op.layer, task.problem.operands, isinstance(op, Recurrence)
     (steps, batch, *_), dtype = operands[0].shape, operands[0].dtype
@@ -83,15 +95,9 @@ def _plan(task: Task, op: Recurrence | RecurrenceBackward, tiling: _Tiling) -> P
         task.context,
         "recurrence" if forward else "recurrence_backward",
         constants={
-            "T": dtype,
-            "CELL": _CELLS.index(layer.cell),
-            "HIDDEN": layer.hidden,
+            **cell_constants(op, dtype),
             "WIDTH": layer.width,
-            "DIRECTIONS": layer.directions,
-            "BIAS": forward and layer.bias,
             "PROJECTS": bool(layer.projection),
-            "LENGTHS": op.lengths,
-            "KEEPS": isinstance(op, Recurrence) and op.keeps,
             "STEPWISE": tiling.stepwise,
             "MMA": tiling.mma,
             "ROWS": tiling.rows,

@@ -17,6 +17,7 @@ from cobia.core.options import Options
 from cobia.core.plan import NULL, WORKSPACE, Command, Executor, Plan, Pointer
 from cobia.cuda import libraries
 from cobia.cuda.libraries.rnn import CudnnRnnBackward, CudnnRnnForward, RnnLayer
+from cobia.cuda.ops.recurrent import persistent
 from cobia.cuda.ops.recurrent.kernels import beats_two_launches_a_step
 from cobia.cuda.plan.commands import Memcpy, Memset
 from cobia.cuda.plan.params import workspace_layout
@@ -101,6 +102,8 @@ def find_terms(layer: Layer, x: Spec, options: Options, training: bool) -> Terms
     if options.workspace_limit is not None or prod(x.shape[:2]) * widest >= 2**30:
         return None
     if layer.projection >= layer.hidden or libraries.status(libraries.CUDNN, context).fault:
+        return None
+    if persistent.serves(context, layer, x, options, training):
         return None
     likely = _likely_algorithms(layer, x, options, context)
     if likely == [STANDARD] and layer.hidden > _NARROW and beats_two_launches_a_step(layer, x, options):

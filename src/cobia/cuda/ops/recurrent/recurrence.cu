@@ -26,40 +26,25 @@ recurrence(const T* gates, const T* weight_hh, const T* bias_hh, const T* weight
       if (!step && !live) hn[own.state() * WIDTH + unit] = h_prev(own)[unit];
     };
 
-    const auto cell_forward = [&](int unit, Pack<Acc, GATES> recurrent) {
-      Acc x[GATES], k[KEPT], h;
+    const auto finish_cell = [&](int unit, Pack<Acc, GATES> recurrent) {
+      const Index place = own.state() * HIDDEN + unit;
+      Pack<Acc, GATES> x;
 #pragma unroll
       for (int g = 0; g < GATES; ++g) {
         x[g] = widen(gates[(at * GATES + g) * HIDDEN + unit]);
         if (BIAS) recurrent[g] += widen(bias_hh[(own.direction * GATES + g) * HIDDEN + unit]);
       }
-      if constexpr (CELL == LSTM) {
-        const Index place = own.state() * HIDDEN + unit;
+      const Acc c = CELL != LSTM ? 0 : step ? cn[place] : widen(c0[place]);
+      const Step next = cell_forward(x, recurrent, CELL == GRU ? widen(h_prev(own)[unit]) : 0, c);
+      if (CELL == LSTM) cn[place] = live ? next.c : c;
 #pragma unroll
-        for (int g = 0; g < 4; ++g) {
-          k[g] = g == 2 ? fn::tanh(x[g] + recurrent[g]) : fn::sigmoid(x[g] + recurrent[g]);
-        }
-        k[4] = step ? cn[place] : widen(c0[place]);
-        const Acc c = k[1] * k[4] + k[0] * k[2];
-        cn[place] = live ? c : k[4];
-        h = k[3] * fn::tanh(c);
-      } else if constexpr (CELL == GRU) {
-        k[0] = fn::sigmoid(x[0] + recurrent[0]);
-        k[1] = fn::sigmoid(x[1] + recurrent[1]);
-        k[2] = fn::tanh(x[2] + k[0] * recurrent[2]);
-        k[3] = recurrent[2];
-        h = k[2] + k[1] * (widen(h_prev(own)[unit]) - k[2]);
-      } else {
-        h = k[0] = CELL == TANH ? fn::tanh(x[0] + recurrent[0]) : fn::relu(x[0] + recurrent[0]);
-      }
-#pragma unroll
-      for (int i = 0; i < KEPT * KEEPS; ++i) kept[(at * KEPT + i) * HIDDEN + unit] = live ? k[i] : 0;
-      if constexpr (PROJECTS) unprojected[at * HIDDEN + unit] = narrow<T>(live ? h : 0);
-      else store_h(unit, h);
+      for (int i = 0; i < KEPT * KEEPS; ++i) kept[(at * KEPT + i) * HIDDEN + unit] = live ? next.kept[i] : 0;
+      if constexpr (PROJECTS) unprojected[at * HIDDEN + unit] = narrow<T>(live ? next.h : 0);
+      else store_h(unit, next.h);
     };
 
     if (stage % PHASES == 0) {
-      team.multiply<GATES, HIDDEN, WIDTH>(weight_hh, h_prev, cell_forward);
+      team.multiply<GATES, HIDDEN, WIDTH>(weight_hh, h_prev, finish_cell);
     } else {
       team.multiply<1, WIDTH, HIDDEN>(
           weight_hr, [&](const Sequence& sequence) { return unprojected + sequence.at(step) * HIDDEN; },

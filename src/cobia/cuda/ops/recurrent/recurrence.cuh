@@ -1,4 +1,4 @@
-// What the two directions through a recurrent layer share. All operands are contiguous.
+// What the two passes through a recurrent layer share, where each step reads the weights from global memory.
 //
 // A step is one stage, or two with a projection. In a stage each team of TEAM lanes multiplies the weights of
 // one unit by the vectors of ROWS sequences, and then lane r finishes the unit for sequence r. Stages communicate
@@ -7,49 +7,28 @@
 //
 // With MMA, a block multiplies 8 units by 16 sequences on tensor cores instead, and its warps split the sum.
 //
-// T: the dtype. CELL: its kind. HIDDEN: units. WIDTH: the size of h. DIRECTIONS. VEC: elements a load.
-// BIAS, PROJECTS, LENGTHS: whether the layer has those. STEPWISE: whether a launch runs `only` one stage.
+// WIDTH: the size of h. VEC: elements a load. BIAS, PROJECTS: whether the layer has those. STEPWISE: whether a launch
+// runs `only` one stage.
 #pragma once
-#include "scalar.cuh"
+#include "cells.cuh"
 
-using Acc = Wide<T>;
-enum Cell { RELU, TANH, LSTM, GRU };
-constexpr int GATES = CELL == LSTM ? 4 : CELL == GRU ? 3 : 1, KEPT = GATES + (GATES > 1);
 constexpr int TEAMS = THREADS / TEAM, PHASES = 1 + PROJECTS;
 
 struct Params {
   Index steps, batch;
 };
 
-// The sequence that a lane works for. Surplus lanes repeat the last one, and store nothing.
-struct Sequence {
-  Index row, length, batch;
-  int direction;
-  bool valid;
-
-  INLINE Sequence(int member, const int64* lengths, const Params& p) {
-    const Index wanted = Index(blockIdx.x) * ROWS + member;
-    row = min(wanted, p.batch - 1), batch = p.batch, direction = blockIdx.z;
-    valid = member < ROWS && wanted < p.batch;
-    length = LENGTHS ? Index(max(min(lengths[row], int64(p.steps)), int64(0))) : p.steps;
-  }
-  // Its row in a state, and its row in a sequence at a step. Padding is visited last in either direction.
-  INLINE Index state() const { return direction * batch + row; }
-  INLINE Index at(Index step) const {
-    const Index time = direction && step < length ? length - 1 - step : step;
-    return (time * batch + row) * DIRECTIONS + direction;
-  }
-};
-
 // The lane's own sequence, and all those of its team.
 struct Team {
   int member;
-  Sequence own;
   const int64* lengths;
   Params p;
+  Sequence own;
 
   INLINE Team(const int64* lengths, const Params& p)
-      : member(MMA ? threadIdx.x / 8 : threadIdx.x % TEAM), own(member, lengths, p), lengths(lengths), p(p) {}
+      : member(MMA ? threadIdx.x / 8 : threadIdx.x % TEAM), lengths(lengths), p(p), own(sequence(member)) {}
+
+  INLINE Sequence sequence(int r) const { return {Index(blockIdx.x) * ROWS, ROWS, r, lengths, p.steps, p.batch}; }
 
   // Calls finish(unit, sums) for this block's slice of a direction's matrix, which has COUNT groups of UNITS
   // rows of SIZE. Sum g is the product of the unit's row in group g with vector_of(the lane's sequence).
@@ -67,7 +46,7 @@ struct Team {
     constexpr int WARPS = THREADS / 32;
     __shared__ float partials[WARPS][COUNT][ROWS * 8];
     const int warp = threadIdx.x / 32, row = threadIdx.x % 32 / 4, quad = threadIdx.x % 4;
-    const T *top = vector_of(Sequence(row, lengths, p)), *bottom = vector_of(Sequence(row + 8, lengths, p));
+    const T *top = vector_of(sequence(row)), *bottom = vector_of(sequence(row + 8));
 
     for (int first = blockIdx.y * 8; first < UNITS; first += gridDim.y * 8) {
       const T* weights = matrices + Index(min(first + row, UNITS - 1)) * SIZE;
@@ -107,7 +86,7 @@ struct Team {
   INLINE void by_lanes(const T* matrices, VectorOf vector_of, Finish finish) const {
     const T* vectors[ROWS];
 #pragma unroll
-    for (int r = 0; r < ROWS; ++r) vectors[r] = vector_of(Sequence(r, lengths, p));
+    for (int r = 0; r < ROWS; ++r) vectors[r] = vector_of(sequence(r));
 
     for (int first = blockIdx.y * TEAMS; first < UNITS; first += gridDim.y * TEAMS) {
       const int unit = first + threadIdx.x / TEAM;

@@ -15,34 +15,20 @@ recurrence_backward(const T* d_y, const T* d_hn, const Acc* d_cn, const T* weigh
     const bool live = step < own.length;
 
     // From the cotangent of the cell's output to those of its gates.
-    const auto cell_backward = [&](int unit, Acc d) {
+    const auto finish_cell = [&](int unit, Acc d) {
       const Index place = own.state() * HIDDEN + unit;
-      Acc k[KEPT], d_x[GATES];
+      Pack<Acc, KEPT> k;
 #pragma unroll
       for (int i = 0; i < KEPT; ++i) k[i] = kept[(at * KEPT + i) * HIDDEN + unit];
-      if constexpr (CELL == LSTM) {
-        const Acc i = k[0], f = k[1], g = k[2], o = k[3], c = k[4], tanh_c = fn::tanh(f * c + i * g);
-        const Acc carried = step == p.steps - 1 ? d_cn[place] : d_c0[place];
-        const Acc d_c = carried + d * o * (1 - tanh_c * tanh_c);
-        d_c0[place] = live ? d_c * f : carried;
-        d_x[0] = d_c * g * i * (1 - i);
-        d_x[1] = d_c * c * f * (1 - f);
-        d_x[2] = d_c * i * (1 - g * g);
-        d_x[3] = d * tanh_c * o * (1 - o);
-      } else if constexpr (CELL == GRU) {
-        const Acc r = k[0], z = k[1], n = k[2], term = k[3];
-        d_h0[place] = d * z;
-        d_x[2] = d * (1 - z) * (1 - n * n);
-        d_x[1] = d * (widen(before[at * HIDDEN + unit]) - n) * z * (1 - z);
-        d_x[0] = d_x[2] * term * r * (1 - r);
-      } else {
-        d_x[0] = CELL == TANH ? d * (1 - k[0] * k[0]) : k[0] <= 0 ? 0 : d;
-      }
+      const Acc d_c = CELL != LSTM ? 0 : step == p.steps - 1 ? d_cn[place] : d_c0[place];
+      const StepBack back = cell_backward(k, CELL == GRU ? widen(before[at * HIDDEN + unit]) : 0, d, d_c);
+      if (CELL == LSTM) d_c0[place] = live ? back.carried : d_c;
+      if (CELL == GRU) d_h0[place] = back.carried;
 #pragma unroll
       for (int g = 0; g < GATES; ++g) {
         const Index gate = (at * GATES + g) * HIDDEN + unit;
-        d_gates[gate] = narrow<T>(live ? d_x[g] : 0);
-        if (CELL == GRU) d_recurrent[gate] = narrow<T>(live ? d_x[g] * (g == 2 ? k[0] : 1) : 0);
+        d_gates[gate] = narrow<T>(live ? back.d_x[g] : 0);
+        if (CELL == GRU) d_recurrent[gate] = narrow<T>(live ? back.d_recurrent[g] : 0);
       }
     };
 
@@ -61,7 +47,7 @@ recurrence_backward(const T* d_y, const T* d_hn, const Acc* d_cn, const T* weigh
       }
       d += widen(d_y[at * WIDTH + unit]);
       if constexpr (PROJECTS) d_h[at * WIDTH + unit] = narrow<T>(live ? d : 0);
-      else cell_backward(unit, d);
+      else finish_cell(unit, d);
     };
 
     if (stage % PHASES == 0) {
@@ -69,7 +55,7 @@ recurrence_backward(const T* d_y, const T* d_hn, const Acc* d_cn, const T* weigh
     } else {
       team.multiply<1, HIDDEN, WIDTH>(
           weight_hr, [&](const Sequence& sequence) { return d_h + sequence.at(step) * WIDTH; },
-          [&](int unit, Pack<Acc, 1> d) { cell_backward(unit, d[0]); });
+          [&](int unit, Pack<Acc, 1> d) { finish_cell(unit, d[0]); });
     }
   });
 }

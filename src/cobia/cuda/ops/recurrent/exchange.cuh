@@ -1,0 +1,71 @@
+// How a team of BLOCKS blocks gathers the vectors of each step, of which every block makes a part: an all-gather.
+//
+// The vectors take `size` runs of 16 bytes, with padding that stays zero. They go to two buffers in turn, and no one
+// waits for a buffer to be free: whoever sends a part of step t + 2 has all of t + 1, which was sent after t was read.
+// `send` is called by four neighbouring lanes with the same run, and `receive` by all threads.
+#pragma once
+#include "ptx_sm90.cuh"
+
+using Run = Vector<unsigned, 4>;
+
+// The team is a cluster. Each block has both buffers in its shared memory, with an mbarrier that counts their bytes.
+struct ClusterExchange {
+  static constexpr int SHARED_BUFFERS = 2;
+  Run* buffers;
+  int size;
+
+  INLINE ClusterExchange(Run* shared, int size, Run*, Index) : buffers(shared + 1), size(size) {
+    for (int i = threadIdx.x; i < 2 * size; i += THREADS) buffers[i] = {};
+    if (threadIdx.x < 2) full(threadIdx.x).init(1);
+    fence_barrier_init();
+    cluster_sync_memory();
+  }
+
+  INLINE Mbarrier full(int buffer) const { return {shared_address(buffers - 1) + 8 * buffer}; }
+
+  INLINE void send(Index step, int place, const Run& run) const {
+    const unsigned address = shared_address(buffers + (step & 1) * size + place);
+#pragma unroll
+    for (int i = 0; i < BLOCKS; i += 4) {
+      const int block = i + threadIdx.x % 4;
+      if (block < BLOCKS) st_async_v4(block, address, run.values, full(step & 1));
+    }
+  }
+
+  INLINE const Run* receive(Index step, int bytes) const {
+    if (threadIdx.x == THREADS - 1) full(step & 1).arrive_expecting(bytes);
+    full(step & 1).wait(step >> 1 & 1);
+    return buffers + (step & 1) * size;
+  }
+};
+
+// The team is a part of a cooperative launch. Its buffers lie in zeroed global memory, `pitch` runs from the next
+// team's, after a line with a count of the blocks' arrivals. A block copies the vectors to its shared memory.
+struct GridExchange {
+  static constexpr int SHARED_BUFFERS = 1, LINE = 8;
+  Run *copy, *buffers;
+  int size;
+
+  INLINE GridExchange(Run* shared, int size, Run* global, Index pitch)
+      : copy(shared + 1), buffers(global + (blockIdx.z * gridDim.x + blockIdx.x) / BLOCKS * pitch + LINE), size(size) {}
+
+  INLINE void send(Index step, int place, const Run& run) const {
+    if (threadIdx.x % 4 == 0) buffers[(step & 1) * size + place] = run;
+  }
+
+  INLINE const Run* receive(Index step, int) const {
+    __syncthreads();
+    if (threadIdx.x == THREADS - 1) arrive_and_wait(buffers[-LINE].values, unsigned(step + 1) * BLOCKS);
+    __syncthreads();
+    const Run* vectors = buffers + (step & 1) * size;
+    for (int i = threadIdx.x; i < size; i += THREADS) cp_async_16(copy + i, vectors + i, true);
+    cp_async_commit_group();
+    cp_async_wait_group<0>();
+    __syncthreads();
+    return copy;
+  }
+};
+
+template <bool IS_CLUSTER> struct ExchangeOf { using Type = GridExchange; };
+template <> struct ExchangeOf<true> { using Type = ClusterExchange; };
+using Exchange = ExchangeOf<CLUSTERED>::Type;
