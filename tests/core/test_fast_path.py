@@ -127,6 +127,42 @@ def test_a_new_number_needs_no_new_plan(name, dtype):
             check(number)
 
 
+@pytest.mark.parametrize(
+    ("call", "values"),
+    [
+        (lambda x, n: x * n, (0.5, -0.0, 0.0, -1e39, float("nan"))),
+        (lambda x, n: n - x, (7, -3, 2**63 - 1)),
+        (lambda x, n: x.long().add_(n), (1, -(2**62), 0)),
+        (lambda x, n: x.clamp(n, n + 2), (1.5, 0.25, 4.0)),
+        (lambda x, n: cb.lerp(x, x * x, n), (0.25, 0.75, 1.0)),
+        (lambda x, n: x > n, (0.5, 3.0)),
+    ],
+)
+def test_a_new_number_skips_dispatch(call, values):
+    first, *others = values
+    warm(lambda: call(numbers(8, device="cuda"), first))
+    for number in others:
+        with np.errstate(all="ignore"):
+            wanted = call(numbers(8), number).numpy()
+        with without_dispatch():
+            found = call(numbers(8, device="cuda"), number)
+        assert (found.dtype.name, repr(found.tolist())) == (wanted.dtype.name, repr(wanted.tolist()))
+
+
+def test_numbers_whose_values_matter_after_a_replay():
+    x = numbers(4, device="cuda")
+    for call in (lambda a, b: x.clamp(a, b), lambda a, b: cb.add(x, a, alpha=b)):
+        same = 2.0
+        warm(lambda: call(same, same))  # noqa: B023
+        found = call(1.0, 3.0).tolist()
+        dispatch.fast_paths.clear()
+        assert found == call(1.0, 3.0).tolist()
+    integers = x.long()
+    warm(lambda: integers + 1)
+    with pytest.raises(cb.Error, match="does not fit"):
+        integers + 2**63
+
+
 def test_a_list_that_holds_itself_is_refused():
     endless = []
     endless.append(endless)

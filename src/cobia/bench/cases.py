@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -341,6 +342,7 @@ LLAMA = Model(llama.write_config, llama.cobia_step, llama.torch_step, llama.elem
 SMOLLM2 = LLAMA._replace(write=partial(llama.write_config, config=llama.SMOLLM2_135M))
 MIMI = Model(mimi.write_checkpoint, mimi.cobia_decode, mimi.torch_decode)
 _STEP = Input((2,), integers=(42, llama.CACHE - 1))  # A token, and its position.
+_NEW_NUMBERS = itertools.count(1.5, 1e-15)  # All differ, but not in float32.
 
 _FAMILIES = {
     "dense conv": [
@@ -457,6 +459,8 @@ _FAMILIES = {
     ],
     "latency": [
         host("host add", lambda f, a, b: f.add(a, b), dense(8, 8), dense(8, 8), cupy=True),
+        host("host add out", lambda f, a, b, out: f.add(a, b, out=out), *[dense(8, 8)] * 3),
+        host("host new number", lambda f, a: f.mul(a, next(_NEW_NUMBERS)), dense(8, 8)),
         host("host conv2d", lambda f, x, w: f.conv2d(x, w), dense(1, 8, 8, 8), dense(8, 8, 3, 3)),
         replace(model("start", RESNET, dense(1, 3, 224, 224)), kind="start"),
     ],

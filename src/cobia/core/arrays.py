@@ -21,7 +21,7 @@ from cobia.core.array_types import Array, Operand, RawArray, T
 from cobia.core.backend import backend_for
 from cobia.core.device import Device
 from cobia.core.errors import ArgumentTypeError
-from cobia.core.fast_path import Stateful, repeatable
+from cobia.core.fast_path import passed_on, Stateful, repeatable
 from cobia.core.interceptor import current_interceptor
 from cobia.core.recording import current_recording
 from cobia.core.signature import ArrayParameter, array_parameters, returns_arrays
@@ -149,7 +149,9 @@ def public(function: Function, name: str | None = None) -> Function:
     native: dict[str, set[type | None]] = {}  # The types that each can be handed as they are.
     native_at: list[set[type | None] | None] | None = None  # The same, by position.
     gives_arrays = False
-    on_tensors = repeatable(function)  # For calls on other arrays that cannot be replayed as a whole.
+    numbers = passed_on(function)
+    # For calls on other arrays that cannot be replayed as a whole.
+    on_tensors = repeatable(function, numbers=numbers)
 
     def resolve() -> list[set[type | None] | None]:
         nonlocal parameters, native, native_at, gives_arrays
@@ -185,7 +187,7 @@ def public(function: Function, name: str | None = None) -> Function:
             needs = error.with_traceback(None)
         return in_autograd(needs, wrapper, args, kwargs)
 
-    wrapper = functools.wraps(function)(repeatable(on_any_arrays, function.__name__))
+    wrapper = functools.wraps(function)(repeatable(on_any_arrays, function.__name__, numbers))
     return cast(Function, wrapper)
 
 

@@ -23,7 +23,7 @@ class Step(NamedTuple):
 
 
 class Recording:
-    """Its bases are the call's arrays, and then the fixed and the new buffers in the order of their use.
+    """Its bases are the call's arrays and passed-on numbers, then the fixed and new buffers in order of use.
 
     It keeps no new buffer alive, so a recorded call needs no more memory than any other.
     """
@@ -38,6 +38,8 @@ class Recording:
         self.new: dict[int, Spec] = {}  # What the new buffers were allocated for.
         self.wrapped: list[Tensor] = []  # What other libraries' arrays among the arguments became.
         self.unwrapped: dict[int, Tensor] = {}  # What those among the results were, by their `id`.
+        # For each number among the arrays, the operand that it became, and what gives that its address.
+        self.numbers: dict[int, tuple[Tensor, Callable[[Any], int]]] = {}
         self._origins: weakref.WeakKeyDictionary[Buffer, tuple[int, int]] = weakref.WeakKeyDictionary()
         for base, array in enumerate(arrays):
             if type(array) is Tensor:
@@ -53,7 +55,8 @@ class Recording:
     def pointer(self, tensor: Tensor) -> Pointer:
         buffer = tensor.buffer
         if buffer is NO_MEMORY:
-            return Pointer(NULL, tensor.address)
+            bases = (Pointer(base) for base, (operand, _) in self.numbers.items() if operand is tensor)
+            return next(bases, Pointer(NULL, tensor.address))
         while buffer.parent is not None and buffer not in self._origins:
             buffer = buffer.parent
         if buffer not in self._origins:
@@ -68,6 +71,13 @@ class Recording:
         if type(array) is not Tensor and (base := self.position(array)) is not None:
             self._origins[tensor.buffer] = base, tensor.address
             self.wrapped.append(tensor)
+
+    def note_number(self, number: float, operand: Tensor, bits_of: Callable[[Any], int]) -> None:
+        if (base := self.position(number)) is not None:
+            self.is_repeatable &= (
+                base not in self.numbers
+            )  # One object was two arguments, which may yet differ.
+            self.numbers[base] = operand, bits_of
 
     def note_state(self, buffer: Buffer, guard: Callable[[Callable[[], Any]], Any]) -> None:
         """Memory that outlives the call and is no argument's. `guard(run)` makes it safe to use."""

@@ -20,7 +20,7 @@ from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import Any
 
-from cobia.core import dispatch
+from cobia.core import dispatch, write_watch
 from cobia.core.adapter import Adapter, external_allocator
 from cobia.core.layout import Spec
 from cobia.core.plan import NULL, WORKSPACE, Pointer
@@ -78,7 +78,8 @@ class _Writer:
                 (self._allocate if base in self._recording.new else self._acquire)(base)
         written = [base for base, _ in step.outputs if base not in self._recording.new]
         for base in written:
-            self._add(f"acquire(buffer{base}, backend, stream, write=True)")
+            is_due = f"buffer{base}.stream is not stream or buffer{base}.readers or watched"
+            self._add(f"if {is_due}: acquire(buffer{base}, backend, stream, write=True)")
         if executor.workspace:
             self._add(f"scratch = {self._memory(executor.workspace, None)}; workspace = scratch.address")
         elif any(base == WORKSPACE for _, pointers in executor.plan.commands for base, _ in pointers):
@@ -149,6 +150,9 @@ class _TensorWriter(_Writer):
     def _start(self) -> None:
         recording, distinct = self._recording, {}
         for at, tensor in enumerate(recording.arrays):
+            if type(tensor) is not Tensor:
+                self._take_number(at)
+                continue
             pointer, first = recording.pointer(tensor), recording.position(tensor)
             if first != at:
                 self._miss_if(f"array{at} is not array{first}")
@@ -163,9 +167,18 @@ class _TensorWriter(_Writer):
             for other in distinct.keys() - {base}:
                 if distinct[base].overlaps(distinct[other]):
                     self._refuse()
-                self._miss_if(f"buffer{base}.overlaps(buffer{other})")
+                a, b = f"buffer{base}", f"buffer{other}"  # This is `overlaps`, without the call.
+                self._miss_if(f"-{b}.nbytes < {b}.address - {a}.address < {a}.nbytes")
         if recording.steps:
             self._add("stream = backend.current_stream()")
+
+    def _take_number(self, at: int) -> None:
+        recording = self._recording
+        if any(at == base for step in recording.steps for base, _ in step.inputs):
+            self._ready.add(at)
+            self._add(f"address{at} = {self._name(recording.numbers[at][1])}(array{at})")
+        else:  # Its value went some other way.
+            self._refuse()
 
     def _memory(self, nbytes: int, spec: Spec | None) -> str:
         if external_allocator.value is not None:  # Whether there is one is a part of the key.
@@ -233,6 +246,6 @@ class _ForeignWriter(_Writer):
 @lru_cache(1024)
 def _compiled(source: str) -> Callable[..., Replay]:
     names: dict[str, Any] = {"__name__": __name__, "MISS": MISS, "Tensor": Tensor}
-    names |= {"acquire": dispatch.acquire, "allocate": dispatch.allocate}
+    names |= {"acquire": dispatch.acquire, "allocate": dispatch.allocate, "watched": write_watch.all_spans}
     exec(compile(source, f"{__file__} (generated)", "exec"), names)
     return names["bind"]  # type: ignore[no-any-return]

@@ -298,8 +298,11 @@ class Tensor(Methods):
         buffer.detached = True
         return Tensor(buffer, self.address, self.spec)
 
-    @_remembered
     def __getitem__(self, index: Any) -> Tensor:
+        return _ops.take(self, index) if type(index) is Tensor else self._subscript(index)
+
+    @_remembered
+    def _subscript(self, index: Any) -> Tensor:
         if indexing.holds_arrays(index):
             return _ops.take(self, index)  # type: ignore[no-any-return]
         return self.view_as(*indexing.select(self.spec, index))

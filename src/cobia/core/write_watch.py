@@ -25,7 +25,7 @@ class WriteWatch:
         if buffer.nbytes and buffer not in self._added:
             end = buffer.address + buffer.nbytes
             span = _Span(buffer.address, end, weakref.ref(buffer), weakref.ref(self))
-            _spans[id(span)] = span
+            all_spans[id(span)] = span
             _invalidate_index()
             self._added.add(buffer)
 
@@ -54,13 +54,13 @@ class _Index(NamedTuple):
     reaches: list[int]  # The greatest end up to each span.
 
 
-_spans: dict[int, _Span] = {}
+all_spans: dict[int, _Span] = {}  # While there are none, a write need not be noted.
 _revision = object()
 _index = _Index(_revision, [], [], [])
 
 
 def note_write(buffer: Buffer) -> None:
-    if not _spans:
+    if not all_spans:
         return
     _, spans, starts, reaches = _index if _index.revision is _revision else _build_index()
     at = bisect_left(starts, buffer.address + buffer.nbytes)
@@ -83,11 +83,11 @@ def _invalidate_index() -> None:
 def _build_index() -> _Index:
     global _index
     revision, spans = _revision, []
-    for key, span in _spans.copy().items():
+    for key, span in all_spans.copy().items():
         if span.pending():
             spans.append(span)
         else:
-            _spans.pop(key, None)
+            all_spans.pop(key, None)
     spans.sort(key=lambda span: span.start)
     reaches = list(accumulate((span.end for span in spans), max))
     _index = index = _Index(revision, spans, [span.start for span in spans], reaches)

@@ -29,9 +29,8 @@ _EXTRA = struct.Struct("6Q")
 _BUFFER_POINTER, _BUFFER_SIZE, _END = 1, 2, 0
 # A CUlaunchConfig: grid, block, shared memory, stream, the address of the attributes, and their number.
 _CONFIG = struct.Struct("7I2QI4x")
-_STREAM_OFFSET = 32
+_STREAM_OFFSET, _AFTER_STREAM = 32, 40
 _ATTRIBUTE = struct.Struct("I4x16I")  # A CUlaunchAttribute.
-_put_stream = struct.Struct("Q").pack_into
 
 
 class Attribute(NamedTuple):
@@ -139,7 +138,8 @@ class Launch:
                 (slice(start, start + NBYTES), position, each.encode())
                 for start, (position, each) in zip(starts, tensor_maps, strict=False)
             ]
-        self._pack = struct.Struct(f"{pointers}Q").pack_into
+        # The stream, the rest of the configuration as it is, and the addresses.
+        self._pack = struct.Struct(f"Q{_CONFIG.size - _AFTER_STREAM}s{pointers}Q").pack_into
         self._shared, self._attributes = shared, attributes
         self._launch, self._function = kernel.context.guard(api.load().cuLaunchKernelEx), kernel.function
         self._local = threading.local()  # The driver reads the parameters with the GIL released.
@@ -148,11 +148,10 @@ class Launch:
         if api.forked:
             api.refuse_fork()
         try:
-            packet, config, extra, maps = self._local.packet
+            packet, rest, config, extra, maps = self._local.packet
         except AttributeError:
-            packet, config, extra, maps = self._local.packet = self._new_packet()
-        _put_stream(packet, _STREAM_OFFSET, stream.handle)
-        self._pack(packet, _CONFIG.size, *addresses)
+            packet, rest, config, extra, maps = self._local.packet = self._new_packet()
+        self._pack(packet, _STREAM_OFFSET, stream.handle, rest, *addresses)
         for place, position, encoded_at in maps:
             packet[place] = encoded_at(addresses[position])
         (status,) = self._launch(config, self._function, 0, extra)
@@ -162,7 +161,7 @@ class Launch:
                 f"{api.describe(api.load(), status)}"
             )
 
-    def _new_packet(self) -> tuple[bytearray, Any, int, list[Any]]:
+    def _new_packet(self) -> tuple[bytearray, bytes, Any, int, list[Any]]:
         """This thread's configuration, parameters, attributes and `extra` as one piece, pointers and maps."""
         self.kernel.context.bind()
         size = len(self._parameters)
@@ -179,7 +178,8 @@ class Launch:
         _EXTRA.pack_into(packet, extra_at, _BUFFER_POINTER, parameters, _BUFFER_SIZE, extra + 40, _END, size)
         guard = self.kernel.context.guard
         maps = [(place, position, guard(MovableMap(encoded).at)) for place, position, encoded in self._maps]
-        return packet, api.load().CUlaunchConfig(_ptr=start), extra if size else 0, maps
+        rest = bytes(packet[_AFTER_STREAM : _CONFIG.size])
+        return packet, rest, api.load().CUlaunchConfig(_ptr=start), extra if size else 0, maps
 
 
 _kernels: BoundedCache[tuple[Context, Source], Kernel] = BoundedCache(2048)

@@ -11,6 +11,7 @@ from cobia.core import dtypes
 from cobia.core.arrays import Array, Operand, T, as_number, public
 from cobia.core.dtypes import Kind
 from cobia.core.errors import ArgumentError, ArgumentTypeError
+from cobia.core.fast_path import passes_on
 from cobia.core.op import require_floating
 from cobia.core.tensor import Tensor
 from cobia.ops import program
@@ -54,6 +55,7 @@ _CHEAP_POWERS: dict[Number, Formula] = {
 
 
 @public
+@passes_on(int, float)
 def add(input: Operand[T], other: Operand[T], *, alpha: float = 1, out: Array[T] | None = None) -> T:
     """`input + alpha * other`."""
     if isinstance(alpha, int | float) and alpha == 1:
@@ -62,6 +64,7 @@ def add(input: Operand[T], other: Operand[T], *, alpha: float = 1, out: Array[T]
 
 
 @public
+@passes_on(int, float)
 def sub(input: Operand[T], other: Operand[T], *, alpha: float = 1, out: Array[T] | None = None) -> T:
     """`input - alpha * other`."""
     if isinstance(alpha, int | float) and alpha == 1:
@@ -70,12 +73,14 @@ def sub(input: Operand[T], other: Operand[T], *, alpha: float = 1, out: Array[T]
 
 
 @public
+@passes_on(int, float)
 def mul(input: Operand[T], other: Operand[T], *, out: Array[T] | None = None) -> T:
     """`input * other`."""
     return _MUL(input, other, out=out)
 
 
 @public
+@passes_on(float)
 def div(
     input: Operand[T], other: Operand[T], *, rounding_mode: str | None = None, out: Array[T] | None = None
 ) -> T:
@@ -132,18 +137,21 @@ def pow(input: Operand[T], exponent: Operand[T], *, out: Array[T] | None = None)
 
 
 @public
+@passes_on(float)
 def maximum(input: Operand[T], other: Operand[T], *, out: Array[T] | None = None) -> T:
     """The greater of each pair, or NaN if either is one."""
     return _MAXIMUM(input, other, out=out)
 
 
 @public
+@passes_on(float)
 def minimum(input: Operand[T], other: Operand[T], *, out: Array[T] | None = None) -> T:
     """The lesser of each pair, or NaN if either is one."""
     return _MINIMUM(input, other, out=out)
 
 
 @public
+@passes_on(float)
 def clamp(
     input: Array[T],
     min: Operand[T] | None = None,
@@ -160,6 +168,7 @@ def clamp(
 
 
 @public
+@passes_on(float)
 def lerp(input: Array[T], end: Array[T], weight: Operand[T], *, out: Array[T] | None = None) -> T:
     """`input + weight * (end - input)`."""
     require_floating(input=input.spec, end=end.spec)
@@ -215,6 +224,7 @@ logical_xor = _logical("logical_xor", "Whether just one of each pair is zero.", 
 def _comparison(name: str, symbol: str, body: Callable[[Value, Value], Value]) -> Comparison:
     formula = Formula(body, selects=True)
 
+    @passes_on(float)
     def compare(input: Array[T], other: Operand[T], *, out: Array[T] | None = None) -> T:
         if (
             type(other) is int

@@ -14,7 +14,7 @@ from cobia.core import dtypes
 from cobia.core.arguments import as_dim, as_int, varargs
 from cobia.core.arrays import Array, Operand
 from cobia.core.errors import ArgumentError
-from cobia.core.fast_path import repeatable
+from cobia.core.fast_path import passed_on, repeatable
 from cobia.core.tensor import Tensor
 from cobia.ops import (
     activations,
@@ -49,7 +49,7 @@ def _with_in_place(function: Callable[Concatenate[Any, P], Any]) -> tuple[Method
 
     in_place.__name__ = in_place.__qualname__ = f"{function.__name__}_"
     in_place.__doc__ = f"`{function.__name__}`, in place."
-    return function, cast(Any, repeatable(in_place, function.__name__))
+    return function, cast(Any, repeatable(in_place, function.__name__, passed_on(function)))
 
 
 def _cast(dtype: dtypes.DType) -> Method[[]]:

@@ -43,7 +43,9 @@ class Tiling(NamedTuple):
 
     @property
     def name(self) -> str:
-        return f"persistent {'in clusters' if self.clustered else 'across the grid'}, {self.units} units a block"
+        return (
+            f"persistent {'in clusters' if self.clustered else 'across the grid'}, {self.units} units a block"
+        )
 
 
 def _resident_teams(context: Context, blocks: int, clustered: bool) -> int:
@@ -51,10 +53,14 @@ def _resident_teams(context: Context, blocks: int, clustered: bool) -> int:
         return context.sm_count // blocks
     if blocks > (16 if context.sm_count > 8 * 14 else 8):  # A cluster lies in one of up to eight GPCs.
         return 0
-    return max(context.sm_count // blocks if blocks <= 2 else (context.sm_count // 16 - 1) * (16 // blocks), 1)
+    return max(
+        context.sm_count // blocks if blocks <= 2 else (context.sm_count // 16 - 1) * (16 // blocks), 1
+    )
 
 
-def _tiling(context: Context, layer: Layer, x: Spec, forward: bool, units: int, clustered: bool) -> Tiling | None:
+def _tiling(
+    context: Context, layer: Layer, x: Spec, forward: bool, units: int, clustered: bool
+) -> Tiling | None:
     batch, itemsize, on_tensor_cores = x.shape[1], x.dtype.itemsize, x.dtype.is_low_precision
     gates, blocks = GATES[layer.cell], ceil_div(layer.hidden, units)
     outputs, size = (gates * units, layer.hidden) if forward else (units, gates * layer.hidden)
