@@ -21,7 +21,7 @@ from cobia.core.array_types import Array, Operand, RawArray, T
 from cobia.core.backend import backend_for
 from cobia.core.device import Device
 from cobia.core.errors import ArgumentTypeError
-from cobia.core.fast_path import passed_on, Stateful, repeatable
+from cobia.core.fast_path import Stateful, passed_on, repeatable
 from cobia.core.interceptor import current_interceptor
 from cobia.core.recording import current_recording
 from cobia.core.signature import ArrayParameter, array_parameters, returns_arrays

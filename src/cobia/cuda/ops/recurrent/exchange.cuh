@@ -35,6 +35,7 @@ struct ClusterExchange {
   INLINE const Run* receive(Index step, int bytes) const {
     if (threadIdx.x == THREADS - 1) full(step & 1).arrive_expecting(bytes);
     full(step & 1).wait(step >> 1 & 1);
+    __syncwarp();  // Lanes leave the wait one by one, and tensor cores need them all.
     return buffers + (step & 1) * size;
   }
 };

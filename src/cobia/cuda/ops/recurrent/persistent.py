@@ -6,12 +6,11 @@ from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
 
-from cobia.core.dtypes import DType
 from cobia.core.layout import Spec
 from cobia.core.options import Options
 from cobia.core.plan import NULL, WORKSPACE, Command, Plan, Pointer, concatenate
-from cobia.cuda.plan.commands import Memset
 from cobia.cuda.ops.recurrent.kernels import cell_constants
+from cobia.cuda.plan.commands import Memset
 from cobia.cuda.plan.kernel import ceil_div, kernel_plan
 from cobia.cuda.plan.params import views
 from cobia.cuda.tuning.candidates import Candidate, Task
