@@ -133,7 +133,9 @@ def _jobs_with_no_record() -> Iterator[Job]:
     halves = [Operand(ramp(2, 70, 16).values.astype(np.float16), None, None) for _ in "qkv"]
     yield job("scaled_dot_product_attention", halves, *halves, dropout_p=0.3, backward=True)
     for name, gates in (("lstm", 4), ("gru", 3), ("rnn", 1)):
-        x, weights = ramp(5, 3, 6), {"weight_ih_l0": ramp(gates * 9, 6), "weight_hh_l0": ramp(gates * 9, 9)}
+        hidden = 20 if name == "lstm" else 9  # Only whole vectors of units can persist.
+        shapes = {"weight_ih_l0": (gates * hidden, 6), "weight_hh_l0": (gates * hidden, hidden)}
+        x, weights = ramp(5, 3, 6), {weight: ramp(*shape) for weight, shape in shapes.items()}
         yield job(name, [x, *weights.values()], x, weights, lengths=[2, 5, 1], backward=True)
     for logits in (ramp(5, 7), ramp(2, 40_001), ramp(1, 3000, 8)):
         yield job(softmax_normalizer.__name__, [logits], logits, 1)

@@ -11,7 +11,9 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 import cobia as cb
 from cobia.core import dispatch
 from cobia.core.trees import flatten
+from cobia.driver.context import capability_of
 from cobia.ops.recurrence import Layer, Recurrence
+from tests.emulator import has_real_gpu
 from tests.ops.candidates import on_every_candidate
 
 # Of the largest value in an array. Each step rounds h, and each passes on the errors of those before.
@@ -155,6 +157,47 @@ def test_more_networks_on_the_cpu(net):
 def test_our_kernels_on_many_blocks(cell, dtype):
     net = Net(cell, 9, 10, 16, 264, both=True, projection=72 * (cell == "lstm"), lengths=(9, *range(1, 10)))
     on_every_candidate("cuda", Trial(replace(net, dtype=dtype), "cuda").check)
+
+
+def check_persistent(net, way):
+    """With only the persistent kernels that go this way."""
+    trial = Trial(net, "cuda")
+    other = {"in clusters": "across the grid", "across the grid": "in clusters"}[way]
+    with cb.options(tune=False, exclude=f"persistent {other}"):
+        trial.check()
+        ops = cb.explain(trial.both_ways, *trial.operands).ops
+    steps = [found for title, found in ops if title.startswith("Recurrence")]
+    assert [
+        each.name.startswith(f"persistent {way}") for found in steps for each in found if each.chosen
+    ] == [True] * 2
+
+
+on_hopper = pytest.mark.skipif(has_real_gpu() and capability_of(0) != (9, 0), reason="it needs clusters")
+
+
+@on_hopper
+def test_persistent_blocks_that_wait_across_the_grid():
+    """On the emulator that takes several launches, and the last block has few units."""
+    check_persistent(Net(steps=3, batch=11, hidden=132, lengths=(3, 1, 2) * 3 + (2, 3)), "across the grid")
+
+
+@pytest.mark.gpu
+@on_hopper
+@pytest.mark.parametrize(
+    ("net", "way"),
+    [
+        (Net(steps=20, batch=70, hidden=408, dtype=cb.float16), "in clusters"),
+        (Net(steps=20, batch=37, hidden=512), "in clusters"),
+        (Net("gru", 9, 10, hidden=264, both=True, lengths=(9, *range(1, 10))), "in clusters"),
+        (Net("tanh", 20, 300, hidden=200, both=True, dtype=cb.bfloat16), "in clusters"),
+        (Net("gru", 20, 19, hidden=1024, dtype=cb.bfloat16), "across the grid"),
+        (Net(steps=9, batch=10, hidden=776, both=True, lengths=(9, *range(1, 10))), "across the grid"),
+        (Net(steps=20, batch=70, hidden=1000, dtype=cb.float16), "across the grid"),
+    ],
+    ids=str,
+)
+def test_wide_layers_persist(net, way):
+    check_persistent(net, way)
 
 
 def test_compiled(device):

@@ -39,6 +39,12 @@ NETS = [
 ]
 
 
+@pytest.fixture(autouse=True)
+def without_our_persistent_kernels():
+    with cb.options(exclude="persistent"):
+        yield
+
+
 def verdicts(function, *operands):
     """Of every candidate for a whole layer."""
     ops = cb.explain(function, *operands).ops
@@ -130,7 +136,7 @@ class StandIn:
 @pytest.mark.gpu
 def test_one_thread_captures_while_another_calls():
     """cuDNN runs a layer on streams that belong to its handle, and those join a capture."""
-    x, *matrices = (cb.randn(shape, device="cuda") for shape in [(12, 6, 8), (32, 8), (32, 8)])
+    x, *matrices = (cb.randn(shape, device="cuda") for shape in [(12, 6, 8), (28, 8), (28, 7)])
 
     def gradient(x):
         y, pullback = cb.vjp(

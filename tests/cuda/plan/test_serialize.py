@@ -31,7 +31,7 @@ def classifier():
 
 
 def recurrent():
-    weights = random(32, 8), random(32, 8)
+    weights = random(28, 8), random(28, 7)  # Our persistent kernels take no odd number of units.
 
     def step(x):
         y, pullback = cb.vjp(lambda ih, hh: cb.lstm(x, {"weight_ih_l0": ih, "weight_hh_l0": hh})[0], *weights)

@@ -24,7 +24,8 @@ _BACKWARD = "d_y d_hn d_cn weight_hh kept before lengths d_gates d_recurrent d_h
 _THREADS, _WARPS = 256, 8
 _MOST_HELD = 40  # Runs of 16 bytes in a thread's registers, which leaves it 95 others.
 _TALLEST = 128  # Rows of a tile, whose sums need registers too.
-_RACED = 3
+_MOST_LAUNCHES = 8
+_RACED, _RACED_WITHIN = 3, 1.5  # Tilings, and how many times slower than the first they may seem.
 
 
 class Tiling(NamedTuple):
@@ -42,9 +43,7 @@ class Tiling(NamedTuple):
 
     @property
     def name(self) -> str:
-        return (
-            f"persistent {'in clusters' if self.clustered else 'across the grid'}, {self.units} units a block"
-        )
+        return f"persistent {'in clusters' if self.clustered else 'across the grid'} ({self.units} units a block)"
 
 
 def _resident_teams(context: Context, blocks: int, clustered: bool) -> int:
@@ -52,9 +51,8 @@ def _resident_teams(context: Context, blocks: int, clustered: bool) -> int:
         return context.sm_count // blocks
     if blocks > (16 if context.sm_count > 8 * 14 else 8):  # A cluster lies in one of up to eight GPCs.
         return 0
-    return max(
-        context.sm_count // blocks if blocks <= 2 else (context.sm_count // 16 - 1) * (16 // blocks), 1
-    )
+    in_gpcs = (context.sm_count // 16 - 1) * (16 // blocks)
+    return max(context.sm_count // blocks if blocks <= 2 else in_gpcs, 1)
 
 
 def _tiling(
@@ -77,6 +75,8 @@ def _tiling(
     if most < 1 or not resident or outputs // tiles > _TALLEST:
         return None
     waves = ceil_div(batch, resident * most)
+    if waves > _MOST_LAUNCHES and not clustered:
+        return None
     rows = ceil_div(batch, resident * waves)
     at_once = 8 if on_tensor_cores else min(rows, 2)
     passes = ceil_div(rows, at_once)
@@ -100,16 +100,20 @@ def tilings(context: Context, layer: Layer, x: Spec, forward: bool) -> list[Tili
 
 def serves(context: Context, layer: Layer, x: Spec, options: Options, training: bool) -> bool:
     """Whether each pass that may run has such a kernel."""
-    passes = (tilings(context, layer, x, forward) for forward in {True, not training})
-    return all(found and not options.excludes(found[0].name) for found in passes)
+    return all(
+        any(not options.excludes(tiling.name) for tiling in tilings(context, layer, x, forward))
+        for forward in {True, not training}
+    )
 
 
 def persistent_kernels(task: Task) -> Iterator[Candidate]:
     op, first = task.problem.op, task.problem.inputs[0]
     assert isinstance(op, Recurrence | RecurrenceBackward)
     found = tilings(task.context, op.layer, first, isinstance(op, Recurrence))
+    found = [tiling for tiling in found if not task.problem.options.excludes(tiling.name)]
     for tiling in found[:_RACED]:
-        yield Candidate(tiling.name, partial(_plan, task, op, tiling))
+        if tiling.cycles <= _RACED_WITHIN * found[0].cycles:
+            yield Candidate(tiling.name, partial(_plan, task, op, tiling))
 
 
 def _plan(task: Task, op: Recurrence | RecurrenceBackward, tiling: Tiling) -> Plan:
