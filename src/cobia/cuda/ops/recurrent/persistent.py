@@ -43,7 +43,8 @@ class Tiling(NamedTuple):
 
     @property
     def name(self) -> str:
-        return f"persistent {'in clusters' if self.clustered else 'across the grid'} ({self.units} units a block)"
+        way = "in clusters" if self.clustered else "across the grid"
+        return f"persistent {way} ({self.units} units a block)"
 
 
 def _resident_teams(context: Context, blocks: int, clustered: bool) -> int:
