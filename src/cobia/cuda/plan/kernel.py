@@ -11,7 +11,7 @@ from cobia.core.plan import Command, Plan
 from cobia.cuda.plan.commands import KernelLaunch
 from cobia.cuda.plan.params import Arguments, Constant, Params
 from cobia.driver.context import Context
-from cobia.driver.kernel import PROGRAMMATIC_DEPENDENT_LAUNCH, Attribute
+from cobia.driver.kernel import COOPERATIVE, PROGRAMMATIC_DEPENDENT_LAUNCH, Attribute
 
 THREADS = 256
 _BLOCK_BYTES, _FEW_BLOCKS = 7 << 10, 2048
@@ -50,13 +50,14 @@ def kernel_plan(
     wide = largest >= NARROW_LIMIT
     lines = [f"using Index = {'long long' if wide else 'int'};", '#include "common.cuh"']
     lines += [_define(name, value) for name, value in {"THREADS": threads, **constants}.items()]
+    is_early = context.capability >= (9, 0) and COOPERATIVE not in attributes  # A graph cannot hold both.
     launch = KernelLaunch(
         file,
         "\n".join([*lines, f'#include "{file}.cu"', code]),
         tuple(grid) if isinstance(grid, Sequence) else (grid,),
         (threads,),
         shared,
-        (*attributes, *[PROGRAMMATIC_DEPENDENT_LAUNCH] * (context.capability >= (9, 0))),
+        (*attributes, *[PROGRAMMATIC_DEPENDENT_LAUNCH] * is_early),
         len(arguments.operands),
         *arguments.pack(wide=wide),
     )

@@ -23,12 +23,26 @@ struct ClusterExchange {
 
   INLINE Mbarrier full(int buffer) const { return {shared_address(buffers - 1) + 8 * buffer}; }
 
-  INLINE void send(Index step, int place, const Run& run) const {
-    const unsigned address = shared_address(buffers + (step & 1) * size + place);
+  template <int STRIDE, int N>
+  INLINE void send(Index step, int place, const Pack<unsigned, N>& words) const {
+    if constexpr (WAY == 0) {
+      if (place < 0) return;
+      const unsigned address = shared_address(buffers + (step & 1) * size) + 4 * place;
 #pragma unroll
-    for (int i = 0; i < BLOCKS; i += 4) {
-      const int block = i + threadIdx.x % 4;
-      if (block < BLOCKS) st_async_v4(block, address, run.values, full(step & 1));
+      for (int i = 0; i < BLOCKS * N; ++i) st_async(i / N, address + 4 * STRIDE * (i % N), words[i % N], full(step & 1));
+    } else {
+      const int quad = WAY == 1 ? threadIdx.x % 32 / 4 : threadIdx.x % 8, first = WAY == 1 ? threadIdx.x % 4 : threadIdx.x % 32 / 8;
+      Run runs[N];
+      place = __shfl_sync(~0u, place, 4 * quad);
+#pragma unroll
+      for (int i = 0; i < 4 * N; ++i) runs[i / 4].values[i % 4] = __shfl_sync(~0u, words[i / 4], 4 * quad + i % 4);
+      if (place < 0) return;
+      const unsigned address = shared_address(buffers + (step & 1) * size) + 4 * place;
+#pragma unroll
+      for (int i = 0; i < (BLOCKS + 3) / 4 * N; ++i) {
+        const int block = i / N * 4 + first;
+        if (block < BLOCKS) st_async_v4(block, address + 4 * STRIDE * (i % N), runs[i % N].values, full(step & 1));
+      }
     }
   }
 
@@ -50,8 +64,12 @@ struct GridExchange {
   INLINE GridExchange(Run* shared, int size, Run* global, Index pitch)
       : copy(shared + 1), buffers(global + (blockIdx.z * gridDim.x + blockIdx.x) / BLOCKS * pitch + LINE), size(size) {}
 
-  INLINE void send(Index step, int place, const Run& run) const {
-    if (threadIdx.x % 4 == 0) buffers[(step & 1) * size + place] = run;
+  template <int STRIDE, int N>
+  INLINE void send(Index step, int place, const Pack<unsigned, N>& words) const {
+    if (place < 0) return;
+    unsigned* target = reinterpret_cast<unsigned*>(buffers + (step & 1) * size) + place;
+#pragma unroll
+    for (int i = 0; i < N; ++i) target[i * STRIDE] = words[i];
   }
 
   INLINE const Run* receive(Index step, int) const {

@@ -55,24 +55,27 @@ struct PersistentProduct {
       if (i < HELD) held[i] = inside ? *reinterpret_cast<const Run*>(source) : Run{};
       else cp_async_16(spilled + (i - HELD) * THREADS + threadIdx.x, inside ? source : matrices, inside);
     }
+    // A mask of ones that the compiler cannot fold has the loads waited for here. Left to the first product, that wait
+    // would recur at each step, on a scoreboard that the step's own loads share.
+#pragma unroll
+    for (int i = 0; i < 4 * HELD; ++i) held[i / 4].values[i % 4] &= -rows >> 31;
     cp_async_commit_group();
     cp_async_wait_group<0>();
   }
 
   // Whether the warp has any units to finish.
-  INLINE bool finishes() const { return threadIdx.x / 32 * 32 < rows * (UNITS / WORD); }
+  INLINE bool finishes() const { return WAY == 0 ? valid : threadIdx.x / 32 * 32 < rows * (UNITS / WORD); }
 
-  // Sends the thread's part of the nth vector. Four lanes pool their words.
+  // Sends the thread's part of the nth vector.
   INLINE void send(Index n, const Pack<Units, PARTS>& values) const {
+    Pack<unsigned, PARTS> words;
 #pragma unroll
     for (int part = 0; part < PARTS; ++part) {
       Vector<T, WORD> word;
       word.set(values[part].values);
-      Run run;
-#pragma unroll
-      for (int i = 0; i < 4; ++i) run.values[i] = __shfl_sync(~0u, bit_cast<unsigned>(word), i, 4);
-      if (valid) exchange.send(n, member * PITCH + (part * HIDDEN + unit) / VEC, run);
+      words[part] = bit_cast<unsigned>(word);
     }
+    exchange.template send<HIDDEN / WORD>(n, valid ? member * PITCH * 4 + unit / WORD : -1, words);
   }
 
   // Waits for the nth vectors, and multiplies them. All threads call it.

@@ -25,6 +25,7 @@ _THREADS, _WARPS = 256, 8
 _MOST_HELD = 40  # Runs of 16 bytes in a thread's registers, which leaves it 95 others.
 _TALLEST = 128  # Rows of a tile, whose sums need registers too.
 _MOST_LAUNCHES = 8
+WAY = 2
 _RACED, _RACED_WITHIN = 3, 1.5  # Tilings, and how many times slower than the first they may seem.
 
 
@@ -39,7 +40,7 @@ class Tiling(NamedTuple):
     at_once: int
     pitch: int
     shared: int
-    cycles: float  # An estimate, for a step of the whole batch.
+    nanoseconds: float  # An estimate, for a step of the whole batch.
 
     @property
     def name(self) -> str:
@@ -80,13 +81,14 @@ def _tiling(
         return None
     rows = ceil_div(batch, resident * waves)
     at_once = 8 if on_tensor_cores else min(rows, 2)
-    passes = ceil_div(rows, at_once)
-    product = passes * (100 + runs * (12 if on_tensor_cores else 10 * at_once) + (runs - held) * 24)
-    latency = 700 + 10 * blocks if clustered else 3000
-    cycles = waves * (latency + product + rows * (size * itemsize / 32 + units))
+    # Nanoseconds, fitted on an H200: to hear from the other blocks, to receive the vectors, and for a pass.
+    latency = 470 + 3 * rows * blocks if clustered else 1580 + 4 * blocks
+    transfer = rows * size * itemsize / 20
+    each_pass = 80 + runs * (7.4 if on_tensor_cores else 6.1 * at_once) + (runs - held) * 7.4
+    nanoseconds = waves * (latency + transfer + ceil_div(rows, at_once) * each_pass)
     teams = ceil_div(batch, rows) if clustered else resident
     shared = fixed + rows * per_row
-    return Tiling(clustered, blocks, units, rows, teams, tiles, held, at_once, pitch, shared, cycles)
+    return Tiling(clustered, blocks, units, rows, teams, tiles, held, at_once, pitch, shared, nanoseconds)
 
 
 def tilings(context: Context, layer: Layer, x: Spec, forward: bool) -> list[Tiling]:
@@ -96,7 +98,7 @@ def tilings(context: Context, layer: Layer, x: Spec, forward: bool) -> list[Tili
         return []
     sizes = sorted({ceil_div(layer.hidden, 16 << n) * 16 for n in range(8)})
     found = (_tiling(context, layer, x, forward, units, way) for way in (True, False) for units in sizes)
-    return sorted(filter(None, found), key=lambda tiling: tiling.cycles)
+    return sorted(filter(None, found), key=lambda tiling: tiling.nanoseconds)
 
 
 def serves(context: Context, layer: Layer, x: Spec, options: Options, training: bool) -> bool:
@@ -113,7 +115,7 @@ def persistent_kernels(task: Task) -> Iterator[Candidate]:
     found = tilings(task.context, op.layer, first, isinstance(op, Recurrence))
     found = [tiling for tiling in found if not task.problem.options.excludes(tiling.name)]
     for tiling in found[:_RACED]:
-        if tiling.cycles <= _RACED_WITHIN * found[0].cycles:
+        if tiling.nanoseconds <= _RACED_WITHIN * found[0].nanoseconds:
             yield Candidate(tiling.name, partial(_plan, task, op, tiling))
 
 
@@ -125,6 +127,7 @@ def _plan(task: Task, op: Recurrence | RecurrenceBackward, tiling: Tiling) -> Pl
     constants = {
         **cell_constants(op, dtype),
         "CLUSTERED": tiling.clustered,
+        "WAY": WAY * tiling.clustered,
         "BLOCKS": tiling.blocks,
         "UNITS": tiling.units,
         "TILES": tiling.tiles,

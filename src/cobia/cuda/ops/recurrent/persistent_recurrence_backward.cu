@@ -14,17 +14,10 @@ persistent_recurrence_backward(const T* d_y, const T* d_hn, const float* d_cn, c
   Units d_h = load<WORD>(d_hn + state), carried = {};
   if (CELL == LSTM) carried = load<WORD>(d_cn + state);
 
-  // Adds what comes through the weights from the step after this one, unless that is padding.
-  const auto accumulate = [&](Index step) {
-    layer.multiply(p.steps - 2 - step);
-    if (!layer.finishes() || (LENGTHS && step + 1 >= own.length)) return;
-    d_h = layer.product(0);
-#pragma unroll
-    for (int i = 0; i < WORD * (CELL == GRU); ++i) d_h[i] += carried[i];
-  };
-
-  for (Index step = p.steps - 1; step >= 0; --step) {
-    const Index at = own.at(step), later = own.at(max(step - AHEAD, Index(0)));
+  // The last turn only finds the cotangent of h0.
+#pragma unroll 1
+  for (Index step = p.steps - 1; step >= -1; --step) {
+    const Index at = own.at(max(step, Index(0))), later = own.at(max(step - AHEAD, Index(0)));
     Vector<T, WORD> d_output = {}, old = {};
     Units keep[KEPT] = {};
     if (layer.valid) {
@@ -37,8 +30,15 @@ persistent_recurrence_backward(const T* d_y, const T* d_hn, const float* d_cn, c
         prefetch_l2(kept + (later * KEPT + k) * HIDDEN + unit);
       }
     }
-    if (step + 1 < p.steps) accumulate(step);
+    if (step + 1 < p.steps) layer.multiply(p.steps - 2 - step);
     if (!layer.finishes()) continue;
+
+    if (step + 1 < own.length) {
+      d_h = layer.product(0);
+#pragma unroll
+      for (int i = 0; i < WORD * (CELL == GRU); ++i) d_h[i] += carried[i];
+    }
+    if (step < 0) break;
 
     const bool live = !LENGTHS || step < own.length;
     Pack<Units, GATES> d_x, d_products;
@@ -61,7 +61,6 @@ persistent_recurrence_backward(const T* d_y, const T* d_hn, const float* d_cn, c
       if (CELL == GRU) store(d_recurrent + (at * GATES + g) * HIDDEN + unit, d_products[g]);
     }
   }
-  accumulate(-1);
   if (layer.valid) store(d_h0 + state, d_h);
   if (layer.valid && CELL == LSTM) store(d_c0 + state, carried);
 }
