@@ -408,10 +408,14 @@ class Driver:
         self, handle, gx, gy, gz, bx, by, bz, shared, stream, separate_parameters, extra, cluster=1
     ):
         function, grid, block = self._get(handle, Function), (gx, gy, gz), (bx, by, bz)
-        require(not separate_parameters, "NOT_SUPPORTED")
+        require(not (separate_parameters and extra))
         require(min(grid + block) > 0 and gx < 1 << 31 and max(gy, gz) < 1 << 16)
         require(math.prod(block) <= 1024 and bz <= 64 and shared <= function.shared_limit)
         parameters = unpack_extra(extra) if extra else b""  # A copy, which a graph keeps.
+        if separate_parameters:
+            places = ctypes.cast(separate_parameters, ctypes.POINTER(ctypes.c_size_t))
+            for index, (offset, size) in enumerate(function.parameters):
+                parameters = parameters.ljust(offset, b"\0") + ctypes.string_at(places[index], size)
         require(len(parameters) == function.parameter_bytes)
 
         def launch():

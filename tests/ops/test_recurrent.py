@@ -165,6 +165,8 @@ def check_persistent(net, way):
     other = {"in clusters": "across the grid", "across the grid": "in clusters"}[way]
     with cb.options(tune=False, exclude=f"persistent {other}"):
         trial.check()
+        if has_real_gpu():
+            trial.check(cb.compile)
         ops = cb.explain(trial.both_ways, *trial.operands).ops
     steps = [found for title, found in ops if title.startswith("Recurrence")]
     assert [

@@ -80,8 +80,9 @@ def repeatable(function: Function, name: str | None = None, numbers: tuple[type,
             arrays: list[Any] = []
             values = args
             if kwargs:
-                tokens.append((*kwargs,))
-                values = (*args, *kwargs.values())
+                tokens += kwargs
+                tokens.append(dict)  # It ends their names.
+                values += tuple(kwargs.values())
             for value in values:  # The usual cases of `_describe`, with no call.
                 kind = type(value)
                 if kind is Tensor:

@@ -22,7 +22,7 @@ from cobia.driver.tensor_map import NBYTES, MovableMap, TensorMap
 MAX_GRID = (2**31 - 1, 65535, 65535)
 MAX_BLOCK = (1024, 1024, 64)
 MAX_THREADS = 1024
-_CLUSTER_DIMENSION, _PORTABLE_CLUSTER = 4, 8  # An attribute's ID; the blocks that need no leave.
+_CLUSTER_DIMENSION, _PORTABLE_CLUSTER = 4, 8  # An attribute's ID, and a number of blocks.
 
 # A launch's `extra`: five words that point at the parameters and at their size, then that size.
 _EXTRA = struct.Struct("6Q")
@@ -68,12 +68,15 @@ class Kernel:
             if result[0]:
                 raise CudaError(f"cannot load the kernel {name}: {api.describe(driver, result[0])}")
             self.function = result[1]
-            self.parameter_ends: list[int] = []  # In bytes.
+            self.parameter_starts: list[int] = []  # In bytes.
+            self.parameter_ends: list[int] = []
             for index in itertools.count():
                 result = driver.cuFuncGetParamInfo(self.function, index)
                 if result[0].name == "CUDA_ERROR_INVALID_VALUE":  # The only way to learn their number.
                     break
-                self.parameter_ends.append(sum(check(result)))
+                start, size = check(result)
+                self.parameter_starts.append(start)
+                self.parameter_ends.append(start + size)
 
     def __del__(self) -> None:
         if self._module is not None:
@@ -148,20 +151,20 @@ class Launch:
         if api.forked:
             api.refuse_fork()
         try:
-            packet, rest, config, extra, maps = self._local.packet
+            packet, rest, config, each, extra, maps = self._local.packet
         except AttributeError:
-            packet, rest, config, extra, maps = self._local.packet = self._new_packet()
+            packet, rest, config, each, extra, maps = self._local.packet = self._new_packet()
         self._pack(packet, _STREAM_OFFSET, stream.handle, rest, *addresses)
         for place, position, encoded_at in maps:
             packet[place] = encoded_at(addresses[position])
-        (status,) = self._launch(config, self._function, 0, extra)
+        (status,) = self._launch(config, self._function, each, extra)
         if status:
             raise CudaError(
                 f"cannot launch {self.kernel.name} on a grid of {self.grid} and blocks of {self.block}: "
                 f"{api.describe(api.load(), status)}"
             )
 
-    def _new_packet(self) -> tuple[bytearray, bytes, Any, int, list[Any]]:
+    def _new_packet(self) -> tuple[bytearray, bytes, Any, int, int, list[Any]]:
         """This thread's configuration, parameters, attributes and `extra` as one piece, pointers and maps."""
         self.kernel.context.bind()
         size = len(self._parameters)
@@ -170,7 +173,8 @@ class Launch:
         for code, words in self._attributes:
             packet += _ATTRIBUTE.pack(code, *words, *[0] * (16 - len(words)))
         extra_at = len(packet)
-        packet += bytes(_EXTRA.size)
+        starts = self.kernel.parameter_starts if COOPERATIVE in self._attributes else []
+        packet += bytes(_EXTRA.size + 8 * len(starts))
         start = ctypes.addressof(ctypes.c_char.from_buffer(packet))
         attributes = start + attributes_at, len(self._attributes)
         _CONFIG.pack_into(packet, 0, *self.grid, *self.block, self._shared, 0, *attributes)
@@ -179,7 +183,13 @@ class Launch:
         guard = self.kernel.context.guard
         maps = [(place, position, guard(MovableMap(encoded).at)) for place, position, encoded in self._maps]
         rest = bytes(packet[_AFTER_STREAM : _CONFIG.size])
-        return packet, rest, api.load().CUlaunchConfig(_ptr=start), extra if size else 0, maps
+        config = api.load().CUlaunchConfig(_ptr=start)
+        if starts:  # A graph refuses a cooperative launch with `extra`: it needs a pointer to each parameter.
+            struct.pack_into(
+                f"{len(starts)}Q", packet, extra_at + _EXTRA.size, *(parameters + at for at in starts)
+            )
+            return packet, rest, config, extra + _EXTRA.size, 0, maps
+        return packet, rest, config, 0, extra if size else 0, maps
 
 
 _kernels: BoundedCache[tuple[Context, Source], Kernel] = BoundedCache(2048)

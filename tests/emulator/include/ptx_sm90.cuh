@@ -40,7 +40,3 @@ inline void st_async(int block, unsigned address, unsigned word, Mbarrier full) 
   *reinterpret_cast<unsigned*>(static_cast<char*>(shared) + address) = word;
   full.in(shared).count(0, -4);
 }
-
-inline void st_async_v4(int block, unsigned address, const unsigned (&words)[4], Mbarrier full) {
-  for (int i = 0; i < 4; ++i) st_async(block, address + 4 * i, words[i], full);
-}

@@ -238,13 +238,3 @@ WGMMA(192, "%96", "%97", "%98", "%99", "%100", "%101", "%102")
 WGMMA(208, "%104", "%105", "%106", "%107", "%108", "%109", "%110")
 WGMMA(224, "%112", "%113", "%114", "%115", "%116", "%117", "%118")
 WGMMA(256, "%128", "%129", "%130", "%131", "%132", "%133", "%134")
-
-// `st_async` for 16 aligned bytes.
-INLINE void st_async_v4(int block, unsigned address, const unsigned (&words)[4], Mbarrier full) {
-  asm volatile("{ .reg .b32 target, barrier;"
-               "  mapa.shared::cluster.u32 target, %1, %0; mapa.shared::cluster.u32 barrier, %2, %0;"
-               "  st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32"
-               "    [target], {%3, %4, %5, %6}, [barrier]; }"
-               : : "r"(block), "r"(address), "r"(full.address), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
-               : "memory");
-}

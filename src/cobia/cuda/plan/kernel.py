@@ -50,7 +50,7 @@ def kernel_plan(
     wide = largest >= NARROW_LIMIT
     lines = [f"using Index = {'long long' if wide else 'int'};", '#include "common.cuh"']
     lines += [_define(name, value) for name, value in {"THREADS": threads, **constants}.items()]
-    is_early = context.capability >= (9, 0) and COOPERATIVE not in attributes  # A graph cannot hold both.
+    is_early = context.capability >= (9, 0) and COOPERATIVE not in attributes  # It needs the SMs to itself.
     launch = KernelLaunch(
         file,
         "\n".join([*lines, f'#include "{file}.cu"', code]),

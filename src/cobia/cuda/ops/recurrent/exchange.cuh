@@ -2,7 +2,7 @@
 //
 // The vectors take `size` runs of 16 bytes, with padding that stays zero. They go to two buffers in turn, and no one
 // waits for a buffer to be free: whoever sends a part of step t + 2 has all of t + 1, which was sent after t was read.
-// `send` is called by four neighbouring lanes with the same run, and `receive` by all threads.
+// `send` takes a word and its place among the words. All threads call `receive`.
 #pragma once
 #include "ptx_sm90.cuh"
 
@@ -23,27 +23,11 @@ struct ClusterExchange {
 
   INLINE Mbarrier full(int buffer) const { return {shared_address(buffers - 1) + 8 * buffer}; }
 
-  template <int STRIDE, int N>
-  INLINE void send(Index step, int place, const Pack<unsigned, N>& words) const {
-    if constexpr (WAY == 0) {
-      if (place < 0) return;
-      const unsigned address = shared_address(buffers + (step & 1) * size) + 4 * place;
+  // A warp's words for one block lie side by side. Pooling them for wider stores is slower.
+  INLINE void send(Index step, int place, unsigned word) const {
+    const unsigned address = shared_address(buffers + (step & 1) * size) + 4 * place;
 #pragma unroll
-      for (int i = 0; i < BLOCKS * N; ++i) st_async(i / N, address + 4 * STRIDE * (i % N), words[i % N], full(step & 1));
-    } else {
-      const int quad = WAY == 1 ? threadIdx.x % 32 / 4 : threadIdx.x % 8, first = WAY == 1 ? threadIdx.x % 4 : threadIdx.x % 32 / 8;
-      Run runs[N];
-      place = __shfl_sync(~0u, place, 4 * quad);
-#pragma unroll
-      for (int i = 0; i < 4 * N; ++i) runs[i / 4].values[i % 4] = __shfl_sync(~0u, words[i / 4], 4 * quad + i % 4);
-      if (place < 0) return;
-      const unsigned address = shared_address(buffers + (step & 1) * size) + 4 * place;
-#pragma unroll
-      for (int i = 0; i < (BLOCKS + 3) / 4 * N; ++i) {
-        const int block = i / N * 4 + first;
-        if (block < BLOCKS) st_async_v4(block, address + 4 * STRIDE * (i % N), runs[i % N].values, full(step & 1));
-      }
-    }
+    for (int block = 0; block < BLOCKS; ++block) st_async(block, address, word, full(step & 1));
   }
 
   INLINE const Run* receive(Index step, int bytes) const {
@@ -64,12 +48,8 @@ struct GridExchange {
   INLINE GridExchange(Run* shared, int size, Run* global, Index pitch)
       : copy(shared + 1), buffers(global + (blockIdx.z * gridDim.x + blockIdx.x) / BLOCKS * pitch + LINE), size(size) {}
 
-  template <int STRIDE, int N>
-  INLINE void send(Index step, int place, const Pack<unsigned, N>& words) const {
-    if (place < 0) return;
-    unsigned* target = reinterpret_cast<unsigned*>(buffers + (step & 1) * size) + place;
-#pragma unroll
-    for (int i = 0; i < N; ++i) target[i * STRIDE] = words[i];
+  INLINE void send(Index step, int place, unsigned word) const {
+    reinterpret_cast<unsigned*>(buffers + (step & 1) * size)[place] = word;
   }
 
   INLINE const Run* receive(Index step, int) const {

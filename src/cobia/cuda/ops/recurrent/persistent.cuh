@@ -25,8 +25,8 @@ using Units = Pack<float, WORD>;
 template <int COUNT, int PARTS>
 struct PersistentProduct {
   static constexpr int SIZE = PARTS * HIDDEN, SPLITS = THREADS / 32 / TILES;
-  static constexpr int GROUPS = COUNT * UNITS / TILES / 8;                      // A lane's rows,
-  static constexpr int CHUNKS = (SIZE + SPLITS * 4 * VEC - 1) / (SPLITS * 4 * VEC);  // and its runs in each.
+  // A lane's rows, and its runs in each.
+  static constexpr int GROUPS = COUNT * UNITS / TILES / 8, CHUNKS = (SIZE - 1) / (SPLITS * 4 * VEC) + 1;
   // Of a sequence's vector in runs, and of its partial sums. Both keep clear of bank conflicts.
   static constexpr int PITCH = SPLITS * CHUNKS * 4 | 4, SUMS = SPLITS * COUNT * UNITS + 4;
 
@@ -63,19 +63,14 @@ struct PersistentProduct {
     cp_async_wait_group<0>();
   }
 
-  // Whether the warp has any units to finish.
-  INLINE bool finishes() const { return WAY == 0 ? valid : threadIdx.x / 32 * 32 < rows * (UNITS / WORD); }
-
-  // Sends the thread's part of the nth vector.
+  // Sends a valid thread's part of the nth vector.
   INLINE void send(Index n, const Pack<Units, PARTS>& values) const {
-    Pack<unsigned, PARTS> words;
 #pragma unroll
     for (int part = 0; part < PARTS; ++part) {
       Vector<T, WORD> word;
       word.set(values[part].values);
-      words[part] = bit_cast<unsigned>(word);
+      exchange.send(n, member * PITCH * 4 + (part * HIDDEN + unit) / WORD, bit_cast<unsigned>(word));
     }
-    exchange.template send<HIDDEN / WORD>(n, valid ? member * PITCH * 4 + unit / WORD : -1, words);
   }
 
   // Waits for the nth vectors, and multiplies them. All threads call it.
@@ -90,9 +85,9 @@ struct PersistentProduct {
     __syncthreads();
   }
 
-  // The products for the thread's units and sequence, with the rows of one group.
+  // The products for a valid thread's units and sequence, with the rows of one group.
   INLINE Units product(int group) const {
-    const float* sums = partials + min(member, rows - 1) * SUMS + group * UNITS + place;
+    const float* sums = partials + member * SUMS + group * UNITS + place;
     Units total = load<WORD>(sums);
 #pragma unroll
     for (int split = 1; split < SPLITS; ++split) {

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import partial
+from math import prod
 from typing import NamedTuple
 
 from cobia.core.layout import Spec
@@ -24,9 +25,9 @@ _BACKWARD = "d_y d_hn d_cn weight_hh kept before lengths d_gates d_recurrent d_h
 _THREADS, _WARPS = 256, 8
 _MOST_HELD = 40  # Runs of 16 bytes in a thread's registers, which leaves it 95 others.
 _TALLEST = 128  # Rows of a tile, whose sums need registers too.
-_MOST_LAUNCHES = 8
-WAY = 2
-_RACED, _RACED_WITHIN = 3, 1.5  # Tilings, and how many times slower than the first they may seem.
+_MOST_LAUNCHES = 8  # Cooperative ones, each for as many sequences as are resident.
+_RACED = 3
+_DOUBT = 1.5  # How many times slower than another a tiling may seem, and still be worth a race.
 
 
 class Tiling(NamedTuple):
@@ -38,7 +39,7 @@ class Tiling(NamedTuple):
     tiles: int
     held: int
     at_once: int
-    pitch: int
+    pitch: int  # This and the three before are in `persistent.cuh`.
     shared: int
     nanoseconds: float  # An estimate, for a step of the whole batch.
 
@@ -91,31 +92,39 @@ def _tiling(
     return Tiling(clustered, blocks, units, rows, teams, tiles, held, at_once, pitch, shared, nanoseconds)
 
 
-def tilings(context: Context, layer: Layer, x: Spec, forward: bool) -> list[Tiling]:
+def _stepwise_nanoseconds(context: Context, layer: Layer, x: Spec) -> float:
+    """For a step with launches of its own, as cuDNN's on an H200. Its product makes more of a large batch."""
+    least, rate = (12_000, 1150) if x.dtype.is_low_precision else (25_000, 100)
+    return least + x.shape[1] * layer.directions * prod(layer.shapes["weight_hh"]) / (rate * context.sm_count)
+
+
+def tilings(context: Context, layer: Layer, x: Spec, options: Options, forward: bool) -> list[Tiling]:
     """The likely fastest first, for the batch and dtype of `x`. There are none if the weights do not fit."""
     is_in_runs = layer.hidden * x.dtype.itemsize % 16 == 0 and x.dtype.itemsize <= 4
     if context.capability != (9, 0) or layer.projection or not is_in_runs:
         return []
     sizes = sorted({ceil_div(layer.hidden, 16 << n) * 16 for n in range(8)})
     found = (_tiling(context, layer, x, forward, units, way) for way in (True, False) for units in sizes)
-    return sorted(filter(None, found), key=lambda tiling: tiling.nanoseconds)
+    limit = _DOUBT * _stepwise_nanoseconds(context, layer, x)
+    likely = (
+        each for each in found if each and each.nanoseconds <= limit and not options.excludes(each.name)
+    )
+    return sorted(likely, key=lambda tiling: tiling.nanoseconds)
 
 
 def serves(context: Context, layer: Layer, x: Spec, options: Options, training: bool) -> bool:
-    """Whether each pass that may run has such a kernel."""
-    return all(
-        any(not options.excludes(tiling.name) for tiling in tilings(context, layer, x, forward))
-        for forward in {True, not training}
-    )
+    """Whether each pass that may run has such a kernel, and together they are likely to beat cuDNN."""
+    passes = [tilings(context, layer, x, options, forward) for forward in {True, not training}]
+    limit = len(passes) * _stepwise_nanoseconds(context, layer, x)
+    return all(passes) and sum(found[0].nanoseconds for found in passes) <= limit
 
 
 def persistent_kernels(task: Task) -> Iterator[Candidate]:
-    op, first = task.problem.op, task.problem.inputs[0]
+    op, inputs, _, options = task.problem
     assert isinstance(op, Recurrence | RecurrenceBackward)
-    found = tilings(task.context, op.layer, first, isinstance(op, Recurrence))
-    found = [tiling for tiling in found if not task.problem.options.excludes(tiling.name)]
+    found = tilings(task.context, op.layer, inputs[0], options, isinstance(op, Recurrence))
     for tiling in found[:_RACED]:
-        if tiling.nanoseconds <= _RACED_WITHIN * found[0].nanoseconds:
+        if tiling.nanoseconds <= _DOUBT * found[0].nanoseconds:
             yield Candidate(tiling.name, partial(_plan, task, op, tiling))
 
 
@@ -127,13 +136,13 @@ def _plan(task: Task, op: Recurrence | RecurrenceBackward, tiling: Tiling) -> Pl
     constants = {
         **cell_constants(op, dtype),
         "CLUSTERED": tiling.clustered,
-        "WAY": WAY * tiling.clustered,
         "BLOCKS": tiling.blocks,
         "UNITS": tiling.units,
         "TILES": tiling.tiles,
         "HELD": tiling.held,
         "AT_ONCE": tiling.at_once,
     }
+    # In runs of 16 bytes, a team has a line for its count and whole lines for its two buffers.
     pitch = 8 * (1 + ceil_div(2 * tiling.rows * tiling.pitch, 8))
     workspace = 0 if tiling.clustered else 16 * pitch * tiling.teams * op.layer.directions
     plans = []

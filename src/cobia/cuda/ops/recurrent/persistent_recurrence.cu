@@ -17,7 +17,7 @@ persistent_recurrence(const T* gates, const T* weight_hh, const T* bias_hh, cons
   if (CELL == LSTM) c = load<WORD>(c0 + state);
 #pragma unroll
   for (int g = 0; g < GATES * BIAS; ++g) bias[g] = load<WORD>(bias_hh + (own.direction * GATES + g) * HIDDEN + unit);
-  layer.send(0, {h});
+  if (layer.valid) layer.send(0, {h});
 
   for (Index step = 0; step < p.steps; ++step) {
     const Index at = own.at(step), later = own.at(min(step + AHEAD, p.steps - 1));
@@ -30,7 +30,7 @@ persistent_recurrence(const T* gates, const T* weight_hh, const T* bias_hh, cons
       }
     }
     layer.multiply(step);
-    if (!layer.finishes()) continue;
+    if (!layer.valid) continue;
 
     const bool live = !LENGTHS || step < own.length;
     Units products[GATES], output, old = {}, keep[KEPT];
@@ -49,7 +49,6 @@ persistent_recurrence(const T* gates, const T* weight_hh, const T* bias_hh, cons
     }
     if (step + 1 < p.steps) layer.send(step + 1, {output});
 
-    if (!layer.valid) continue;
     store(y + at * HIDDEN + unit, output);
     if (KEEPS) store(before + at * HIDDEN + unit, old);
 #pragma unroll

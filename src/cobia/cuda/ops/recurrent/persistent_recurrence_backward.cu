@@ -31,7 +31,7 @@ persistent_recurrence_backward(const T* d_y, const T* d_hn, const float* d_cn, c
       }
     }
     if (step + 1 < p.steps) layer.multiply(p.steps - 2 - step);
-    if (!layer.finishes()) continue;
+    if (!layer.valid) continue;
 
     if (step + 1 < own.length) {
       d_h = layer.product(0);
@@ -50,11 +50,13 @@ persistent_recurrence_backward(const T* d_y, const T* d_hn, const float* d_cn, c
       const StepBack back = cell_backward(k, old.get(i), d_h[i] + d_output.get(i), carried[i]);
       if (live) carried[i] = back.carried;
 #pragma unroll
-      for (int g = 0; g < GATES; ++g) d_x[g][i] = live ? back.d_x[g] : 0, d_products[g][i] = live ? back.d_recurrent[g] : 0;
+      for (int g = 0; g < GATES; ++g) {
+        d_x[g][i] = live ? back.d_x[g] : 0;
+        d_products[g][i] = live ? back.d_recurrent[g] : 0;
+      }
     }
     layer.send(p.steps - 1 - step, d_products);
 
-    if (!layer.valid) continue;
 #pragma unroll
     for (int g = 0; g < GATES; ++g) {
       store(d_gates + (at * GATES + g) * HIDDEN + unit, d_x[g]);
