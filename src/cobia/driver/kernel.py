@@ -22,15 +22,15 @@ from cobia.driver.tensor_map import NBYTES, MovableMap, TensorMap
 MAX_GRID = (2**31 - 1, 65535, 65535)
 MAX_BLOCK = (1024, 1024, 64)
 MAX_THREADS = 1024
+_CLUSTER_DIMENSION, _PORTABLE_CLUSTER = 4, 8  # An attribute's ID, and a number of blocks.
 
 # A launch's `extra`: five words that point at the parameters and at their size, then that size.
 _EXTRA = struct.Struct("6Q")
 _BUFFER_POINTER, _BUFFER_SIZE, _END = 1, 2, 0
 # A CUlaunchConfig: grid, block, shared memory, stream, the address of the attributes, and their number.
 _CONFIG = struct.Struct("7I2QI4x")
-_STREAM_OFFSET = 32
+_STREAM_OFFSET, _AFTER_STREAM = 32, 40
 _ATTRIBUTE = struct.Struct("I4x16I")  # A CUlaunchAttribute.
-_put_stream = struct.Struct("Q").pack_into
 
 
 class Attribute(NamedTuple):
@@ -42,11 +42,13 @@ class Attribute(NamedTuple):
 
 # PDL: the kernel may start before the one ahead of it has ended, and must wait for that by itself.
 PROGRAMMATIC_DEPENDENT_LAUNCH = Attribute(6, (1,))
+# All blocks are resident at once, and so may wait for one another.
+COOPERATIVE = Attribute(2, (1,))
 
 
 def cluster(x: int, y: int = 1, z: int = 1) -> Attribute:
     """Thread block clusters of this shape, which must divide the grid's."""
-    return Attribute(4, (x, y, z))
+    return Attribute(_CLUSTER_DIMENSION, (x, y, z))
 
 
 class Kernel:
@@ -66,12 +68,15 @@ class Kernel:
             if result[0]:
                 raise CudaError(f"cannot load the kernel {name}: {api.describe(driver, result[0])}")
             self.function = result[1]
-            self.parameter_ends: list[int] = []  # In bytes.
+            self.parameter_starts: list[int] = []  # In bytes.
+            self.parameter_ends: list[int] = []
             for index in itertools.count():
                 result = driver.cuFuncGetParamInfo(self.function, index)
                 if result[0].name == "CUDA_ERROR_INVALID_VALUE":  # The only way to learn their number.
                     break
-                self.parameter_ends.append(sum(check(result)))
+                start, size = check(result)
+                self.parameter_starts.append(start)
+                self.parameter_ends.append(start + size)
 
     def __del__(self) -> None:
         if self._module is not None:
@@ -91,6 +96,12 @@ class Kernel:
                 with self.context:
                     check(driver.cuFuncSetAttribute(self.function, limit, nbytes))
                 self._shared = nbytes
+
+    def allow_large_clusters(self) -> None:
+        driver = api.load()
+        allowed = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
+        with self.context:
+            check(driver.cuFuncSetAttribute(self.function, allowed, 1))
 
 
 class Launch:
@@ -117,6 +128,8 @@ class Launch:
         if math.prod(self.block) > MAX_THREADS:
             raise ArgumentError(f"the block {self.block} of {kernel.name} has over {MAX_THREADS} threads")
         kernel.allow_shared(shared)
+        if math.prod(dict(attributes).get(_CLUSTER_DIMENSION, ())) > _PORTABLE_CLUSTER:
+            kernel.allow_large_clusters()
         ends = [0, *kernel.parameter_ends]
         before_maps = ends[-2 if tensor_maps else -1]  # The driver says how that array is aligned.
         if (given := 8 * pointers + len(scalars)) != before_maps:
@@ -128,7 +141,8 @@ class Launch:
                 (slice(start, start + NBYTES), position, each.encode())
                 for start, (position, each) in zip(starts, tensor_maps, strict=False)
             ]
-        self._pack = struct.Struct(f"{pointers}Q").pack_into
+        # The stream, the rest of the configuration as it is, and the addresses.
+        self._pack = struct.Struct(f"Q{_CONFIG.size - _AFTER_STREAM}s{pointers}Q").pack_into
         self._shared, self._attributes = shared, attributes
         self._launch, self._function = kernel.context.guard(api.load().cuLaunchKernelEx), kernel.function
         self._local = threading.local()  # The driver reads the parameters with the GIL released.
@@ -137,21 +151,20 @@ class Launch:
         if api.forked:
             api.refuse_fork()
         try:
-            packet, config, extra, maps = self._local.packet
+            packet, rest, config, each, extra, maps = self._local.packet
         except AttributeError:
-            packet, config, extra, maps = self._local.packet = self._new_packet()
-        _put_stream(packet, _STREAM_OFFSET, stream.handle)
-        self._pack(packet, _CONFIG.size, *addresses)
+            packet, rest, config, each, extra, maps = self._local.packet = self._new_packet()
+        self._pack(packet, _STREAM_OFFSET, stream.handle, rest, *addresses)
         for place, position, encoded_at in maps:
             packet[place] = encoded_at(addresses[position])
-        (status,) = self._launch(config, self._function, 0, extra)
+        (status,) = self._launch(config, self._function, each, extra)
         if status:
             raise CudaError(
                 f"cannot launch {self.kernel.name} on a grid of {self.grid} and blocks of {self.block}: "
                 f"{api.describe(api.load(), status)}"
             )
 
-    def _new_packet(self) -> tuple[bytearray, Any, int, list[Any]]:
+    def _new_packet(self) -> tuple[bytearray, bytes, Any, int, int, list[Any]]:
         """This thread's configuration, parameters, attributes and `extra` as one piece, pointers and maps."""
         self.kernel.context.bind()
         size = len(self._parameters)
@@ -160,7 +173,8 @@ class Launch:
         for code, words in self._attributes:
             packet += _ATTRIBUTE.pack(code, *words, *[0] * (16 - len(words)))
         extra_at = len(packet)
-        packet += bytes(_EXTRA.size)
+        starts = self.kernel.parameter_starts if COOPERATIVE in self._attributes else []
+        packet += bytes(_EXTRA.size + 8 * len(starts))
         start = ctypes.addressof(ctypes.c_char.from_buffer(packet))
         attributes = start + attributes_at, len(self._attributes)
         _CONFIG.pack_into(packet, 0, *self.grid, *self.block, self._shared, 0, *attributes)
@@ -168,7 +182,14 @@ class Launch:
         _EXTRA.pack_into(packet, extra_at, _BUFFER_POINTER, parameters, _BUFFER_SIZE, extra + 40, _END, size)
         guard = self.kernel.context.guard
         maps = [(place, position, guard(MovableMap(encoded).at)) for place, position, encoded in self._maps]
-        return packet, api.load().CUlaunchConfig(_ptr=start), extra if size else 0, maps
+        rest = bytes(packet[_AFTER_STREAM : _CONFIG.size])
+        config = api.load().CUlaunchConfig(_ptr=start)
+        if starts:  # A graph refuses a cooperative launch with `extra`: it needs a pointer to each parameter.
+            struct.pack_into(
+                f"{len(starts)}Q", packet, extra_at + _EXTRA.size, *(parameters + at for at in starts)
+            )
+            return packet, rest, config, extra + _EXTRA.size, 0, maps
+        return packet, rest, config, 0, extra if size else 0, maps
 
 
 _kernels: BoundedCache[tuple[Context, Source], Kernel] = BoundedCache(2048)

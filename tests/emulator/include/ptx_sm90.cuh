@@ -11,6 +11,7 @@ inline void fence_barrier_init() {}
 inline void cluster_arrive() { emulator::cluster_arrive(); }
 inline void cluster_wait() { emulator::cluster_wait(); }
 inline void cluster_sync() { cluster_arrive(), cluster_wait(); }
+inline void cluster_sync_memory() { cluster_sync(); }
 
 struct Mbarrier {
   struct State {
