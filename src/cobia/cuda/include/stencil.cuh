@@ -13,6 +13,7 @@
 // INPUTS, RESULTS: the sizes of staged planes if they are small, which spares most addresses and tests; else zeros.
 // RUN, OUT_RUN: how many neighbours along a row one access takes, in the input and in the result.
 // STEP: the stride along a row if all arrays share one, so that loads need no address of their own; else 0.
+// EVICT_FIRST: the input is not worth keeping in L2.
 // UNROLLED: whether the loops over rows are, which suits only small windows.
 #pragma once
 #include "scalar.cuh"
@@ -174,7 +175,7 @@ class Line {
     for (int i = 0; i < COUNT; ++i) {
       const int at = START + i * N;
       vectors[i] = filler;
-      if (has_row && within(w + at, size[W])) vectors[i] = fetch<N * C>(row + at * (STEP ? STEP : strides[4]));
+      if (has_row && within(w + at, size[W])) vectors[i] = fetch<N * C, EVICT_FIRST>(row + at * (STEP ? STEP : strides[4]));
     }
   }
 

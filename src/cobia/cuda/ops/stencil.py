@@ -63,6 +63,8 @@ class Tiling:
     vec: int  # A thread's channels, on the side that has more of them.
     tile: Shape
     staged: bool = False
+    block: int = _THREADS  # Its threads, at most.
+    evict_first: bool = False
     by_channel: bool = False  # A block keeps to its channels, whatever the layout.
 
     @property
@@ -96,8 +98,8 @@ class Tiling:
         if not self.staged:
             return 0
         if self.by_channel:
-            return max(_THREADS // power_of_two(self.plane_tiles), 1)
-        return max(_THREADS // self.plane_tiles, 1)
+            return max(self.block // power_of_two(self.plane_tiles), 1)
+        return max(self.block // self.plane_tiles, 1)
 
     @property
     def staged_bytes(self) -> int:
@@ -119,7 +121,7 @@ class Tiling:
 
     @property
     def threads(self) -> int:
-        return _THREADS // self.lanes * self.lanes
+        return self.block // self.lanes * self.lanes
 
     @property
     def rows(self) -> int:
@@ -172,6 +174,7 @@ class Tiling:
             "RUN": self._run(self.inputs, width // stride if self.backward else width * stride),
             "OUT_RUN": self.out_run,
             "STEP": max(steps) if len(steps) == 1 and 0 < max(steps) <= self.results[0].shape[1] else 0,
+            "EVICT_FIRST": self.evict_first,
             "UNROLLED": unrolled,
         }
 

@@ -12,6 +12,7 @@ from cobia.cuda.ops.channel_norm import costs
 from cobia.cuda.ops.channel_norm.arrays import Arrays
 from cobia.cuda.ops.channel_norm.reductions import channel_norm
 from cobia.cuda.ops.channel_norm.slabs import slab_plan
+from cobia.cuda.ops.channel_norm.teams import team_plan, teams
 from cobia.cuda.ops.channel_norm.tilings import Tiling, tilings
 from cobia.cuda.plan.composite import composite, write_all
 from cobia.cuda.tuning.candidates import Candidate, Provider, Task, providers
@@ -45,7 +46,7 @@ def channel_passes(task: Task) -> Iterator[Candidate]:
         yield two
         return
     offers = [(costs.of_two_passes(Arrays(problem)), two)] + [
-        (cost, Candidate(tiling.name, partial(slab_plan, task.context, problem, tiling)))
+        (cost, Candidate(tiling.name, partial(slab_plan, task.context, tiling)))
         for cost, tiling in shortlist(problem, task.context)
     ]
     offers.sort(key=itemgetter(0))
@@ -54,6 +55,8 @@ def channel_passes(task: Task) -> Iterator[Candidate]:
             yield candidate
         elif candidate is two:
             yield two._replace(last_resort=True)
+    for team in list(teams(problem))[:1]:
+        yield Candidate(team.name, partial(team_plan, task.context, team))
 
 
 def shortlist(problem: Problem, context: Context) -> list[tuple[float, Tiling]]:

@@ -7,6 +7,7 @@ from math import prod
 
 from cobia.core.backend import Problem
 from cobia.core.layout import MAX_ALIGN, Spec, collapse
+from cobia.cuda.ops.program import numbers_of, source_of
 from cobia.cuda.plan.kernel import ceil_div, run_length
 from cobia.cuda.plan.params import Constant, Params, temporary, views
 from cobia.ops.channel_norm import ChannelGradients, ChannelPasses, ChannelStatistics
@@ -23,7 +24,7 @@ class Arrays:
         op, x = problem.op, problem.inputs[0]
         reduction = op.reduction if isinstance(op, ChannelPasses) else op
         assert isinstance(reduction, ChannelStatistics | ChannelGradients)
-        self.op, self.x, self.operands = reduction, x, problem.operands
+        self.problem, self.op, self.x, self.operands = problem, reduction, x, problem.operands
         self.is_gradient = isinstance(reduction, ChannelGradients)
         self.kept = 1 + self.is_gradient  # The first operands, x and dy, which both passes read.
         self.places = {role: at for at, role in enumerate(reduction.takes)}
@@ -69,6 +70,13 @@ class Arrays:
             self.vec, MAX_ALIGN // self.operands[at].dtype.itemsize
         )
 
+    def access(self, at: int, vec: int) -> str:
+        """How a run of `vec` lies in an operand, image or not."""
+        if at >= len(self.operands) or not self.run_step(at):
+            return "SPLAT"
+        is_aligned = self._run_length(at) >= min(vec, MAX_ALIGN // self.operands[at].dtype.itemsize)
+        return "VECTOR" if is_aligned else "STRIDED"
+
     def run_step(self, at: int) -> int:
         return self.strides[at][1] if self.across else self.steps[at][-1]
 
@@ -87,6 +95,32 @@ class Arrays:
     def states(self, parts: int) -> Spec:
         """Partial states in the workspace, each in the place of one element."""
         return self.x.fresh((self.samples, self.channels, parts), self.x.dtype.accumulator)
+
+    @property
+    def sample_sums(self) -> Spec | None:
+        """Where a kernel of both passes leaves each sample's part of the parameters' gradients."""
+        return self.states(1) if self.sums_parameters and self.samples > 1 else None
+
+    @property
+    def places_in_passes(self) -> range:
+        return range(len(self.operands) + (self.sample_sums is not None))
+
+    def bind_passes(self) -> tuple[Mapping[str, Constant], Params, Params, str]:
+        """For a kernel of both passes: `bind`, and its program's parameters and code."""
+        op = self.problem.op
+        assert isinstance(op, ChannelPasses)
+        program, (constants, a) = op.elementwise.program, self.bind(self.sample_sums, in_runs=True)
+        numbers = numbers_of(program) or [{"as_int64": 0}]  # C++ has no empty arrays.
+        own: dict[str, Constant] = {
+            "ACROSS": self.across,
+            "INPUTS": len(self.problem.inputs),
+            "SOURCES": op.sources,
+            "NUMBERS": len(numbers),
+            "COORD_RANK": 1,
+        }
+        steps = [self.run_step(at) if at < len(self.operands) else 0 for at in self.places_in_passes]
+        code = source_of(program, 0, len(self.operands) - len(program.results))
+        return {**constants, **own}, a, {"numbers": numbers, "run_steps": steps}, code
 
     def bind(self, states: Spec | None, *, in_runs: bool) -> tuple[Mapping[str, Constant], Params]:
         """The header's constants, and the value of its `Arrays`."""

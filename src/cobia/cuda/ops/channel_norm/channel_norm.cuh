@@ -9,6 +9,20 @@
 #include "common.cuh"
 
 using Acc = Wide<T>;
+constexpr int WARP = 32;
+
+template <int I>
+struct Constant {
+  static constexpr int value = I;
+};
+
+template <int COUNT, class Visit>
+INLINE void for_each_constant(Visit visit) {
+  if constexpr (COUNT > 0) {
+    for_each_constant<COUNT - 1>(visit);
+    visit(Constant<COUNT - 1>{});
+  }
+}
 
 template <bool WIDE> struct Stored { using Type = T; };
 template <> struct Stored<true> { using Type = Acc; };
@@ -190,7 +204,7 @@ INLINE auto fetch_run(const V* source, Index step) {
 
 // A channel's entries in the tables, from the state of its whole group. In that, each channel's sums are weighted.
 template <class E>
-INLINE void set_tables(const Arrays& a, const E& entries, const Moments& total) {
+INLINE void set_tables(const Arrays& a, E&& entries, const Moments& total) {
   const Acc variance = total.m2 * Acc(a.share);
   entries.template set<MEAN>(total.mean);
   entries.template set<VARIANCE>(variance);
@@ -201,7 +215,7 @@ INLINE void set_tables(const Arrays& a, const E& entries, const Moments& total) 
 }
 
 template <class E>
-INLINE void set_tables(const Arrays& a, const E& entries, const Sums& total) {
+INLINE void set_tables(const Arrays& a, E&& entries, const Sums& total) {
   const Acc rstd = entries.template get<RSTD>();
   entries.template set<SCALE>(rstd * entries.template get<WEIGHT>());
   entries.template set<SLOPE>(-total.dy_xhat * Acc(a.share) * rstd * rstd);
@@ -211,4 +225,11 @@ INLINE void set_tables(const Arrays& a, const E& entries, const Sums& total) {
 INLINE void set_parameter_gradients(const Entries& entries, const Sums& total) {
   entries.set<D_WEIGHT>(total.dy_xhat);
   entries.set<D_BIAS>(total.dy);
+}
+
+// A channel's sums in one sample. If there are several, they are left as PARTS, for channel_totals.cu to add up.
+template <class S>
+INLINE void hand_in(const Arrays& a, Index sample, Index channel, const S& total) {
+  if constexpr (PARTS >= 0) *a.at<PARTS, S>(sample, channel) = total;
+  else set_parameter_gradients({a, sample, channel}, total);
 }

@@ -10,19 +10,6 @@ constexpr int SUMS_UNROLLED = sizeof(Run) == 16 ? 1 : 4, UNROLL = sizeof(Run) ==
 
 using Held = Runs[HELD ? HELD : 1];
 
-template <int I>
-struct Constant {
-  static constexpr int value = I;
-};
-
-template <int COUNT, class Visit>
-INLINE void for_each_constant(Visit visit) {
-  if constexpr (COUNT > 0) {
-    for_each_constant<COUNT - 1>(visit);
-    visit(Constant<COUNT - 1>{});
-  }
-}
-
 // Runs of 16 bytes reach shared memory asynchronously, and the others through registers.
 template <int I>
 constexpr bool IS_ASYNC = sizeof(Run) == 16 && ACCESS[I] == VECTOR;

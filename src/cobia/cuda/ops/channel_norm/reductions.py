@@ -68,6 +68,14 @@ def _in_parts(context: Context, arrays: Arrays, rows: int, lanes: int, parts: in
     return concatenate(name, [first, totals(context, arrays, states)], states.numel * arrays.state_bytes)
 
 
+def with_parameter_sums(context: Context, arrays: Arrays, passes: Plan) -> Plan:
+    """A kernel of both passes, and then one that adds up what it has left of the parameters' gradients."""
+    if (states := arrays.sample_sums) is None:
+        return passes
+    last = totals(context, arrays, states, tables=False)
+    return concatenate(passes.name, [passes, last], states.numel * arrays.state_bytes)
+
+
 def totals(context: Context, arrays: Arrays, states: Spec | None = None, *, tables: bool = True) -> Plan:
     """From partial states, or else from the elements: the parameters' gradients, and perhaps the tables."""
     width, parts = arrays.op.groups.width, arrays.positions if states is None else states.shape[-1]

@@ -5,8 +5,6 @@
 #include "ptx_sm90.cuh"
 #include "slab.cuh"
 
-constexpr int WARP = 32;
-
 // Lets a thread store its states in wide accesses.
 struct alignas(WIDTH * sizeof(State) % 16 ? 8 : 16) AlignedStates {
   Pack<State, WIDTH> states;
@@ -123,7 +121,6 @@ INLINE void share_states(const Slab& slab, Pack<State, WIDTH> states) {
   else __syncthreads();
 }
 
-// With several samples, the parameters' gradients are left as PARTS, for channel_totals.cu to sum.
 template <class S>
 INLINE void fill_tables(const Slab& slab) {
   const Params& p = slab.p;
@@ -146,8 +143,7 @@ INLINE void fill_tables(const Slab& slab) {
       S total = {};
 #pragma unroll 1
       for (int rank = 0; rank < slab.ranks; ++rank) total.merge(inbox[rank * p.tile + channel]);
-      if constexpr (PARTS >= 0) *slab.a.at<PARTS, S>(slab.sample, slab.start + channel) = total;
-      else set_parameter_gradients(slab.global_entries(channel), total);
+      hand_in(slab.a, slab.sample, slab.start + channel, total);
     }
   }
 }

@@ -191,7 +191,7 @@ def _in_teams(task: Task, threads: _Threads) -> _Threads:
     return threads._replace(split=tuple(split))
 
 
-def _general_plan(task: Task, file: str, threads: _Threads, name: str) -> Plan:
+def _general_plan(task: Task, file: str, threads: _Threads, name: str, evict: bool = False) -> Plan:
     pool, backward, x, y, argmax = _operands_of(task.problem)
     result, (order, length, split) = task.problem.outputs[0], threads
     sizes = [result.shape[dim] // (length if dim == 1 else 1) for dim in order]
@@ -227,6 +227,7 @@ def _general_plan(task: Task, file: str, threads: _Threads, name: str) -> Plan:
             "DILATION": dilation,
             "CHANNELS_LAST": order[-1] == 1,
             "VEC": length,
+            "EVICT_FIRST": evict,
             "SPLIT": split,
             "LONG": prod(map(ceil_div, _terms(task.problem), split)) > _MOST_TAPS,
             "MAX": isinstance(pool, MaxPool),
