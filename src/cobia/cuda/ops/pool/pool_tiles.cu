@@ -40,6 +40,20 @@ INLINE Acc scale_of(const Params& p, Index d, Index h, Index w) {
   else return reciprocal_length(s, D, d) * reciprocal_length(s, H, h) * reciprocal_length(s, W, w);
 }
 
+INLINE Acc combine(Acc a, Acc b) { return MAX ? fn::maximum(a, b) : a + b; }
+
+// Calls visit(t, w, input, channel) for each term that a row of taps brings to a row of results.
+template <class Visit>
+INLINE void for_each_term(Visit visit) {
+#pragma unroll
+  for (int t = 0; t < SIZE[W]; ++t) {
+    for_each_pair(t, [&](int w, int at) {
+#pragma unroll
+      for (int c = 0; c < VEC; ++c) visit(t, w, at, c);
+    });
+  }
+}
+
 // The backward direction reads the argmax as `taps`, and the forward one writes it.
 INLINE void pool_tile(const Params& p, const Tile& tile, const T* input, T* result, const uint8* taps, uint8* argmax) {
   const Stencil& s = p.stencil;
@@ -53,32 +67,40 @@ INLINE void pool_tile(const Params& p, const Tile& tile, const T* input, T* resu
 
   for_each_row([&](Row row) {
     const auto line = row.read(input, p.input_strides, s, tile, identity);
-    const auto argmax_line = row.read<MAX && BACKWARD>(taps, p.argmax_strides, s, tile, NO_TAP);
-    row.for_each_use([&](int d, int h, int first_tap) {
-#pragma unroll
-      for (int t = 0; t < SIZE[W]; ++t) {
-        for_each_pair(t, [&](int w, int at) {
-#pragma unroll
-          for (int c = 0; c < VEC; ++c) {
-            Acc& so_far = pooled[d][h][w][c];
-            Acc value = line(at, c);
-            if constexpr (CLIPPED && BACKWARD) {
-              value *= scale_of(p, tile.origin[D] + row.d, tile.origin[H] + row.h, tile.origin[W] + at);
-            }
-            if constexpr (!MAX || BACKWARD) {
-              if (!MAX || argmax_line(at, c) == first_tap + t) so_far += value;
-            } else if constexpr (HAS_ARGMAX) {
-              // Taps come in rising order. A chain of selects makes ptxas spill hundreds of predicates.
-              const bool wins = (value > so_far) | (value != value);
-              best[d][h][w][c] = max(best[d][h][w][c], wins ? first_tap + t : 0);
-              so_far = fn::maximum(so_far, value);
-            } else {
-              so_far = fn::maximum(so_far, value);
-            }
+    if constexpr (HAS_ARGMAX) {
+      const auto argmax_line = row.read<BACKWARD>(taps, p.argmax_strides, s, tile, NO_TAP);
+      row.for_each_use([&](int d, int h, int first_tap) {
+        for_each_term([&](int t, int w, int at, int c) {
+          Acc &so_far = pooled[d][h][w][c], value = line(at, c);
+          if constexpr (BACKWARD) {
+            if (argmax_line(at, c) == first_tap + t) so_far += value;
+          } else {
+            // Taps come in rising order. A chain of selects makes ptxas spill hundreds of predicates.
+            const bool wins = (value > so_far) | (value != value);
+            best[d][h][w][c] = max(best[d][h][w][c], wins ? first_tap + t : 0);
+            so_far = fn::maximum(so_far, value);
           }
         });
-      }
-    });
+      });
+    } else {  // The window is separable: a row is pooled once, for all the results that it contributes to.
+      Pack<Acc, VEC> of_row[TILE[W]];
+      bool started[TILE[W]][VEC] = {};
+      for_each_term([&](int, int w, int at, int c) {
+        Acc value = line(at, c);
+        if constexpr (CLIPPED && BACKWARD) {
+          value *= scale_of(p, tile.origin[D] + row.d, tile.origin[H] + row.h, tile.origin[W] + at);
+        }
+        of_row[w][c] = started[w][c] ? combine(of_row[w][c], value) : value;
+        started[w][c] = true;
+      });
+      row.for_each_use([&](int d, int h, int) {
+#pragma unroll
+        for (int i = 0; i < TILE[W] * VEC; ++i) {
+          const int w = i / VEC, c = i % VEC;
+          if (started[w][c]) pooled[d][h][w][c] = combine(pooled[d][h][w][c], of_row[w][c]);
+        }
+      });
+    }
   });
 
   emit(s, tile, pooled, [&](Index d, Index h, Index w, auto run) {
