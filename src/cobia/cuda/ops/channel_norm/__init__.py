@@ -49,14 +49,16 @@ def channel_passes(task: Task) -> Iterator[Candidate]:
         (cost, Candidate(tiling.name, partial(slab_plan, task.context, tiling)))
         for cost, tiling in shortlist(problem, task.context)
     ]
+    offers += [
+        (costs.of_teams(team), Candidate(team.name, partial(team_plan, task.context, team)))
+        for team in teams(problem, task.context)
+    ]
     offers.sort(key=itemgetter(0))
     for cost, candidate in offers:
         if cost <= _CLOSE * offers[0][0]:
             yield candidate
         elif candidate is two:
             yield two._replace(last_resort=True)
-    for team in list(teams(problem))[:1]:
-        yield Candidate(team.name, partial(team_plan, task.context, team))
 
 
 def shortlist(problem: Problem, context: Context) -> list[tuple[float, Tiling]]:

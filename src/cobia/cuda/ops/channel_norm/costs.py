@@ -5,6 +5,7 @@ from __future__ import annotations
 from math import gcd, inf, prod
 
 from cobia.cuda.ops.channel_norm.arrays import WARP, Arrays
+from cobia.cuda.ops.channel_norm.teams import Team
 from cobia.cuda.ops.channel_norm.tilings import Tiling
 from cobia.cuda.plan.kernel import blocks_by_shared, ceil_div
 from cobia.driver.context import Context
@@ -19,6 +20,19 @@ def of_two_passes(arrays: Arrays) -> float:
     partial_states = arrays.samples * arrays.channels * (arrays.positions >= 4)
     traffic = x.nbytes * (2 * arrays.kept + 1)
     return 11.2 + traffic / 4.5e6 + x.numel / arrays.vec / 4.4e5 + partial_states / 7.8e3
+
+
+def _of_launches(arrays: Arrays) -> float:
+    return 4.8 + 2.6 * (arrays.sample_sums is not None)
+
+
+def of_teams(team: Team) -> float:
+    arrays, width = team.arrays, team.arrays.op.groups.width
+    traffic = arrays.x.nbytes * (arrays.kept + 1)
+    piece = width * arrays.x.dtype.itemsize if arrays.across else _LINE
+    memory = traffic * (1 + 0.3 * (_SECTOR / piece) ** 2) / 4.2e6 + traffic / team.groups / 1e5
+    a_run = 3e-6 if width > 1 else 0.7e-6 * arrays.kept**1.5
+    return _of_launches(arrays) - 0.5 + memory + team.groups * team.runs * a_run
 
 
 def of_slabs(tiling: Tiling, context: Context) -> float:
@@ -45,5 +59,4 @@ def of_slabs(tiling: Tiling, context: Context) -> float:
     an_sm = turns * (threads // WARP * a_warp + arrays.x.nbytes / blocks * (arrays.kept + 1 + again) / 2e5)
     merges = tile * (tiling.lines * arrays.plane + ranks**2) / threads
     latency = 0.9 + 0.36 * (ranks > 1) + steps * (0.028 if arrays.run_bytes == 16 else 0.1) + 0.07 * merges
-    launches = 4.8 + 2.6 * (arrays.sums_parameters and arrays.samples > 1)
-    return launches + memory + an_sm + waves * latency * (1 + 0.46 / resident)
+    return _of_launches(arrays) + memory + an_sm + waves * latency * (1 + 0.46 / resident)

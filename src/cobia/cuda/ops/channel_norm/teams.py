@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from math import gcd
 from typing import NamedTuple
 
@@ -13,7 +12,7 @@ from cobia.cuda.ops.channel_norm.reductions import with_parameter_sums
 from cobia.cuda.plan.kernel import ceil_div, kernel_plan, power_of_two
 from cobia.driver.context import Context
 
-_MOST_STEPS = 16
+_FEW_STEPS, _MOST_STEPS = 8, 16
 _MOST_REGISTERS = 32 << 10  # For a team's elements: half of an SM's.
 _FEWEST_THREADS = 128
 
@@ -56,16 +55,22 @@ class Team(NamedTuple):
         return self.steps * values * arrays.x.dtype.accumulator.itemsize // 4
 
 
-def teams(problem: Problem) -> Iterator[Team]:
+def teams(problem: Problem, context: Context) -> list[Team]:
+    """The smallest that fills the GPU and has few steps, since each warp repeats the sums. Then the next."""
     arrays = Arrays(problem)
     width = arrays.op.groups.width
     if arrays.across if width == 1 else arrays.is_gradient:
-        return
-    for power in range(6):
-        team = Team(arrays, WARP << power)
-        fits = team.steps <= _MOST_STEPS and team.registers * max(team.size, 512) <= _MOST_REGISTERS
-        if fits and width <= team.size <= max(power_of_two(team.runs), WARP):
-            yield team
+        return []
+    possible = [
+        team
+        for team in (Team(arrays, WARP << power) for power in range(6))
+        if team.steps <= _MOST_STEPS
+        and team.registers * max(team.size, 512) <= _MOST_REGISTERS
+        and width <= team.size <= max(power_of_two(team.runs), WARP)
+    ]
+    filling = context.sm_count * 480
+    good = [team for team in possible if team.steps <= _FEW_STEPS and team.size * team.groups >= filling]
+    return good[:2] or possible[:-3:-1]
 
 
 def team_plan(context: Context, team: Team) -> Plan:

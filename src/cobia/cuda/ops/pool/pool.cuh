@@ -4,7 +4,7 @@
 // T, Argmax: the dtypes. MAX, HAS_ARGMAX, COUNT_PADDING: the kind of pooling.
 // CHANNELS_LAST: the order in which threads take elements. VEC: how many channels each takes, which share the
 //   work of finding windows.
-// LONG: whether a thread may have many terms to add. EVICT_FIRST: the input is not worth keeping in L2.
+// LONG: whether a thread may have many terms to add.
 #pragma once
 #include "compensated.cuh"
 #include "scalar.cuh"
@@ -16,6 +16,10 @@ struct Sums {
   CompensatedSum<Acc, LONG> each[VEC];
 
   INLINE void add(int i, Acc term) { each[i] += term, each[i].carry(); }
+  INLINE void carry() {
+#pragma unroll
+    for (int i = 0; i < VEC; ++i) each[i].carry();
+  }
   INLINE Pack<Acc, VEC> times(Acc scale) const {
     Pack<Acc, VEC> totals;
 #pragma unroll
@@ -52,7 +56,7 @@ INLINE Pack<Index, 2 + RANK> locate(Index thread, const Divisor (&sizes)[2 + RAN
 // A thread's channels of a pixel, in an array with these strides.
 template <class E>
 INLINE Pack<Wide<E>, VEC> load_channels(const E* first, const Index* strides) {
-  if constexpr (CHANNELS_LAST) return load<VEC, EVICT_FIRST>(first);
+  if constexpr (CHANNELS_LAST) return load<VEC>(first);
   Pack<Wide<E>, VEC> values;
 #pragma unroll
   for (int i = 0; i < VEC; ++i) values[i] = widen(first[i * strides[1]]);

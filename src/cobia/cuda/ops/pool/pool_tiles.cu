@@ -9,7 +9,7 @@ constexpr int NO_TAP = 255;
 struct Params {
   void* data[2 + HAS_ARGMAX];  // The input; then the argmax and the result backwards, the other way round forwards.
   Stencil stencil;
-  Index divisor;
+  double scale;  // An average's, unless CLIPPED.
   Strides input_strides, result_strides, argmax_strides;
 };
 
@@ -36,7 +36,7 @@ INLINE Acc reciprocal_length(const Stencil& s, int d, Index window) {
 
 INLINE Acc scale_of(const Params& p, Index d, Index h, Index w) {
   const Stencil& s = p.stencil;
-  if constexpr (!CLIPPED) return MAX ? 1 : 1 / Acc(p.divisor);
+  if constexpr (!CLIPPED) return MAX ? 1 : Acc(p.scale);
   else return reciprocal_length(s, D, d) * reciprocal_length(s, H, h) * reciprocal_length(s, W, w);
 }
 
@@ -118,7 +118,7 @@ INLINE void pool_tile(const Params& p, const Tile& tile, const T* input, T* resu
   }
 }
 
-KERNEL(THREADS) pool_tiles(Params p) {
+KERNEL(THREADS, BLOCKS) pool_tiles(Params p) {
   pdl_wait();
   Stencil& s = p.stencil;
   s.fix_sizes();

@@ -30,6 +30,10 @@ class Arrays:
         self.source, self.result = source, self.operands[-1]
 
     @property
+    def nbytes(self) -> int:
+        return self.source.nbytes + self.result.nbytes
+
+    @property
     def widest(self) -> int:
         """The most results that one access takes, along the last coordinate."""
         source, result = self.source, self.result

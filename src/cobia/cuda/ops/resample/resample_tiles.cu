@@ -151,7 +151,7 @@ INLINE void emit(const Operands& epilogue, const Params& p, Coordinates at, cons
   }
 }
 
-KERNEL(THREADS) resample_tiles(const T* __restrict__ x, const Operands epilogue, const Params p) {
+KERNEL(THREADS, BLOCKS) resample_tiles(const T* __restrict__ x, const Operands epilogue, const Params p) {
   pdl_wait();
   if constexpr (BURST > 0) prefetch(x, p);
   if (thread_index() >= p.threads) return;

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from fractions import Fraction
 from functools import partial
 from math import gcd, isclose, prod
+from operator import le
 from typing import NamedTuple
 
 import numpy as np
@@ -13,14 +14,16 @@ import numpy as np
 from cobia.core.layout import Shape
 from cobia.core.plan import Plan
 from cobia.cuda.ops.resample.arrays import Arrays
-from cobia.cuda.plan.kernel import ceil_div, run_length
+from cobia.cuda.plan.kernel import block_size, ceil_div, run_length
 from cobia.cuda.tuning.candidates import Candidate, Task
 from cobia.driver.context import Context
-from cobia.ops.resample import NEAREST, Axis, Resample
+from cobia.ops.resample import CUBIC, NEAREST, Axis, Resample
 
 _LONGEST_PERIOD = 4  # In inputs and in outputs.
 _EXACT_PRODUCTS = 1 << 18  # Up to so many outputs, rounding in float32 moves none to a later input.
-_MOST_SOURCES = 256  # Of a gradient's smallest tile.
+_MOST_SOURCES = 256  # Of a tile.
+_MOST_REGISTERS = 48  # For its results.
+_LEAST_BYTES = 32  # That a thread reads and writes for itself, or too few are in flight.
 
 
 class Period(NamedTuple):
@@ -82,8 +85,23 @@ class Tile(NamedTuple):
         return prod(span.inputs + op.filter if span.inputs else n * op.filter for span, n in pairs)
 
     @property
-    def values(self) -> int:
-        return prod(self.results) * self.planes * self.vec
+    def registers(self) -> int:
+        return (
+            prod(self.results) * self.planes * self.vec * self.arrays.source.dtype.accumulator.itemsize // 4
+        )
+
+    @property
+    def taller(self) -> Tile:
+        """With twice the rows if they share sources, or else twice the planes, which share weights."""
+        if len(self.results) < 2 or not self.spans[-2].inputs:
+            return self._replace(planes=2 * self.planes)
+        *outer, height, width = self.results
+        return self._replace(results=(*outer, 2 * height, width))
+
+    def is_affordable(self, context: Context) -> bool:
+        fits = self.registers <= _MOST_REGISTERS and self.sources * self.planes <= _MOST_SOURCES
+        is_inside = all(map(le, (self.planes, *self.results), self.arrays.result.shape[1:]))
+        return fits and is_inside and self.threads >= context.sm_count * 256
 
     @property
     def threads(self) -> int:
@@ -106,25 +124,53 @@ def _smallest(arrays: Arrays) -> Tile:
 
 
 def tiles(task: Task) -> Iterator[Candidate]:
-    arrays = Arrays(task.problem)
-    tile = _smallest(arrays)
-    *outer, width = tile.results
-    if arrays.interleaved:
-        tile = tile._replace(vec=min(arrays.widest, max(64 >> (tile.values - 1).bit_length(), 1)))
-    else:
-        if outer:
-            outer[-1] *= 4
-        is_aligned = arrays.op.transposed or arrays.widest % width == 0
-        tile = tile._replace(results=(*outer, width * 2 if is_aligned else min(arrays.widest, 2)))
-    yield Candidate(tile.name, partial(_plan, task.context, tile))
+    context, arrays = task.context, Arrays(task.problem)
+    tile = _across_channels(context, arrays) if arrays.interleaved else _along_rows(arrays)
+    while tile.taller.is_affordable(context) and _is_too_small(tile):
+        tile = tile.taller
+    for each in (tile, tile.taller)[: 1 + tile.taller.is_affordable(context)]:
+        yield Candidate(each.name, partial(_plan, context, each))
 
 
-def _plan(context: Context, tile: Tile, threads: int = 128) -> Plan:
+def _across_channels(context: Context, arrays: Arrays) -> Tile:
+    """Fewer channels leave registers for a cubic's rows, and give a small problem more threads."""
+    tile = _smallest(arrays)._replace(vec=min(arrays.widest, 4 if arrays.op.filter == CUBIC else 8))
+    while tile.vec > 1 and (tile.registers > _MOST_REGISTERS or tile.threads < context.sm_count * 128):
+        tile = tile._replace(vec=tile.vec // 2)
+    return tile
+
+
+def _along_rows(arrays: Arrays) -> Tile:
+    """A row of the tile is one store if it can be, since stores with gaps cost L2 as much as whole ones.
+
+    Where sources outnumber results, narrow tiles keep a warp's loads together.
+    """
+    *outer, period = _smallest(arrays).results
+    source, result = arrays.source, arrays.result
+    most = 4 if result.shape[-1] > source.shape[-1] else max(4 // source.dtype.itemsize, 1)
+    width = min(arrays.widest, most)
+    if arrays.op.transposed:
+        width = ceil_div(width, period) * period
+    elif arrays.op.filter == CUBIC and width % period:
+        width = min(width, 2)
+    return Tile(arrays, (*outer, width))
+
+
+def _is_too_small(tile: Tile) -> bool:
+    """Whether it moves too few bytes, or a cubic's tile shares too many of its rows with the next."""
+    rows = tile.spans[-2].inputs if len(tile.results) > 1 else 0
+    shares_rows = tile.arrays.op.filter == CUBIC and 0 < rows < (2 if tile.arrays.interleaved else 4)
+    return shares_rows or tile.arrays.nbytes < _LEAST_BYTES * tile.threads
+
+
+def _plan(context: Context, tile: Tile, budget: int = 0) -> Plan:
     arrays = tile.arrays
+    threads = block_size(tile.threads, arrays.nbytes)
     inputs, outputs = zip(*tile.spans, strict=True)
     run = 1 if arrays.interleaved else gcd(tile.results[-1], arrays.widest)
     step = arrays.source.strides[1 + len(inputs)]
     constants = {
+        "BLOCKS": budget // threads,
         "TILE": tile.results,
         "INPUTS": inputs,
         "OUTPUTS": outputs,
