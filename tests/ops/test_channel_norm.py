@@ -55,6 +55,7 @@ def check_both_directions(device, name, shape, last, dtype=cb.float32, x_layout=
         ("batch", (4, 5, 7, 7), False, cb.float64),
         ("group", (2, 40, 20, 25), True, cb.bfloat16),  # Runs that straddle groups.
         ("instance", (2, 3, 4101), False, cb.float32),
+        ("group", (3, 12, 5, 7), True, cb.float16),  # Teams whose runs are shorter than a slab's.
     ],
     ids=str,
 )
@@ -199,6 +200,7 @@ def test_each_form_of_the_one_pass_kernel(monkeypatch, form, name, shape, last, 
         return [(0, tiling) for tiling in taken]
 
     monkeypatch.setattr(channel_norm, "shortlist", shortlist)
+    monkeypatch.setattr(channel_norm, "teams", lambda problem, context: [])
     dispatch.clear_plans()
     check_both_directions("cuda", name, shape, last, dtype)
 
