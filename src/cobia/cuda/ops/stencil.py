@@ -206,6 +206,7 @@ class Shapes(NamedTuple):
     planar: Sequence[tuple[int, int]]  # Its rows and columns.
     staged: Sequence[tuple[int, int]]
     row_bytes: int = MAX_ALIGN  # What a planar tile best covers of a row, if accesses can be wide.
+    bound_by_stores: bool = False  # Then wide accesses to the input alone are not enough.
 
 
 def tilings(
@@ -244,7 +245,8 @@ def _planar(plain: Tiling, shapes: Shapes) -> list[Tiling]:
     """Threads side by side should touch memory side by side. Where rows forbid that, planes are staged."""
     (source, *_), (result, *_), arrays = plain.inputs, plain.results, (*plain.inputs, *plain.results)
     full, stride = MAX_ALIGN // source.dtype.itemsize, plain.window.stride[2]
-    is_wide = any(run_length(spec, spec.shape, spec.strides) >= full for spec in (source, result))
+    deciding = (result,) if shapes.bound_by_stores else (source, result)
+    is_wide = any(run_length(spec, spec.shape, spec.strides) >= full for spec in deciding)
     if is_wide:
         best = shapes.row_bytes / source.dtype.itemsize / (1 if plain.backward else stride)
     else:

@@ -31,7 +31,8 @@ def of_teams(team: Team) -> float:
     traffic = arrays.x.nbytes * (arrays.kept + 1)
     piece = width * arrays.x.dtype.itemsize if arrays.across else _LINE
     memory = traffic * (1 + 0.3 * (_SECTOR / piece) ** 2) / 4.2e6 + traffic / team.groups / 1e5
-    a_run = 3e-6 if width > 1 else 0.7e-6 * arrays.kept**1.5
+    # An SM holds few large teams, so their loads and sums overlap less.
+    a_run = (1.5e-6 if width > 1 else 0.8e-6 + 0.2e-6 * arrays.kept) * (1 + team.size / 800)
     return _of_launches(arrays) - 0.5 + memory + team.groups * team.runs * a_run
 
 

@@ -216,7 +216,7 @@ def _scatter(task: Task, *, serial: bool) -> Plan:
     if serial:
         add = sampling.plan(*kernel, threads=prod(dx.shape[:2]), block=32)
     else:
-        sampling = sampling.in_teams(vectors=dx.dtype is dtypes.float32)  # Only those have vector atomics.
+        sampling = sampling.in_teams(vectors=False)
         add = replace(sampling.plan(*kernel, splits=sampling.splits(task)), deterministic=False)
     return concatenate("serial" if serial else "atomic", [_zeros(task), add])
 

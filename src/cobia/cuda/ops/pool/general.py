@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from cobia.core import dtypes
 from cobia.core.backend import Problem
-from cobia.core.layout import Shape, image_order
+from cobia.core.layout import MAX_ALIGN, Shape, image_order
 from cobia.core.plan import Plan
 from cobia.cuda.ops.pool.operands import operands_of
 from cobia.cuda.plan.kernel import THREADS, ceil_div, evicts_first, kernel_plan, run_length
@@ -89,17 +89,18 @@ def _team(task: Task, vec: int) -> _Team:
         run = run_length(x, x.shape, x.strides)
         while run > 1 and 2 * run * _extents(problem, run)[-1] > 3 * width:
             run //= 2
-        vec = gcd(vec, max(8 // (run * x.dtype.itemsize), 1))
+        vec = gcd(vec, MAX_ALIGN // (run * x.dtype.itemsize))
     taps, size = prod(_extents(problem, run)), 1
-    while size < (THREADS if is_planar else THREADS // 4):
-        fills = y.numel // vec * size >= task.context.sm_count * 1024
-        if taps < 2 * size * (8 if fills else 4):
+    while size < THREADS:
+        fills = y.numel // vec * size >= task.context.sm_count * 384
+        # Channels-last, a larger team leaves a block less than a cache line of each pixel.
+        if taps < 2 * size * (8 if fills else 4) or (fills and not is_planar and size == 32):
             break
         size *= 2
     return _Team(size, vec, run)
 
 
-def _forward_plan(task: Task, team: _Team, evict: bool = True) -> Plan:
+def _forward_plan(task: Task, team: _Team) -> Plan:
     problem = task.problem
     pool, _, x, y, _ = operands_of(problem)
     extents, is_planar = _extents(problem, team.run), _order(problem)[-1] != 1
@@ -108,7 +109,7 @@ def _forward_plan(task: Task, team: _Team, evict: bool = True) -> Plan:
         _LOADS // (team.vec if is_planar else 1), _LOADED_BYTES // (team.vec * team.run * x.dtype.itemsize)
     )
     is_masked = gcd(_spacing(pool.windows[-1], x.shape[-1]), _extents(problem)[-1]) % team.run > 0
-    is_read_once = y.numel * prod(extents) * team.run <= x.numel
+    overlaps_little = y.numel * prod(extents) * team.run <= 2 * x.numel
     constants = {
         "TEAM": team.size,
         "RUN": team.run,
@@ -116,7 +117,7 @@ def _forward_plan(task: Task, team: _Team, evict: bool = True) -> Plan:
         "BATCH": ceil_div(steps, ceil_div(steps, max(most, 1))),
         "EXTENT": [extent if extent <= _SHORT else 0 for extent in extents],
         "LONG": steps * team.run > _LONGEST_CHAIN,
-        "EVICT_FIRST": evict and is_read_once and evicts_first(task.context, x.nbytes, y.nbytes),
+        "EVICT_FIRST": overlaps_little and evicts_first(task.context, x.nbytes, y.nbytes),
     }
     teams, (first, *results) = y.numel // team.vec, views(problem.operands)
     p = {**_shared_params(problem, team.vec), "teams": teams, "taps": prod(extents), "extents": extents}

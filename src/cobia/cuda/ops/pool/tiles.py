@@ -25,57 +25,79 @@ _BACKWARD = Shapes(
     channels_last=[(4, 2, 4), (8, 2, 2)], planar=[(2, 8), (2, 4), (4, 2)], staged=[(4, 7), (2, 4)]
 )
 _LITTLE_WORK = 8 << 20  # Taps of all windows. With fewer, it is latency that counts.
-_MOST_TAPS = 64  # Larger windows have enough work for a thread in one result.
-_STRIDED_THREADS = 256
+_MOST_TAPS = 64  # Larger windows have enough work for a thread in one result,
+_MOST_SHARED_TAPS = 128  # unless neighbours share nearly all of it.
+_STRIDED_THREADS = 256  # Those of small tiles, in a block.
 _LEAST_BYTES = 32  # That a thread reads for itself, or too few are in flight.
 
 
 def tiles(task: Task) -> Iterator[Candidate]:
     pool, backward, x, y, argmax = operands_of(task.problem)
     windows = [window for window in pool.windows if isinstance(window, Sliding)]
-    if len(windows) < len(pool.windows) or prod(window.kernel for window in windows) > _MOST_TAPS:
+    most = _MOST_TAPS if any(window.stride > 1 for window in windows) else _MOST_SHARED_TAPS
+    if len(windows) < len(pool.windows) or prod(window.kernel for window in windows) > most:
         raise Refused("the windows are adaptive or large")
     if argmax and argmax[0].dtype is not dtypes.uint8:
         raise Refused("it gives no indices")
     window = Window.of(*list(zip(*windows, strict=True))[:4])
     divisor = _common_divisor(pool, windows, x, y) if isinstance(pool, AvgPool) else 1
-    if backward:
-        options = tilings(window, [y, *argmax], [x], _BACKWARD, backward=True)
-    else:
-        options = tilings(window, [x], [y, *argmax], _FORWARD)
-    offered = fitting(options)
-    taps = prod(window.size)
-    if not backward and not argmax and window.stride[2] > 1:
-        offered = _for_strides(task.context, options[-1], offered) or offered
-    elif not backward and y.numel * taps <= _LITTLE_WORK:
-        # A race would not see the cost of fetching more code.
-        offered = [min(offered, key=lambda tiling: (_heft(tiling), prod(tiling.tile)))]
-    elif (argmax and not backward) or (taps > 9 * prod(window.stride) and not offered[0].channels_last):
-        offered.sort(key=_heft)
-    for tiling in offered:
+    for tiling in (
+        _backward(window, x, y, argmax) if backward else _forward(task.context, window, x, y, argmax)
+    ):
         name = f"pool_tiles {tiling.name}"
         yield Candidate(name, partial(_tiles_plan, task, tiling, divisor, name))
 
 
-def _for_strides(context: Context, plain: Tiling, usual: Sequence[Tiling]) -> list[Tiling]:
-    """Windows a stride apart share little, so memory bounds them.
+def _forward(context: Context, window: Window, x: Spec, y: Spec, argmax: Sequence[Spec]) -> list[Tiling]:
+    options = tilings(window, [x], [y, *argmax], _FORWARD)
+    offered, is_little = fitting(options), y.numel * prod(window.size) <= _LITTLE_WORK
+    if window.stride[2] > 1 and not argmax and (narrow := _narrow(context, options)).fits:
+        staged = [tiling for tiling in offered if tiling.staged and not is_little]
+        # Single elements at a stride are more than L1 keeps up with, if they are small or their rows are short.
+        is_slow = (x.dtype.itemsize == 2 and _overlaps(window)) or x.shape[-1] <= 32
+        is_odd_plane = x.ndim < 5 and run_length(x, x.shape, x.strides) == 1
+        return [*staged, narrow] if is_odd_plane and is_slow else [narrow, *staged[:1]]
+    if is_little:  # A race would not see the cost of fetching more code.
+        return [min(offered, key=lambda tiling: (_heft(tiling), prod(tiling.tile)))]
+    return sorted(offered, key=_heft) if argmax else offered
+
+
+def _narrow(context: Context, options: Sequence[Tiling]) -> Tiling:
+    """For windows a stride apart, which share little, so that memory bounds them.
 
     It is fastest with many threads, each of which takes about one access of a row.
     """
+    plain, vec = options[-1], max(tiling.vec for tiling in options)
     (x,), (y,), window = plain.inputs, plain.results, plain.window
     if plain.channels_last:
-        vec = max(tiling.vec for tiling in (plain, *usual))
         width = ceil_div(_LEAST_BYTES, prod(window.stride) * vec * x.dtype.itemsize)
     else:
         is_wide = run_length(x, x.shape, x.strides) * x.dtype.itemsize == MAX_ALIGN
-        vec, width = 1, MAX_ALIGN // (1 if is_wide else 2) // (window.stride[2] * x.dtype.itemsize)
-    overlap = any(window.span(dim) > window.stride[dim] for dim in range(3))
-    evict_first = not overlap and evicts_first(context, x.nbytes, y.nbytes)
-    first = replace(plain, vec=vec, tile=(1, 1, max(min(width, 4), 1)), block=_STRIDED_THREADS)
-    found = [replace(first, evict_first=evict_first)]
-    if y.numel * prod(window.size) > _LITTLE_WORK and any(tiling.staged for tiling in usual):
-        found.append(replace(first, staged=True))
-    return [tiling for tiling in found if tiling.fits]
+        width = MAX_ALIGN // (1 if is_wide else 2) // (window.stride[2] * x.dtype.itemsize)
+    # In a full L2, a row could be evicted before the next window has read it.
+    is_at_risk = _overlaps(window) and x.nbytes > context.l2_bytes
+    evict_first = evicts_first(context, x.nbytes, y.nbytes) and not is_at_risk
+    tile = 1, 1, max(min(width, 4), 1)
+    return replace(plain, vec=vec, tile=tile, block=_STRIDED_THREADS, evict_first=evict_first)
+
+
+def _overlaps(window: Window) -> bool:
+    return any(window.span(dim) > window.stride[dim] for dim in range(3))
+
+
+def _backward(window: Window, x: Spec, y: Spec, argmax: Sequence[Spec]) -> list[Tiling]:
+    is_strided = window.stride[2] > 1
+    shapes = _BACKWARD._replace(bound_by_stores=is_strided)
+    if window.stride[0] > 1:  # Its tiles are that deep, and so need be less tall.
+        shapes = shapes._replace(planar=[(2, width) for _, width in shapes.planar])
+    offered = [
+        replace(tiling, block=_STRIDED_THREADS)
+        if is_strided and not (tiling.staged or tiling.channels_last)
+        else tiling
+        for tiling in fitting(tilings(window, [y, *argmax], [x], shapes, backward=True))
+    ]
+    is_heavy = prod(window.size) > 9 * prod(window.stride) and not offered[0].channels_last
+    return sorted(offered, key=_heft) if is_heavy else offered
 
 
 def _heft(tiling: Tiling) -> tuple[bool, int]:
@@ -103,7 +125,7 @@ def _tiles_plan(task: Task, tiling: Tiling, divisor: int | None, name: str) -> P
         "pool_tiles",
         constants={
             **tiling.constants(unrolled=tiling.rows <= 12),
-            "BLOCKS": 0,
+            "BLOCKS": 2 if tiling.block == _STRIDED_THREADS and not tiling.backward else 0,
             "MAX": isinstance(pool, MaxPool),
             "HAS_ARGMAX": bool(argmax),
             "CLIPPED": divisor is None,

@@ -151,7 +151,8 @@ INLINE void emit(const Operands& epilogue, const Params& p, Coordinates at, cons
   }
 }
 
-KERNEL(THREADS, BLOCKS) resample_tiles(const T* __restrict__ x, const Operands epilogue, const Params p) {
+// Without a budget of registers, ptxas saves them by waiting for some loads before it issues the next.
+KERNEL(THREADS, 512 / THREADS) resample_tiles(const T* __restrict__ x, const Operands epilogue, const Params p) {
   pdl_wait();
   if constexpr (BURST > 0) prefetch(x, p);
   if (thread_index() >= p.threads) return;

@@ -23,6 +23,8 @@ _LONGEST_PERIOD = 4  # In inputs and in outputs.
 _EXACT_PRODUCTS = 1 << 18  # Up to so many outputs, rounding in float32 moves none to a later input.
 _MOST_SOURCES = 256  # Of a tile.
 _MOST_REGISTERS = 48  # For its results.
+_FEW_PLANES = 4
+_SHORT_ROW = 64  # Bytes.
 _LEAST_BYTES = 32  # That a thread reads and writes for itself, or too few are in flight.
 
 
@@ -93,7 +95,13 @@ class Tile(NamedTuple):
     @property
     def taller(self) -> Tile:
         """With twice the rows if they share sources, or else twice the planes, which share weights."""
-        if len(self.results) < 2 or not self.spans[-2].inputs:
+        arrays = self.arrays
+        # A warp stores a piece for each of its tiles' rows, and those of short rows are too small.
+        is_short = (
+            not arrays.interleaved and arrays.result.shape[-1] * arrays.result.dtype.itemsize <= _SHORT_ROW
+        )
+        is_bound_by_stores = arrays.op.filter != CUBIC and arrays.result.numel > arrays.source.numel
+        if len(self.results) < 2 or not self.spans[-2].inputs or (is_short and is_bound_by_stores):
             return self._replace(planes=2 * self.planes)
         *outer, height, width = self.results
         return self._replace(results=(*outer, 2 * height, width))
@@ -126,6 +134,9 @@ def _smallest(arrays: Arrays) -> Tile:
 def tiles(task: Task) -> Iterator[Candidate]:
     context, arrays = task.context, Arrays(task.problem)
     tile = _across_channels(context, arrays) if arrays.interleaved else _along_rows(arrays)
+    if arrays.op.filter == NEAREST and not arrays.op.transposed and arrays.result.shape[1] >= _FEW_PLANES:
+        # Rows have no arithmetic to share, and results are best written in order.
+        tile = tile._replace(results=(*[1] * (len(tile.results) - 1), tile.results[-1]))
     while tile.taller.is_affordable(context) and _is_too_small(tile):
         tile = tile.taller
     for each in (tile, tile.taller)[: 1 + tile.taller.is_affordable(context)]:
@@ -157,20 +168,23 @@ def _along_rows(arrays: Arrays) -> Tile:
 
 
 def _is_too_small(tile: Tile) -> bool:
-    """Whether it moves too few bytes, or a cubic's tile shares too many of its rows with the next."""
-    rows = tile.spans[-2].inputs if len(tile.results) > 1 else 0
-    shares_rows = tile.arrays.op.filter == CUBIC and 0 < rows < (2 if tile.arrays.interleaved else 4)
-    return shares_rows or tile.arrays.nbytes < _LEAST_BYTES * tile.threads
+    """Whether it moves too few bytes, or shares too many of its rows with the next."""
+    arrays = tile.arrays
+    if tile.taller.planes == tile.planes:
+        inputs, outputs = tile.spans[-2]
+        rows = arrays.op.filter // 2 * (1 if arrays.interleaved else 2)
+        if inputs < rows * (2 if arrays.op.transposed and outputs > inputs else 1):
+            return True
+    return arrays.nbytes < _LEAST_BYTES * tile.threads
 
 
-def _plan(context: Context, tile: Tile, budget: int = 0) -> Plan:
+def _plan(context: Context, tile: Tile) -> Plan:
     arrays = tile.arrays
     threads = block_size(tile.threads, arrays.nbytes)
     inputs, outputs = zip(*tile.spans, strict=True)
     run = 1 if arrays.interleaved else gcd(tile.results[-1], arrays.widest)
     step = arrays.source.strides[1 + len(inputs)]
     constants = {
-        "BLOCKS": budget // threads,
         "TILE": tile.results,
         "INPUTS": inputs,
         "OUTPUTS": outputs,
