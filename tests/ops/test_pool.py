@@ -25,6 +25,7 @@ def tied(shape, dtype, last):
         ("adaptive_avg_pool2d", [2], (1, 8, 35, 38), True, cb.float32),  # A team of several warps.
         pytest.param("adaptive_avg_pool2d", [7], (3, 5, 224, 224), False, cb.float16, marks=GPU),
         pytest.param("avg_pool2d", [13, 6, 5, True, False], (2, 4, 37, 48), False, cb.float32, marks=GPU),
+        pytest.param("max_pool3d", [5, 1, 2], (2, 8, 6, 7, 9), True, cb.bfloat16, marks=GPU),
         pytest.param("adaptive_max_pool1d", [5], (2, 3, 1000), False, cb.float16, marks=GPU),
     ],
     ids=str,

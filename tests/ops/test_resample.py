@@ -1,4 +1,4 @@
-"""What the table of ops cannot say about interpolation: scales whose taps repeat, at the edges of odd images."""
+"""What the table of ops cannot say about interpolation: scales whose taps repeat, on odd images."""
 
 import numpy as np
 import pytest

@@ -53,7 +53,7 @@ def _forward(context: Context, window: Window, x: Spec, y: Spec, argmax: Sequenc
     offered, is_little = fitting(options), y.numel * prod(window.size) <= _LITTLE_WORK
     if window.stride[2] > 1 and not argmax and (narrow := _narrow(context, options)).fits:
         staged = [tiling for tiling in offered if tiling.staged and not is_little]
-        # Single elements at a stride are more than L1 keeps up with, if they are small or their rows are short.
+        # L1 cannot keep up with single elements at a stride, if they are small or their rows are short.
         is_slow = (x.dtype.itemsize == 2 and _overlaps(window)) or x.shape[-1] <= 32
         is_odd_plane = x.ndim < 5 and run_length(x, x.shape, x.strides) == 1
         return [*staged, narrow] if is_odd_plane and is_slow else [narrow, *staged[:1]]
