@@ -110,7 +110,7 @@ def _forward_plan(task: Task, team: _Team) -> Plan:
     )
     is_masked = gcd(_spacing(pool.windows[-1], x.shape[-1]), _extents(problem)[-1]) % team.run > 0
     overlaps_little = y.numel * prod(extents) * team.run <= 2 * x.numel
-    constants = {
+    constants: dict[str, Constant] = {
         "TEAM": team.size,
         "RUN": team.run,
         "MASKED": is_masked,

@@ -15,6 +15,7 @@ from cobia.core.layout import Shape
 from cobia.core.plan import Plan
 from cobia.cuda.ops.resample.arrays import Arrays
 from cobia.cuda.plan.kernel import block_size, ceil_div, run_length
+from cobia.cuda.plan.params import Constant
 from cobia.cuda.tuning.candidates import Candidate, Task
 from cobia.driver.context import Context
 from cobia.ops.resample import CUBIC, NEAREST, Axis, Resample
@@ -184,7 +185,7 @@ def _plan(context: Context, tile: Tile) -> Plan:
     inputs, outputs = zip(*tile.spans, strict=True)
     run = 1 if arrays.interleaved else gcd(tile.results[-1], arrays.widest)
     step = arrays.source.strides[1 + len(inputs)]
-    constants = {
+    constants: dict[str, Constant] = {
         "TILE": tile.results,
         "INPUTS": inputs,
         "OUTPUTS": outputs,
