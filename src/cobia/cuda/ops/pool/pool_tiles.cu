@@ -2,7 +2,7 @@
 //
 // MAX: the kind. CLIPPED: an average's windows at the edges have divisors of their own, which COUNT_PADDING decides.
 // HAS_ARGMAX: whether there is an array of each maximum's tap, written forwards and read backwards.
-// BLOCKS: unless 0, how many an SM should have registers for. With that budget, ptxas issues all of a tile's loads first.
+// BLOCKS: unless 0, how many an SM should have registers for. With that budget, ptxas issues all loads first.
 #include "stencil.cuh"
 
 constexpr int NO_TAP = 255;

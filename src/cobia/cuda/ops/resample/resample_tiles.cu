@@ -1,7 +1,7 @@
 // Interpolation with a fixed number of taps, one axis after another, on a tile of results in registers.
 //
-// Where the scale is a ratio of small integers and tiles are whole periods, it is a polyphase filter: the taps and weights
-// are constants, and a tile reads each source once. Only such axes have a gradient here.
+// Where the scale is a ratio of small integers and tiles are whole periods, it is a polyphase filter: the taps and
+// weights are constants, and a tile reads each source once. Only such axes have a gradient here.
 //
 // TILE[RANK]: a thread's results along each axis, in each of its PLANES planes and VEC channels.
 // INPUTS[RANK], OUTPUTS[RANK]: how many of each a tile stands for, or 0 if the axis is not polyphase.
