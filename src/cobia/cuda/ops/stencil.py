@@ -63,6 +63,8 @@ class Tiling:
     vec: int  # A thread's channels, on the side that has more of them.
     tile: Shape
     staged: bool = False
+    block: int = _THREADS  # Its threads, at most.
+    evict_first: bool = False
     by_channel: bool = False  # A block keeps to its channels, whatever the layout.
 
     @property
@@ -96,8 +98,8 @@ class Tiling:
         if not self.staged:
             return 0
         if self.by_channel:
-            return max(_THREADS // power_of_two(self.plane_tiles), 1)
-        return max(_THREADS // self.plane_tiles, 1)
+            return max(self.block // power_of_two(self.plane_tiles), 1)
+        return max(self.block // self.plane_tiles, 1)
 
     @property
     def staged_bytes(self) -> int:
@@ -119,7 +121,7 @@ class Tiling:
 
     @property
     def threads(self) -> int:
-        return _THREADS // self.lanes * self.lanes
+        return self.block // self.lanes * self.lanes
 
     @property
     def rows(self) -> int:
@@ -172,6 +174,7 @@ class Tiling:
             "RUN": self._run(self.inputs, width // stride if self.backward else width * stride),
             "OUT_RUN": self.out_run,
             "STEP": max(steps) if len(steps) == 1 and 0 < max(steps) <= self.results[0].shape[1] else 0,
+            "EVICT_FIRST": self.evict_first,
             "UNROLLED": unrolled,
         }
 
@@ -203,6 +206,7 @@ class Shapes(NamedTuple):
     planar: Sequence[tuple[int, int]]  # Its rows and columns.
     staged: Sequence[tuple[int, int]]
     row_bytes: int = MAX_ALIGN  # What a planar tile best covers of a row, if accesses can be wide.
+    bound_by_stores: bool = False  # Then wide accesses to the input alone are not enough.
 
 
 def tilings(
@@ -241,7 +245,8 @@ def _planar(plain: Tiling, shapes: Shapes) -> list[Tiling]:
     """Threads side by side should touch memory side by side. Where rows forbid that, planes are staged."""
     (source, *_), (result, *_), arrays = plain.inputs, plain.results, (*plain.inputs, *plain.results)
     full, stride = MAX_ALIGN // source.dtype.itemsize, plain.window.stride[2]
-    is_wide = any(run_length(spec, spec.shape, spec.strides) >= full for spec in (source, result))
+    deciding = (result,) if shapes.bound_by_stores else (source, result)
+    is_wide = any(run_length(spec, spec.shape, spec.strides) >= full for spec in deciding)
     if is_wide:
         best = shapes.row_bytes / source.dtype.itemsize / (1 if plain.backward else stride)
     else:

@@ -16,6 +16,10 @@ struct Sums {
   CompensatedSum<Acc, LONG> each[VEC];
 
   INLINE void add(int i, Acc term) { each[i] += term, each[i].carry(); }
+  INLINE void carry() {
+#pragma unroll
+    for (int i = 0; i < VEC; ++i) each[i].carry();
+  }
   INLINE Pack<Acc, VEC> times(Acc scale) const {
     Pack<Acc, VEC> totals;
 #pragma unroll

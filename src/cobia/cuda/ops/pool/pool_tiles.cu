@@ -2,6 +2,7 @@
 //
 // MAX: the kind. CLIPPED: an average's windows at the edges have divisors of their own, which COUNT_PADDING decides.
 // HAS_ARGMAX: whether there is an array of each maximum's tap, written forwards and read backwards.
+// BLOCKS: unless 0, how many an SM should have registers for. With that budget, ptxas issues all loads first.
 #include "stencil.cuh"
 
 constexpr int NO_TAP = 255;
@@ -9,7 +10,7 @@ constexpr int NO_TAP = 255;
 struct Params {
   void* data[2 + HAS_ARGMAX];  // The input; then the argmax and the result backwards, the other way round forwards.
   Stencil stencil;
-  Index divisor;
+  double scale;  // An average's, unless CLIPPED.
   Strides input_strides, result_strides, argmax_strides;
 };
 
@@ -36,8 +37,22 @@ INLINE Acc reciprocal_length(const Stencil& s, int d, Index window) {
 
 INLINE Acc scale_of(const Params& p, Index d, Index h, Index w) {
   const Stencil& s = p.stencil;
-  if constexpr (!CLIPPED) return MAX ? 1 : 1 / Acc(p.divisor);
+  if constexpr (!CLIPPED) return MAX ? 1 : Acc(p.scale);
   else return reciprocal_length(s, D, d) * reciprocal_length(s, H, h) * reciprocal_length(s, W, w);
+}
+
+INLINE Acc combine(Acc a, Acc b) { return MAX ? fn::maximum(a, b) : a + b; }
+
+// Calls visit(t, w, input, channel) for each term that a row of taps brings to a row of results.
+template <class Visit>
+INLINE void for_each_term(Visit visit) {
+#pragma unroll
+  for (int t = 0; t < SIZE[W]; ++t) {
+    for_each_pair(t, [&](int w, int at) {
+#pragma unroll
+      for (int c = 0; c < VEC; ++c) visit(t, w, at, c);
+    });
+  }
 }
 
 // The backward direction reads the argmax as `taps`, and the forward one writes it.
@@ -53,32 +68,40 @@ INLINE void pool_tile(const Params& p, const Tile& tile, const T* input, T* resu
 
   for_each_row([&](Row row) {
     const auto line = row.read(input, p.input_strides, s, tile, identity);
-    const auto argmax_line = row.read<MAX && BACKWARD>(taps, p.argmax_strides, s, tile, NO_TAP);
-    row.for_each_use([&](int d, int h, int first_tap) {
-#pragma unroll
-      for (int t = 0; t < SIZE[W]; ++t) {
-        for_each_pair(t, [&](int w, int at) {
-#pragma unroll
-          for (int c = 0; c < VEC; ++c) {
-            Acc& so_far = pooled[d][h][w][c];
-            Acc value = line(at, c);
-            if constexpr (CLIPPED && BACKWARD) {
-              value *= scale_of(p, tile.origin[D] + row.d, tile.origin[H] + row.h, tile.origin[W] + at);
-            }
-            if constexpr (!MAX || BACKWARD) {
-              if (!MAX || argmax_line(at, c) == first_tap + t) so_far += value;
-            } else if constexpr (HAS_ARGMAX) {
-              // Taps come in rising order. A chain of selects makes ptxas spill hundreds of predicates.
-              const bool wins = (value > so_far) | (value != value);
-              best[d][h][w][c] = max(best[d][h][w][c], wins ? first_tap + t : 0);
-              so_far = fn::maximum(so_far, value);
-            } else {
-              so_far = fn::maximum(so_far, value);
-            }
+    if constexpr (HAS_ARGMAX) {
+      const auto argmax_line = row.read<BACKWARD>(taps, p.argmax_strides, s, tile, NO_TAP);
+      row.for_each_use([&](int d, int h, int first_tap) {
+        for_each_term([&](int t, int w, int at, int c) {
+          Acc &so_far = pooled[d][h][w][c], value = line(at, c);
+          if constexpr (BACKWARD) {
+            if (argmax_line(at, c) == first_tap + t) so_far += value;
+          } else {
+            // Taps come in rising order. A chain of selects makes ptxas spill hundreds of predicates.
+            const bool wins = (value > so_far) | (value != value);
+            best[d][h][w][c] = max(best[d][h][w][c], wins ? first_tap + t : 0);
+            so_far = fn::maximum(so_far, value);
           }
         });
-      }
-    });
+      });
+    } else {  // The window is separable: a row is pooled once, for all the results that it contributes to.
+      Pack<Acc, VEC> of_row[TILE[W]];
+      bool started[TILE[W]][VEC] = {};
+      for_each_term([&](int, int w, int at, int c) {
+        Acc value = line(at, c);
+        if constexpr (CLIPPED && BACKWARD) {
+          value *= scale_of(p, tile.origin[D] + row.d, tile.origin[H] + row.h, tile.origin[W] + at);
+        }
+        of_row[w][c] = started[w][c] ? combine(of_row[w][c], value) : value;
+        started[w][c] = true;
+      });
+      row.for_each_use([&](int d, int h, int) {
+#pragma unroll
+        for (int i = 0; i < TILE[W] * VEC; ++i) {
+          const int w = i / VEC, c = i % VEC;
+          if (started[w][c]) pooled[d][h][w][c] = combine(pooled[d][h][w][c], of_row[w][c]);
+        }
+      });
+    }
   });
 
   emit(s, tile, pooled, [&](Index d, Index h, Index w, auto run) {
@@ -96,7 +119,7 @@ INLINE void pool_tile(const Params& p, const Tile& tile, const T* input, T* resu
   }
 }
 
-KERNEL(THREADS) pool_tiles(Params p) {
+KERNEL(THREADS, BLOCKS) pool_tiles(Params p) {
   pdl_wait();
   Stencil& s = p.stencil;
   s.fix_sizes();
