@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import cobia as cb
-from cobia.ops.reduce import softmax_normalizer
 from tests.ops.candidates import on_every_candidate
 
 VOCABULARY = 128_256
@@ -119,20 +118,3 @@ def test_every_candidate_is_exact_on_a_full_gpu(shape, dim):
     ]
     for function, wanted in calls:
         on_every_candidate("cuda", lambda f=function, w=wanted: np.testing.assert_array_equal(f().numpy(), w))
-
-
-@pytest.mark.parametrize("dtype", [cb.bfloat16, cb.float32, cb.float64])
-@pytest.mark.parametrize("shape", [(5, 7), (2, 40_001), (2, 19, 24), (1, 3000, 8)])
-def test_a_softmax_normalizer_keeps_its_parts_apart(device, dtype, shape):
-    values = np.random.default_rng(0).normal(size=shape) * 3
-    values[0] -= 1e30
-    x = cb.asarray(values, device=device).to(dtype)
-    values = x.double().numpy()
-    maximum = values.max(1, keepdims=True)
-
-    def check():
-        found = softmax_normalizer(x, 1).numpy()
-        np.testing.assert_array_equal(found[..., 0], maximum)
-        np.testing.assert_allclose(found[..., 1], np.exp(values - maximum).sum(1, keepdims=True), rtol=3e-6)
-
-    on_every_candidate(device, check)

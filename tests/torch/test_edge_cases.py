@@ -30,7 +30,7 @@ def test_cross_entropy_makes_no_float32_copy_of_its_logits(device):
     x, weight = (torch.randn(rows, 8, device=device).bfloat16().requires_grad_() for rows in (64, 999))
     classes = torch.randint(999, (64,), device=device)
     ops = steps(lambda x: functional.cross_entropy((x @ weight.T).float(), classes), x)
-    assert any(op.startswith("SoftmaxNormalizer(bfloat16[64, 999])") for op in ops)
+    assert any(op.startswith("CrossEntropy(bfloat16[64, 999]") for op in ops)
     assert not any("float32[64, 999" in op for op in ops)
 
 

@@ -54,10 +54,10 @@ def _compiler() -> Any:
     return forks.import_module("cobia.compiler.subgraph")
 
 
-def run_fused(body: Body, *arguments: Any) -> Sequence[Tensor]:
+def run_fused(body: Body, *arguments: Any, kind: type[Subgraph] = Subgraph) -> Sequence[Tensor]:
     """`body(*arguments)`. It must write into no argument, and those that are not tensors must be hashable."""
     tensors = [each for each in arguments if isinstance(each, Tensor)]
     if tensors[0].device is CPU or not is_eager():
         return body(*arguments)
-    op = Subgraph(body, tuple([... if isinstance(each, Tensor) else each for each in arguments]))
+    op = kind(body, tuple([... if isinstance(each, Tensor) else each for each in arguments]))
     return dispatch.apply_all(op, tensors)

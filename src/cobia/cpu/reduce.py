@@ -7,7 +7,7 @@ import numpy as np
 from cobia.core.host import NDArray
 from cobia.core.layout import Shape
 from cobia.cpu.registry import run, store, widened
-from cobia.ops.reduce import Reduce, SoftmaxNormalizer
+from cobia.ops.reduce import EXTREMES, Reduce, ReduceWithStatistics
 
 
 @run.register
@@ -35,9 +35,7 @@ def _reduce(op: Reduce, x: NDArray, out: NDArray) -> None:
         case "logsumexp":
             x = x.astype(wide)
             maximum = np.nan_to_num(np.amax(x, op.dims, keepdims=True, initial=-np.inf), posinf=0, neginf=0)
-            total = fold(np.add, np.exp(x - maximum))
-            is_split = isinstance(op, SoftmaxNormalizer)
-            result = np.stack([maximum, total], -1) if is_split else np.log(total) + maximum
+            result = np.log(fold(np.add, np.exp(x - maximum))) + maximum
         case "l1_norm":
             result = fold(np.add, np.abs(x))
         case "l2_norm":
@@ -45,6 +43,22 @@ def _reduce(op: Reduce, x: NDArray, out: NDArray) -> None:
         case "max_norm":
             result = fold(np.maximum, np.abs(x))
     store(out, result)
+
+
+@run.register
+def _with_statistics(whole: ReduceWithStatistics, x: NDArray, out: NDArray, *statistics: NDArray) -> None:
+    op, first = whole.op, statistics[0]
+    if op.kind in EXTREMES:
+        _reduce(op, x, out)
+        store(first, 1 / np.sum(widened(x) == widened(out), op.dims, keepdims=True))
+    elif op.kind == "var":
+        _reduce(op, x, out)
+        mean = np.add.reduce(x, op.dims, np.float64, keepdims=True) / op.count(x.shape)
+        store(first, mean)
+        store(statistics[1], mean - first)
+    else:
+        _reduce(op, x, first)
+        store(out, first)
 
 
 def _as_rows(x: NDArray, dims: Shape) -> NDArray:

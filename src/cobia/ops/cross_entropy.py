@@ -14,6 +14,9 @@ from cobia.core.tensor import Tensor
 from cobia.ops.creation import arange
 from cobia.ops.elementwise import Elementwise
 from cobia.ops.program import Builder, call, where
+from cobia.ops.softmax import Softmax
+
+FEW_CLASSES = 256  # Up to which a few threads hold a row in their registers.
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,7 @@ class CrossEntropy(Op):
     ignore_index: int
     reduction: str
     dtype: DType  # Of the loss. With no reduction it is the accumulator's.
+    recomputes: bool = False  # The gradient takes the softmax again, and needs no statistics.
     statistics: bool = False
 
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
@@ -40,10 +44,10 @@ class CrossEntropy(Op):
         return self
 
     def for_gradient(self, wanted: Sequence[bool]) -> Op:
-        return replace(self, statistics=True)
+        return self if self.recomputes else replace(self, statistics=True)
 
     def saves(self, wanted: Sequence[bool]) -> Iterable[int]:
-        return 0, 1, *range(3, 5 + (self.reduction == "mean"))
+        return 0, 1, *range(3, 3 + 2 * self.statistics + (self.reduction == "mean"))
 
     def fuses_gradient(self, operands: Sequence[Spec], wanted: Sequence[bool]) -> bool:
         return True
@@ -52,28 +56,31 @@ class CrossEntropy(Op):
         self, operands: Sequence[Tensor], cotangents: Gradients, wanted: Sequence[bool]
     ) -> Gradients:
         """The maximum counts as a constant, since whatever is made of the two does not depend on it."""
-        (x, target, _, maximum, log_total, *count), (d_loss, _, d_log_total, *_) = operands, cotangents
+        (x, target, _, *rest), (d_loss, *others) = operands, cotangents
+        statistics, count = rest[: 2 * self.statistics], rest[2 * self.statistics :]
         terms = []
         if d_loss is not None:
             classes = arange(
                 x.shape[self.dim], dtype=int32 if x.shape[self.dim] < 2**31 else int64, device=x.device
             )
             classes = classes[:, *[None] * (x.ndim - self.dim - 1)]
-            inputs = x, maximum, log_total, target, classes, d_loss, *count
-            op = _logits_gradient(self.ignore_index, x.spec, *(each.dtype for each in inputs))
+            softmax = Softmax(self.dim, contiguous=False)
+            first = [x, *statistics] if statistics else [dispatch.apply(softmax, x.to(x.dtype.accumulator))]
+            inputs = *first, target, classes, d_loss, *count
+            op = _logits_gradient(self.ignore_index, x.spec, len(first), *(each.dtype for each in inputs))
             terms.append(dispatch.apply(op, *inputs))
-        if d_log_total is not None:  # In a second derivative.
-            terms.append((x - maximum - log_total).exp() * d_log_total)
+        if statistics and (d_log_total := others[1]) is not None:  # In a second derivative.
+            terms.append((x - statistics[0] - statistics[1]).exp() * d_log_total)
         return [sum(terms[1:], terms[0]) if terms else None, None]
 
 
 @lru_cache(1024)
-def _logits_gradient(ignore_index: int, like: Spec, *dtypes: DType) -> Elementwise:
+def _logits_gradient(ignore_index: int, like: Spec, first: int, *dtypes: DType) -> Elementwise:
+    """The `first` inputs are the probabilities, or else the logits and their two statistics."""
     builder = Builder()
-    x, maximum, log_total, target, each, dy, *count = (
-        builder.input(position, dtype).widened() for position, dtype in enumerate(dtypes)
-    )
-    probability = call("exp", x - maximum - log_total)
+    values = [builder.input(position, dtype).widened() for position, dtype in enumerate(dtypes)]
+    probability = values[0] if first == 1 else call("exp", values[0] - values[1] - values[2])
+    target, each, dy, *count = values[first:]
     # Selected away and not multiplied by zero: an ignored row's cotangent may be infinite.
     is_ignored = call("eq", target, builder.number(ignore_index, target.dtype))
     scale = where(is_ignored, 0, dy / count[0] if count else dy)

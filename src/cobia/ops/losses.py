@@ -17,9 +17,10 @@ from cobia.core.tensor import Tensor
 from cobia.core.warn import warn
 from cobia.ops.binary import ne, where
 from cobia.ops.conversion import delivered
-from cobia.ops.cross_entropy import CrossEntropy
+from cobia.ops.cross_entropy import FEW_CLASSES, CrossEntropy
 from cobia.ops.elementwise import FLOATS, Formula, common_type, require_in_range
 from cobia.ops.indexing import gather, index_select
+from cobia.ops.pair_loss import Terms, has_slopes, pair_loss
 from cobia.ops.program import Value, call
 from cobia.ops.reduce import mean
 from cobia.ops.reduce import sum as reduce_sum
@@ -40,6 +41,15 @@ _SOFT_TERMS = _terms(
 _SQUARED_ERROR = _terms(lambda x, target, weight: (x - target) * (x - target) * weight)
 _ABSOLUTE_ERROR = _terms(lambda x, target, weight: call("abs", x - target) * weight)
 _BINARY_TERMS = _terms(_binary_term)
+_SIGNS = Formula(lambda x, target: (x > target).to(x.dtype) - (x < target).to(x.dtype))
+_UNWEIGHTED = {
+    _SQUARED_ERROR: Terms(lambda x, t: _SQUARED_ERROR(x, t, 1), Formula(lambda x, t: 2 * (x - t))),
+    _ABSOLUTE_ERROR: Terms(lambda x, t: _ABSOLUTE_ERROR(x, t, 1), lambda x, t: _SIGNS(x, t).to(dtypes.int8)),
+    _BINARY_TERMS: Terms(
+        lambda x, t: _BINARY_TERMS(x, t, 1, 1),
+        Formula(lambda x, t: (1 - t) * call("sigmoid", x) - t * call("sigmoid", -x)),
+    ),
+}
 
 
 def require_reduction(reduction: object) -> None:
@@ -141,10 +151,10 @@ def _of_classes(
     require_in_range(ignore_index, target.dtype, target.dtype)
     if current_interceptor.value is not None:  # The gradient reads them, and the caller may overwrite them.
         logits, target = logits.clone(), target.clone()
-    inputs = logits, target.unsqueeze(dim)
+    inputs, has_few = (logits, target.unsqueeze(dim)), logits.shape[dim] <= FEW_CLASSES
     if weight is None and reduction != "none":
-        return dispatch.apply(CrossEntropy(dim, ignore_index, reduction, logits.dtype), *inputs)
-    op = CrossEntropy(dim, ignore_index, "none", logits.dtype.accumulator)
+        return dispatch.apply(CrossEntropy(dim, ignore_index, reduction, logits.dtype, has_few), *inputs)
+    op = CrossEntropy(dim, ignore_index, "none", logits.dtype.accumulator, has_few)
     losses = dispatch.apply(op, *inputs).squeeze(dim)
     if weight is None:
         return losses
@@ -240,6 +250,8 @@ def _error(
         require_floating(input=input.spec)
     if weight is not None and weight.shape != input.shape:
         raise ArgumentError(f"weight must have the shape of input, {input.shape}, got {weight.shape}")
+    if weight is None and has_slopes(input, target, reduction):
+        return delivered(pair_loss(_UNWEIGHTED[formula], input, target, reduction), out)
     (loss,) = run_fused(_weighted_error, formula, input, target, weight, reduction)
     if input.shape != target.shape:  # (N, 1) against (N,) is a common mistake, and trains to the mean.
         shape = broadcast_shapes(input.shape, target.shape)
@@ -277,6 +289,8 @@ def binary_cross_entropy_with_logits(
     for name, scale in {"weight": weight, "pos_weight": pos_weight}.items():
         if scale is not None and not broadcasts_to(scale.shape, input.shape):
             raise ArgumentError(f"{name} of shape {scale.shape} does not broadcast to {input.shape}")
+    if weight is None and pos_weight is None and has_slopes(input, target, reduction):
+        return delivered(pair_loss(_UNWEIGHTED[_BINARY_TERMS], input, target, reduction), out)
     scales = [1 if scale is None else scale for scale in (weight, pos_weight)]
     return delivered(run_fused(_binary_cross_entropy, input, target, reduction, *scales)[0], out)
 

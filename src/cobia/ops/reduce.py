@@ -12,20 +12,21 @@ from cobia.core.arguments import as_dims, as_float
 from cobia.core.arrays import Array, T, as_number, public
 from cobia.core.dtypes import DType, as_dtype
 from cobia.core.errors import ArgumentError, ArgumentTypeError, OutOfRangeError
-from cobia.core.interceptor import Observer, current_interceptor
 from cobia.core.layout import Shape, Spec
 from cobia.core.op import FrontendOp, Gradients, Lowered, Op, require_floating
 from cobia.core.subgraph import run_fused
 from cobia.core.tensor import Tensor
-from cobia.ops.conversion import Convert, delivered
+from cobia.ops.conversion import delivered
 from cobia.ops.elementwise import Formula
 from cobia.ops.program import Value, call, parse, spell, where
 
 Dims: TypeAlias = int | Sequence[int] | None
 
 POSITIONS = ("argmax", "argmin")
-_SELECTIONS = ("amax", "amin", "max_norm", *POSITIONS)  # They have no answer for no elements.
+EXTREMES = ("amax", "amin")
+_SELECTIONS = (*EXTREMES, "max_norm", *POSITIONS)  # They have no answer for no elements.
 _NORMS = {1: "l1_norm", 2: "l2_norm", "fro": "l2_norm", math.inf: "max_norm"}
+_STATISTICS = {"amax": 1, "amin": 1, "var": 2, "logsumexp": 1, "l2_norm": 1}  # How many each kind has.
 
 
 @dataclass(frozen=True)
@@ -71,10 +72,11 @@ class Reduce(Op):
         """What the total is divided by at the end."""
         return max(self.count(shape) - self.correction, 0) if self.kind in ("mean", "var") else 1
 
+    def for_gradient(self, wanted: Sequence[bool]) -> Op:
+        return ReduceWithStatistics(self) if self.kind in _STATISTICS else self
+
     def saves(self, wanted: Sequence[bool]) -> Iterable[int]:
-        return (
-            () if self.broadcasts_gradient else (0, 1) if self.kind in (*_SELECTIONS, "logsumexp") else (0,)
-        )
+        return () if self.broadcasts_gradient else (0, 1) if self.kind == "max_norm" else (0,)
 
     def fuses_gradient(self, operands: Sequence[Spec], wanted: Sequence[bool]) -> bool:
         return not self.broadcasts_gradient
@@ -97,60 +99,61 @@ class Reduce(Op):
             return dispatch.apply(Reduce(kind, self.dims, self.dtype.accumulator), tensor)
 
         match self.kind:
-            case "amax" | "amin":
-                picked = x == y
-                return [picked * (dy / over_dims("sum", picked))]
             case "max_norm":
                 picked = (abs(x) == y) | (x != x)
                 return [_SIGNED(x, picked * (dy / over_dims("sum", picked)))]
             case "l1_norm":
                 return [_SIGNED(x, dy)]
-            case "l2_norm":
-                return [_L2_BACKWARD(x, over_dims(self.kind, x), dy)]
-            case "var":
-                # A large mean needs more digits than `x` has, so it is taken off in two pieces.
-                mean = dispatch.apply(Reduce("mean", self.dims, dtypes.float64), x)
-                high = mean.to(x.dtype)
-                low = (mean - high).to(x.dtype)
-                return [_VAR_BACKWARD(x, high, low, dy, self.divisor(x.shape) / 2)]
-            case "logsumexp":
-                return [_LOGSUMEXP_BACKWARD(x, y, dy)]
             case _:
                 zero = x == 0
                 return [PROD_BACKWARD(x, over_dims("prod", x + zero), over_dims("sum", zero), dy)]
 
 
 @dataclass(frozen=True)
-class SoftmaxNormalizer(Reduce):
-    """A log-sum-exp in two parts, along a new last dimension: the maximum, and the sum of exp(x - maximum).
+class ReduceWithStatistics(Op):
+    """`op`, and then what its gradient would need a pass to find again, in the accumulator's type.
 
-    Joined, they would be rounded at the maximum's magnitude, which a log-probability cannot afford.
+    For `amax` and `amin` that is 1 over the count of ties. For `var` it is the mean as a sum of two pieces,
+    since a large one needs more digits. For `logsumexp` and `l2_norm` it is the result, unrounded.
     """
 
-    strided_outputs: ClassVar[int] = 0
+    op: Reduce
 
     @property
     def name(self) -> str:
-        return type(self).__name__
+        return self.op.name
 
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
-        (y,) = super().infer(*inputs)
-        return (y.fresh((*y.shape, 2)),)
+        (y,) = self.op.infer(*inputs)
+        return y, *[y.fresh(dtype=y.dtype.accumulator, order=y.order)] * _STATISTICS[self.op.kind]
+
+    def loading(self, position: int, inputs: Sequence[Spec], dtype: DType) -> Op | None:
+        return self.op.loading(position, inputs, dtype) and self
 
     def saves(self, wanted: Sequence[bool]) -> Iterable[int]:
-        return 0, 1
+        return 0, *range(1 if self.op.kind in EXTREMES else 2, 2 + _STATISTICS[self.op.kind])
+
+    def fuses_gradient(self, operands: Sequence[Spec], wanted: Sequence[bool]) -> bool:
+        return True
 
     def gradient(
         self, operands: Sequence[Tensor], cotangents: Gradients, wanted: Sequence[bool]
     ) -> Gradients:
-        """The maximum counts as a constant, since whatever is made of the two does not depend on it."""
-        (x, y), (dy,) = operands, cotangents
-        assert dy is not None
-        return [_LOGSUMEXP_BACKWARD(x, y[..., 0], dy[..., 1])]
+        """In a second derivative, the last statistic has a cotangent. Ties and a mean's first piece count as
+        constants."""
+        (x, y, *statistics), (dy, *_, d_last) = operands, cotangents
+        if self.op.kind in EXTREMES:
+            return [None if dy is None else _EXTREME_BACKWARD(x, y, *statistics, dy)]
+        if self.op.kind == "var":
+            scale = 2 / divisor if (divisor := self.op.divisor(x.shape)) else math.inf
+            dx = None if dy is None else _VAR_BACKWARD(x, *statistics, dy, scale)
+            return [_total(dx, None if d_last is None else (d_last / self.op.count(x.shape)).expand(x.shape))]
+        formula, dy = _L2_BACKWARD if self.op.kind == "l2_norm" else _LOGSUMEXP_BACKWARD, _total(dy, d_last)
+        return [None if dy is None else formula(x, *statistics, dy)]
 
 
-def softmax_normalizer(x: Tensor, dim: int) -> Tensor:
-    return dispatch.apply(SoftmaxNormalizer("logsumexp", (dim,), x.dtype.accumulator), x)
+def _total(a: Tensor | None, b: Tensor | None) -> Tensor | None:
+    return a if b is None else b if a is None else a + b
 
 
 def _product_of_the_others(x: Value, nonzero_product: Value, zeros: Value) -> Value:
@@ -163,7 +166,8 @@ _ROOT = Formula(lambda x: where(call("eq", x, 0), 0, call("sqrt", where(call("eq
 _NORMALIZE = Formula(lambda x, norm, eps: x / call("clamp_min", norm, eps), gives="first")
 _SIGNED = Formula(lambda x, dy: where(x > 0, dy, where(x < 0, -dy, 0)))
 _L2_BACKWARD = Formula(lambda x, y, dy: where(call("eq", y, 0), 0, x / y * dy))
-_VAR_BACKWARD = Formula(lambda x, high, low, dy, half_divisor: (x - high - low) * dy / half_divisor)
+_EXTREME_BACKWARD = Formula(lambda x, y, share, dy: call("eq", x, y).to(x.dtype) * (dy * share))
+_VAR_BACKWARD = Formula(lambda x, high, low, dy, scale: (x - high - low) * (dy * scale))
 _LOGSUMEXP_BACKWARD = Formula(lambda x, y, dy: call("exp", x - y) * dy)
 PROD_BACKWARD = Formula(lambda x, product, zeros, dy: _product_of_the_others(x, product, zeros) * dy)
 
@@ -293,12 +297,7 @@ def _variance(
 def logsumexp(input: Array[T], dim: Dims, keepdim: bool = False, *, out: Array[T] | None = None) -> T:
     """`log(sum(exp(input), dim))`, with no overflow on the way. Integers and bool give float32."""
     dtype = input.dtype if input.dtype.is_floating_point else dtypes.float32
-    if not isinstance(current_interceptor.value, Observer):
-        return _reduce("logsumexp", input, dtype, dim, keepdim, out)
-    # The gradient reads the result, unrounded. The caller gets a copy.
-    return dispatch.apply(
-        Convert(dtype), _reduce("logsumexp", input, dtype.accumulator, dim, keepdim, None), out=out
-    )
+    return _reduce("logsumexp", input, dtype, dim, keepdim, out)
 
 
 @public

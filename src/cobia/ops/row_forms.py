@@ -13,7 +13,7 @@ from cobia.core.op import Op
 from cobia.ops.elementwise import Elementwise
 from cobia.ops.layer_norm import RowNorm, RowNormBackward
 from cobia.ops.program import Builder, Program, Value, call, where
-from cobia.ops.reduce import POSITIONS, Reduce, SoftmaxNormalizer
+from cobia.ops.reduce import EXTREMES, POSITIONS, Reduce, ReduceWithStatistics
 from cobia.ops.row_program import COLUMN_SUM, WIDEST_SUMMED
 from cobia.ops.softmax import Softmax, SoftmaxBackward
 
@@ -47,10 +47,26 @@ def _(op: Elementwise, inputs: Sequence[Spec]) -> RowForm:
 
 @_form.register
 def _(op: Reduce, inputs: Sequence[Spec]) -> RowForm | None:
-    (spec,), builder = inputs, Builder()
-    count = op.count(spec.shape)
-    if op.kind in POSITIONS or isinstance(op, SoftmaxNormalizer):
+    if op.kind in POSITIONS:
         return None
+    x, y = _reduced(op, inputs[0])
+    return RowForm(x.builder.finish([y.to(op.dtype)]), op.dims, op.kind in ("var", "logsumexp"))
+
+
+@_form.register
+def _(whole: ReduceWithStatistics, inputs: Sequence[Spec]) -> RowForm:
+    op, count = whole.op, whole.op.count(inputs[0].shape)
+    x, y = _reduced(op, inputs[0])
+    if op.kind in EXTREMES:
+        statistics = [1 / call("sum", call("eq", x, y).to(x.dtype))]
+    else:
+        statistics = [_mean(x, count), _mean(x - _mean(x, count), count)] if op.kind == "var" else [y]
+    return RowForm(x.builder.finish([y.to(op.dtype), *statistics]), op.dims, op.kind != "l2_norm")
+
+
+def _reduced(op: Reduce, spec: Spec) -> tuple[Value, Value]:
+    """The input and the result, both in the accumulator's type."""
+    builder, count = Builder(), op.count(spec.shape)
     x = builder.input(0, spec.dtype).to(dtypes.bool if op.kind in ("any", "all") else op.dtype.accumulator)
     match op.kind:
         case "sum" if x.dtype is dtypes.bool:
@@ -73,7 +89,7 @@ def _(op: Reduce, inputs: Sequence[Spec]) -> RowForm | None:
             y = call("sqrt", call("sum", x * x))
         case _:
             y = call("sum" if op.kind == "l1_norm" else "amax", call("abs", x))
-    return RowForm(builder.finish([y.to(op.dtype)]), op.dims, op.kind in ("var", "logsumexp"))
+    return x, y
 
 
 @_form.register

@@ -10,7 +10,7 @@ from cobia.compiler.graph import Node, OpGraph, Ref, Storage
 from cobia.compiler.passes.boxes import boxed, merged, reduces
 from cobia.ops.elementwise import Elementwise
 from cobia.ops.iota import iota
-from cobia.ops.reduce import Reduce
+from cobia.ops.reduce import Reduce, ReduceWithStatistics
 from cobia.ops.row_forms import row_form
 from cobia.ops.row_program import RowProgram
 
@@ -39,7 +39,8 @@ def is_better_in_rows(node: Node, graph: OpGraph) -> bool:
     if not widens or out.spec.dtype.is_low_precision or not readers or out.storage in graph.written:
         return False
     reader = graph.nodes[readers[0]]
-    if isinstance(reader.op, Elementwise | Reduce) or not all(ref.spec.numel for ref in reader.inputs):
+    loads_it = isinstance(reader.op, Elementwise | Reduce | ReduceWithStatistics)
+    if loads_it or not all(ref.spec.numel for ref in reader.inputs):
         return False
     return row_form(reader.op, [ref.spec for ref in reader.inputs]) is not None
 

@@ -7,6 +7,7 @@
 // FULL_RUNS: so many of those every thread has.
 // PEELS: rows are not aligned, but all arrays' alike. Runs start at the first aligned element, and the elements before
 // and after them, the row's edges, are accessed one by one.
+// EVICT_FIRST: whether loads ask for that. Only a kernel that reads a row once may have it.
 // ALONG: whether a warp lies along a row; if not, it lies across neighbouring rows.
 #pragma once
 #include "compensated.cuh"
@@ -179,7 +180,7 @@ class Row {
   INLINE void take_batches(Index& run, Visit visit) const {
 #pragma unroll 1
     for (; run + (N - 1) * TEAM < runs(); run += N * TEAM) visit(Batch<N>{{0, run, 0, first_pass}});
-    if constexpr (N > 1) take_batches<(N + 3) / 4>(run, visit);
+    if constexpr (N > 1) take_batches<N / 2>(run, visit);
   }
 
   template <int LANES, int N, class Fold>
@@ -225,7 +226,7 @@ class Fragment {
     const auto preload = [&](auto batch) {
       const At at = batch.at(0);
       if (at.edge) edges[at.slot] = data[at.run];
-      else registers[at.slot] = fetch<VEC>(data + at.run * step);
+      else registers[at.slot] = fetch<VEC, EVICT_FIRST>(data + at.run * step);
     };
     if constexpr (PRELOAD) row.for_each_batch(preload);
     else row.for_each_edge(preload);
@@ -238,7 +239,9 @@ class Fragment {
   // A run's elements must be asked for in order.
   INLINE Acc operator[](At at) const {
     if (at.edge) return widen(edges[at.slot]);
-    if (!PRELOAD && at.i == 0) {
+    if constexpr (!PRELOAD && EVICT_FIRST) {
+      if (at.i == 0) registers[0] = fetch<VEC, true>(data + at.run * step);
+    } else if (!PRELOAD && at.i == 0) {
       const bool cached = has_cache && at.run < SMEM_RUNS;
       const auto* source = reinterpret_cast<const Vector<E, VEC>*>(data + at.run * step);
       registers[0] = *(cached && !at.first ? cache + at.run : source);

@@ -150,10 +150,14 @@ def statements(
     first_number: int = 0,
     *,
     is_epilogue: bool = False,
+    approximate: bool = False,
 ) -> list[str]:
-    """Definitions of these nodes, for one element. `leaves` has the values that the kernel supplies."""
+    """Definitions of these nodes, for one element. `leaves` has the values that the kernel supplies.
+
+    Functions take their short forms if all arrays have 16 bits, or with `approximate`.
+    """
     arrays = [node.dtype for node in program.nodes if node.function == "input"] + list(program.dtypes)
-    approximate = {dtype.is_low_precision for dtype in arrays if dtype.is_floating_point} == {True}
+    approximate |= {dtype.is_low_precision for dtype in arrays if dtype.is_floating_point} == {True}
     numbers = [index for index, node in enumerate(program.nodes) if node.function == "number"]
     lines = []
     for index in indices:

@@ -19,6 +19,7 @@ from cobia.cuda.plan.kernel import (
 from cobia.cuda.plan.params import Constant, Params, View
 from cobia.driver.context import Context
 
+MAX_REG_RUNS = 8  # Loads of up to 16 bytes: half the registers that a thread of the largest block may have.
 _MOST_THREADS = 1024
 _RESERVED = 2048  # Bytes of shared memory, for the sums.
 
@@ -116,6 +117,7 @@ class Rows:
             self._context,
             file,
             constants={
+                "EVICT_FIRST": False,
                 **constants,
                 "T": self._operands[0].dtype,
                 "ARRAYS": len(self._operands),

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 
 import cobia as cb
+from cobia.core import dispatch
 from cobia.core.tensor import Tensor
+from cobia.ops.cross_entropy import CrossEntropy
 from cobia.ops.layer_norm import RowNorm
-from cobia.ops.reduce import softmax_normalizer
 from cobia.torch.nodes import wide_dtype
 from cobia.torch.overrides import original, override
 from cobia.torch.whole_ops import WholeOp, define
@@ -43,30 +44,33 @@ def _instance_norm(x: Any, weight: Any, bias: Any, running_mean: Any, *rest: Any
         return torch.group_norm(x, x.shape[1], weight, bias, eps).contiguous()
 
 
-_NORMALIZER = define(
-    "softmax_normalizer(Tensor logits) -> Tensor",
-    lambda x: softmax_normalizer(x, 1),
-    lambda x: x.new_empty(x.shape[0], 1, *x.shape[2:], 2, dtype=wide_dtype(x)),
+def _losses_and_statistics(x: Tensor, classes: Tensor, ignored: int) -> tuple[Tensor, ...]:
+    op = CrossEntropy(1, ignored, "none", x.dtype.accumulator, statistics=True)
+    return tuple(dispatch.apply_all(op, [x, classes]))
+
+
+_CROSS_ENTROPY = define(
+    "cross_entropy(Tensor logits, Tensor classes, int ignored) -> (Tensor, Tensor, Tensor)",
+    _losses_and_statistics,
+    lambda x, classes, _: tuple(x.new_empty(classes.shape, dtype=wide_dtype(x)) for _ in range(3)),
 )
 
 
 class _CrossEntropy(torch.autograd.Function):  # type: ignore[misc]
-    """Of each row, from its softmax's normaliser and one logit. The log-probabilities never reach memory."""
+    """Of each row. The log-probabilities never reach memory."""
 
     @staticmethod
-    def forward(ctx: Any, logits: Any, classes: Any) -> Any:
-        normalizer = _NORMALIZER(logits)
-        ctx.save_for_backward(logits, classes, normalizer)
-        maximum, total = normalizer.unbind(-1)
-        return total.log() - (logits.gather(1, classes) - maximum)
+    def forward(ctx: Any, logits: Any, classes: Any, ignored: int) -> Any:
+        losses, *statistics = _CROSS_ENTROPY(logits, classes, ignored)
+        ctx.save_for_backward(logits, classes, *statistics)
+        return losses
 
     @staticmethod
     def backward(ctx: Any, cotangent: Any) -> Any:
-        logits, classes, normalizer = ctx.saved_tensors
-        maximum, total = normalizer.unbind(-1)
+        logits, classes, maximum, log_total = ctx.saved_tensors
         each = torch.arange(logits.shape[1], device=logits.device).view(-1, *[1] * (logits.ndim - 2))
-        gradient = (logits - maximum).exp() * (cotangent / total) - cotangent.where(each == classes, 0)
-        return gradient.to(logits.dtype), None
+        gradient = (logits - maximum - log_total).exp() * cotangent - cotangent.where(each == classes, 0)
+        return gradient.to(logits.dtype), None, None
 
 
 @override("cross_entropy_loss")
@@ -74,10 +78,10 @@ def _cross_entropy(
     x: Any, target: Any, weight: Any = None, reduction: int = 1, ignored: int = -100, smoothing: float = 0.0
 ) -> Any:
     has_classes = target.dtype is torch.int64 and x.ndim > 1 and target.shape == (x.shape[0], *x.shape[2:])
-    if weight is not None or smoothing or not has_classes:
+    if weight is not None or smoothing or not has_classes or not x.numel():
         return NotImplemented
     counts = target != ignored
-    losses = _CrossEntropy.apply(x, target.where(counts, 0).unsqueeze(1)).squeeze(1).where(counts, 0)
+    losses = _CrossEntropy.apply(x, target.unsqueeze(1), ignored).squeeze(1).where(counts, 0)
     loss = losses.contiguous() if not reduction else losses.sum() / (counts.sum() if reduction == 1 else 1)
     return loss if torch.is_autocast_enabled(x.device.type) else loss.to(x.dtype)  # Autocast would widen it.
 

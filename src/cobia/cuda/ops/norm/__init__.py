@@ -8,26 +8,27 @@ from functools import partial
 from cobia.core.backend import Problem
 from cobia.core.plan import Plan, concatenate
 from cobia.cuda.ops.reduce import stacked
-from cobia.cuda.ops.rows import Rows, Teams
+from cobia.cuda.ops.row_program import as_row_program
+from cobia.cuda.ops.rows import MAX_REG_RUNS, Rows, Teams
 from cobia.cuda.plan.composite import in_input_layout
 from cobia.cuda.plan.kernel import ceil_div
 from cobia.cuda.plan.params import Constant, View, temporary, views, workspace_layout
 from cobia.cuda.tuning.candidates import Candidate, Provider, Task, providers
 from cobia.ops.layer_norm import RowNorm, RowNormBackward
-from cobia.ops.reduce import Reduce
+from cobia.ops.program import Builder, call
+from cobia.ops.row_program import in_rows
 
 _ROLES = "X WEIGHT BIAS Y MEAN RSTD DY DX D_WEIGHT D_BIAS".split()  # noqa: SIM905
-_MAX_REG_RUNS = 8
 
 
 @providers.register
 def _(op: RowNorm, problem: Problem) -> Sequence[Provider]:
-    return [in_input_layout, norm]
+    return [in_input_layout, norm, as_row_program]
 
 
 @providers.register
 def _(op: RowNormBackward, problem: Problem) -> Sequence[Provider]:
-    return [one_pass, two_passes]
+    return [one_pass, as_row_program, two_passes]
 
 
 def _constants(op: RowNorm, operands: dict[str, View]) -> dict[str, Constant]:
@@ -54,7 +55,7 @@ def norm(task: Task) -> Iterator[Candidate]:
     rows = Rows(task.context, list(operands.values()), operands["x"].spec.ndim - 1)
     # A few rows cannot fill the GPU, and then more threads for each are what shortens the wait.
     targets = (1, 2, 4) if rows.count < task.context.sm_count else (4, 2, 8)  # Runs per thread.
-    choices = rows.teams(targets if task.thorough else targets[:1], _MAX_REG_RUNS, exact=True)
+    choices = rows.teams(targets if task.thorough else targets[:1], MAX_REG_RUNS, exact=True)
     for teams in rows.with_smem_cache(choices, 1):
         yield Candidate(
             f"row_norm {teams}",
@@ -90,8 +91,8 @@ def one_pass(task: Task) -> Iterator[Candidate]:
         first = placed.plan(
             "norm_backward", teams, _constants(op.norm, operands) | {"BLOCKS": blocks}, grid=grid
         )
-        totals = [_sum_of_parts(task, sums[role], grid, operands[role]) for role in wanted]
-        return concatenate(name, [first, *totals], nbytes)
+        totals = _sums_of_parts(task, list(sums.values()), grid, [operands[role] for role in wanted])
+        return concatenate(name, [first, totals], nbytes)
 
     for teams in _backward_teams(rows, task):
         # More threads on an SM hide more latency, until their registers spill.
@@ -102,11 +103,16 @@ def one_pass(task: Task) -> Iterator[Candidate]:
                 yield Candidate(name, partial(build, name, teams, blocks))
 
 
-def _sum_of_parts(task: Task, first: View, count: int, out: View) -> Plan:
-    options = task.problem.options._replace(tune=False, workspace_limit=0)
-    inputs, outputs = (stacked(first.spec, count),), (out.spec.unsqueeze(0),)
-    plan = task.plan(Problem(Reduce("sum", (0,), out.spec.dtype), inputs, outputs, options))
-    return plan.rebased([first.pointer, out.pointer])
+def _sums_of_parts(task: Task, firsts: Sequence[View], count: int, outs: Sequence[View]) -> Plan:
+    """In one launch, for both parameters."""
+    builder, options = Builder(), task.problem.options._replace(tune=False, workspace_limit=0)
+    parts = [stacked(first.spec, count) for first in firsts]
+    totals = [
+        call("sum", builder.input(at, parts[at].dtype)).to(out.spec.dtype) for at, out in enumerate(outs)
+    ]
+    op, specs = in_rows(builder.finish(totals), parts[0].shape, (0,), [*parts, *(out.spec for out in outs)])
+    plan = task.plan(Problem(op, tuple(specs[: len(parts)]), op.outputs, options))
+    return plan.rebased([view.pointer for view in (*firsts, *outs)])
 
 
 def two_passes(task: Task) -> Iterator[Candidate]:

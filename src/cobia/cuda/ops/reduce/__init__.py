@@ -11,11 +11,19 @@ from cobia.core.backend import Problem
 from cobia.core.layout import MAX_ALIGN, Spec, collapse
 from cobia.core.plan import WORKSPACE, Plan, Pointer, concatenate
 from cobia.cuda.ops.row_program import as_row_program
-from cobia.cuda.plan.kernel import SHORTEST_PEELED, THREADS, ceil_div, kernel_plan, power_of_two, run_length
+from cobia.cuda.plan.kernel import (
+    SHORTEST_PEELED,
+    THREADS,
+    ceil_div,
+    evicts_first,
+    kernel_plan,
+    power_of_two,
+    run_length,
+)
 from cobia.cuda.plan.params import Constant, View, named, views
 from cobia.cuda.tuning.candidates import Candidate, Provider, Task, providers
 from cobia.driver.context import Context
-from cobia.ops.reduce import POSITIONS, Reduce, SoftmaxNormalizer
+from cobia.ops.reduce import EXTREMES, POSITIONS, Reduce, ReduceWithStatistics
 
 _SM_THREADS = 1024  # As many as the kernel's launch bounds promise room for.
 _FEWEST_LOADS = 8  # A thread's, below which a second launch costs more than it saves.
@@ -35,14 +43,19 @@ _SAME_STATE = {"mean": "sum", "any": "amax", "all": "amin"}
 
 
 @providers.register
-def _(op: Reduce, problem: Problem) -> Sequence[Provider]:
+def _(op: Reduce | ReduceWithStatistics, problem: Problem) -> Sequence[Provider]:
     return [_as_row_program, teams]
+
+
+def _plain(problem: Problem) -> Reduce:
+    op = problem.op.op if isinstance(problem.op, ReduceWithStatistics) else problem.op
+    assert isinstance(op, Reduce)
+    return op
 
 
 def _as_row_program(task: Task) -> Iterator[Candidate]:
     """Its loops are unrolled for the length, which pays on rows that fit a team's registers."""
-    op, (x,), _, _ = task.problem
-    assert isinstance(op, Reduce)
+    op, (x,) = _plain(task.problem), task.problem.inputs
     count, inner = op.count(x.shape), x.permute([dim for dim in x.order if dim in op.dims])
     is_resident = inner.is_contiguous and count % 8 == 0 and _MANY_ROWS * count <= x.numel and count <= 4096
     if x.dtype.is_floating_point and (is_resident or task.thorough):
@@ -52,20 +65,22 @@ def _as_row_program(task: Task) -> Iterator[Candidate]:
 class _Reduction:
     """An op on `x` as the kernel sees it, which is the same in both passes."""
 
-    def __init__(self, op: Reduce, x: Spec, divisor: float) -> None:
+    def __init__(self, op: Reduce, x: Spec, divisor: float, statistics: Sequence[View] = ()) -> None:
         self.kind = _SAME_STATE.get(op.kind, op.kind)
         self.divisor = divisor
-        self.gives_states = isinstance(op, SoftmaxNormalizer)
+        self.statistics = [*statistics, None, None][:2]
         self.ordered = op.kind in POSITIONS
         accumulator = x.dtype.accumulator if self.ordered else op.dtype.accumulator
         accumulator = dtypes.bool if op.kind in ("any", "all") else accumulator
         position = dtypes.int64 if self.ordered and op.count(x.shape) >= 2**31 else dtypes.int32
-        self.state_bytes = _STATES[self.kind] * max(accumulator.itemsize, position.itemsize * self.ordered)
+        fields = _STATES[self.kind] + (bool(statistics) and op.kind in EXTREMES)
+        self.state_bytes = fields * max(accumulator.itemsize, position.itemsize * self.ordered)
         self.constants: dict[str, Constant] = {
             "KIND": list(_STATES).index(self.kind),
             "Acc": accumulator,
             "Position": position,
             "STATE_BYTES": self.state_bytes,
+            "STATISTICS": bool(statistics),
         }
 
 
@@ -107,7 +122,6 @@ class _Layout:
             and self.length < widest
             and 0 < self.row * x.dtype.itemsize <= _SHORT_ROW_BYTES
             and (self.x_kept, x.align) == ([self.row], MAX_ALIGN)
-            and not reduction.gives_states
         )
         self.peels = is_one_row and self.length < widest and self.row >= SHORTEST_PEELED * widest
         self.length = widest if self.peels else self.length
@@ -155,17 +169,19 @@ class _Layout:
                 "T": self.x.dtype,
                 "Out": self.y.dtype,
                 "FROM_STATES": self.from_states,
-                "TO_STATES": parts > 1 or self.reduction.gives_states,
+                "TO_STATES": parts > 1,
                 "KEPT": len(self.kept),
                 "REDUCED": len(self.reduced),
                 "INNER": self.inner,
                 "VEC": self.length,
                 "PEELS": self.peels,
+                "EVICT_FIRST": evicts_first(self.context, self.x.nbytes, self.y.nbytes),
                 "CHUNK": _CHUNK if self.loads // parts > 2 * _CHUNK else 0,
             },
             params={
                 "x": View(x, self.x),
                 "y": View(y, stacked(self.y, parts)),
+                "statistics": {"data": self.reduction.statistics},
                 "divisor": self.reduction.divisor,
                 "p": {
                     "teams": self.teams,
@@ -194,6 +210,7 @@ class _Layout:
             constants={**self.reduction.constants, "T": self.x.dtype, "Out": self.y.dtype},
             params={
                 **named([self.x, self.y], "x y"),
+                "statistics": {"data": self.reduction.statistics},
                 "divisor": self.reduction.divisor,
                 "p": {"rows": self.teams, "y_stride": self.y_kept[0], "length": self.row},
             },
@@ -234,11 +251,8 @@ def _in_parts(name: str, first: _Layout, out: Spec) -> Plan:
 
 
 def teams(task: Task) -> Iterator[Candidate]:
-    op, (x,), (y,), _ = task.problem
-    assert isinstance(op, Reduce)
-    reduction = _Reduction(op, x, op.divisor(x.shape))
-    if reduction.gives_states:  # The kernel addresses them whole.
-        y = y.fresh(y.shape[:-1])
+    op, (x, y, *_) = _plain(task.problem), task.problem.operands
+    reduction = _Reduction(op, x, op.divisor(x.shape), views(task.problem.operands)[2:])
     layout = partial(_Layout, reduction, x, dims=op.dims, context=task.context)
     whole = layout(y)
     if whole.has_short_rows:

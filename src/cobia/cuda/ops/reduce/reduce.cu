@@ -5,6 +5,7 @@
 // KEPT, REDUCED: how many dimensions of each kind.
 // INNER: whether neighbours in memory go into the same result. Either way a thread loads VEC of them at once.
 // PEELS: a result is one row, whose ends may lie within a run. The elements there are loaded one by one.
+// EVICT_FIRST: whether loads ask for that.
 // CHUNK: if a thread has so many loads that one running state would lose digits, how many each takes; else 0.
 #include "reduce_states.cuh"
 
@@ -25,7 +26,7 @@ struct Params {
 
 INLINE auto read(const void* x, Index offset) {
   if constexpr (FROM_STATES) return Pack<State, 1>{static_cast<const State*>(x)[offset]};
-  else return fetch<VEC>(static_cast<const T*>(x) + offset);
+  else return fetch<VEC, EVICT_FIRST>(static_cast<const T*>(x) + offset);
 }
 
 template <class Run>
@@ -66,7 +67,7 @@ INLINE State shuffle_xor(State state, int mask) {
 }
 
 KERNEL(THREADS, 1024 / THREADS)
-reduce(const void* __restrict__ x, void* __restrict__ y, const double divisor, const Params p) {
+reduce(const void* __restrict__ x, void* __restrict__ y, const Statistics statistics, const double divisor, const Params p) {
   pdl_wait();
   // Whichever of the two is contiguous in memory is the one that varies within a warp.
   const int members = 1 << p.team_bits, teams = THREADS >> p.team_bits;
@@ -157,7 +158,7 @@ reduce(const void* __restrict__ x, void* __restrict__ y, const double divisor, c
 #pragma unroll
   for (int r = 0; r < RESULTS; ++r) {
     if constexpr (TO_STATES) static_cast<State*>(y)[offset + r] = states[r];
-    else results[r] = states[r].finish(divisor);
+    else results[r] = finish(states[r], divisor, statistics, offset + r);
   }
   if constexpr (!TO_STATES) store(static_cast<Out*>(y) + offset, results);
 }

@@ -11,7 +11,9 @@ struct Params {
   int length;
 };
 
-KERNEL(THREADS) reduce_short_rows(const T* __restrict__ x, Out* __restrict__ y, const double divisor, const Params p) {
+KERNEL(THREADS)
+reduce_short_rows(const T* __restrict__ x, Out* __restrict__ y, const Statistics statistics, const double divisor,
+                  const Params p) {
   pdl_wait();
   const Index first = Index(blockIdx.x) * THREADS;
   const int rows = min(p.rows - first, Index(THREADS)), count = rows * p.length, whole = count / VEC * VEC;
@@ -34,5 +36,6 @@ KERNEL(THREADS) reduce_short_rows(const T* __restrict__ x, Out* __restrict__ y, 
     state.accumulate(values, position);
   }
   for (; position < p.length; ++position) state.accumulate(Pack<Acc, 1>{Acc(widen(row[position]))}, position);
-  y[(first + threadIdx.x) * p.y_stride] = narrow<Out>(state.finish(divisor));
+  const Index offset = (first + threadIdx.x) * p.y_stride;
+  y[offset] = narrow<Out>(finish(state, divisor, statistics, offset));
 }

@@ -4,6 +4,7 @@
 // elements in rising order of position, merges with the state of any other elements, and finishes as the result.
 //
 // KIND: one of `Kind`. Acc: the type that elements are converted to. Position: one that can count them.
+// STATISTICS: whether the kernel also gives those of `ReduceWithStatistics`.
 #pragma once
 #include "folds.cuh"
 
@@ -59,6 +60,25 @@ struct Total {
     else if constexpr (KIND == SUM && is_real<V>) return value / V(divisor);
     else return value;
   }
+};
+
+// The greatest or least element, and how many equal it.
+template <class V>
+struct alignas(8) Ties {
+  V value, count;
+
+  static INLINE Ties start(V) { return {worst<V, KIND == AMAX>(), 0}; }
+  template <int N>
+  INLINE void accumulate(Pack<V, N> values, Position) {
+    merge({fold(values, [](V a, V b) { return Total<V>::combine(a, b); }), 0});
+#pragma unroll
+    for (int i = 0; i < N; ++i) count += V(values[i] == value);
+  }
+  INLINE void merge(const Ties& other) {
+    const V best = Total<V>::combine(value, other.value);
+    *this = {best, (value == best ? count : 0) + (other.value == best ? other.count : 0)};
+  }
+  INLINE V finish(double) const { return value; }
 };
 
 // The first of the greatest or least elements. If none beats the worst value, that is the one at 0.
@@ -142,6 +162,23 @@ INLINE auto state_of_kind() {
   if constexpr (KIND == ARGMAX || KIND == ARGMIN) return ArgExtreme<V>{};
   else if constexpr (KIND == VAR) return Moments<V>{};
   else if constexpr (KIND == LOGSUMEXP) return LogSumExp<V>{};
+  else if constexpr ((KIND == AMAX || KIND == AMIN) && STATISTICS) return Ties<V>{};
   else return Total<V>{};
 }
 using State = decltype(state_of_kind<Acc>());
+
+// They are laid out like the result.
+struct Statistics {
+  Acc* data[2];
+};
+
+// The result at this offset. It stores the statistics.
+template <class S>
+INLINE auto finish(const S& state, double divisor, const Statistics& statistics, Index offset) {
+  const auto result = state.finish(divisor);
+  if constexpr (!STATISTICS) return result;
+  else if constexpr (KIND == VAR) statistics.data[0][offset] = state.origin, statistics.data[1][offset] = state.mean;
+  else if constexpr (KIND == AMAX || KIND == AMIN) statistics.data[0][offset] = 1 / state.count;
+  else statistics.data[0][offset] = result;
+  return result;
+}

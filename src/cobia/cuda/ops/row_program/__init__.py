@@ -38,7 +38,13 @@ def row_program(task: Task) -> Iterator[Candidate]:
     op = task.problem.op
     assert isinstance(op, RowProgram)
     for teams in teams_for(op, task.problem.operands, task.context):
-        yield from _candidates(task, op, teams)
+        yield from _candidates(task, op, teams._replace(approximates=_is_16_bit(op, task.problem)))
+
+
+def _is_16_bit(op: RowProgram, problem: Problem) -> bool:
+    """Whether its results are, and its inputs but for the rows' scales. Partial results do not count."""
+    specs = [*(spec for spec in problem.inputs if prod(spec.shape[op.kept :]) > 1), *problem.outputs]
+    return {spec.dtype.is_low_precision for spec in specs if spec.dtype.is_floating_point} == {True}
 
 
 def _candidates(task: Task, op: RowProgram, teams: Teams) -> Iterator[Candidate]:

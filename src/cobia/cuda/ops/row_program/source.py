@@ -11,16 +11,20 @@ from cobia.ops.row_program import COLUMN_SUM, REDUCTIONS, ROW_REDUCTIONS, nodes_
 
 
 @lru_cache(maxsize=1024)
-def source_of(program: Program, by_column: tuple[bool, ...]) -> str:
-    """`by_column` says of each operand whether it varies along a row. Column sums must be results."""
+def source_of(
+    program: Program, by_column: tuple[bool, ...], staged: tuple[bool, ...], approximate: bool
+) -> str:
+    """Of each operand: whether it varies along a row, and is staged. Column sums must be results."""
     nodes, stages = program.nodes, stages_of(program)
     outputs = list(enumerate(program.results, len(by_column) - len(program.results)))
     column_sums, reductions = nodes_of(program, {COLUMN_SUM}), nodes_of(program, ROW_REDUCTIONS)
     stored = [(operand, result) for operand, result in outputs if result not in column_sums]
 
-    row = [
-        f"const Input<{nodes[i].text}, {nodes[i].dtype}> in{i}(row);" for i in nodes_of(program, {"input"})
-    ]
+    direct, waiting = list[str](), list[str]()
+    for i in nodes_of(program, {"input"}):
+        line = f"const Input<{nodes[i].text}, {nodes[i].dtype}> in{i}(row);"
+        (waiting if staged[int(nodes[i].text)] else direct).append(line)
+    row = [*direct, *["team.wait_for_stage();"] * bool(waiting), *waiting]
     row += [f"Reduction<{i}, folds::{nodes[i].function}, {nodes[i].dtype}> r{i};" for i in reductions]
     for stage in range(max(stages) + 1):
         finished = [index for index in reductions if stages[index] == stage + 1]
@@ -29,13 +33,13 @@ def source_of(program: Program, by_column: tuple[bool, ...]) -> str:
         if sums or stores:
             row += [
                 "row.for_each_batch([&](const Batch& batch) {",
-                *_pass(program, "batch", sums, stores),
+                *_pass(program, "batch", sums, stores, approximate),
                 "});",
             ]
         if finished:
             row.append(f"all_reduce({', '.join(f'r{index}' for index in finished)});")
     if stores := [(operand, result) for operand, result in stored if not by_column[operand]]:
-        row += ["{", *_pass(program, "row", [], stores), "}"]
+        row += ["{", *_pass(program, "row", [], stores, approximate), "}"]
 
     body = [f"ColumnSum<{nodes[index].dtype}> r{index};" for index in column_sums]
     body += ["team.for_each_row([&](const Row& row) {", *indented(row), "});"]
@@ -44,7 +48,7 @@ def source_of(program: Program, by_column: tuple[bool, ...]) -> str:
 
 
 def _pass(
-    program: Program, batch: str, sums: Sequence[int], stores: Sequence[tuple[int, int]]
+    program: Program, batch: str, sums: Sequence[int], stores: Sequence[tuple[int, int]], approximate: bool
 ) -> Iterator[str]:
     """Computes the terms of these reductions, and the results that go to these operands."""
     nodes = program.nodes
@@ -59,7 +63,7 @@ def _pass(
             leaves[index] = f"x{index}[i]"
         elif nodes[index].function in REDUCTIONS:
             leaves[index] = f"r{index}[i]"
-    body += statements(program, sorted(needed), leaves, "row.operands")
+    body += statements(program, sorted(needed), leaves, "row.operands", approximate=approximate)
     for index in sums:
         before.append(f"Pack<{nodes[index].dtype}, WIDTH> terms{index};")
         body.append(f"terms{index}[i] = v{nodes[index].args[0]};")

@@ -7,7 +7,7 @@ from functools import partial
 from math import prod
 
 from cobia.core.backend import Problem
-from cobia.core.layout import Spec, collapse_dims
+from cobia.core.layout import MAX_ALIGN, Spec, collapse_dims
 from cobia.core.plan import Plan, concatenate
 from cobia.cuda.ops.reduce import widest_run
 from cobia.cuda.plan.composite import in_input_layout
@@ -17,17 +17,55 @@ from cobia.cuda.tuning.candidates import Candidate, Provider, Task, providers
 from cobia.ops.scan import Cumprod, Cumsum, Draw
 
 _MOST_PARTS = 256  # Each part adds up the totals of all before it.
+_MOST_ITEMS = 33
+ITEMS, STHREADS, ALL = 17, 128, False
 
 
 @providers.register
 def _(op: Cumsum | Draw, problem: Problem) -> Sequence[Provider]:
-    return [in_input_layout, cumsum] if isinstance(op, Cumsum) else [draw]
+    return [in_input_layout, staged_cumsum, cumsum] if isinstance(op, Cumsum) else [draw]
 
 
 def rows_along(specs: Sequence[Spec], dim: int, run: int = 1) -> tuple[list[int], list[list[int]]]:
     """The sizes of the dimensions besides `dim`; each operand's strides along them, and then along `dim`."""
     outer, strides = collapse_dims(specs, [d for d in specs[0].order if d != dim])
     return outer, [[*each, spec.strides[dim] * run] for each, spec in zip(strides, specs, strict=True)]
+
+
+def staged_cumsum(task: Task) -> Iterator[Candidate]:
+    op, (x,), (y,), _ = task.problem
+    assert isinstance(op, Cumsum)
+    length, rows = x.shape[op.dim], prod(x.shape[: op.dim])
+    is_flat = rows * length == x.numel and all(
+        each.is_contiguous and each.align == MAX_ALIGN for each in (x, y)
+    )
+    if not is_flat or (length * x.dtype.itemsize % MAX_ALIGN == 0 and not ALL):
+        return
+    team = power_of_two(ceil_div(length, ITEMS))
+    team = 32 if team == 64 else min(team, THREADS)
+    items, threads = ceil_div(ceil_div(length, team) - 1, 4) * 4 + 1, team if team > 32 else STHREADS
+    shared = sum(threads // team * length * size + 32 for size in {x.dtype.itemsize, y.dtype.itemsize})
+    if items > _MOST_ITEMS + 4 or shared > task.context.max_shared // 4:
+        return
+    plan = partial(
+        kernel_plan,
+        task.context,
+        "cumsum_staged",
+        constants={
+            "T": x.dtype,
+            "Out": y.dtype,
+            "TEAM": team,
+            "ITEMS": items,
+            "STAGED": True,
+            "REVERSE": op.reverse,
+            "PRODUCT": isinstance(op, Cumprod),
+        },
+        params={**named([x, y], "x y"), "rows": rows, "length": length},
+        grid=ceil_div(rows, threads // team),
+        threads=threads,
+        shared=shared,
+    )
+    yield Candidate("cumsum_staged", plan)
 
 
 def cumsum(task: Task) -> Iterator[Candidate]:

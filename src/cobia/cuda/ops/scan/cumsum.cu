@@ -2,67 +2,16 @@
 // its total. With gridDim.y > 1 it is reduce-then-scan: a first launch totals each part of the row, and in the second
 // each part starts from the totals before it. So the order of the additions is fixed.
 //
-// T, Out: the dtypes. OUTER: dimensions besides the row's. TEAM: threads a row, up to 32 or all of the block.
-// VEC: elements a load. ITEMS: loads a thread in each tile. REVERSE: from the end. TOTALS: the first launch.
-// PRODUCT: it multiplies in place of adding.
+// T: the input's dtype. OUTER: dimensions besides the row's. VEC: elements a load. ITEMS: loads a thread in each tile.
+// REVERSE: from the end. TOTALS: the first launch.
 #include "compensated.cuh"
-
-using Acc = Wide<Out>;
-constexpr int LANES = TEAM < 32 ? TEAM : 32, WARPS = TEAM / LANES;
-
-constexpr Acc IDENTITY = PRODUCT;
-INLINE Acc combine(Acc a, Acc b) { return PRODUCT ? a * b : a + b; }
-INLINE void absorb(Acc& total, Acc value) { total = combine(total, value); }
+#include "scan.cuh"
 
 struct Params {
   Index rows, runs, part_runs;  // Lengths are in loads.
   Divisor outer[OUTER];
   Index x_strides[OUTER + 1], y_strides[OUTER + 1];  // The last is from one run to the next.
 };
-
-template <int N>
-struct Scanned {
-  Pack<Acc, N> before;  // For each of a thread's values, the sum of those that precede it.
-  Acc total;
-};
-
-// The values are in order of slot, and within a slot in order of thread.
-template <int N>
-INLINE Scanned<N> scan(Pack<Acc, N> values) {
-  const int lane = threadIdx.x % LANES, warp = threadIdx.x / LANES;
-  Scanned<N> result = {splat<N>(Acc(IDENTITY)), IDENTITY};
-  if constexpr (LANES > 1) {
-#pragma unroll
-    for (int slot = 0; slot < N; ++slot) {
-#pragma unroll
-      for (int distance = 1; distance < LANES; distance *= 2) {
-        const Acc other = __shfl_up_sync(~0u, values[slot], distance);
-        if (lane >= distance) absorb(values[slot], other);
-      }
-      const Acc previous = __shfl_up_sync(~0u, values[slot], 1);  // Subtracting would fail on infinities.
-      if (lane) result.before[slot] = previous;
-      if constexpr (WARPS == 1) values[slot] = __shfl_sync(~0u, values[slot], LANES - 1, LANES);
-    }
-  }
-  __shared__ Acc of_warps[N][WARPS];
-  if constexpr (WARPS > 1) {
-    __syncthreads();  // The last tile's have been read.
-#pragma unroll
-    for (int slot = 0; slot < N; ++slot) {
-      if (lane == LANES - 1) of_warps[slot][warp] = values[slot];
-    }
-    __syncthreads();
-  }
-#pragma unroll
-  for (int slot = 0; slot < N; ++slot) {
-#pragma unroll
-    for (int other = 0; other < WARPS; ++other) {
-      if (WARPS == 1 || other == warp) absorb(result.before[slot], result.total);
-      absorb(result.total, WARPS == 1 ? values[slot] : of_warps[slot][other]);
-    }
-  }
-  return result;
-}
 
 // With no budget of registers the compiler saves them, by loading each run only after it has stored the last.
 KERNEL(THREADS, 1024 / THREADS) cumsum(const T* __restrict__ x, Out* __restrict__ y, Acc* totals, const Params p) {
