@@ -1,8 +1,8 @@
 // The parts of a row program: passes of elementwise work over a row, between which a team of threads all-reduces.
 // Each pass is a loop over the row's batches.
 //
-// A row that fits in registers is one batch, and is loaded once. What one pass computes and the next needs is then
-// written twice in the source, and the compiler keeps it. A longer row is loaded again in each pass.
+// A row that fits in registers is one batch, and is loaded once. Most of what one pass computes and the next needs is
+// then written twice in the source, and the compiler keeps it. A longer row is loaded again in each pass.
 //
 // ALONG, WARP_ALONG: whether a run, and whether a warp, lies along a row. If not, it lies across neighbouring rows.
 // OUTER, INNER: how many coordinates there are of the kind that runs do not lie along, and then of the other.

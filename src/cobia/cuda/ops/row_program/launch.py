@@ -219,7 +219,7 @@ def launch(
         shared=teams.threads * teams.vec * max(sums, default=0)
         + _staged_bytes(op, teams, list(compress(specs, staged))),
         offsets_into=[arrays[0].spec.broadcast(op.shape)],
-        code=source_of(op.program, by_column, tuple(staged), teams.approximates)
+        code=source_of(op.program, by_column, tuple(staged), teams.resident, teams.approximates)
         if file == "row_program"
         else "",
     )

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from math import prod
 
 from cobia.core import dtypes
 from cobia.core.backend import Problem
-from cobia.core.layout import Spec
+from cobia.core.layout import MAX_ALIGN, Spec
 from cobia.core.plan import Plan, concatenate
 from cobia.cuda.ops.scan import rows_along
-from cobia.cuda.plan.kernel import THREADS, ceil_div, kernel_plan, power_of_two
+from cobia.cuda.plan.kernel import THREADS, ceil_div, kernel_plan, power_of_two, run_length
 from cobia.cuda.plan.params import Constant, Params, View, named, temporary, workspace_layout
 from cobia.cuda.tuning.candidates import COMPARISON_SECONDS, Candidate, Provider, Task, providers
 from cobia.ops.conversion import Fill
@@ -20,6 +21,7 @@ _TINY_ROW = 16  # Up to here, comparing all pairs may beat sorting.
 _SHORT_ROW = 512  # Up to here, a row fits a warp's registers.
 _SMALL_K = THREADS // 2  # Up to here, a prefilter leaves little to sort.
 _FEW_KEPT = 64  # The prefilter pays if it keeps one element in so many.
+EVICT, TARGETS = False, (16,)
 _BINS = 256  # As in radix.cuh.
 
 
@@ -31,6 +33,9 @@ def _(op: TopK, problem: Problem) -> Sequence[Provider]:
 def topk(task: Task) -> Iterator[Candidate]:
     sorter = _Sorter(task)
     length = sorter.length
+    for team in sorter.selecting_teams():
+        name = f"topk_select by {team} threads a row"
+        yield Candidate(name, partial(sorter.by_selecting, name, team))
     if length <= _SHORT_ROW:
         yield Candidate("bitonic sort", sorter.in_warps)
     else:
@@ -92,6 +97,41 @@ class _Sorter:
     def by_counting(self) -> Plan:
         ranks = self._kernel("topk_ranks", {"length": self.length}, ceil_div(self.x.numel, THREADS))
         return concatenate("topk by counting", [ranks])
+
+    def selecting_teams(self) -> list[int]:
+        """A team has twice as many groups as there are results, and a row at least an element for each."""
+        if self.wide or self.k > _SMALL_K or self.length < max(4 * self.k, 64):
+            return []
+        runs, sms = self.length * self.x.dtype.itemsize // MAX_ALIGN, self.task.context.sm_count
+        teams = []
+        for target in TARGETS:
+            team = power_of_two(ceil_div(runs, target if self.rows * runs >= sms * 1024 * target else 4))
+            is_warp = team <= 64 and self.k <= 64
+            teams.append(32 if is_warp else min(max(team, power_of_two(2 * self.k), 128), 1024))
+        return list(dict.fromkeys(teams))
+
+    def by_selecting(self, name: str, team: int) -> Plan:
+        x, step, threads = self.x, self.strides[0][-1], max(team, 128)
+        own = max(power_of_two(2 * self.k) // team, 1)
+        vec = min(MAX_ALIGN // x.dtype.itemsize, 8) if step == 1 else 1
+        while vec > 1 and self.length // vec < 2 * self.k:
+            vec //= 2
+        peels = run_length(x, [*self.outer, self.length], self.strides[0]) < vec
+        depth = ceil_div(ceil_div(self.length, vec) + peels, team * own)
+        kernel = self._kernel(
+            "topk_select",
+            {"p": {"depth": depth, "index_bits": (self.length + vec).bit_length()}},
+            ceil_div(self.rows, threads // team),
+            threads,
+            TEAM=team,
+            OWN=own,
+            VEC=vec,
+            PEELS=peels,
+            LARGEST=self.largest,
+            CAPACITY=max(4 * power_of_two(self.k), 64),
+            EVICT_FIRST=EVICT,
+        )
+        return concatenate(name, [kernel])
 
     def in_warps(self) -> Plan:
         padded, threads = power_of_two(self.length), 128

@@ -48,7 +48,9 @@ class Row {
  public:
   INLINE Row(const Rows& rows, Index row) : rows(rows), at(unravel(row, rows.outer)) {}
 
-  INLINE T element(Index index) const { return rows.x[offset(0, index)]; }
+  INLINE const T* address(Index index) const { return rows.x + offset(0, index); }
+  INLINE T element(Index index) const { return *address(index); }
+  INLINE T value(const Entry& entry) const { return value_of(entry.key ^ flip()); }
   INLINE Entry entry(T element, Index index) const {
     return {Word(index), key_of(element) ^ flip()};
   }
@@ -60,7 +62,7 @@ class Row {
   INLINE void emit(Index rank, const Entry& entry) const {
     const Word key = entry.key ^ flip();
     const bool is_lost = FLOATING && (key == SIGN || key == ALL);  // The sign of a zero, or the bits of a NaN.
-    rows.values[offset(1, rank)] = is_lost ? element(Index(entry.index)) : value_of(key);
+    rows.values[offset(1, rank)] = is_lost ? element(Index(entry.index)) : value(entry);
     rows.indices[offset(2, rank)] = entry.index;
   }
 
