@@ -29,9 +29,10 @@ INLINE int count_in_team(bool holds) {
 }
 
 // NaN is the greatest value.
-INLINE Value better(Value a, Value b) {
+template <class V>
+INLINE V better(V a, V b) {
   if constexpr (LARGEST) return fn::maximum(a, b);
-  else if constexpr (FLOATING) return fmin(a, b);
+  else if constexpr (is_real<V>) return fmin(a, b);
   else return fn::minimum(a, b);
 }
 
