@@ -117,7 +117,7 @@ struct alignas(16) Moments {
     add(N, run_mean, sum_of(values, [&](V x) { return (x - origin - run_mean) * (x - origin - run_mean); }));
   }
   INLINE void merge(const Moments& other) {
-    if (other.count > 0) add(other.count, other.mean, other.m2);
+    if (other.count > 0) origin = other.origin, add(other.count, other.mean, other.m2);
   }
   INLINE V finish(double divisor) const { return m2 / V(divisor); }
 
