@@ -16,7 +16,7 @@ gpu = pytest.mark.gpu
 @pytest.fixture
 def staged(monkeypatch):
     """Small arrays get the kernels of large ones."""
-    monkeypatch.setattr(importlib.import_module("cobia.cuda.ops.row_program.launch"), "_WORTH_STAGING", 0)
+    monkeypatch.setattr(importlib.import_module("cobia.cuda.ops.row_program.teams"), "MANY_ELEMENTS", 0)
     dispatch.clear_plans()
     yield
     dispatch.clear_plans()

@@ -11,7 +11,8 @@
 // BY_COLUMN[OPERANDS]: whether the array varies along a row.
 // ACCESS[OPERANDS]: FLAT is for a thread that has VEC whole rows, which lie end to end.
 // EVICT_FIRST[OPERANDS]: whether its loads ask for that. INPUTS: how many of the operands are read.
-// STAGED_BYTES[OPERANDS]: an element's size if the block's rows pass through shared memory, else 0. STAGED: if any do.
+// STAGED_BYTES[OPERANDS]: an element's size if the block's rows pass through shared memory, else 0.
+// STAGED: whether any do, which needs ALONG.
 // PERSISTENT: whether teams take rows in a grid-stride loop, to accumulate column sums in registers.
 //
 // With gridDim.y > 1 several blocks share a row. There is then one pass, and each block stores partial results.
@@ -209,7 +210,7 @@ class Team {
 
   INLINE static Stage stage_of(const Params& p) {
     const Index first = Index(blockIdx.x) * TEAMS;
-    return {first * RESULTS, min(p.rows - first, Index(TEAMS)) * RESULTS};
+    return {first, min(p.rows - first, Index(TEAMS))};
   }
 
   template <int I = 0>
@@ -218,7 +219,7 @@ class Team {
       using Element = Unsigned<STAGED_BYTES[I]>;
       Element* array = static_cast<Element*>(arrays.data[I]);
       operands.data[I] = I < INPUTS ? const_cast<Element*>(stage.load(array, length(p))) : stage.reserve(array, length(p));
-      operands.strides[I][ALONG ? COORD_RANK - 1 : 0] = 1;  // As it was, but now the compiler knows.
+      operands.strides[I][COORD_RANK - 1] = 1;  // As it was, but now the compiler knows.
     }
     if constexpr (I + 1 < OPERANDS) copy_in<I + 1>();
   }

@@ -75,8 +75,8 @@ class Rows:
         found = {}
         for runs in targets:
             size = power_of_two(ceil_div(self.runs, runs * scale))
-            if self._along:  # Neighbours in a warp should read whole sectors.
-                size = max(size, min(power_of_two(self.runs) // 2, 4), self.length * self._peels)
+            if self._along:  # Neighbours in a warp should read whole lines.
+                size = max(size, min(power_of_two(self.runs) // 2, 8), self.length * self._peels)
             size = min(size, largest if self._along else largest // 32)
             reg_runs = max(ceil_div(self.runs, size), 1)
             reg_runs += 0 if exact else -reg_runs % _step(reg_runs)

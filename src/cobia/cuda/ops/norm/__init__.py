@@ -6,9 +6,11 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 
 from cobia.core.backend import Problem
+from cobia.core.layout import MAX_ALIGN
 from cobia.core.plan import Plan, concatenate
 from cobia.cuda.ops.reduce import stacked
 from cobia.cuda.ops.row_program import as_row_program
+from cobia.cuda.ops.row_program.teams import MANY_ELEMENTS
 from cobia.cuda.ops.rows import MAX_REG_RUNS, Rows, Teams
 from cobia.cuda.plan.composite import in_input_layout
 from cobia.cuda.plan.kernel import ceil_div
@@ -16,19 +18,28 @@ from cobia.cuda.plan.params import Constant, View, temporary, views, workspace_l
 from cobia.cuda.tuning.candidates import Candidate, Provider, Task, providers
 from cobia.ops.layer_norm import RowNorm, RowNormBackward
 from cobia.ops.program import Builder, call
+from cobia.ops.row_forms import row_form
 from cobia.ops.row_program import in_rows
 
+RACE = False
 _ROLES = "X WEIGHT BIAS Y MEAN RSTD DY DX D_WEIGHT D_BIAS".split()  # noqa: SIM905
 
 
 @providers.register
 def _(op: RowNorm, problem: Problem) -> Sequence[Provider]:
-    return [in_input_layout, norm, as_row_program]
+    x = problem.inputs[0]
+    if (
+        x.numel >= MANY_ELEMENTS
+        and x.shape[-1] * x.dtype.itemsize % MAX_ALIGN
+        and row_form(op, problem.inputs)
+    ):
+        return [in_input_layout, as_row_program, norm]
+    return [in_input_layout, norm, *[as_row_program] * RACE]
 
 
 @providers.register
 def _(op: RowNormBackward, problem: Problem) -> Sequence[Provider]:
-    return [one_pass, as_row_program, two_passes]
+    return [one_pass, *[as_row_program] * RACE, two_passes]
 
 
 def _constants(op: RowNorm, operands: dict[str, View]) -> dict[str, Constant]:
@@ -65,7 +76,8 @@ def norm(task: Task) -> Iterator[Candidate]:
 
 def _backward_teams(rows: Rows, task: Task) -> Iterator[Teams]:
     # A thread holds two rows of two arrays, the weight, and two sums for each element.
-    return rows.teams((2, 1, 3) if task.thorough else (2,), 3, largest=512, exact=True)
+    targets = (1, 2, 3) if rows.count < task.context.sm_count else (2, 1, 3)
+    return rows.teams(targets if task.thorough else targets[:1], 3, largest=512, exact=True)
 
 
 def one_pass(task: Task) -> Iterator[Candidate]:

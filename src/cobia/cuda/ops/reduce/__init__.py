@@ -11,6 +11,7 @@ from cobia.core.backend import Problem
 from cobia.core.layout import MAX_ALIGN, Spec, collapse
 from cobia.core.plan import WORKSPACE, Plan, Pointer, concatenate
 from cobia.cuda.ops.row_program import as_row_program
+from cobia.cuda.ops.row_program.teams import MANY_ELEMENTS
 from cobia.cuda.plan.kernel import (
     SHORTEST_PEELED,
     THREADS,
@@ -54,11 +55,16 @@ def _plain(problem: Problem) -> Reduce:
 
 
 def _as_row_program(task: Task) -> Iterator[Candidate]:
-    """Its loops are unrolled for the length, which pays on rows that fit a team's registers."""
+    """Its loops are unrolled for the length, which pays on rows that fit a team's registers, and where loads
+    across rows are single elements."""
     op, (x,) = _plain(task.problem), task.problem.inputs
     count, inner = op.count(x.shape), x.permute([dim for dim in x.order if dim in op.dims])
-    is_resident = inner.is_contiguous and count % 8 == 0 and _MANY_ROWS * count <= x.numel and count <= 4096
-    if x.dtype.is_floating_point and (is_resident or task.thorough):
+    vec = 8 if count % 8 == 0 else 4 if count % 4 == 0 and count * x.dtype.itemsize > _SHORT_ROW_BYTES else 0
+    is_resident = inner.is_contiguous and _MANY_ROWS * count <= x.numel and count <= min(2048 * vec, 8192)
+    step = abs(inner.strides[-1]) if op.dims else 1  # From one of a result's elements to the next.
+    is_narrow = step > 1 and step % 2 == 1 and x.numel >= MANY_ELEMENTS
+    takes_one_pass = op.kind not in ("var", "logsumexp") and op is task.problem.op
+    if x.dtype.is_floating_point and (is_resident or (is_narrow and takes_one_pass) or task.thorough):
         yield from as_row_program(task)
 
 
@@ -145,6 +151,11 @@ class _Layout:
         self.loads = self.runs // self.members
         self.shared = threads * reduction.state_bytes * (1 if self.inner else self.length)
 
+    @property
+    def _constants(self) -> dict[str, Constant]:
+        evicts = evicts_first(self.context, self.x.nbytes, self.y.nbytes)
+        return {**self.reduction.constants, "T": self.x.dtype, "Out": self.y.dtype, "EVICT_FIRST": evicts}
+
     def _run_length(self) -> int:
         if self.inner:
             return min(run_length(self.x, self.kept + self.reduced, self.x_kept + self.x_reduced), 8)
@@ -165,9 +176,7 @@ class _Layout:
             self.context,
             "reduce",
             constants={
-                **self.reduction.constants,
-                "T": self.x.dtype,
-                "Out": self.y.dtype,
+                **self._constants,
                 "FROM_STATES": self.from_states,
                 "TO_STATES": parts > 1,
                 "KEPT": len(self.kept),
@@ -175,7 +184,6 @@ class _Layout:
                 "INNER": self.inner,
                 "VEC": self.length,
                 "PEELS": self.peels,
-                "EVICT_FIRST": evicts_first(self.context, self.x.nbytes, self.y.nbytes),
                 "CHUNK": _CHUNK if self.loads // parts > 2 * _CHUNK else 0,
             },
             params={
@@ -207,7 +215,7 @@ class _Layout:
         return kernel_plan(
             self.context,
             "reduce_short_rows",
-            constants={**self.reduction.constants, "T": self.x.dtype, "Out": self.y.dtype},
+            constants=self._constants,
             params={
                 **named([self.x, self.y], "x y"),
                 "statistics": {"data": self.reduction.statistics},

@@ -1,7 +1,7 @@
 // Reduces each of many short rows that lie end to end, and so are not aligned. A block copies its rows to shared memory
 // in whole vectors, and each thread then reduces one.
 //
-// T, Out: the dtypes.
+// T, Out: the dtypes. EVICT_FIRST: whether the copies ask for that.
 #include "reduce_states.cuh"
 
 constexpr int VEC = 16 / sizeof(T), BATCH = 8;
@@ -19,7 +19,7 @@ reduce_short_rows(const T* __restrict__ x, Out* __restrict__ y, const Statistics
   const int rows = min(p.rows - first, Index(THREADS)), count = rows * p.length, whole = count / VEC * VEC;
   T* staged = static_cast<T*>(dynamic_shared());
   x += first * p.length;
-  for (int i = threadIdx.x * VEC; i < whole; i += THREADS * VEC) cp_async_16(staged + i, x + i, true);
+  for (int i = threadIdx.x * VEC; i < whole; i += THREADS * VEC) cp_async_16_with_priority(staged + i, x + i, EVICT_FIRST);
   cp_async_commit_group();
   if (whole + int(threadIdx.x) < count) staged[whole + threadIdx.x] = x[whole + threadIdx.x];
   cp_async_wait_group<0>();

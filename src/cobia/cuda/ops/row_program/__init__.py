@@ -11,7 +11,8 @@ from cobia.core.backend import Problem
 from cobia.core.layout import Spec
 from cobia.core.plan import Plan, concatenate
 from cobia.core.tensor import Tensor
-from cobia.cuda.ops.row_program.launch import Teams, launch, teams_for
+from cobia.cuda.ops.row_program.launch import launch
+from cobia.cuda.ops.row_program.teams import Teams, teams_for
 from cobia.cuda.plan.composite import composite, write_all
 from cobia.cuda.plan.params import View, temporary, views, workspace_layout
 from cobia.cuda.tuning.candidates import Candidate, Provider, Task, providers

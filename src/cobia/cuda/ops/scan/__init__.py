@@ -18,7 +18,7 @@ from cobia.ops.scan import Cumprod, Cumsum, Draw
 
 _MOST_PARTS = 256  # Each part adds up the totals of all before it.
 _MOST_ITEMS = 33
-ITEMS, STHREADS, ALL = 17, 128, False
+ITEMS, STHREADS, ALL, RUNS, BLOCK = 17, 128, False, 4, 256
 
 
 @providers.register
@@ -75,12 +75,12 @@ def cumsum(task: Task) -> Iterator[Candidate]:
     outer, strides = rows_along([x, y], op.dim, length)
     rows, runs = prod(outer), x.shape[op.dim] // length
     resident = task.context.sm_count * 1024
-    items = 8 if length == 1 else 4  # A thread's runs in a tile.
+    items = 8 if length == 1 else RUNS  # A thread's runs in a tile.
     if runs <= 8 or (rows >= 32 and 0 < abs(strides[0][-2]) < abs(x.strides[op.dim])):
         team = 1  # A warp lies across the rows.
     else:  # As few as take a row in one tile. With rows enough, one warp, which needs no barrier.
         team = min(max(power_of_two(ceil_div(runs, items)), 4), 32 if rows * 32 >= resident else THREADS)
-    threads = team if team > 32 else THREADS
+    threads = team if team > 32 else BLOCK
     items = min(items, ceil_div(runs, team)) if team > 1 else 16 if length == 1 else items
     tiles = ceil_div(runs, team * items)
 

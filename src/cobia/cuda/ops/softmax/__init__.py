@@ -8,6 +8,7 @@ from functools import partial
 from cobia.core.backend import Problem
 from cobia.core.layout import MAX_ALIGN
 from cobia.cuda.ops.row_program import as_row_program
+from cobia.cuda.ops.row_program.teams import MANY_ELEMENTS
 from cobia.cuda.ops.rows import MAX_REG_RUNS, Rows
 from cobia.cuda.ops.softmax import cross_entropy  # noqa: F401
 from cobia.cuda.plan.composite import in_input_layout
@@ -17,7 +18,9 @@ from cobia.ops.softmax import Softmax, SoftmaxBackward
 
 # A block for each of so few rows, which are so long, takes longer than several launches that fill the GPU.
 _FEW_ROWS, _LONG_ROW_BYTES = 32, 384 << 10
-_FEW_CLASSES = 48  # With more, a block has too few rows to write whole sectors across them.
+RACE, LARGEST = False, 1024
+_LONGEST_TRANSPOSED = 384  # With longer rows, a block has too few to write whole sectors across them.
+_SHORT_ROW_BYTES = 512  # Up to here, the ends of a misaligned row are too large a part of it.
 
 
 @providers.register
@@ -25,9 +28,12 @@ def _(op: Softmax | SoftmaxBackward, problem: Problem) -> Sequence[Provider]:
     x, length = problem.inputs[0], problem.inputs[0].shape[op.dim]
     is_across = any(spec.strides[op.dim] != 1 for spec in problem.operands) and x.numel > length
     has_few_long_rows = x.numel <= _FEW_ROWS * length and length * x.dtype.itemsize >= _LONG_ROW_BYTES
-    has_short_odd_rows = length <= _FEW_CLASSES and length * x.dtype.itemsize % MAX_ALIGN != 0
-    suits_row_program = is_across or has_few_long_rows or has_short_odd_rows
-    return [as_row_program, in_input_layout, softmax] if suits_row_program else [softmax, as_row_program]
+    is_short = length * x.dtype.itemsize <= _SHORT_ROW_BYTES and x.numel >= MANY_ELEMENTS
+    if is_across and length > _LONGEST_TRANSPOSED:
+        return [in_input_layout, as_row_program, softmax]
+    if is_across or has_few_long_rows or (is_short and length * x.dtype.itemsize % MAX_ALIGN):
+        return [as_row_program, in_input_layout, softmax]
+    return [softmax, as_row_program] if RACE else [softmax]
 
 
 def softmax(task: Task) -> Iterator[Candidate]:
@@ -35,6 +41,8 @@ def softmax(task: Task) -> Iterator[Candidate]:
     assert isinstance(op, Softmax | SoftmaxBackward)
     rows = Rows(task.context, views(problem.operands), op.dim, peels=True)
     targets = (4, 2, 8) if len(inputs) == 1 else (2, 4, 8)  # Runs of each input for a thread.
-    choices = rows.teams(targets if task.thorough else targets[:1], MAX_REG_RUNS // len(inputs))
+    choices = rows.teams(
+        targets if task.thorough else targets[:1], MAX_REG_RUNS // len(inputs), largest=LARGEST
+    )
     for teams in rows.with_smem_cache(choices, 1 if op.log else len(inputs)):
         yield Candidate(f"softmax {teams}", partial(rows.plan, "softmax", teams, {"LOG": op.log}))

@@ -9,7 +9,8 @@ from functools import partial
 from cobia.core.backend import Problem
 from cobia.core.plan import Plan, concatenate
 from cobia.core.tensor import Tensor
-from cobia.cuda.ops.row_program.launch import Teams, launch, teams_for
+from cobia.cuda.ops.row_program.launch import launch
+from cobia.cuda.ops.row_program.teams import Teams, teams_for
 from cobia.cuda.ops.rows import MAX_REG_RUNS, Rows
 from cobia.cuda.plan.composite import composite, write_all
 from cobia.cuda.plan.kernel import evicts_first

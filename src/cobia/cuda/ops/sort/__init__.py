@@ -21,7 +21,7 @@ _TINY_ROW = 16  # Up to here, comparing all pairs may beat sorting.
 _SHORT_ROW = 512  # Up to here, a row fits a warp's registers.
 _SMALL_K = THREADS // 2  # Up to here, a prefilter leaves little to sort.
 _FEW_KEPT = 64  # The prefilter pays if it keeps one element in so many.
-EVICT, TARGETS = False, (16,)
+TARGETS = (16,)
 _BINS = 256  # As in radix.cuh.
 
 
@@ -129,7 +129,6 @@ class _Sorter:
             PEELS=peels,
             LARGEST=self.largest,
             CAPACITY=max(4 * power_of_two(self.k), 64),
-            EVICT_FIRST=EVICT,
         )
         return concatenate(name, [kernel])
 

@@ -6,7 +6,7 @@
 //
 // TEAM: threads a row, a warp or all of the block. OWN: a thread's groups. VEC: elements in a run.
 // PEELS: rows are not aligned, so their first and last runs may be partial. LARGEST: as in `Rows`.
-// CAPACITY: how many entries can be gathered, at least 2 k. EVICT_FIRST: whether the first pass asks for that.
+// CAPACITY: how many entries can be gathered, at least 2 k.
 #include "scalar.cuh"
 #include "topk.cuh"
 
@@ -45,9 +45,8 @@ struct Runs {
   INLINE int start(int run) const { return run * VEC - shift; }
 
   // A partial run repeats the element at the row's end.
-  template <bool EVICT>
   INLINE Vector<T, VEC> read(int run) const {
-    if (!PEELS || (start(run) >= 0 && start(run) + VEC <= length)) return fetch<VEC, EVICT>(row.address(start(run)));
+    if (!PEELS || (start(run) >= 0 && start(run) + VEC <= length)) return fetch<VEC>(row.address(start(run)));
     Vector<T, VEC, false> elements;
 #pragma unroll
     for (int i = 0; i < VEC; ++i) elements.values[i] = row.element(min(max(start(run) + i, 0), length - 1));
@@ -72,7 +71,7 @@ INLINE Entry find_threshold(const Pack<Entry, OWN>& best, int k, int index_bits)
 #pragma unroll
     for (int i = 0; i < OWN; ++i) count += count_in_team(!(trial < best[i]));
     if (count >= k) threshold = trial;
-    if (count >= k && count <= k + k / 8) break;
+    if (count >= k && count <= k + k / 8 + 4) break;
     bit = {bit.key == 1 ? Word(1) << (index_bits - 1) : bit.index >> 1, bit.key >> 1};
   }
   return threshold;
@@ -84,7 +83,7 @@ struct Gathered {
   int group_count, entry_count;
 };
 
-KERNEL(THREADS) topk_select(const Rows rows, const Params p) {
+KERNEL(THREADS, (PEELS ? 1024 : 2048) / THREADS) topk_select(const Rows rows, const Params p) {
   pdl_wait();
   __shared__ Gathered of_teams[TEAMS];
   Gathered& gathered = of_teams[threadIdx.x / TEAM];
@@ -99,7 +98,7 @@ KERNEL(THREADS) topk_select(const Rows rows, const Params p) {
     Vector<T, VEC> batch[IN_FLIGHT];
 #pragma unroll
     for (int i = 0; i < IN_FLIGHT; ++i) {
-      if (first + i * TEAM < runs.count()) batch[i] = runs.read<EVICT_FIRST>(first + i * TEAM);
+      if (first + i * TEAM < runs.count()) batch[i] = runs.read(first + i * TEAM);
     }
 #pragma unroll
     for (int i = 0; i < IN_FLIGHT; ++i) {
@@ -125,7 +124,7 @@ KERNEL(THREADS) topk_select(const Rows rows, const Params p) {
       Index group = item;
       const int level = p.depth.divmod(group), run = level * GROUPS + gathered.groups[group];
       if (run >= runs.count()) continue;
-      const auto elements = runs.read<false>(run);
+      const auto elements = runs.read(run);
 #pragma unroll
       for (int i = 0; i < VEC; ++i) {
         if (LARGEST ? elements.get(i) < bound : elements.get(i) > bound) continue;  // Cheaper than a key.
