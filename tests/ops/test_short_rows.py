@@ -1,9 +1,11 @@
 """Short and odd rows, few classes, the statistics that gradients read, and top-k by selection."""
 
 import importlib
+from functools import partial
 
 import numpy as np
 import pytest
+import torch
 
 import cobia as cb
 from cobia.core import dispatch
@@ -130,3 +132,15 @@ def test_topk_is_stable_however_many_pass_its_threshold(dtype, length, k, larges
         )
 
     on_every_candidate("cuda", run)
+
+
+@pytest.mark.parametrize("name", ["amax", "var", "logsumexp", "norm"])
+def test_statistics_take_part_in_a_second_derivative(name):
+    x, direction = normal(3, 4), normal(3, 4)
+
+    def loss(f, x):
+        return (getattr(f, name)(x, dim=1) ** 3).sum()
+
+    expected = torch.autograd.functional.vhp(partial(loss, torch), torch.tensor(x), torch.tensor(direction))[1]
+    pullback = cb.vjp(lambda x: cb.value_and_grad(partial(loss, cb))(x)[1], cb.asarray(x))[1]
+    np.testing.assert_allclose(pullback(cb.asarray(direction))[0].numpy(), expected, 1e-10, 1e-12)
