@@ -55,34 +55,30 @@ def test_staged_rows(staged, dtype, shape):
     check(lambda f, x: f.cumsum(x, -1), x, dtype=dtype)
 
 
+@gpu
 @pytest.mark.parametrize(
     ("dtype", "make", "shape"),
-    cases(
-        ("bfloat16", channels_last, (5, 2, 8, 3)),
-        on_a_gpu=[
-            (dtype, make, (3, classes, 24, side))
-            for dtype, side in (("float32", 31), ("bfloat16", 32))
-            for make in (normal, channels_last)
-            for classes in (4, 19, 150)
-        ],
-    ),
+    [
+        (dtype, make, (batch, classes, 24, side))
+        for dtype, side in (("float32", 31), ("bfloat16", 32))
+        for make in (normal, channels_last)
+        for batch, classes in ((200, 4), (50, 19), (12, 150))
+    ],
 )
-def test_cross_entropy_over_few_classes(staged, dtype, make, shape):
+def test_cross_entropy_over_few_classes(dtype, make, shape):
     classes = RNG.integers(0, shape[1], (shape[0], *shape[2:]))
     classes[:, 1] = -100
     check(lambda f, x, classes: f.cross_entropy(x, classes), make(*shape), classes, dtype=dtype)
 
 
+@gpu
 @pytest.mark.parametrize(
     ("name", "shape", "dim"),
-    cases(
-        ("amax", (3, 701), 1),
-        on_a_gpu=[
-            (name, shape, dim)
-            for name in ("amin", "var", "logsumexp", "norm")
-            for shape, dim in (((300, 49), 1), ((3, 70_001), 1), ((9001, 24), 0), ((6, 40, 361), (0, 2)))
-        ],
-    ),
+    [
+        (name, shape, dim)
+        for name in ("amax", "amin", "var", "logsumexp", "norm")
+        for shape, dim in (((300, 49), 1), ((3, 70_001), 1), ((9001, 24), 0), ((6, 40, 361), (0, 2)))
+    ],
 )
 def test_a_gradient_reads_the_statistics_of_its_reduction(name, shape, dim):
     ties = np.clip(np.round(normal(*shape)), -2, 2)
@@ -103,9 +99,9 @@ def test_a_loss_saves_its_slopes_and_not_its_operands(loss):
     ("dtype", "length", "k", "largest"),
     cases(
         ("bfloat16", 1001, 50, True),
-        ("float32", 4100, 5, False),
         on_a_gpu=[
-            ("float16", 64, 8, False),
+            ("float32", 4100, 5, False),
+            ("float16", 200, 8, False),
             ("float16", 256, 50, True),
             ("bfloat16", 50_257, 128, True),
             ("float32", 128_256, 50, True),
@@ -141,6 +137,8 @@ def test_statistics_take_part_in_a_second_derivative(name):
     def loss(f, x):
         return (getattr(f, name)(x, dim=1) ** 3).sum()
 
-    expected = torch.autograd.functional.vhp(partial(loss, torch), torch.tensor(x), torch.tensor(direction))[1]
+    expected = torch.autograd.functional.vhp(partial(loss, torch), torch.tensor(x), torch.tensor(direction))[
+        1
+    ]
     pullback = cb.vjp(lambda x: cb.value_and_grad(partial(loss, cb))(x)[1], cb.asarray(x))[1]
     np.testing.assert_allclose(pullback(cb.asarray(direction))[0].numpy(), expected, 1e-10, 1e-12)

@@ -75,8 +75,8 @@ class Rows:
         found = {}
         for runs in targets:
             size = power_of_two(ceil_div(self.runs, runs * scale))
-            if self._along:  # Neighbours in a warp should read whole lines.
-                size = max(size, min(power_of_two(self.runs) // 2, 8), self.length * self._peels)
+            if self._along:
+                size = max(size, fewest_members(self.runs), self.length * self._peels)
             size = min(size, largest if self._along else largest // 32)
             reg_runs = max(ceil_div(self.runs, size), 1)
             reg_runs += 0 if exact else -reg_runs % _step(reg_runs)
@@ -87,10 +87,10 @@ class Rows:
         """Each choice; and before one whose rows overflow registers, variants that cache so many arrays."""
         for teams in choices:
             if not teams.reg_runs and self.threads(teams) == teams.size:
-                # All of an SM's shared memory, or half, which leaves room for a second block.
+                # Half of an SM's shared memory, which leaves L1 room for the loads in flight, or all.
                 nbytes = self.length * self._operands[0].dtype.itemsize * arrays
                 most = (self._context.max_shared - _RESERVED) // nbytes // (2 * teams.size) * teams.size
-                for runs in (most,) if self.runs <= most else (2 * most, most):
+                for runs in (most,) if self.runs <= most else (most, 2 * most):
                     yield teams._replace(smem_runs=runs, shared=nbytes * runs)
             yield teams
 
@@ -147,6 +147,16 @@ class Rows:
             shared=teams.shared,
             name=f"{file} {teams}",
         )
+
+
+def fewest_members(runs: int) -> int:
+    """Of a team along a row of so many runs. Each load of a warp should take whole cache lines."""
+    return min(power_of_two(runs + 1) // 2, 8)
+
+
+def runs_to_fill(context: Context, total: int, most: int) -> int:
+    """A thread's share of so many runs. Where they are few, more threads are what shortens the wait."""
+    return min(max(total // (context.sm_count * 512), 1), most)
 
 
 def _step(runs: int) -> int:

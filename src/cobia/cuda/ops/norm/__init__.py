@@ -11,7 +11,7 @@ from cobia.core.plan import Plan, concatenate
 from cobia.cuda.ops.reduce import stacked
 from cobia.cuda.ops.row_program import as_row_program
 from cobia.cuda.ops.row_program.teams import MANY_ELEMENTS
-from cobia.cuda.ops.rows import MAX_REG_RUNS, Rows, Teams
+from cobia.cuda.ops.rows import MAX_REG_RUNS, Rows, Teams, runs_to_fill
 from cobia.cuda.plan.composite import in_input_layout
 from cobia.cuda.plan.kernel import ceil_div
 from cobia.cuda.plan.params import Constant, View, temporary, views, workspace_layout
@@ -21,7 +21,6 @@ from cobia.ops.program import Builder, call
 from cobia.ops.row_forms import row_form
 from cobia.ops.row_program import in_rows
 
-RACE = False
 _ROLES = "X WEIGHT BIAS Y MEAN RSTD DY DX D_WEIGHT D_BIAS".split()  # noqa: SIM905
 
 
@@ -34,12 +33,12 @@ def _(op: RowNorm, problem: Problem) -> Sequence[Provider]:
         and row_form(op, problem.inputs)
     ):
         return [in_input_layout, as_row_program, norm]
-    return [in_input_layout, norm, *[as_row_program] * RACE]
+    return [in_input_layout, norm]
 
 
 @providers.register
 def _(op: RowNormBackward, problem: Problem) -> Sequence[Provider]:
-    return [one_pass, *[as_row_program] * RACE, two_passes]
+    return [one_pass, two_passes]
 
 
 def _constants(op: RowNorm, operands: dict[str, View]) -> dict[str, Constant]:
@@ -64,8 +63,8 @@ def norm(task: Task) -> Iterator[Candidate]:
     op, operands = task.problem.op, _operands(task.problem)
     assert isinstance(op, RowNorm)
     rows = Rows(task.context, list(operands.values()), operands["x"].spec.ndim - 1)
-    # A few rows cannot fill the GPU, and then more threads for each are what shortens the wait.
-    targets = (1, 2, 4) if rows.count < task.context.sm_count else (4, 2, 8)  # Runs per thread.
+    most = 1 if rows.count < task.context.sm_count else runs_to_fill(task.context, rows.count * rows.runs, 4)
+    targets = {1: (1, 2, 4), 2: (2, 4, 1)}.get(most, (4, 2, 8))  # Runs per thread.
     choices = rows.teams(targets if task.thorough else targets[:1], MAX_REG_RUNS, exact=True)
     for teams in rows.with_smem_cache(choices, 1):
         yield Candidate(
@@ -76,7 +75,7 @@ def norm(task: Task) -> Iterator[Candidate]:
 
 def _backward_teams(rows: Rows, task: Task) -> Iterator[Teams]:
     # A thread holds two rows of two arrays, the weight, and two sums for each element.
-    targets = (1, 2, 3) if rows.count < task.context.sm_count else (2, 1, 3)
+    targets = (1, 2, 3) if rows.count * rows.runs < task.context.sm_count * 2048 else (2, 1, 3)
     return rows.teams(targets if task.thorough else targets[:1], 3, largest=512, exact=True)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from cobia.core.layout import MAX_ALIGN, Spec
+from cobia.cuda.ops.rows import fewest_members, runs_to_fill
 from cobia.cuda.plan.kernel import block_size, ceil_div, power_of_two, run_length
 from cobia.driver.context import Context
 from cobia.ops.iota import iota
@@ -17,7 +18,7 @@ _LARGEST_TEAM = 512  # Which leaves a thread 128 registers.
 _REGISTERS = 64  # For a thread's elements of all arrays, if the row lets it choose.
 _SHARED_BYTES = 40 << 10
 _FEWEST_BATCHES = 8  # A thread's, below which a second launch costs more than it saves.
-_LINE_BYTES, _SECTOR_BYTES = 128, 32
+_SECTOR_BYTES = 32
 _SHORT_ROW_BYTES = 512
 _DEPTH = 24  # A thread's elements of a row, over which the cost of a team's reductions is spread.
 _SIMPLE = 8  # Nodes, up to which a program leaves nearly all registers to its loads.
@@ -65,9 +66,9 @@ def teams_for(op: RowProgram, operands: Sequence[Spec], context: Context) -> Ite
         dim = -1 if along else op.kept - 1
         vec = min(8, *(run_length(spec, op.shape, spec.strides, dim) for spec in streamed))
         if along:
-            teams = _along(op, vec, itemsize, arrays, bool(sums), context)
+            teams = _along(op, vec, arrays, bool(sums), context)
         else:
-            teams = _deep(op, vec, itemsize, arrays, context) or _across(op, vec, itemsize, arrays, context)
+            teams = _across(op, vec, itemsize, arrays, context)
         if along and not sums:
             threads = block_size(op.rows * teams.size, sum(spec.nbytes for spec in streamed), teams.threads)
             teams = teams._replace(threads=threads, blocks=ceil_div(op.rows, threads // teams.size))
@@ -108,14 +109,13 @@ def _of_flat(
     return teams._replace(sm_threads=sm_threads, interleaved=transposes)
 
 
-def _along(op: RowProgram, vec: int, itemsize: int, arrays: int, has_sums: bool, context: Context) -> Teams:
+def _along(op: RowProgram, vec: int, arrays: int, has_sums: bool, context: Context) -> Teams:
     count, most = op.columns // vec, min(max(_REGISTERS // (arrays * vec), 1), 8 if vec < 4 else 4)
-    # A few rows cannot fill the GPU, and then more threads for each are what shortens the wait.
-    target = 1 if op.rows * count < context.sm_count * 512 else most
+    target = runs_to_fill(context, op.rows * count, most)
     size = min(power_of_two(ceil_div(count, target)), _LARGEST_TEAM)
     if target > 1 < size and count % size and ceil_div(count, size // 2) <= target + 1:  # Fewer stay idle.
         size //= 2
-    size = max(size, min(power_of_two(count) // 2, _LINE_BYTES // (vec * itemsize), 8))  # Whole lines.
+    size = max(size, fewest_members(count))
     runs = ceil_div(count, size)
     resident = has_sums or runs <= (most + 1 if op.passes == 1 else 2 * most)
     if not resident:
@@ -133,9 +133,12 @@ def _deep(op: RowProgram, vec: int, itemsize: int, arrays: int, context: Context
     while vec * itemsize > 4 and vec > 1 and op.columns * vec * arrays > _REGISTERS // 2:
         vec //= 2
     depth = max(min(2 * _DEPTH // (vec * arrays), _DEPTH), 2)
-    size = power_of_two(ceil_div(op.columns, depth))
+    size, largest = power_of_two(ceil_div(op.columns, depth)), 8 if op.passes == 1 else 16
+    if op.rows // vec * size < context.sm_count * 512 and 2 * size <= min(op.columns // 4, largest):
+        size *= 2  # To fill the GPU.
     threads = 128 if size <= 2 else _THREADS
-    if size > 16 or (blocks := ceil_div(op.rows // vec, threads // size)) < context.sm_count:
+    blocks = ceil_div(op.rows // vec, threads // size)
+    if size > largest or blocks < context.sm_count:
         return None
     return Teams(False, vec, size, ceil_div(op.columns, size), True, threads, blocks)
 
@@ -145,6 +148,8 @@ def _across(op: RowProgram, vec: int, itemsize: int, arrays: int, context: Conte
     state = sum(nodes[index].dtype.itemsize for index in nodes_of(op.program, ROW_REDUCTIONS))
     while vec > 1 and _THREADS * vec * state > _SHARED_BYTES:
         vec //= 2
+    if teams := _deep(op, vec, itemsize, arrays, context):
+        return teams
     rows, runs = op.rows // vec, min(max(_REGISTERS // (2 * arrays * vec), 2), 8)
     lanes = min(power_of_two(rows), 16 if vec > 2 else 32)  # Teams side by side, for whole cache lines.
     # Narrower blocks may get by with no second launch.

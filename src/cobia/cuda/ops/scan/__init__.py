@@ -17,8 +17,7 @@ from cobia.cuda.tuning.candidates import Candidate, Provider, Task, providers
 from cobia.ops.scan import Cumprod, Cumsum, Draw
 
 _MOST_PARTS = 256  # Each part adds up the totals of all before it.
-_MOST_ITEMS = 33
-ITEMS, STHREADS, ALL, RUNS, BLOCK = 17, 128, False, 4, 256
+_MOST_ITEMS = 33  # A thread's, of a staged row.
 
 
 @providers.register
@@ -39,13 +38,13 @@ def staged_cumsum(task: Task) -> Iterator[Candidate]:
     is_flat = rows * length == x.numel and all(
         each.is_contiguous and each.align == MAX_ALIGN for each in (x, y)
     )
-    if not is_flat or (length * x.dtype.itemsize % MAX_ALIGN == 0 and not ALL):
+    if not is_flat or length * x.dtype.itemsize % MAX_ALIGN == 0:
         return
-    team = power_of_two(ceil_div(length, ITEMS))
-    team = 32 if team == 64 else min(team, THREADS)
-    items, threads = ceil_div(ceil_div(length, team) - 1, 4) * 4 + 1, team if team > 32 else STHREADS
+    team = power_of_two(ceil_div(length, _MOST_ITEMS))
+    # Few lengths compile anew: a thread has 4 n + 1 elements.
+    items, threads = ceil_div(ceil_div(length, team) - 1, 4) * 4 + 1, team if team > 32 else 128
     shared = sum(threads // team * length * size + 32 for size in {x.dtype.itemsize, y.dtype.itemsize})
-    if items > _MOST_ITEMS + 4 or shared > task.context.max_shared // 4:
+    if team > THREADS or shared > task.context.max_shared // 4:
         return
     plan = partial(
         kernel_plan,
@@ -75,12 +74,12 @@ def cumsum(task: Task) -> Iterator[Candidate]:
     outer, strides = rows_along([x, y], op.dim, length)
     rows, runs = prod(outer), x.shape[op.dim] // length
     resident = task.context.sm_count * 1024
-    items = 8 if length == 1 else RUNS  # A thread's runs in a tile.
+    items = 8 if length == 1 else 4  # A thread's runs in a tile.
     if runs <= 8 or (rows >= 32 and 0 < abs(strides[0][-2]) < abs(x.strides[op.dim])):
         team = 1  # A warp lies across the rows.
     else:  # As few as take a row in one tile. With rows enough, one warp, which needs no barrier.
         team = min(max(power_of_two(ceil_div(runs, items)), 4), 32 if rows * 32 >= resident else THREADS)
-    threads = team if team > 32 else BLOCK
+    threads = team if team > 32 else THREADS
     items = min(items, ceil_div(runs, team)) if team > 1 else 16 if length == 1 else items
     tiles = ceil_div(runs, team * items)
 

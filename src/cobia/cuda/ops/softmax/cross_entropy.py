@@ -13,7 +13,7 @@ from cobia.cuda.ops.row_program.launch import launch
 from cobia.cuda.ops.row_program.teams import Teams, teams_for
 from cobia.cuda.ops.rows import MAX_REG_RUNS, Rows
 from cobia.cuda.plan.composite import composite, write_all
-from cobia.cuda.plan.kernel import evicts_first
+from cobia.cuda.plan.kernel import ceil_div, evicts_first
 from cobia.cuda.plan.params import BadIndexReport, Constant, Params, View, temporary, views, workspace_layout
 from cobia.cuda.tuning.candidates import Candidate, Provider, Task, providers
 from cobia.ops.creation import uninitialized
@@ -71,7 +71,9 @@ def few_classes(task: Task) -> Iterator[Candidate]:
 
     for teams in teams_for(rows, specs, task.context):
         name = f"cross_entropy_few {teams}"
-        yield Candidate(name, partial(build, name, teams._replace(parts=1)))
+        # It stores no row, and so needs fewer registers.
+        sm_threads = 1024 if teams.runs * teams.vec * ceil_div(wide.itemsize, 4) <= 40 else teams.sm_threads
+        yield Candidate(name, partial(build, name, teams._replace(parts=1, sm_threads=sm_threads)))
 
 
 def cross_entropy(task: Task) -> Iterator[Candidate]:
@@ -93,7 +95,7 @@ def cross_entropy(task: Task) -> Iterator[Candidate]:
 
 def reduced_cross_entropy(task: Task) -> Iterator[Candidate]:
     """The rows' losses, and then one row program for their sum and their count."""
-    op, (x, _), _, _ = task.problem
+    op = task.problem.op
     assert isinstance(op, CrossEntropy)
 
     def body(x: Tensor, target: Tensor, loss: Tensor, *rest: Tensor) -> None:
@@ -108,4 +110,4 @@ def reduced_cross_entropy(task: Task) -> Iterator[Candidate]:
         tensors = [tensor.view_as(spec) for tensor, spec in zip(tensors, specs, strict=True)]
         write_all(rows, tensors[:2], tensors[2:])
 
-    yield composite("reduced", task, body)._replace(last_resort=x.shape[op.dim] <= FEW_CLASSES)
+    yield composite("reduced", task, body)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from functools import partial
 from math import prod
 
 from cobia.core import dtypes
@@ -21,7 +20,8 @@ _TINY_ROW = 16  # Up to here, comparing all pairs may beat sorting.
 _SHORT_ROW = 512  # Up to here, a row fits a warp's registers.
 _SMALL_K = THREADS // 2  # Up to here, a prefilter leaves little to sort.
 _FEW_KEPT = 64  # The prefilter pays if it keeps one element in so many.
-TARGETS = (16,)
+_SHORTEST_SELECTED = 192  # Below, sorting takes fewer instructions than finding a threshold.
+_LONG_ROW_BYTES = 2 << 20  # For one block.
 _BINS = 256  # As in radix.cuh.
 
 
@@ -33,9 +33,11 @@ def _(op: TopK, problem: Problem) -> Sequence[Provider]:
 def topk(task: Task) -> Iterator[Candidate]:
     sorter = _Sorter(task)
     length = sorter.length
-    for team in sorter.selecting_teams():
-        name = f"topk_select by {team} threads a row"
-        yield Candidate(name, partial(sorter.by_selecting, name, team))
+    leaves_sms_idle = (
+        4 * sorter.rows < task.context.sm_count and sorter.x.nbytes > sorter.rows * _LONG_ROW_BYTES
+    )
+    if sorter.can_select and not leaves_sms_idle:
+        yield Candidate("topk by selection", sorter.by_selecting)
     if length <= _SHORT_ROW:
         yield Candidate("bitonic sort", sorter.in_warps)
     else:
@@ -98,19 +100,19 @@ class _Sorter:
         ranks = self._kernel("topk_ranks", {"length": self.length}, ceil_div(self.x.numel, THREADS))
         return concatenate("topk by counting", [ranks])
 
-    def selecting_teams(self) -> list[int]:
-        """A team has twice as many groups as there are results, and a row at least an element for each."""
-        if self.wide or self.k > _SMALL_K or self.length < max(4 * self.k, 64):
-            return []
-        runs, sms = self.length * self.x.dtype.itemsize // MAX_ALIGN, self.task.context.sm_count
-        teams = []
-        for target in TARGETS:
-            team = power_of_two(ceil_div(runs, target if self.rows * runs >= sms * 1024 * target else 4))
-            is_warp = team <= 64 and self.k <= 64
-            teams.append(32 if is_warp else min(max(team, power_of_two(2 * self.k), 128), 1024))
-        return list(dict.fromkeys(teams))
+    @property
+    def can_select(self) -> bool:
+        """A team has twice as many groups as there are results, and a group should have several elements."""
+        return not self.wide and self.k <= _SMALL_K and self.length >= max(4 * self.k, _SHORTEST_SELECTED)
 
-    def by_selecting(self, name: str, team: int) -> Plan:
+    def _selecting_team(self) -> int:
+        runs = self.length * self.x.dtype.itemsize // MAX_ALIGN
+        each = 16 if self.rows * runs >= self.task.context.sm_count * 1024 * 16 else 4
+        team = power_of_two(ceil_div(runs, each))
+        return 32 if team <= 64 and self.k <= 64 else min(max(team, power_of_two(2 * self.k), 128), 1024)
+
+    def by_selecting(self) -> Plan:
+        team = self._selecting_team()
         x, step, threads = self.x, self.strides[0][-1], max(team, 128)
         own = max(power_of_two(2 * self.k) // team, 1)
         vec = min(MAX_ALIGN // x.dtype.itemsize, 8) if step == 1 else 1
@@ -130,7 +132,7 @@ class _Sorter:
             LARGEST=self.largest,
             CAPACITY=max(4 * power_of_two(self.k), 64),
         )
-        return concatenate(name, [kernel])
+        return concatenate("topk by selection", [kernel])
 
     def in_warps(self) -> Plan:
         padded, threads = power_of_two(self.length), 128
