@@ -95,7 +95,7 @@ def cross_entropy(task: Task) -> Iterator[Candidate]:
 
 def reduced_cross_entropy(task: Task) -> Iterator[Candidate]:
     """The rows' losses, and then one row program for their sum and their count."""
-    op = task.problem.op
+    op, (x, _), _, _ = task.problem
     assert isinstance(op, CrossEntropy)
 
     def body(x: Tensor, target: Tensor, loss: Tensor, *rest: Tensor) -> None:
@@ -110,4 +110,4 @@ def reduced_cross_entropy(task: Task) -> Iterator[Candidate]:
         tensors = [tensor.view_as(spec) for tensor, spec in zip(tensors, specs, strict=True)]
         write_all(rows, tensors[:2], tensors[2:])
 
-    yield composite("reduced", task, body)
+    yield composite("reduced", task, body)._replace(last_resort=x.shape[op.dim] <= FEW_CLASSES)
