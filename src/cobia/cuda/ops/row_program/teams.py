@@ -137,8 +137,7 @@ def _deep(op: RowProgram, vec: int, itemsize: int, arrays: int, context: Context
     if op.rows // vec * size < context.sm_count * 512 and 2 * size <= min(op.columns // 4, largest):
         size *= 2  # To fill the GPU.
     threads = 128 if size <= 2 else _THREADS
-    blocks = ceil_div(op.rows // vec, threads // size)
-    if size > largest or blocks < context.sm_count:
+    if size > largest or (blocks := ceil_div(op.rows // vec, threads // size)) < context.sm_count:
         return None
     return Teams(False, vec, size, ceil_div(op.columns, size), True, threads, blocks)
 
