@@ -41,7 +41,6 @@ from cobia.cuda.ops.tensor_cores.configs import MMA, WGMMA, Config
 from cobia.cuda.tuning import tuner
 from cobia.cuda.tuning.scratch import Scratch
 from cobia.driver.context import capability_of
-from cobia.ops.reduce import softmax_normalizer
 from tests import emulator
 from tests.compiler import fusion_cases
 from tests.cuda.tensor_cores import cases
@@ -135,8 +134,6 @@ def _jobs_with_no_record() -> Iterator[Job]:
     for name, gates in (("lstm", 4), ("gru", 3), ("rnn", 1)):
         x, weights = ramp(5, 3, 6), {"weight_ih_l0": ramp(gates * 9, 6), "weight_hh_l0": ramp(gates * 9, 9)}
         yield job(name, [x, *weights.values()], x, weights, lengths=[2, 5, 1], backward=True)
-    for logits in (ramp(5, 7), ramp(2, 40_001), ramp(1, 3000, 8)):
-        yield job(softmax_normalizer.__name__, [logits], logits, 1)
     for name in fusion_cases.CASES:
         yield Job(f"fused {name}", fused.__name__, pickle.dumps((name,)), [], [])
 

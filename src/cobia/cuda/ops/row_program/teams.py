@@ -136,10 +136,9 @@ def _deep(op: RowProgram, vec: int, itemsize: int, arrays: int, context: Context
     size, largest = power_of_two(ceil_div(op.columns, depth)), 8 if op.passes == 1 else 16
     if op.rows // vec * size < context.sm_count * 512 and 2 * size <= min(op.columns // 4, largest):
         size *= 2  # To fill the GPU.
-    threads = 128 if size <= 2 else _THREADS
-    if size > largest or (blocks := ceil_div(op.rows // vec, threads // size)) < context.sm_count:
+    if size > largest or (blocks := ceil_div(op.rows // vec, _THREADS // size)) < context.sm_count:
         return None
-    return Teams(False, vec, size, ceil_div(op.columns, size), True, threads, blocks)
+    return Teams(False, vec, size, ceil_div(op.columns, size), True, _THREADS, blocks)
 
 
 def _across(op: RowProgram, vec: int, itemsize: int, arrays: int, context: Context) -> Teams:
