@@ -37,6 +37,9 @@ def cases(*everywhere, on_a_gpu):
             ("float16", (2, 80, 9, 8)),
             ("bfloat16", (5, 2, 8, 31)),
             ("float32", (5, 4, 8, 31)),
+            ("bfloat16", (7, 2, 15, 15)),
+            ("float16", (7, 4, 14, 15)),
+            ("bfloat16", (7, 3, 15, 15)),
         ],
     ),
 )
@@ -142,3 +145,11 @@ def test_statistics_take_part_in_a_second_derivative(name):
     ]
     pullback = cb.vjp(lambda x: cb.value_and_grad(partial(loss, cb))(x)[1], cb.asarray(x))[1]
     np.testing.assert_allclose(pullback(cb.asarray(direction))[0].numpy(), expected, 1e-10, 1e-12)
+
+
+@gpu
+@pytest.mark.parametrize("make", [normal, channels_last])
+def test_two_classes_on_odd_planes(make):
+    x, classes = make(25, 2, 75, 75), RNG.integers(0, 2, (25, 75, 75))
+    check(lambda f, x, classes: f.cross_entropy(x, classes), x, classes, dtype="bfloat16")
+    check(lambda f, x: f.softmax(x, 1), x, dtype="bfloat16")

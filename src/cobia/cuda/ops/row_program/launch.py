@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from itertools import compress
 
-from cobia.core.layout import MAX_ALIGN
 from cobia.core.plan import Plan
 from cobia.cuda.ops.program import access_of, operands_of
 from cobia.cuda.ops.row_program.source import source_of
-from cobia.cuda.ops.row_program.teams import Teams, is_flat, staged_bytes
+from cobia.cuda.ops.row_program.teams import Teams, fills_vectors, is_flat, staged_bytes
 from cobia.cuda.plan.kernel import evicts_first, kernel_plan
 from cobia.cuda.plan.params import Constant, Params, View
 from cobia.driver.context import Context
@@ -45,7 +44,9 @@ def launch(
     has_whole_rows = not teams.along and teams.size == 1 and teams.runs == op.columns
     access = [
         "FLAT"
-        if has_whole_rows and is_flat(op, spec) and teams.vec * spec.dtype.itemsize % MAX_ALIGN == 0
+        if has_whole_rows
+        and is_flat(op, spec)
+        and fills_vectors(teams.vec * op.columns * spec.dtype.itemsize)
         else access_of(spec, shape, steps, teams.vec)
         for spec, steps in zip(specs, strides, strict=True)
     ]

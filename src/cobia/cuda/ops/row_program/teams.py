@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from math import gcd
 from typing import NamedTuple
 
 from cobia.core.layout import MAX_ALIGN, Spec
@@ -18,7 +19,7 @@ _LARGEST_TEAM = 512  # Which leaves a thread 128 registers.
 _REGISTERS = 64  # For a thread's elements of all arrays, if the row lets it choose.
 _SHARED_BYTES = 40 << 10
 _FEWEST_BATCHES = 8  # A thread's, below which a second launch costs more than it saves.
-_SECTOR_BYTES = 32
+_SECTOR_BYTES, _FEWEST_BLOCK_BYTES = 32, 4 << 10
 _SHORT_ROW_BYTES = 512
 _DEPTH = 24  # A thread's elements of a row, over which the cost of a team's reductions is spread.
 _SIMPLE = 8  # Nodes, up to which a program leaves nearly all registers to its loads.
@@ -60,7 +61,7 @@ def teams_for(op: RowProgram, operands: Sequence[Spec], context: Context) -> Ite
     flat = [spec for spec in streamed if is_flat(op, spec)]
     is_large = op.rows * op.columns >= MANY_ELEMENTS
     if flat and is_large and not sums and (teams := _of_flat(op, flat, arrays, len(ways) > 1, context)):
-        yield teams
+        yield _enlarged(op, teams, streamed)
         return
     for along in ways:
         dim = -1 if along else op.kept - 1
@@ -69,6 +70,7 @@ def teams_for(op: RowProgram, operands: Sequence[Spec], context: Context) -> Ite
             teams = _along(op, vec, arrays, bool(sums), context)
         else:
             teams = _across(op, vec, itemsize, arrays, context)
+            teams = _enlarged(op, teams, streamed) if is_large else teams
         if along and not sums:
             threads = block_size(op.rows * teams.size, sum(spec.nbytes for spec in streamed), teams.threads)
             teams = teams._replace(threads=threads, blocks=ceil_div(op.rows, threads // teams.size))
@@ -84,9 +86,24 @@ def is_flat(op: RowProgram, spec: Spec) -> bool:
     return is_whole and spec.is_contiguous and spec.align == MAX_ALIGN
 
 
+def fills_vectors(nbytes: int) -> bool:
+    """Whether stretches of this size, end to end, are each made of aligned vectors."""
+    return nbytes % MAX_ALIGN == 0 or nbytes in (4, 8)
+
+
 def staged_bytes(op: RowProgram, teams: Teams, specs: Sequence[Spec]) -> int:
     """A stage rounds each array's room up."""
     return sum(teams.threads // teams.size * op.columns * spec.dtype.itemsize + 32 for spec in specs)
+
+
+def _enlarged(op: RowProgram, teams: Teams, streamed: Sequence[Spec]) -> Teams:
+    """With tiny rows, a block needs more threads, or the rate at which blocks start is the limit."""
+    rows = 1 if teams.along else teams.vec
+    nbytes = rows * op.columns * sum(spec.dtype.itemsize for spec in streamed)
+    threads = min(power_of_two(_FEWEST_BLOCK_BYTES // nbytes), 1024)
+    if teams.size > 1 or threads <= teams.threads:
+        return teams
+    return teams._replace(threads=threads, blocks=ceil_div(op.rows // rows, threads), sm_threads=1024)
 
 
 def _of_flat(
@@ -98,7 +115,9 @@ def _of_flat(
     is_short = op.columns * itemsize <= _SHORT_ROW_BYTES
     if not (transposes or vec * itemsize <= 2 or (vec < min(rows, 8) and is_short)):
         return None
-    if op.columns * rows * arrays <= _REGISTERS and op.shape[op.kept - 1] % rows == 0:
+    rows = gcd(rows, op.shape[op.kept - 1])
+    is_tiny = op.columns <= 8 and op.columns * rows * arrays <= _REGISTERS
+    if is_tiny and fills_vectors(op.columns * rows * itemsize):
         return Teams(False, rows, 1, op.columns, True, _THREADS, ceil_div(op.rows // rows, _THREADS))
     size = power_of_two(ceil_div(op.columns, _DEPTH + 4 if arrays <= 2 else _DEPTH // 2))
     runs, threads = ceil_div(op.columns // vec, size), max(size * (32 if transposes else 1), 128)
