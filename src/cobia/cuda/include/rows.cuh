@@ -7,6 +7,7 @@
 // FULL_RUNS: so many of those every thread has.
 // PEELS: rows are not aligned, but all arrays' alike. Runs start at the first aligned element, and the elements before
 // and after them, the row's edges, are accessed one by one.
+// EVICT_FIRST: whether loads ask for that. Only a kernel that reads a row once may have it.
 // ALONG: whether a warp lies along a row; if not, it lies across neighbouring rows.
 #pragma once
 #include "compensated.cuh"
@@ -79,6 +80,15 @@ class Row {
   INLINE Index step() const { return VEC > 1 ? VEC : p->strides[A][OUTER]; }
   INLINE Acc length() const { return Acc(p->length); }
   INLINE Index runs() const { return PEELS ? (p->length - head) / VEC : p->runs; }
+
+  // Asks L2 for a row of operand A that is too wide for registers, so that DRAM need not wait for each batch in turn.
+  template <int A>
+  INLINE void prefetch() const {
+    if constexpr (REG_RUNS == 0 && VEC > 1) {
+      constexpr int LINE = 128 / sizeof(T);
+      for (Index i = member() * LINE; i < p->length; i += TEAM * LINE) prefetch_l2(start<A, const T>() + i);
+    }
+  }
 
   template <class Visit>
   INLINE void for_each_edge(Visit visit) const {
@@ -179,7 +189,7 @@ class Row {
   INLINE void take_batches(Index& run, Visit visit) const {
 #pragma unroll 1
     for (; run + (N - 1) * TEAM < runs(); run += N * TEAM) visit(Batch<N>{{0, run, 0, first_pass}});
-    if constexpr (N > 1) take_batches<(N + 3) / 4>(run, visit);
+    if constexpr (N > 1) take_batches<N / 2>(run, visit);
   }
 
   template <int LANES, int N, class Fold>
@@ -225,7 +235,7 @@ class Fragment {
     const auto preload = [&](auto batch) {
       const At at = batch.at(0);
       if (at.edge) edges[at.slot] = data[at.run];
-      else registers[at.slot] = fetch<VEC>(data + at.run * step);
+      else registers[at.slot] = fetch<VEC, EVICT_FIRST>(data + at.run * step);
     };
     if constexpr (PRELOAD) row.for_each_batch(preload);
     else row.for_each_edge(preload);
@@ -238,7 +248,9 @@ class Fragment {
   // A run's elements must be asked for in order.
   INLINE Acc operator[](At at) const {
     if (at.edge) return widen(edges[at.slot]);
-    if (!PRELOAD && at.i == 0) {
+    if constexpr (!PRELOAD && EVICT_FIRST) {
+      if (at.i == 0) registers[0] = fetch<VEC, true>(data + at.run * step);
+    } else if (!PRELOAD && at.i == 0) {
       const bool cached = has_cache && at.run < SMEM_RUNS;
       const auto* source = reinterpret_cast<const Vector<E, VEC>*>(data + at.run * step);
       registers[0] = *(cached && !at.first ? cache + at.run : source);

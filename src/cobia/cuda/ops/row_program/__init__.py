@@ -11,7 +11,8 @@ from cobia.core.backend import Problem
 from cobia.core.layout import Spec
 from cobia.core.plan import Plan, concatenate
 from cobia.core.tensor import Tensor
-from cobia.cuda.ops.row_program.launch import Teams, launch, teams_for
+from cobia.cuda.ops.row_program.launch import launch
+from cobia.cuda.ops.row_program.teams import Teams, teams_for
 from cobia.cuda.plan.composite import composite, write_all
 from cobia.cuda.plan.params import View, temporary, views, workspace_layout
 from cobia.cuda.tuning.candidates import Candidate, Provider, Task, providers
@@ -38,7 +39,13 @@ def row_program(task: Task) -> Iterator[Candidate]:
     op = task.problem.op
     assert isinstance(op, RowProgram)
     for teams in teams_for(op, task.problem.operands, task.context):
-        yield from _candidates(task, op, teams)
+        yield from _candidates(task, op, teams._replace(approximates=_is_16_bit(op, task.problem)))
+
+
+def _is_16_bit(op: RowProgram, problem: Problem) -> bool:
+    """Whether its results are, and its inputs but for the rows' scales. Partial results do not count."""
+    specs = [*(spec for spec in problem.inputs if prod(spec.shape[op.kept :]) > 1), *problem.outputs]
+    return {spec.dtype.is_low_precision for spec in specs if spec.dtype.is_floating_point} == {True}
 
 
 def _candidates(task: Task, op: RowProgram, teams: Teams) -> Iterator[Candidate]:

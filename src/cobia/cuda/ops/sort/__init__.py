@@ -7,10 +7,10 @@ from math import prod
 
 from cobia.core import dtypes
 from cobia.core.backend import Problem
-from cobia.core.layout import Spec
+from cobia.core.layout import MAX_ALIGN, Spec
 from cobia.core.plan import Plan, concatenate
 from cobia.cuda.ops.scan import rows_along
-from cobia.cuda.plan.kernel import THREADS, ceil_div, kernel_plan, power_of_two
+from cobia.cuda.plan.kernel import THREADS, ceil_div, kernel_plan, power_of_two, run_length
 from cobia.cuda.plan.params import Constant, Params, View, named, temporary, workspace_layout
 from cobia.cuda.tuning.candidates import COMPARISON_SECONDS, Candidate, Provider, Task, providers
 from cobia.ops.conversion import Fill
@@ -20,6 +20,8 @@ _TINY_ROW = 16  # Up to here, comparing all pairs may beat sorting.
 _SHORT_ROW = 512  # Up to here, a row fits a warp's registers.
 _SMALL_K = THREADS // 2  # Up to here, a prefilter leaves little to sort.
 _FEW_KEPT = 64  # The prefilter pays if it keeps one element in so many.
+_SHORTEST_SELECTED = 192  # Below, sorting takes fewer instructions than finding a threshold.
+_LONG_ROW_BYTES = 2 << 20  # For one block.
 _BINS = 256  # As in radix.cuh.
 
 
@@ -31,6 +33,11 @@ def _(op: TopK, problem: Problem) -> Sequence[Provider]:
 def topk(task: Task) -> Iterator[Candidate]:
     sorter = _Sorter(task)
     length = sorter.length
+    leaves_sms_idle = (
+        4 * sorter.rows < task.context.sm_count and sorter.x.nbytes > sorter.rows * _LONG_ROW_BYTES
+    )
+    if sorter.can_select and not leaves_sms_idle:
+        yield Candidate("topk by selection", sorter.by_selecting)
     if length <= _SHORT_ROW:
         yield Candidate("bitonic sort", sorter.in_warps)
     else:
@@ -92,6 +99,40 @@ class _Sorter:
     def by_counting(self) -> Plan:
         ranks = self._kernel("topk_ranks", {"length": self.length}, ceil_div(self.x.numel, THREADS))
         return concatenate("topk by counting", [ranks])
+
+    @property
+    def can_select(self) -> bool:
+        """A team has twice as many groups as there are results, and a group should have several elements."""
+        return not self.wide and self.k <= _SMALL_K and self.length >= max(4 * self.k, _SHORTEST_SELECTED)
+
+    def _selecting_team(self) -> int:
+        runs = self.length * self.x.dtype.itemsize // MAX_ALIGN
+        each = 16 if self.rows * runs >= self.task.context.sm_count * 1024 * 16 else 4
+        team = power_of_two(ceil_div(runs, each))
+        return 32 if team <= 64 and self.k <= 64 else min(max(team, power_of_two(2 * self.k), 128), 1024)
+
+    def by_selecting(self) -> Plan:
+        team = self._selecting_team()
+        x, step, threads = self.x, self.strides[0][-1], max(team, 128)
+        own = max(power_of_two(2 * self.k) // team, 1)
+        vec = min(MAX_ALIGN // x.dtype.itemsize, 8) if step == 1 else 1
+        while vec > 1 and self.length // vec < 2 * self.k:
+            vec //= 2
+        peels = run_length(x, [*self.outer, self.length], self.strides[0]) < vec
+        depth = ceil_div(ceil_div(self.length, vec) + peels, team * own)
+        kernel = self._kernel(
+            "topk_select",
+            {"p": {"depth": depth, "index_bits": (self.length + vec).bit_length()}},
+            ceil_div(self.rows, threads // team),
+            threads,
+            TEAM=team,
+            OWN=own,
+            VEC=vec,
+            PEELS=peels,
+            LARGEST=self.largest,
+            CAPACITY=max(4 * power_of_two(self.k), 64),
+        )
+        return concatenate("topk by selection", [kernel])
 
     def in_warps(self) -> Plan:
         padded, threads = power_of_two(self.length), 128
