@@ -14,8 +14,8 @@ constexpr int BLOCK = 1024, MOST_COPIES = 256;
 
 struct Copy {
   void* destination;
-  const void* source;  // Null for zeros.
-  int group;
+  const void* source;
+  int group, bytes;
 };
 
 struct Copies {
@@ -49,12 +49,12 @@ float element(const unsigned* pairs, int i, bool is_bfloat16) {
 void forget_copies(int threads) { memset(copies, 0, threads * sizeof *copies); }
 
 // The destination is poison until the copy is waited for, so that a missing wait or barrier shows.
-void cp_async_16(void* destination, const void* source) {
+void cp_async_16(void* destination, const void* source, int bytes) {
   Copies& own = copies[rank()];
   require_aligned(destination);
-  require_aligned(source);
+  if (bytes) require_aligned(source);
   if (own.started - own.finished == MOST_COPIES) fail("over %d copies in flight", MOST_COPIES);
-  rings[rank()][own.started++ % MOST_COPIES] = {destination, source, own.groups};
+  rings[rank()][own.started++ % MOST_COPIES] = {destination, source, own.groups, bytes};
   memset(destination, 0xff, 16);
 }
 
@@ -64,7 +64,8 @@ void cp_async_wait_group(int pending) {
   for (Copies& own = copies[rank()]; own.finished < own.started; ++own.finished) {
     const Copy& copy = rings[rank()][own.finished % MOST_COPIES];
     if (copy.group >= own.groups - pending) break;
-    copy.source ? memcpy(copy.destination, copy.source, 16) : memset(copy.destination, 0, 16);
+    memset(copy.destination, 0, 16);
+    if (copy.bytes) memcpy(copy.destination, copy.source, copy.bytes);
   }
 }
 

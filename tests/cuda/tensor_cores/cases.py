@@ -16,6 +16,7 @@ from cobia.cuda.ops.tensor_cores import configs
 from cobia.cuda.ops.tensor_cores.back_to_back import back_to_back
 from cobia.cuda.tuning.candidates import Task
 from cobia.ops.compound import BackToBack, ExtendedEpilogue, column_dim
+from cobia.ops.conv import ConvBackwardFilter
 
 
 class Array(NamedTuple):
@@ -81,6 +82,15 @@ def conv(image, kernel, transposed=False, after=lambda f, y: f.silu(y), others=(
     )
 
 
+def filter_gradient(*plane):
+    def function(f, x, dy):
+        if f is cb:
+            return cb.conv_backward_filter(dy, x, (21, 70, 1, 1))
+        return f.einsum("nchw,nkhw->kc", x, dy)[..., None, None]
+
+    return Case(function, [dense(5, 70, *plane), Array((5, 21, *plane), scale=0.05)])
+
+
 def mlp(rows, depth, hidden, width, order=None, middle=lambda f, y: f.gelu(y)):
     def function(f, x, w1, b1, w2, b2, scale, skip):
         return f.linear(middle(f, f.linear(x, w1, b1)), w2, b2) * scale * 0.5 + skip
@@ -127,6 +137,10 @@ PRODUCTS = {
     "columns by columns": matmul(BY_COLUMNS, BY_COLUMNS, columns=77),
     "few rows": linear(lambda f, y: f.relu(y), rows=(11,), depth=520, columns=200),
     "batch": matmul(BY_ROWS, BY_COLUMNS, rows=67, depth=96, batch=(3,)),
+    "odd rows by odd rows": matmul(BY_ROWS, BY_ROWS, rows=67, depth=131, columns=77, batch=(2,)),
+    "odd columns by odd columns": matmul(BY_COLUMNS, BY_COLUMNS, rows=141, depth=203, columns=70),
+    "1x1 filter gradient": filter_gradient(8, 9),
+    "1x1 filter gradient on odd planes": filter_gradient(7, 11),
     "conv1d": conv((2, 40, 301), (4,), stride=2, padding=5, dilation=3),
     "conv2d": conv((3, 72, 11, 9), (3, 2), stride=(2, 1), padding=(1, 0)),
     "conv3d": conv((2, 32, 3, 5, 7), (2, 3, 2), padding=(0, 2, 1), dilation=(1, 2, 1)),
@@ -200,9 +214,12 @@ def running_on(config=None, sm_count=None):
         task = Task(problem, context, usual, thorough=False)
         if isinstance(problem.op, BackToBack):
             (candidate,) = back_to_back(task)
-        elif isinstance(problem.op, ExtendedEpilogue) or column_dim(problem.op, problem.inputs) is not None:
-            gemms = tensor_cores.gemms_for(problem, tma=config.wgmma)
-            if not configs.fits(config, gemms[0]):
+        elif (
+            isinstance(problem.op, ExtendedEpilogue | ConvBackwardFilter)
+            or column_dim(*problem[:2]) is not None
+        ):
+            gemms = tensor_cores.gemms_for(problem)
+            if not configs.fits(config, gemms[0]) or (config.wgmma and not gemms[0].suits_tma):
                 raise Unfit
             candidate = tensor_cores.candidate(task, gemms, config)
         else:

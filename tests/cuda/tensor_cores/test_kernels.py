@@ -50,7 +50,7 @@ def hopper():
 def test_mma(turn, name):
     """The cases share out the configurations, unless the tests are to be long."""
     for each in range(turn, turn + (6 if LONG else 1)):
-        config = variants(MMA[each % 3], each)
+        config = variants(MMA[each % len(MMA)], each)
         try:
             with running_on(config) as names:
                 check(CASES[name], (cb.bfloat16, cb.float16)[each // 2 % 2])
@@ -94,7 +94,8 @@ def test_aligned_rows_that_end_within_a_run(hopper, turn, tile):
     """As `align_rows` leaves them. What lies beyond a row's end must not count."""
     along_k = Case(lambda f, a, b: f.matmul(a[:, :203], b[:, :203].T), [dense(139, 208), weights(72, 208)])
     along_rows = Case(lambda f, a, b: f.matmul(a[:, :331].T, b.T), [dense(200, 336), weights(72, 200)])
-    for case in (along_k, along_rows):
+    of_b = Case(lambda f, a, b: f.matmul(a, b[:, :331]), [dense(72, 200), weights(200, 336)])
+    for case in (along_k, along_rows, of_b):
         with running_on(variants(tile, turn), sm_count=2) as names:
             check(case)
         assert len(names) == 1
@@ -162,7 +163,7 @@ def test_hoppers_kernels_compile(case, config, monkeypatch):
 @pytest.mark.parametrize(
     "case, reason",
     [
-        (matmul(BY_ROWS, BY_ROWS, depth=201), "aligned runs of 16 bytes"),
+        (conv((3, 36, 21, 19), (3, 3)), "aligned runs of 16 bytes"),
         (conv((3, 16, 21, 19), (3, 3)), "fewer than 32 channels"),
         (conv((3, 64, 21, 19), (1, 1), True, stride=2), "no tap reaches some of the pixels"),
     ],

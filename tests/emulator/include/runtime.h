@@ -32,8 +32,8 @@ void cluster_arrive();
 void cluster_wait();
 [[noreturn]] void fail(const char* format, ...) __attribute__((format(printf, 1, 2)));
 
-// See ptx.cuh. A null source stands for zeros, and `is_bfloat16` for bfloat16 in place of float16.
-void cp_async_16(void* destination, const void* source);
+// See ptx.cuh. Zeros follow the `bytes` of a copy, and `is_bfloat16` stands for bfloat16 in place of float16.
+void cp_async_16(void* destination, const void* source, int bytes);
 void cp_async_commit_group();
 void cp_async_wait_group(int pending);
 void forget_copies(int threads);

@@ -226,4 +226,5 @@ INLINE bool within(Index i, Index size) {
   else return unsigned(i) < unsigned(size);
 }
 
+INLINE int lane() { return threadIdx.x % 32; }
 INLINE Index thread_index() { return Index(blockIdx.x) * Index(blockDim.x) + Index(threadIdx.x); }

@@ -195,3 +195,11 @@ __device__ inline void mma_m16n8k16(float (&c)[4], const unsigned (&a)[4], const
   else MMA("f16");
 #undef MMA
 }
+
+// Like cp_async_16, but it reads only the first 0 to 16 bytes, and writes zeros for the rest.
+__device__ inline void cp_async_16_partial(void* shared, const void* global, int bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+               :
+               : "r"(unsigned(__cvta_generic_to_shared(shared))), "l"(global), "r"(bytes)
+               : "memory");
+}

@@ -3,8 +3,6 @@
 #pragma once
 #include "attention_tile.cuh"
 
-INLINE int lane() { return threadIdx.x % 32; }
-
 // Broadcast, so that the compiler knows it for uniform.
 INLINE int warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
 

@@ -33,7 +33,6 @@ struct Strips {
   Divisor channel_blocks, steps, pitch;
 };
 
-INLINE int lane() { return threadIdx.x % 32; }
 INLINE int warp() { return threadIdx.x / 32; }
 
 // DEPTH rows of each channel. They are skewed so that a transposing access finds each channel in other banks.

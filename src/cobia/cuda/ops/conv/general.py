@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from math import prod
 
-from cobia.core.layout import Spec, image_order
+from cobia.core.layout import Spec
 from cobia.core.plan import Plan
-from cobia.cuda.ops.conv.operands import operands_of
+from cobia.cuda.ops.conv.operands import has_channels_inside, operands_of
 from cobia.cuda.ops.products import SMALL_PRODUCT, TILE, simt_seconds
 from cobia.cuda.ops.program import bind_epilogue, epilogue_operands
 from cobia.cuda.ops.reduce import stacked, summed_parts
@@ -49,10 +49,6 @@ def narrow(task: Task) -> Iterator[Candidate]:
         yield Candidate("conv_narrow", partial(_narrow_plan, task, length))
 
 
-def _has_channels_inside(spec: Spec) -> bool:
-    return image_order(spec)[-1] == 1
-
-
 def _patches(geometry: Geometry, image: Spec, pixels: Spec, w: Spec) -> Params:
     """The `Patches` parameter: one patch of `image` for each pixel of `pixels`."""
     return {
@@ -86,9 +82,9 @@ def _plan(task: Task) -> Plan:
             "T": image.dtype,
             "RANK": op.geometry.rank,
             "BACKWARD": backward,
-            "A_ALONG_K": _has_channels_inside(image),
+            "A_ALONG_K": has_channels_inside(image),
             "B_ALONG_K": not backward,
-            "OUT_ALONG_N": _has_channels_inside(out),
+            "OUT_ALONG_N": has_channels_inside(out),
         },
         params={
             **named(problem.operands, "image filter"),
@@ -153,8 +149,8 @@ def _filter_plan(task: Task, parts: int) -> Plan:
             "T": x.dtype,
             "Out": w.dtype,
             "RANK": op.geometry.rank,
-            "A_ALONG_K": not _has_channels_inside(y),
-            "B_ALONG_K": not _has_channels_inside(x),
+            "A_ALONG_K": not has_channels_inside(y),
+            "B_ALONG_K": not has_channels_inside(x),
             "OUT_ALONG_N": True,
         },
         params={

@@ -6,7 +6,7 @@ from dataclasses import replace
 from math import prod
 
 from cobia.core.backend import Problem
-from cobia.core.layout import Spec
+from cobia.core.layout import Spec, image_order
 from cobia.core.op import Op
 from cobia.ops import fused
 from cobia.ops.conv import Convolution, Geometry
@@ -17,6 +17,10 @@ def operands_of(problem: Problem) -> tuple[Convolution, Spec, Spec, Spec]:
     op = fused.split(problem.op, problem.inputs).op
     assert isinstance(op, Convolution)
     return op, *op.by_role(problem.inputs[0], problem.inputs[1], problem.outputs[0])
+
+
+def has_channels_inside(image: Spec) -> bool:
+    return image_order(image)[-1] == 1
 
 
 def is_pointwise(problem: Problem) -> bool:

@@ -10,6 +10,7 @@ from math import prod
 from cobia.core import dispatch
 from cobia.core.layout import channels_last
 from cobia.core.tensor import Tensor
+from cobia.cuda.ops import tensor_cores
 from cobia.cuda.ops.conv.operands import is_pointwise, mirrored, operands_of, with_core
 from cobia.cuda.ops.products import gemv
 from cobia.cuda.ops.program import epilogue_operands
@@ -145,6 +146,14 @@ def as_matmul(task: Task) -> Iterator[Candidate]:
         yield composite(
             "as matmul", task, filter_gradient if isinstance(op, ConvBackwardFilter) else image_by_filter
         )
+
+
+def over_images(task: Task) -> Iterator[Candidate]:
+    """The filter gradient of a planar 1x1 convolution, as one product whose sums run from image to image."""
+    op, x, _, y = operands_of(task.problem)
+    is_plain = isinstance(op, ConvBackwardFilter) and op.geometry.groups == 1 and is_pointwise(task.problem)
+    if is_plain and x.dtype.is_low_precision and not (x.is_channels_last and y.is_channels_last):
+        yield from tensor_cores.candidates(task)
 
 
 def as_gemv(task: Task) -> Iterator[Candidate]:

@@ -9,6 +9,7 @@ from math import prod
 
 from cobia.core.backend import Problem
 from cobia.core.layout import MAX_ALIGN
+from cobia.cuda.ops.conv.direct import direct
 from cobia.cuda.ops.conv.general import implicit_gemm, narrow
 from cobia.cuda.ops.conv.graphs import cudnn
 from cobia.cuda.ops.conv.operands import is_pointwise, operands_of
@@ -18,6 +19,7 @@ from cobia.cuda.ops.conv.rewrites import (
     as_matmul,
     by_groups,
     merged_groups,
+    over_images,
     padded,
     repacked,
 )
@@ -38,10 +40,11 @@ _OF_DATA_GRADIENT: list[Provider] = [
     repacked,
     as_forward,
     col2im,
+    direct,
 ]
 _OF_OTHERS: list[Provider] = [
     cudnn, as_matmul, tensor_cores, by_groups, merged_groups, padded, unfused, stem, repacked, unfolded,
-    as_gemv, narrow,
+    as_gemv, narrow, direct, over_images,
 ]  # fmt: skip
 
 # In multiplications.

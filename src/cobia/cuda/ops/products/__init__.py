@@ -34,7 +34,8 @@ SMALL_PRODUCT = 1 << 24  # Multiplications, up to which launches cost more than 
 _WORKSPACE = 32 << 20  # What NVIDIA advises for Hopper.
 _MOST_ALGORITHMS = 64
 _MOST_GEMV_ROWS = 32  # Without tensor cores. It takes them eight at a time.
-_WORTH_COPIES = 1 << 27  # Multiplications.
+_WORTH_ALIGNMENT = 1 << 24  # Multiplications.
+_WORTH_REALIGNING = 150  # Multiplications for each element, from which wgmma is worth a copy.
 _WORTH_PADDING = 32  # The least of a product's sizes, below which the copies cost more than they save.
 
 
@@ -45,13 +46,16 @@ def _(op: Matmul, problem: Problem) -> Sequence[Provider]:
     a, b, *_, out = _matrices(problem)
     rows, has_tensor_cores = a.shape[-2], a.dtype.is_low_precision or problem.options.tf32
     # On rows that are not aligned, cuBLASLt falls back on kernels that are several times slower.
-    is_misaligned = has_tensor_cores and out.numel * a.shape[-1] > _WORTH_COPIES
+    is_misaligned = has_tensor_cores and out.numel * a.shape[-1] > _WORTH_ALIGNMENT
     is_misaligned &= not all(_has_aligned_rows(spec, ends=True) for spec in (a, b, out))
     if rows <= gemv.MOST_ROWS:  # From three rows on, tensor cores begin to pay.
         is_ours = rows < 3 or is_misaligned or not has_tensor_cores
         return [*([few_rows, cublaslt] if is_ours else [cublaslt, few_rows]), unfused, repacked, tiled]
     if is_misaligned:
-        return [tensor_cores, realigned, padded, cublaslt, unfused, repacked, tiled]
+        n, k = b.shape[-1], a.shape[-1]
+        is_compute_bound = rows * n * k > _WORTH_REALIGNING * (rows * n + (rows + n) * k)
+        ours: list[Provider] = [realigned, tensor_cores] if is_compute_bound else [tensor_cores, realigned]
+        return [*ours, padded, cublaslt, unfused, repacked, tiled]
     first: list[Provider] = [cublaslt]
     if rows <= _MOST_GEMV_ROWS and not has_tensor_cores:
         first.insert(out.numel * a.shape[-1] > 2 * SMALL_PRODUCT, few_rows)
@@ -194,7 +198,8 @@ def realigned(task: Task) -> Iterator[Candidate]:
         factors = [x if is_fine else aligned(x) for x, is_fine in zip((a, b), is_aligned, strict=True)]
         dispatch.write(problem.op, [*factors, *rest[:-1]], rest[-1])
 
-    if is_aligned.count(False) == 1 and _has_aligned_rows(problem.outputs[0]) and has_wgmma(task.context):
+    takes_output = problem.inputs[0].dtype.is_low_precision or _has_aligned_rows(problem.outputs[0])
+    if not all(is_aligned) and takes_output and has_wgmma(task.context):
         yield composite("realigned", task, body)
 
 

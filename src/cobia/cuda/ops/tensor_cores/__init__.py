@@ -13,7 +13,7 @@ from cobia.cuda.ops.tensor_cores import selection
 from cobia.cuda.ops.tensor_cores.chunks import CHUNK_ROWS, RUN
 from cobia.cuda.ops.tensor_cores.configs import MMA, WGMMA, Config
 from cobia.cuda.ops.tensor_cores.epilogue import flattened
-from cobia.cuda.ops.tensor_cores.gemm import Gemm, ends_within_a_run, gemms_of
+from cobia.cuda.ops.tensor_cores.gemm import Gemm, gemms_of
 from cobia.cuda.ops.tensor_cores.plans import gemm_plan
 from cobia.cuda.ops.tensor_cores.tensor_maps import suits_im2col
 from cobia.cuda.plan.kernel import ceil_div
@@ -31,24 +31,27 @@ def has_wgmma(context: Context) -> bool:
 
 def tensor_cores(task: Task) -> Iterator[Candidate]:
     op, inputs, *_ = task.problem
-    if not isinstance(op, ExtendedEpilogue) and column_dim(op, inputs) is None:
-        return
-    gemms = gemms_for(task.problem, tma=has_wgmma(task.context))
+    if isinstance(op, ExtendedEpilogue) or column_dim(op, inputs) is not None:
+        yield from candidates(task)
+
+
+def candidates(task: Task) -> Iterator[Candidate]:
+    gemms = gemms_for(task.problem)
     gemm, context = gemms[0], task.context
-    on_hopper = has_wgmma(context) and all(suits_im2col(each) for each in gemms if each.windows)
+    on_hopper = has_wgmma(context) and all(suits_im2col(g) if g.windows else g.suits_tma for g in gemms)
     configs = selection.shortlist(gemm, WGMMA if on_hopper else MMA, context.sm_count)
     for config in configs[:1] if task.is_part and not task.winner else configs:  # Each is a compile.
         yield candidate(task, gemms, config)
     # It never wins there, but so the tests on Hopper run it.
-    if on_hopper and not any(map(ends_within_a_run, (gemm.a, gemm.b))):
+    if on_hopper:
         config = selection.shortlist(gemm, MMA, context.sm_count)[0]
         yield candidate(task, gemms, config)._replace(last_resort=True)
 
 
-def gemms_for(problem: Problem, *, tma: bool = False) -> list[Gemm]:
+def gemms_for(problem: Problem) -> list[Gemm]:
     op, operands, arity = problem.op, views(problem.operands), len(problem.inputs)
     if not isinstance(op, ExtendedEpilogue):
-        return gemms_of(*flattened(op, operands[:arity], operands[arity:]), tma=tma)
+        return gemms_of(*flattened(op, operands[:arity], operands[arity:]))
     core, factors, epilogue = flattened(op, operands[:arity], operands[arity : len(operands) - len(op.sums)])
     columns = epilogue.shape[op.dim]
     if op.halves and columns % RUN:
@@ -58,9 +61,7 @@ def gemms_for(problem: Problem, *, tma: bool = False) -> list[Gemm]:
         (ceil_div(prod(epilogue.shape) // columns, CHUNK_ROWS), columns), float32
     )
     offsets, _ = workspace_layout([partials.nbytes] * len(op.sums))
-    gemms = gemms_of(
-        core, factors, epilogue._replace(sums=[temporary(partials, at) for at in offsets]), tma=tma
-    )
+    gemms = gemms_of(core, factors, epilogue._replace(sums=[temporary(partials, at) for at in offsets]))
     if op.sums and (len(gemms) > 1 or gemms[0].batch > 1):
         raise Refused("it sums the columns of one matrix only")
     return gemms

@@ -10,7 +10,7 @@ from cobia.cuda.ops import tensor_cores
 from cobia.cuda.ops.tensor_cores.chunks import CHUNK_ROWS, bind_chunks
 from cobia.cuda.ops.tensor_cores.configs import shared_room, stages_within
 from cobia.cuda.ops.tensor_cores.epilogue import flattened
-from cobia.cuda.ops.tensor_cores.gemm import TILE_K, Gemm, gemms_of, is_along_k
+from cobia.cuda.ops.tensor_cores.gemm import TILE_K, UNALIGNED, Gemm, gemms_of, is_along_k, lies_in_runs
 from cobia.cuda.ops.tensor_cores.tensor_maps import panel_map
 from cobia.cuda.plan.kernel import ceil_div, kernel_plan
 from cobia.cuda.plan.params import View, views
@@ -32,6 +32,8 @@ def back_to_back(task: Task) -> Iterator[Candidate]:
     hidden = View(Pointer(0), made.fresh(op.hidden))  # It is never addressed.
     (first,) = gemms_of(*flattened(op.first, operands[: op.arity], []))
     (second,) = gemms_of(*flattened(op.second, [hidden, *operands[op.arity : -1]], operands[-1:]))
+    if not all(map(lies_in_runs, (first.a, first.b, second.a, second.b))):
+        raise Refused(UNALIGNED)
     if first.batch > 1 or not is_along_k(first.a) or second.b.pointer != operands[op.arity].pointer:
         raise Refused("the rows of the input or of the output are not evenly spaced and contiguous")
     yield Candidate("back_to_back", partial(_plan, task.context, first, second))

@@ -15,7 +15,19 @@ struct Extent {
   Divisor row_sizes[ROW_RANK];
 };
 
-INLINE int lane() { return threadIdx.x % 32; }
+// Moves 16-bit elements down by 0 to 7 places, which makes aligned runs of those that start anywhere: a barrel shifter.
+// The last four words are only read.
+template <int WORDS>
+INLINE void shift_down(unsigned (&words)[WORDS], int places) {
+#pragma unroll
+  for (int i = 0; i < WORDS - 2; ++i) words[i] = places & 4 ? words[i + 2] : words[i];
+#pragma unroll
+  for (int i = 0; i < WORDS - 3; ++i) words[i] = places & 2 ? words[i + 1] : words[i];
+#pragma unroll
+  for (int i = 0; i < WORDS - 4; ++i) words[i] = ((unsigned long long)words[i + 1] << 32 | words[i]) >> (places & 1) * 16;
+}
+
+using Run = Vector<unsigned, 4>;
 
 // Where a thread's ith accumulator lies in a chunk.
 INLINE int row_of(int i) { return lane() / 4 + i / 2 % 2 * 8; }
@@ -84,6 +96,7 @@ struct Buffer {
   INLINE char* at(int row, int column) const {
     return start + (row * RUNS + (column / 8 ^ row * RUNS / 8 % RUNS)) * 16 + column % 8 * 2;
   }
+  INLINE Run run(int row, int column) const { return *reinterpret_cast<const Run*>(at(row, column)); }
   // For ldmatrix and stmatrix, on the four fragments that start with the ith accumulator.
   INLINE char* fragments(int i) const { return at(lane() % 16, 2 * i + lane() / 16 * 8); }
 

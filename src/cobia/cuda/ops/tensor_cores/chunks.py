@@ -58,15 +58,18 @@ def bind_chunks(
     width = gcd(share[1] // parts, 32 if needs_registers and prod(share) // 32 >= _MANY_ACCUMULATORS else 64)
 
     # Outputs come first, since narrow stores cost more than narrow loads.
+    aligned = [at for at in range(len(operands)) if access[at] == "VECTOR"]
     buffered = [
         at
-        for at in range(len(operands))[::-1]
-        if access[at] == "VECTOR" and operands[at].spec.dtype.is_low_precision and at not in per_column
+        for at, view in reversed(list(enumerate(operands)))
+        if view.spec.dtype.is_low_precision and at not in per_column
+        if at in aligned or (at >= inputs and view.spec.strides[-1] == 1 and columns > RUN)
     ][:_MOST_BUFFERED]
     maps = {
         at: found
         for at in buffered
-        if tma and at >= inputs and (found := output_map(operands[at], rows, (CHUNK_ROWS, width)))
+        if tma and at >= inputs and at in aligned
+        if (found := output_map(operands[at], rows, (CHUNK_ROWS, width)))
     }
     buffer_bytes = CHUNK_ROWS * width * 2
     depth = min(max(room // (buffer_bytes * max(len(buffered), 1)), 1), _DEEPEST)

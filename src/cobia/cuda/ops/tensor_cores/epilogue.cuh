@@ -5,6 +5,7 @@
 //
 // For each operand:
 //   BUFFER: the first of a warp's BUFFERS that it has, or -1. An input has AHEAD, and is loaded so many chunks ahead.
+//   An output needs only contiguous rows to have one, and not aligned ones.
 //   MAP: or else which tensor map stores it, or -1.
 //   ACCESS: SUMMED for an output that gets the sums of each chunk's rows; FRAGMENTS for one that split_k.cu reads.
 // UNROLL: how many chunks' code to repeat.
@@ -93,9 +94,27 @@ struct ChunkAccessor {
 #pragma unroll
     for (int n = 0; n < Buffer::COPIES; ++n) {
       const int row = Buffer::row(n), column = Buffer::column();
-      const uint4 run = *reinterpret_cast<const uint4*>(buffer.at(row, column));
-      if (chunk.has_row(row) && chunk.has_column(column))
-        *reinterpret_cast<uint4*>(chunk.address<I, T>(row, column)) = run;
+      if (!chunk.has_row(row)) continue;
+      if constexpr (ACCESS[I] != VECTOR) store_unaligned(chunk.address<I, T>(row, 0), buffer, row);
+      else if (chunk.has_column(column)) *reinterpret_cast<Run*>(chunk.address<I, T>(row, column)) = buffer.run(row, column);
+    }
+  }
+
+  // A row that starts anywhere: its aligned runs, and one by one the elements before and after those.
+  template <class T>
+  INLINE void store_unaligned(T* destination, Buffer buffer, int row) const {
+    const int count = max(min(chunk.extent.columns - chunk.first_column, Index(CHUNK_COLUMNS)), Index(0));
+    const int head = min(elements_to_alignment<8>(destination), count), tail = head + (count - head & -8);
+    const int column = Buffer::column();
+    const Pack<Run, 2> runs{buffer.run(row, column), buffer.run(row, min(column + 8, CHUNK_COLUMNS - 8))};
+    auto words = bit_cast<Pack<unsigned, 8>>(runs);
+    shift_down(words.values, head);
+    if (head + column < tail) *reinterpret_cast<Run*>(destination + head + column) = {words[0], words[1], words[2], words[3]};
+#pragma unroll
+    for (int first = 0; first < 8; first += Buffer::RUNS) {
+      const int i = first + column / 8;
+      if (i < head) destination[i] = *reinterpret_cast<const T*>(buffer.at(row, i));
+      if (tail + i < count) destination[tail + i] = *reinterpret_cast<const T*>(buffer.at(row, tail + i));
     }
   }
 

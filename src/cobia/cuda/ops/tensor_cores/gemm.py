@@ -13,12 +13,12 @@ from cobia.cuda.ops.tensor_cores.epilogue import Epilogue, broadcast, permuted
 from cobia.cuda.plan.kernel import NARROW_LIMIT, ceil_div
 from cobia.cuda.plan.params import View
 from cobia.cuda.tuning.candidates import Refused
-from cobia.ops.conv import Conv, Convolution
+from cobia.ops.conv import Conv, ConvBackwardFilter, Convolution
 
 TILE_K = 64  # As in tiles.cuh.
 _FEWEST_CHANNELS = 32  # A tap's channels take whole steps, which fewer would leave mostly empty.
 _MOST_PHASES = 16
-_UNALIGNED = f"an operand does not lie in aligned runs of {MAX_ALIGN} bytes"
+UNALIGNED = f"an operand does not lie in aligned runs of {MAX_ALIGN} bytes"
 
 
 class Window(NamedTuple):
@@ -44,10 +44,11 @@ class Gemm(NamedTuple):
     windows: Sequence[Window] = ()
     kernel: Shape = ()  # The filter's size, of which the windows may have some taps only.
     splits: int = 1  # Of the depth. The epilogue then gets each split's results.
+    sums_batch: bool = False  # The result is one matrix, the sum of the batch's products.
 
     @property
     def batch(self) -> int:
-        return 1 if self.windows else self.a.spec.shape[0]
+        return 1 if self.windows or self.sums_batch else self.a.spec.shape[0]
 
     @property
     def rows(self) -> int:
@@ -60,8 +61,14 @@ class Gemm(NamedTuple):
 
     @property
     def steps(self) -> list[int]:
-        """The taps in each dimension, and the steps that one takes."""
-        return [*(len(window.taps) for window in self.windows), ceil_div(self.b.spec.shape[2], TILE_K)]
+        """The taps in each dimension, or the products that are summed, and the steps that one takes."""
+        terms = self.a.spec.shape[:1] if self.sums_batch else [len(window.taps) for window in self.windows]
+        return [*terms, ceil_div(self.b.spec.shape[2], TILE_K)]
+
+    @property
+    def suits_tma(self) -> bool:
+        """TMA needs rows that start at whole runs. It fills in zeros for those that end within one."""
+        return _starts_at_runs(self.a) and _starts_at_runs(self.b)
 
     @property
     def step_depth(self) -> int:
@@ -73,43 +80,46 @@ class Gemm(NamedTuple):
         return ceil_div(self.rows, m), ceil_div(self.columns * (1 + self.epilogue.halves), n)
 
 
-def gemms_of(op: Op, factors: Sequence[View], epilogue: Epilogue, *, tma: bool = False) -> list[Gemm]:
-    """Those that make up `op`, which has no epilogue of its own. It may raise `Refused`.
-
-    tma: they are for the one kernel that loads by TMA.
-    """
+def gemms_of(op: Op, factors: Sequence[View], epilogue: Epilogue) -> list[Gemm]:
+    """Those that make up `op`, which has no epilogue of its own. It may raise `Refused`."""
     a, b = factors
-    found = _convolution(op, a, b, epilogue) if isinstance(op, Convolution) else [product(a, b, epilogue)]
+    if isinstance(op, ConvBackwardFilter):
+        found = [_filter_gradient(a, b, epilogue)]
+    else:
+        found = _convolution(op, a, b, epilogue) if isinstance(op, Convolution) else [product(a, b, epilogue)]
     for gemm in found:
         along_k = [is_along_k(factor) for factor in (gemm.a, gemm.b)]  # Or it refuses them.
         if gemm.windows and not along_k[0]:
             raise Refused("the image is not channels-last")
-        may_be_ragged = [tma and not gemm.windows and takes for takes in (True, along_k[1])]
-        if any(
-            ends_within_a_run(x) > allowed for x, allowed in zip((gemm.a, gemm.b), may_be_ragged, strict=True)
-        ):
-            raise Refused(_UNALIGNED)
+        if gemm.windows and not (lies_in_runs(gemm.a) and lies_in_runs(gemm.b)):
+            raise Refused(UNALIGNED)
         if max(gemm.rows, *gemm.a.spec.shape, *gemm.b.spec.shape) >= NARROW_LIMIT:
             raise Refused("a size does not fit in 32 bits")
     return found
 
 
 def is_along_k(factor: View) -> bool:
-    """Whether its depth is contiguous, and not its rows. TMA and cp.async move aligned runs of 16 bytes."""
-    spec, run = factor.spec, MAX_ALIGN // factor.spec.dtype.itemsize
-    for inner in (spec.ndim - 1, spec.ndim - 2):
-        others = [spec.strides[dim] for dim in range(spec.ndim) if dim != inner and spec.shape[dim] > 1]
-        is_aligned = spec.align == MAX_ALIGN and not any(step % run for step in others)
-        is_forwards = all(spec.strides[dim] > 0 or spec.shape[dim] == 1 for dim in range(1, spec.ndim))
-        if spec.strides[inner] == 1 and is_aligned and is_forwards and spec.strides[0] >= 0:
-            return inner == spec.ndim - 1
-    raise Refused(_UNALIGNED)
-
-
-def ends_within_a_run(factor: View) -> bool:
-    """Whether its rows in memory have a length that only TMA can take, which fills the rest with zeros."""
+    """Whether its depth is contiguous, and not its rows."""
     spec = factor.spec
-    return bool(spec.shape[-1 if is_along_k(factor) else -2] * spec.dtype.itemsize % MAX_ALIGN)
+    inner = [dim for dim in (spec.ndim - 1, spec.ndim - 2) if spec.strides[dim] == 1]
+    is_forwards = all(spec.strides[dim] > 0 or spec.shape[dim] == 1 for dim in range(1, spec.ndim))
+    if not inner or not is_forwards or spec.strides[0] < 0:
+        raise Refused("a factor is contiguous along neither its rows nor its columns, or is reversed")
+    return max(inner, key=lambda dim: spec.shape[dim]) == spec.ndim - 1
+
+
+def _starts_at_runs(factor: View) -> bool:
+    """Whether its rows in memory start at multiples of 16 bytes, which is what TMA and cp.async move."""
+    spec = factor.spec
+    inner = spec.ndim - 2 + is_along_k(factor)
+    steps = [spec.strides[dim] for dim in range(spec.ndim) if dim != inner and spec.shape[dim] > 1]
+    return spec.align == MAX_ALIGN and not any(step * spec.dtype.itemsize % MAX_ALIGN for step in steps)
+
+
+def lies_in_runs(factor: View) -> bool:
+    """Whether they also end at such."""
+    length = factor.spec.shape[-1 if is_along_k(factor) else -2]
+    return _starts_at_runs(factor) and not length * factor.spec.dtype.itemsize % MAX_ALIGN
 
 
 def product(a: View, b: View, epilogue: Epilogue) -> Gemm:
@@ -132,6 +142,17 @@ def product(a: View, b: View, epilogue: Epilogue) -> Gemm:
         left = a.spec.view((*sizes, rows, depth), (*a_steps, *a.spec.strides[-2:]))
     right = b.spec.view((*sizes, *b.spec.shape[-2:]), (*b_steps, *b.spec.strides[-2:]))
     return Gemm(View(a.pointer, left), View(b.pointer, right), epilogue)
+
+
+def _filter_gradient(x: View, y: View, epilogue: Epilogue) -> Gemm:
+    """Of a 1x1 convolution: each image's channels of y by those of x, summed over the pixels."""
+
+    def matrices(image: View) -> View:
+        if not (spec := image.spec.reshape((*image.spec.shape[:2], prod(image.spec.shape[2:])))):
+            raise Refused("the pixels of an operand are not evenly spaced")
+        return View(image.pointer, spec)
+
+    return Gemm(matrices(y), matrices(x), epilogue.permute((*range(2, x.spec.ndim), 0, 1)), sums_batch=True)
 
 
 def _convolution(op: Convolution, image: View, weights: View, epilogue: Epilogue) -> list[Gemm]:

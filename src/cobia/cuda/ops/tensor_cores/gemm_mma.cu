@@ -2,6 +2,7 @@
 // cp.async pipeline, as in CUTLASS's kernels for Ampere. A block has one tile.
 //
 // T: the operands' dtype. A_ALONG_K, B_ALONG_K: whether the summed dimension is the contiguous one.
+// A_ALIGNED, B_ALIGNED: whether its rows in memory start and end at multiples of 16 bytes.
 // Each warp has 32 rows of the tile, and a share of its columns.
 #include "epilogue.cuh"
 #include "tiles.cuh"
@@ -19,30 +20,75 @@ struct Params {
   Index b_rows, b_stride, a_batch_stride, b_batch_stride;
 };
 
+// What one step takes of a matrix with so many rows and this depth.
+struct Slice {
+  const T* matrix;
+  Index stride, rows, depth, first_row, first_k;
+};
+
 // ROWS x TILE_K of an operand, in lines of 64 contiguous elements: a row, or one k of 64 rows. A line's eight runs
 // are permuted by its number, the XOR swizzle, so that the eight lines of an ldmatrix lie in different banks.
-template <int ROWS, bool ALONG_K>
+//
+// Unless ALIGNED, a line is copied as the nine aligned runs that hold it, and is then shifted into its place.
+template <int ROWS, bool ALONG_K, bool ALIGNED>
 struct Panel {
-  static constexpr int RUNS = ROWS * 8 / THREADS;  // That one thread copies.
+  static constexpr int RUNS = ROWS * 8 / THREADS, WARP_LINES = 4 * RUNS;  // That one thread copies, and one warp.
+  static constexpr int ELEMENTS = ROWS * (ALIGNED ? 64 : 72);
   T* data;
 
-  INLINE T* at(int row, int k) const {
-    const int line = ALONG_K ? row : row / 64 * 64 + k, run = (ALONG_K ? k : row % 64) / 8;
-    return data + line * 64 + (run ^ line % 8) * 8;
+  INLINE T* run(int line, int number) const {
+    return data + (number < 8 ? line * 64 + (number ^ line % 8) * 8 : ROWS * 64 + line * 8);
   }
+  INLINE T* at(int row, int k) const { return ALONG_K ? run(row, k / 8 % 8) : run(row / 64 * 64 + k, row / 8 % 8); }
 
   // Where this thread's ith run starts.
   static INLINE int row(int i) { return ALONG_K ? line(i) : line(i) / 64 * 64 + threadIdx.x % 8 * 8; }
   static INLINE int k(int i) { return ALONG_K ? threadIdx.x % 8 * 8 : line(i) % 64; }
-  static INLINE int line(int i) { return (i * THREADS + threadIdx.x) / 8; }
+  static INLINE int line(int i) { return threadIdx.x / 32 * WARP_LINES + 4 * i + lane() / 8; }
 
-  // Of a matrix with so many rows and this depth, from (first_row, first_k) on.
-  INLINE void copy(const T* matrix, Index stride, Index rows, Index depth, Index first_row, Index first_k) const {
+  // Where a line starts in memory, and how many of its elements exist.
+  struct Line {
+    const T* start;
+    int count;
+    INLINE int misalignment() const { return -elements_to_alignment<8>(start) & 7; }
+  };
+  static INLINE Line locate(const Slice& slice, int line) {
+    const Index m = slice.first_row + (ALONG_K ? line : line / 64 * 64), n = slice.first_k + (ALONG_K ? 0 : line % 64);
+    const Index depth = min(slice.depth, slice.first_k + STEP_K);
+    if (m >= slice.rows || n >= depth) return {slice.matrix, 0};
+    return {slice.matrix + (ALONG_K ? m * slice.stride + n : n * slice.stride + m),
+            int(ALONG_K ? depth - n : min(slice.rows - m, Index(64)))};
+  }
+
+  INLINE void copy_run(const Slice& slice, int line, int number) const {
+    const Line source = locate(slice, line);
+    const int first = 8 * number - (ALIGNED ? 0 : source.misalignment());
+    const int count = source.count ? max(min(source.count - first, 8), 0) : 0;
+    const T* address = source.start + first;
+    if constexpr (ALIGNED) cp_async_16(run(line, number), address, count);
+    else cp_async_16_partial(run(line, number), address, 2 * count);
+  }
+
+  INLINE void copy(const Slice& slice) const {
 #pragma unroll
-    for (int i = 0; i < RUNS; ++i) {
-      const Index m = first_row + row(i), n = first_k + k(i);
-      const bool is_inside = m < rows && n < depth;
-      cp_async_16(at(row(i), k(i)), matrix + (!is_inside ? 0 : ALONG_K ? m * stride + n : n * stride + m), is_inside);
+    for (int i = 0; i < RUNS; ++i) copy_run(slice, line(i), lane() % 8);
+    if (!ALIGNED && lane() < WARP_LINES) copy_run(slice, threadIdx.x / 32 * WARP_LINES + lane(), 8);
+  }
+
+  // Once its copies have landed, each warp shifts the lines that it copied. A thread has RUNS neighbouring runs.
+  INLINE void align(const Slice& slice) const {
+    if constexpr (!ALIGNED) {
+      const int line = threadIdx.x / 32 * WARP_LINES + lane() % WARP_LINES, first = lane() / WARP_LINES * RUNS;
+      Pack<Run, RUNS + 1> runs;
+      __syncwarp();
+#pragma unroll
+      for (int i = 0; i <= RUNS; ++i) runs[i] = *reinterpret_cast<const Run*>(run(line, first + i));
+      auto words = bit_cast<Pack<unsigned, 4 * RUNS + 4>>(runs);
+      shift_down(words.values, locate(slice, line).misalignment());
+      runs = bit_cast<Pack<Run, RUNS + 1>>(words);
+      __syncwarp();
+#pragma unroll
+      for (int i = 0; i < RUNS; ++i) *reinterpret_cast<Run*>(run(line, first + i)) = runs[i];
     }
   }
 
@@ -56,11 +102,12 @@ struct Panel {
   }
 };
 
-using PanelA = Panel<TILE_M, A_ALONG_K>;
-using PanelB = Panel<TILE_COLUMNS, B_ALONG_K>;
+using PanelA = Panel<TILE_M, A_ALONG_K, A_ALIGNED>;
+using PanelB = Panel<TILE_COLUMNS, B_ALONG_K, B_ALIGNED>;
+constexpr int STAGE_ELEMENTS = PanelA::ELEMENTS + (1 + HALVES) * PanelB::ELEMENTS;
 
-INLINE PanelA panel_a(int stage) { return {static_cast<T*>(dynamic_shared()) + stage * (TILE_M + TILE_N) * TILE_K}; }
-INLINE PanelB panel_b(int stage, int half) { return {panel_a(stage).data + (TILE_M + half * TILE_COLUMNS) * TILE_K}; }
+INLINE PanelA panel_a(int stage) { return {static_cast<T*>(dynamic_shared()) + stage * STAGE_ELEMENTS}; }
+INLINE PanelB panel_b(int stage, int half) { return {panel_a(stage).data + PanelA::ELEMENTS + half * PanelB::ELEMENTS}; }
 
 // One pixel from the window of each of the tile's rows, and zeros for padding.
 INLINE void copy_pixels(PanelA panel, const T* a, const Params& p, const Pack<Index, RANK + 1>* corners,
@@ -79,7 +126,9 @@ INLINE void copy_pixels(PanelA panel, const T* a, const Params& p, const Pack<In
   }
 }
 
-KERNEL(THREADS) gemm_mma(const T* a, const T* b, const Operands operands, const Params p) {
+// Shifting lines is not overlapped within a block, so then an SM needs two.
+KERNEL(THREADS, A_ALIGNED && B_ALIGNED ? 1 : 2)
+gemm_mma(const T* a, const T* b, const Operands operands, const Params p) {
   pdl_wait();
   const Tile tile = p.scheduler.tile(blockIdx.x);
   const Index first_row = tile.m * TILE_M, first_column = tile.n * TILE_COLUMNS;
@@ -90,18 +139,24 @@ KERNEL(THREADS) gemm_mma(const T* a, const T* b, const Operands operands, const 
 #pragma unroll
   for (int i = 0; i < PanelA::RUNS; ++i) corners[i] = p.windows.corner(first_row + PanelA::row(i));
 
+  // Calls visit(panel, slice) for each matrix of a step.
+  const auto each_panel = [&](int number, auto visit) {
+    const Step step = p.windows.step(tile.first_step + number);
+    const Index matrix = tile.batch + step.matrix;
+    if constexpr (!RANK) {
+      visit(panel_a(number % STAGES), {a + matrix * p.a_batch_stride, p.a_strides[0], p.image[0], p.depth, first_row, step.k});
+    }
+#pragma unroll
+    for (int half = 0; half <= HALVES; ++half) {
+      const Index first = first_column + half * p.extent.columns;
+      visit(panel_b(number % STAGES, half), {b + matrix * p.b_batch_stride, p.b_stride, p.b_rows, p.depth, first, step.k});
+    }
+  };
+
   const auto copy = [&](int number) {
     if (number < steps) {
-      const Step step = p.windows.step(tile.first_step + number);
-      const PanelA panel = panel_a(number % STAGES);
-      if constexpr (RANK) copy_pixels(panel, a, p, corners, step);
-      else panel.copy(a + tile.batch * p.a_batch_stride, p.a_strides[0], p.image[0], p.depth, first_row, step.k);
-      const T* matrix = b + (RANK ? step.filter : tile.batch) * p.b_batch_stride;
-#pragma unroll
-      for (int half = 0; half <= HALVES; ++half) {
-        const Index first = first_column + half * p.extent.columns;
-        panel_b(number % STAGES, half).copy(matrix, p.b_stride, p.b_rows, p.depth, first, step.k);
-      }
+      if constexpr (RANK) copy_pixels(panel_a(number % STAGES), a, p, corners, p.windows.step(tile.first_step + number));
+      each_panel(number, [](auto panel, const Slice& slice) { panel.copy(slice); });
     }
     cp_async_commit_group();
   };
@@ -110,6 +165,7 @@ KERNEL(THREADS) gemm_mma(const T* a, const T* b, const Operands operands, const 
 #pragma unroll 1
   for (int step = 1 - STAGES; step < steps; ++step) {
     cp_async_wait_group<STAGES - 2>();
+    if (step >= 0) each_panel(step, [](auto panel, const Slice& slice) { panel.align(slice); });
     __syncthreads();  // This step has landed, and all warps are done with the stage that is filled next.
     copy(step + STAGES - 1);
     if (step < 0) continue;

@@ -73,17 +73,17 @@ INLINE void produce(const Params& p, const Shared& shared, const TensorMap& a, c
 #pragma unroll 1
     for (Index i = tile.first_step; i < tile.end_step; ++i, ++pipeline.position) {
       const Step step = p.windows.step(i);
+      const Index matrix = tile.batch + step.matrix;
       const PanelA panel = shared.a(pipeline.stage());
       pipeline.producer_acquire(p.step_bytes);
       if constexpr (RANK)
         tma_load_im2col<CLUSTER_N>(panel.address + share * panel.LINE, a, pipeline.full(), step.k, corner, step.tap);
       else
-        panel.load<CLUSTER_N>(a, pipeline.full(), first_row(p, tile), step.k, tile.batch * p.a_batches, block_n());
+        panel.load<CLUSTER_N>(a, pipeline.full(), first_row(p, tile), step.k, matrix * p.a_batches, block_n());
 #pragma unroll
       for (int half = 0; half <= HALVES; ++half) {
         const Index column = first_column(p, tile) + half * p.extent.columns;
-        const Index matrix = (RANK ? step.filter : tile.batch) * p.b_batches;
-        shared.b(pipeline.stage(), half).load<CLUSTER_M>(b, pipeline.full(), column, step.k, matrix, block_m());
+        shared.b(pipeline.stage(), half).load<CLUSTER_M>(b, pipeline.full(), column, step.k, matrix * p.b_batches, block_m());
       }
     }
   }

@@ -5,20 +5,21 @@ from __future__ import annotations
 from math import prod
 
 from cobia.core.dtypes import float32
-from cobia.core.layout import dense_strides
+from cobia.core.layout import MAX_ALIGN, dense_strides
 from cobia.core.plan import WORKSPACE, Plan, Pointer, concatenate
 from cobia.cuda.ops.program import identity
 from cobia.cuda.ops.tensor_cores.chunks import CHUNK_ROWS, RUN, Chunks, bind_chunks
 from cobia.cuda.ops.tensor_cores.configs import Config, shared_room, stages_within
 from cobia.cuda.ops.tensor_cores.epilogue import Epilogue
-from cobia.cuda.ops.tensor_cores.gemm import TILE_K, Gemm, is_along_k
+from cobia.cuda.ops.tensor_cores.gemm import TILE_K, Gemm, is_along_k, lies_in_runs
 from cobia.cuda.ops.tensor_cores.tensor_maps import im2col_map, panel_map
-from cobia.cuda.plan.kernel import ceil_div, kernel_plan
+from cobia.cuda.plan.kernel import ceil_div, kernel_plan, power_of_two
 from cobia.cuda.plan.params import Constant, Params, Value, View
 from cobia.driver.context import Context
 from cobia.driver.kernel import cluster
 
 _MMA_STAGES = 3
+_LARGEST_TEAM = 8  # Of warps that sum one chunk's splits.
 _ENOUGH_STAGES = 4  # For wgmma. Further shared memory does more for the epilogue.
 _BAND_COLUMNS = 2048  # So that a wave of tiles is about square.
 
@@ -45,14 +46,20 @@ def gemm_plan(context: Context, gemm: Gemm, config: Config, workspace_offset: in
 def _with_mma(context: Context, gemm: Gemm, config: Config) -> Plan:
     chunks = bind_chunks(gemm.epilogue, gemm.rows, config.share)
     tiles, p = _tiling(gemm, config, chunks)
+    aligned = {"A_ALIGNED": lies_in_runs(gemm.a), "B_ALIGNED": lies_in_runs(gemm.b)}
+    stage_bytes = config.stage_bytes + MAX_ALIGN * sum(
+        rows for rows, is_aligned in zip(config[:2], aligned.values(), strict=True) if not is_aligned
+    )
+    stages = min(_MMA_STAGES, stages_within(context, stage_bytes, 0)[0])
+    used = min(stages, ceil_div(prod(gemm.steps), gemm.splits))
     return kernel_plan(
         context,
         "gemm_mma",
-        constants={**_constants(gemm, config, chunks), "STAGES": _MMA_STAGES},
+        constants={**_constants(gemm, config, chunks), **aligned, "STAGES": stages},
         params={"a": gemm.a, "b": gemm.b, "operands": chunks.operands, "p": {**p, **_addressing(gemm)}},
         grid=tiles,
         threads=32 * config.warps,
-        shared=max(_MMA_STAGES * config.stage_bytes, config.warps * chunks.staging),
+        shared=max(used * stage_bytes, config.warps * chunks.staging),
         code=chunks.code,
     )
 
@@ -142,7 +149,7 @@ def _windows(gemm: Gemm) -> Params:
         "rows": [gemm.rows, *(window.positions for window in windows)],
         "strides": [1, *(window.stride for window in windows)],
         "lower": [0, *(window.lower for window in windows)],
-        "steps": gemm.steps,
+        "steps": gemm.steps[gemm.sums_batch :],
         "dilations": [0, *(window.dilation for window in windows)],
         "filter_strides": [0, *(window.taps.step * stride for window, stride in pairs)],
         "first_filter": sum(window.taps.start * stride for window, stride in pairs),
@@ -164,7 +171,9 @@ def _addressing(gemm: Gemm) -> Params:
 
 
 def _sum_splits(context: Context, gemm: Gemm, partials: View) -> Plan:
-    columns, warps = 32, 4
+    # Each turn of a warp's loop is a trip to memory, and takes four splits.
+    team = min(power_of_two(ceil_div(partials.spec.shape[0], 4)), _LARGEST_TEAM)
+    columns, teams = 32, 4 if team == 1 else 1
     chunks = bind_chunks(gemm.epilogue, gemm.rows, (CHUNK_ROWS, columns * (1 + gemm.epilogue.halves)))
     counts = [gemm.batch, ceil_div(gemm.rows, CHUNK_ROWS), ceil_div(gemm.columns, columns)]
     product: Params = {**chunks.extent, "columns": gemm.b.spec.shape[1]}
@@ -176,14 +185,14 @@ def _sum_splits(context: Context, gemm: Gemm, partials: View) -> Plan:
     return kernel_plan(
         context,
         "split_k",
-        constants=chunks.constants,
+        constants={**chunks.constants, "TEAM": team},
         params={
             "partials": partials,
             "operands": chunks.operands,
             "p": {"extent": chunks.extent, "chunks": counts, **p},
         },
-        grid=ceil_div(prod(counts), warps),
-        shared=warps * chunks.staging,
-        threads=32 * warps,
+        grid=ceil_div(prod(counts), teams),
+        shared=teams * chunks.staging,
+        threads=32 * team * teams,
         code=chunks.code,
     )

@@ -38,7 +38,7 @@ struct Scheduler {
 struct Step {
   Pack<Index, RANK + 1> tap;  // How far from a window's corner it is, in each dimension.
   Index k;                    // The first channel.
-  Index filter;               // Which matrix of `b` this tap has.
+  Index matrix;               // Which matrix of `b` this tap has. In a sum of products, which of both factors.
 };
 
 struct Windows {
@@ -56,12 +56,16 @@ struct Windows {
   }
 
   INLINE Step step(Index number) const {
+    if constexpr (!RANK) {
+      const Index k = steps[0].divmod(number) * STEP_K;
+      return {{}, k, number};
+    }
     const auto at = unravel(number, steps);
     Step step{{}, at[RANK] * STEP_K, first_filter};
 #pragma unroll
     for (int d = 1; d <= RANK; ++d) {
       step.tap[d] = at[d - 1] * dilations[d];
-      step.filter += at[d - 1] * filter_strides[d];
+      step.matrix += at[d - 1] * filter_strides[d];
     }
     return step;
   }

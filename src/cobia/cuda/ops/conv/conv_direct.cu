@@ -1,0 +1,154 @@
+// Direct convolution or its transpose, for groups so narrow that a block holds their filters in shared memory.
+// It reads and writes any layout. 16-bit sums are on tensor cores. A result's coordinates are (n, spatial..., channel).
+//
+// PHASES: of a transposed convolution's strides. Each has its own taps, and gives a result for each pixel of a box.
+// GROUPS, SLICE: a block's groups, and its outputs in each. A warp has BLOCKS of 32 pixels, by COLUMNS of those outputs.
+// X_VEC, W_VEC, Y_VEC: channels in an access. X_INSIDE, W_INSIDE, Y_INSIDE: whether channels are the innermost.
+#include "direct.cuh"
+#include "program.cuh"
+
+constexpr int RUNS = (DEPTH + RUN - 1) / RUN, SLICES = (OUTPUTS + SLICE - 1) / SLICE;
+constexpr int WARPS_DOWN = PIXELS / 32 / BLOCKS;
+
+struct Params {
+  Boxes boxes;
+  Image image;
+  Channels filter;
+  Index output_stride;                        // Of the filter.
+  Index in_filter[TAPS], in_window[TAPS];     // The taps' offsets, phase by phase.
+  Index first_taps[PHASES + 1];
+  Index size[1 + RANK], steps[1 + RANK], phases[PHASES][1 + RANK];  // Pixel i gives the result at i * step + phase.
+};
+
+struct Shared {
+  Plane<HALO> image[GROUPS * RUNS];
+  Plane<TAPS * SLICE> filters[GROUPS * RUNS];
+  float results[GROUPS * SLICE][PIXELS];
+
+  // Swizzled, for lanes that have neighbouring pixels, pairs of channels, or runs of them.
+  INLINE float& result(int channel, int pixel) { return results[channel][pixel ^ (channel / 2 ^ channel / 8) % 4 * 8]; }
+};
+
+constexpr int IMAGE_PITCH = HALO + 1, FILTER_PITCH = TAPS * SLICE + 1;
+using Sums = float[BLOCKS][COLUMNS];
+
+// Adds one tap. The pointers are into a group's first plane, and a lane has the window of one pixel in each block.
+template <int TILES = COLUMNS / 8>
+INLINE void add_on_tensor_cores(Sums& sums, const Run* image, const int (&windows)[BLOCKS], const Run* filters) {
+#pragma unroll
+  for (int run = 0; run < RUNS; run += 2) {
+    unsigned x[BLOCKS][2][4] = {}, w[TILES][2] = {};
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      if (run + half == RUNS) continue;
+#pragma unroll
+      for (int m = 0; m < BLOCKS; ++m) ldmatrix_x4<false>(x[m][half], image + (run + half) * IMAGE_PITCH + windows[m]);
+#pragma unroll
+      for (int n = 0; n < TILES; ++n) {
+        w[n][half] = reinterpret_cast<const unsigned*>(filters + (run + half) * FILTER_PITCH + 8 * n)[lane()];
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < BLOCKS * TILES * 2; ++i) {
+      const int m = i / 2 / TILES, n = i / 2 % TILES, top = i % 2 * 2;
+      const unsigned a[4] = {x[m][0][top], x[m][0][top + 1], x[m][1][top], x[m][1][top + 1]};
+      mma_m16n8k16<is_same<T, bfloat16>>(reinterpret_cast<float(&)[4]>(sums[m][8 * n + 2 * top]), a, w[n]);
+    }
+  }
+}
+
+// Likewise, where each lane has the sums of its own pixels. All lanes read the same weights.
+INLINE void add_in_lanes(Sums& sums, const Run* image, const int (&windows)[BLOCKS], const Run* filters) {
+#pragma unroll 2
+  for (int run = 0; run < RUNS; ++run) {
+    Vector<T, RUN> x[BLOCKS];
+#pragma unroll
+    for (int m = 0; m < BLOCKS; ++m) x[m] = elements(image[run * IMAGE_PITCH + windows[m]]);
+#pragma unroll
+    for (int n = 0; n < COLUMNS; ++n) {
+      const auto w = elements(filters[run * FILTER_PITCH + n]);
+#pragma unroll
+      for (int i = 0; i < RUN_DEPTH * BLOCKS; ++i) sums[i % BLOCKS][n] += x[i % BLOCKS].get(i / BLOCKS) * w.get(i / BLOCKS);
+    }
+  }
+}
+
+template <class E = T>
+INLINE void add(Sums& sums, const Run* image, const int (&windows)[BLOCKS], const Run* filters) {
+  if constexpr (is_16_bit<E>) add_on_tensor_cores(sums, image, windows, filters);
+  else add_in_lanes(sums, image, windows, filters);
+}
+
+INLINE void leave_results(Shared& shared, const Sums& sums, int first_channel, int first_pixel) {
+#pragma unroll
+  for (int i = 0; i < BLOCKS * COLUMNS; ++i) {
+    const int m = i / COLUMNS, n = i % COLUMNS;
+    const int channel = is_16_bit<T> ? n / 8 * 8 + lane() % 4 * 2 + n % 2 : n;
+    const int pixel = is_16_bit<T> ? n / 2 % 4 * 8 + lane() / 4 : lane();
+    shared.result(first_channel + channel, first_pixel + 32 * m + pixel) = sums[m][n];
+  }
+}
+
+// From shared memory, in the order in which the result lies in global memory.
+INLINE void store_results(Shared& shared, const Operands& epilogue, const Params& p, const Pixel& corner, int phase,
+                          Index first_group, int first_output) {
+  constexpr unsigned OF_GROUP = (SLICE < OUTPUTS ? SLICE : OUTPUTS) / Y_VEC, OF_PIXEL = GROUPS * OF_GROUP;
+#pragma unroll 2
+  for (unsigned n = threadIdx.x; n < OF_PIXEL * PIXELS; n += THREADS) {
+    const int pixel = Y_INSIDE ? n / OF_PIXEL : n % PIXELS, run = Y_INSIDE ? n % OF_PIXEL : n / PIXELS;
+    const int group = run / OF_GROUP, output = run % OF_GROUP * Y_VEC;
+    const Pixel place = unravel(Index(pixel), p.boxes.size);
+    bool exists = pixel < p.boxes.pixels && first_output + output < OUTPUTS;
+    Pack<Index, COORD_RANK> at;
+#pragma unroll
+    for (int d = 0; d <= RANK; ++d) {
+      at[d] = PHASES > 1 ? (corner[d] + place[d]) * p.steps[d] + p.phases[phase][d] : corner[d] + place[d];
+      exists &= at[d] < p.size[d];
+    }
+    at[1 + RANK] = (first_group + group) * OUTPUTS + first_output + output;
+    Pack<float, Y_VEC> results;
+#pragma unroll
+    for (int i = 0; i < Y_VEC; ++i) results[i] = shared.result(group * SLICE + output + i, pixel);
+    if (exists) apply_epilogue(epilogue, at, results);
+  }
+}
+
+KERNEL(THREADS, RESIDENT) conv_direct(const T* x, const T* w, const Operands epilogue, const Params p) {
+  pdl_wait();
+  Shared& shared = *static_cast<Shared*>(dynamic_shared());
+  const Index first_group = blockIdx.x / SLICES * GROUPS;
+  const int first_output = blockIdx.x % SLICES * SLICE;
+  const auto load_image = [&](Index box) {
+    p.image.load<GROUPS, RUNS, HALO, X_VEC, X_INSIDE>(shared.image, x, p.boxes.corner(box), first_group, 0, DEPTH);
+  };
+  load_image(blockIdx.y);
+  load_planes<GROUPS, RUNS, TAPS * SLICE, W_VEC, W_INSIDE>(
+      shared.filters, w + first_group * p.filter.group_stride, p.filter, DEPTH, [&](unsigned item, Index& offset) {
+        const int output = first_output + item % SLICE;
+        offset = p.in_filter[item / SLICE % TAPS] + min(output, OUTPUTS - 1) * p.output_stride;
+        return output < OUTPUTS;
+      });
+
+  const int warp = threadIdx.x / 32, first_pixel = warp % WARPS_DOWN * 32 * BLOCKS;
+  const int channel = warp / WARPS_DOWN * COLUMNS, first_plane = channel / SLICE * RUNS;
+  int windows[BLOCKS];
+#pragma unroll
+  for (int m = 0; m < BLOCKS; ++m) windows[m] = p.boxes.window(first_pixel + 32 * m + lane());
+
+#pragma unroll 1
+  for (Index box = blockIdx.y; box < p.boxes.count; box += gridDim.y) {
+#pragma unroll 1
+    for (int phase = 0; phase < PHASES; ++phase) {
+      wait_for_planes();  // Also for the stores of the last results.
+      Sums sums = {};
+#pragma unroll(RUNS < 3 ? 3 : 1)
+      for (int tap = PHASES > 1 ? p.first_taps[phase] : 0; tap < (PHASES > 1 ? p.first_taps[phase + 1] : TAPS); ++tap) {
+        add(sums, shared.image[first_plane] + p.in_window[tap], windows, shared.filters[first_plane] + tap * SLICE + channel % SLICE);
+      }
+      leave_results(shared, sums, channel, first_pixel);
+      __syncthreads();
+      if (phase == PHASES - 1 && box + gridDim.y < p.boxes.count) load_image(box + gridDim.y);
+      store_results(shared, epilogue, p, p.boxes.corner(box), phase, first_group, first_output);
+    }
+  }
+}
