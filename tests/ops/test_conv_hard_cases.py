@@ -10,7 +10,6 @@ import pytest
 import cobia as cb
 from cobia.core import dispatch
 from cobia.driver import kernel
-from cobia.ops import conv
 from cobia.ops.products import Matmul
 from tests.conftest import REAL_GPU
 from tests.ops.candidates import on_every_candidate
@@ -145,7 +144,7 @@ def test_gradients_on_two_streams_equal_those_on_one(function, device, monkeypat
         y, pullback = cb.vjp(function, x, w)
         found = []
         for threshold in (2**62, 0, 0):
-            monkeypatch.setattr(conv, "_WORTH_TWO_STREAMS", threshold)
+            monkeypatch.setattr(dispatch, "_WORTH_TWO_STREAMS", threshold)
             found.append([each.numpy() for each in pullback(y / (16 * 16))[::-1]])
     np.testing.assert_equal(found[1:], [found[0]] * 2)
     assert all(each.any() and np.isfinite(each).all() for each in found[0])

@@ -28,6 +28,8 @@ class _Call(NamedTuple):
     outputs: tuple[tuple[Spec, int], ...]  # With their sizes in bytes.
 
 
+_WORTH_TWO_STREAMS = 1 << 20  # Bytes of inputs. With fewer, the host is what takes the time.
+
 _spec_of = attrgetter("spec")
 _calls: BoundedCache[tuple[Any, ...], _Call] = BoundedCache(4096)
 fast_paths: BoundedCache[Any, Any] = BoundedCache(4096)  # They hold plans too: see fast_path.py.
@@ -65,14 +67,20 @@ def apply_all(op: Op, inputs: Sequence[Tensor]) -> list[Tensor]:
     return results
 
 
-def apply_side_by_side(*calls: tuple[Op, Sequence[Tensor]]) -> list[Tensor]:
-    """Run two ops of one output each. On a GPU each fills the gaps that the other leaves."""
-    if current_interceptor.value is not None:
+def apply_side_by_side(
+    *calls: tuple[Op, Sequence[Tensor]], layouts: Sequence[Spec | None] = (None, None)
+) -> list[Tensor]:
+    """Run two ops of one output each. On a GPU each fills the gaps that the other leaves.
+
+    layouts: of the results, in place of those that the ops infer. They are not for an interceptor.
+    """
+    size = sum(tensor.spec.nbytes for _, inputs in calls for tensor in inputs)
+    if current_interceptor.value is not None or (size < _WORTH_TWO_STREAMS and not any(layouts)):
         return [apply(op, *inputs) for op, inputs in calls]
     unrepeatable()
     results, launches = [], []
-    for op, inputs in calls:
-        key = (op, current_options.value, None, *[tensor.spec for tensor in inputs])
+    for (op, inputs), layout in zip(calls, layouts, strict=True):
+        key = (op, current_options.value, layout, *[tensor.spec for tensor in inputs])
         backend, executor, ((spec, nbytes),) = _calls.get(key) or _prepare(key)
         stream = backend.current_stream()
         buffer, scratch = (

@@ -4,18 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from math import prod
 from typing import ClassVar, NamedTuple, TypeVar
 
 from cobia.core import dispatch
 from cobia.core.errors import ArgumentError
-from cobia.core.layout import Shape, Spec
+from cobia.core.interceptor import current_interceptor
+from cobia.core.layout import Shape, Spec, channels_last
 from cobia.core.op import Gradients, Op, require_floating
 from cobia.core.tensor import Tensor
+from cobia.ops.conversion import convert
 from cobia.ops.strides import memory_format
 
 T = TypeVar("T")
 
-_WORTH_TWO_STREAMS = 4 << 20  # Bytes of images. With fewer, the host is what takes the time.
+WIDE = 64  # Channels, from which a GPU is better off with a copy to channels-last than with a direct convolution.
 
 
 class Geometry(NamedTuple):
@@ -83,19 +86,32 @@ class Convolution(Op):
     ) -> Gradients:
         (cotangent,) = cotangents
         assert cotangent is not None
-        x, w, y = self.by_role(operands[0], operands[1], cotangent)
-        rules = {
-            "x": (ConvBackwardData(self.geometry, x.shape[2:]), (y, w)),
-            "w": (ConvBackwardFilter(self.geometry, w.shape[2:]), (x, y)),
-            "y": (Conv(self.geometry), (x, w)),
-        }
-        calls = [rules[role] for role in self.roles[:2]]
-        if all(wanted) and x.spec.nbytes + y.spec.nbytes >= _WORTH_TWO_STREAMS:
+        first, second = operands[:2]
+        calls = self._gradients(first, second, cotangent)
+        if not all(wanted):
+            pairs = zip(calls, wanted, strict=True)
+            return [dispatch.apply(op, *inputs) if want else None for (op, inputs), want in pairs]
+        if current_interceptor.value is not None or not self._both_transpose(first, second, cotangent):
             return dispatch.apply_side_by_side(*calls)
-        return [
-            dispatch.apply(op, *inputs) if want else None
-            for (op, inputs), want in zip(calls, wanted, strict=True)
-        ]
+        layouts = [op.infer(*(tensor.spec for tensor in inputs))[0] for op, inputs in calls]
+        shared = convert(cotangent, cotangent.dtype, channels_last(cotangent.ndim))
+        return dispatch.apply_side_by_side(*self._gradients(first, second, shared), layouts=layouts)
+
+    def _gradients(self, first: Tensor, second: Tensor, cotangent: Tensor) -> list[tuple[Op, list[Tensor]]]:
+        x, w, y = self.by_role(first, second, cotangent)
+        rules: dict[str, tuple[Op, list[Tensor]]] = {
+            "x": (ConvBackwardData(self.geometry, x.shape[2:]), [y, w]),
+            "w": (ConvBackwardFilter(self.geometry, w.shape[2:]), [x, y]),
+            "y": (Conv(self.geometry), [x, w]),
+        }
+        return [rules[role] for role in self.roles[:2]]
+
+    def _both_transpose(self, first: Tensor, second: Tensor, cotangent: Tensor) -> bool:
+        """Whether each gradient would copy the cotangent to channels-last, which tensor cores need."""
+        w = self.by_role(first, second, cotangent)[1]
+        is_wide = self.geometry.groups == 1 and min(w.shape[:2]) >= WIDE and prod(w.shape[2:]) > 1
+        on_tensor_cores = cotangent.dtype.is_low_precision and cotangent.device.type == "cuda"
+        return is_wide and on_tensor_cores and not cotangent.spec.is_channels_last
 
 
 @dataclass(frozen=True)

@@ -49,18 +49,21 @@ class Matmul(Op):
         a, b, (cotangent,) = operands[0], operands[1], cotangents
         assert cotangent is not None
         cotangent = cotangent.to(a.dtype)
-        da = _product(cotangent, b.transpose(-1, -2), like=a) if wanted[0] else None
-        if wanted[1] and b.ndim == 2:  # Summing over the batch is one longer product.
-            rows = prod(a.shape[:-1])
-            a, cotangent = a.reshape(rows, b.shape[0]), cotangent.reshape(rows, b.shape[1])
-        return [da, _product(a.transpose(-1, -2), cotangent, like=b) if wanted[1] else None]
-
-
-def _product(a: Tensor, b: Tensor, like: Tensor) -> Tensor:
-    """`a @ b`, column-major if `like` is. A weight's gradient is then laid out as the weight is."""
-    if abs(like.strides[-2]) >= abs(like.strides[-1]):
-        return dispatch.apply(Matmul(), a, b)
-    return dispatch.apply(Matmul(), b.transpose(-1, -2), a.transpose(-1, -2)).transpose(-1, -2)
+        # Each gradient is column-major if its operand is, so that a weight's is laid out as the weight is.
+        by_columns = [abs(x.strides[-2]) < abs(x.strides[-1]) for x in (a, b)]
+        factors = {0: (cotangent, b.mT)} if wanted[0] else {}
+        if wanted[1]:
+            if b.ndim == 2:  # Summing over the batch is one longer product.
+                rows = prod(a.shape[:-1])
+                a, cotangent = a.reshape(rows, b.shape[0]), cotangent.reshape(rows, b.shape[1])
+            factors[1] = a.mT, cotangent
+        calls = [(Matmul(), (y.mT, x.mT) if by_columns[at] else (x, y)) for at, (x, y) in factors.items()]
+        if all(wanted):
+            results = dispatch.apply_side_by_side(*calls)
+        else:
+            results = [dispatch.apply(op, *inputs) for op, inputs in calls]
+        found = {at: x.mT if by_columns[at] else x for at, x in zip(factors, results, strict=True)}
+        return [found.get(0), found.get(1)]
 
 
 @dataclass(frozen=True)

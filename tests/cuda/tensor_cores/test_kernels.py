@@ -32,7 +32,7 @@ from tests.cuda.tensor_cores.cases import (
     variants,
     weights,
 )
-from tests.cuda.tensor_cores.reference import as_torch, check
+from tests.cuda.tensor_cores.reference import Torch, as_torch, check
 from tests.cuda.tools import CUDA, image, problem_of
 from tests.cuda.tools import conv as convolution
 
@@ -131,6 +131,19 @@ def test_a_result_by_columns_and_a_nan_that_stays_in_its_row(config):
     assert len(names) == 1
     np.testing.assert_allclose(as_torch(out), as_torch(a) @ as_torch(b), atol=4e-3)
     assert np.isnan(out.numpy()).any(1).tolist() == [False] * 135 + [True]
+
+
+@pytest.mark.parametrize(
+    "config", [MMA[2], pytest.param(Config(128, 80, 8, 1), marks=pytest.mark.gpu)], ids=str
+)
+@pytest.mark.parametrize("plane", [(7, 8), (7, 9), pytest.param((10, 14), marks=pytest.mark.gpu)], ids=str)
+def test_a_planar_result(config, plane):
+    x, w, _ = conv((3, 40, *plane), (3, 3), columns=75).tensors(cb.float16)
+    out = cb.zeros(3, 75, *plane, dtype=cb.float16, device="cuda")
+    with running_on(config) as names:
+        cb.conv2d(x, w, padding=1, out=out)
+    assert len(names) == 1
+    np.testing.assert_allclose(as_torch(out), Torch().conv2d(as_torch(x), as_torch(w), padding=1), atol=4e-3)
 
 
 @pytest.mark.emulator

@@ -8,6 +8,7 @@ from functools import partial
 from math import prod
 
 from cobia.core import dispatch
+from cobia.core.backend import Problem
 from cobia.core.layout import channels_last
 from cobia.core.tensor import Tensor
 from cobia.cuda.ops import tensor_cores
@@ -16,6 +17,7 @@ from cobia.cuda.ops.products import gemv
 from cobia.cuda.ops.program import epilogue_operands
 from cobia.cuda.plan.composite import composite, finish, is_packed, packed, write_by_way_of
 from cobia.cuda.tuning.candidates import Candidate, Refused, Task
+from cobia.ops.compound import column_dim
 from cobia.ops.conv import Conv, ConvBackwardData, ConvBackwardFilter, Geometry
 from cobia.ops.conversion import filled
 from cobia.ops.products import Matmul
@@ -27,15 +29,23 @@ _MOST_MERGED = 768  # Channels, beyond which the blocks off the diagonal cost mo
 _WIDE_GROUP = 32  # Channels, which tensor cores then fill.
 
 
+def stores_any_layout(problem: Problem) -> bool:
+    """Whether it is for the kernels on tensor cores, whose epilogue can store planar images in runs."""
+    op = operands_of(problem)[0]
+    is_forward = isinstance(op, Conv) or prod(op.geometry.stride) == 1
+    return is_forward and column_dim(problem.op, problem.inputs) is not None
+
+
 def repacked(task: Task) -> Iterator[Candidate]:
     """Copies operands to channels-last, which is what tensor cores read."""
     problem = task.problem
     order = channels_last(problem.outputs[0].ndim)
 
     def body(first: Tensor, second: Tensor, *rest: Tensor) -> None:
-        write_by_way_of(
-            order, problem.op, [packed(first, order), packed(second, order), *rest[:-1]], rest[-1]
-        )
+        inputs = [packed(first, order), packed(second, order), *rest[:-1]]
+        if stores_any_layout(problem) and not (is_packed(first, order) and is_packed(second, order)):
+            return dispatch.write(problem.op, inputs, rest[-1])
+        write_by_way_of(order, problem.op, inputs, rest[-1])
 
     if not all(is_packed(spec, order) for spec in operands_of(problem)[1:]):
         yield composite("repacked", task, body)

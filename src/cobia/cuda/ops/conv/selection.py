@@ -22,6 +22,7 @@ from cobia.cuda.ops.conv.rewrites import (
     over_images,
     padded,
     repacked,
+    stores_any_layout,
 )
 from cobia.cuda.ops.conv.stem import stem
 from cobia.cuda.ops.conv.unfolding import col2im, unfolded
@@ -49,7 +50,7 @@ _OF_OTHERS: list[Provider] = [
 
 # In multiplications.
 _TINY = 1 << 22  # Up to here one call of cuDNN is as fast as anything, and compiles nothing.
-_WORTH_A_COMPILE = 1 << 31  # Of a kernel on tensor cores, which takes seconds.
+_WORTH_A_COMPILE = 1 << 28  # Of a kernel on tensor cores, which takes about a second.
 
 _LONG_FILTER = 16  # Taps, with which cuDNN has no fast engine for groups.
 _FILLS_THE_GPU = 1 << 20  # Results, for cuDNN's float32 engines, which do not split their sums.
@@ -91,10 +92,10 @@ def _on_tensor_cores(problem: Problem, is_planar: bool) -> list[Provider]:
         return [as_forward, repacked]
     if x.shape[1] * x.dtype.itemsize % MAX_ALIGN or prod(w.shape[2:]) == 1:
         return [stem, unfolded, repacked]
+    is_large = y.numel * prod(w.shape[1:]) >= _WORTH_A_COMPILE
     if is_planar:  # cuDNN would transpose too, with slower kernels.
-        return [repacked]
+        return [tensor_cores, repacked] if is_large and stores_any_layout(problem) else [repacked]
     # Its heuristics are good where the channels fill its tiles, and can be four times off where they do not.
     has_ragged_tiles = (x.shape[1] % 64 or y.shape[1] % 64) and min(x.shape[1], y.shape[1]) > 32
-    is_large = y.numel * prod(w.shape[1:]) >= _WORTH_A_COMPILE
     is_ours = is_large and (has_ragged_tiles or is_fused) and not isinstance(op, ConvBackwardFilter)
     return [tensor_cores] if is_ours else []

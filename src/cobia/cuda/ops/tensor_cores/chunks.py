@@ -10,6 +10,7 @@ from cobia.core.layout import Spec, collapse
 from cobia.cuda.ops.program import access_of, bind
 from cobia.cuda.ops.tensor_cores.epilogue import Epilogue
 from cobia.cuda.ops.tensor_cores.tensor_maps import output_map
+from cobia.cuda.plan.kernel import run_length
 from cobia.cuda.plan.params import Constant, MapOf, Params
 
 CHUNK_ROWS, RUN = 16, 8  # As in epilogue.cuh.
@@ -59,11 +60,15 @@ def bind_chunks(
 
     # Outputs come first, since narrow stores cost more than narrow loads.
     aligned = [at for at in range(len(operands)) if access[at] == "VECTOR"]
+    row_runs = [0] * len(arrays)
+    for at in range(inputs, len(operands)):
+        if steps[at][-1] == 1 and access[at] == "STRIDED" and (spec := operands[at].spec).strides[-1] != 1:
+            row_runs[at] = gcd(run_length(spec, (*sizes, columns), (*steps[at], spec.strides[-1]), -2), rows)
     buffered = [
         at
         for at, view in reversed(list(enumerate(operands)))
         if view.spec.dtype.is_low_precision and at not in per_column
-        if at in aligned or (at >= inputs and view.spec.strides[-1] == 1 and columns > RUN)
+        if at in aligned or row_runs[at] or (at >= inputs and view.spec.strides[-1] == 1 and columns > RUN)
     ][:_MOST_BUFFERED]
     maps = {
         at: found
@@ -92,6 +97,7 @@ def bind_chunks(
         "PER_COLUMN": [int(at in per_column or at >= len(operands) + len(sums)) for at in range(len(arrays))],
         "BUFFER": numbered(buffers),
         "MAP": numbered(list(maps)),
+        "ROW_RUN": row_runs,
         "BUFFERS": depth * len(buffered),
         "AHEAD": depth,
         "STORED_BY_TMA": len(maps),

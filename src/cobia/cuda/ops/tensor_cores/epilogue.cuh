@@ -6,6 +6,7 @@
 // For each operand:
 //   BUFFER: the first of a warp's BUFFERS that it has, or -1. An input has AHEAD, and is loaded so many chunks ahead.
 //   An output needs only contiguous rows to have one, and not aligned ones.
+//   ROW_RUN: for an output in a buffer whose columns are contiguous, as a planar image's are, the rows of one store.
 //   MAP: or else which tensor map stores it, or -1.
 //   ACCESS: SUMMED for an output that gets the sums of each chunk's rows; FRAGMENTS for one that split_k.cu reads.
 // UNROLL: how many chunks' code to repeat.
@@ -78,6 +79,7 @@ struct ChunkAccessor {
       Vector<T, WIDTH> rounded;
       rounded.set(pack.values);
       if constexpr (MAP[I] >= 0) tma->store(MAP[I], chunk, rounded.pairs);
+      else if constexpr (ROW_RUN[I] > 0) store_columns<I, T>(staging + BUFFER[I] * BUFFER_BYTES, rounded.pairs);
       else store_runs<I, T>({staging + BUFFER[I] * BUFFER_BYTES}, rounded.pairs);
     } else {
 #pragma unroll
@@ -97,6 +99,29 @@ struct ChunkAccessor {
       if (!chunk.has_row(row)) continue;
       if constexpr (ACCESS[I] != VECTOR) store_unaligned(chunk.address<I, T>(row, 0), buffer, row);
       else if (chunk.has_column(column)) *reinterpret_cast<Run*>(chunk.address<I, T>(row, column)) = buffer.run(row, column);
+    }
+  }
+
+  // Transposes the chunk, so that each column is 32 bytes in a row. The halves of every other four are swapped.
+  template <int I, class T>
+  INLINE void store_columns(char* buffer, const unsigned* pairs) const {
+    constexpr int RUN = ROW_RUN[I], RUNS = CHUNK_ROWS / RUN, COLUMNS = 32 / RUNS;
+    const auto at = [&](int row, int column) { return reinterpret_cast<T*>(buffer) + column * CHUNK_ROWS + (row ^ column / 4 % 2 * 8); };
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < WIDTH; i += 8) {
+      const unsigned fragments[4] = {pairs[i / 2], pairs[i / 2 + 1], pairs[i / 2 + 2], pairs[i / 2 + 3]};
+      stmatrix_x4_trans(at(lane() / 8 % 2 * 8, 2 * i + lane() / 16 * 8 + lane() % 8), fragments);
+    }
+    __syncwarp();
+    const int row = lane() % RUNS * RUN;
+    T* destination = chunk.address<I, T>(row, lane() / RUNS);
+#pragma unroll
+    for (int first = 0; first < CHUNK_COLUMNS; first += COLUMNS) {
+      const int column = first + lane() / RUNS;
+      const auto run = fetch<RUN>(at(row, column));
+      if (chunk.has_row(row) && chunk.has_column(column))
+        *reinterpret_cast<Vector<T, RUN>*>(destination + first * operands.strides[I][COLUMN]) = run;
     }
   }
 
