@@ -150,6 +150,19 @@ def test_gradients_on_two_streams_equal_those_on_one(function, device, monkeypat
     assert all(each.any() and np.isfinite(each).all() for each in found[0])
 
 
+@pytest.mark.parametrize("name", ["conv1d", "conv_transpose1d"])
+def test_planar_gradients_that_share_a_copy_of_the_cotangent_stay_planar(name):
+    rng = np.random.default_rng(0)
+    values = [rng.integers(-1, 2, shape) for shape in [(2, 64, 9), (64, 64, 3), (2, 64, 9)]]
+
+    def gradients(dtype, device):
+        x, w, dy = (cb.asarray(each, dtype, device) for each in values)
+        found = cb.vjp(lambda x, w: getattr(cb, name)(x, w, padding=1), x, w)[1](dy)
+        return [(each.strides, each.tolist()) for each in found]
+
+    assert gradients(cb.float16, "cuda") == gradients(cb.float32, "cpu")
+
+
 @pytest.mark.parametrize(
     ("batch", "length", "taps", "stride", "dtype"),
     [(1, 8, 7, 1, cb.bfloat16), (3, 41, 4, 2, cb.float32), (1, 19, 1, 1, cb.float16)],

@@ -18,7 +18,7 @@ from cobia.ops.strides import memory_format
 
 T = TypeVar("T")
 
-WIDE = 64  # Channels, from which a GPU is better off with a copy to channels-last than with a direct convolution.
+WIDE = 64  # Channels, from which a copy to channels-last pays on a GPU.
 
 
 class Geometry(NamedTuple):

@@ -92,24 +92,29 @@ INLINE void leave_results(Shared& shared, const Sums& sums, int first_channel, i
 // From shared memory, in the order in which the result lies in global memory.
 INLINE void store_results(Shared& shared, const Operands& epilogue, const Params& p, const Pixel& corner, int phase,
                           Index first_group, int first_output) {
-  constexpr unsigned OF_GROUP = (SLICE < OUTPUTS ? SLICE : OUTPUTS) / Y_VEC, OF_PIXEL = GROUPS * OF_GROUP;
-#pragma unroll 2
-  for (unsigned n = threadIdx.x; n < OF_PIXEL * PIXELS; n += THREADS) {
-    const int pixel = Y_INSIDE ? n / OF_PIXEL : n % PIXELS, run = Y_INSIDE ? n % OF_PIXEL : n / PIXELS;
-    const int group = run / OF_GROUP, output = run % OF_GROUP * Y_VEC;
+  constexpr int OF_GROUP = (SLICE < OUTPUTS ? SLICE : OUTPUTS) / Y_VEC;
+  using Deal = Turns<GROUPS * OF_GROUP, PIXELS, Y_INSIDE>;
+#pragma unroll 1
+  for (unsigned turn = threadIdx.x; turn < Deal::COUNT; turn += THREADS) {
+    const int pixel = Deal::item(turn);
     const Pixel place = unravel(Index(pixel), p.boxes.size);
-    bool exists = pixel < p.boxes.pixels && first_output + output < OUTPUTS;
+    bool exists = pixel < p.boxes.pixels;
     Pack<Index, COORD_RANK> at;
 #pragma unroll
     for (int d = 0; d <= RANK; ++d) {
       at[d] = PHASES > 1 ? (corner[d] + place[d]) * p.steps[d] + p.phases[phase][d] : corner[d] + place[d];
       exists &= at[d] < p.size[d];
     }
-    at[1 + RANK] = (first_group + group) * OUTPUTS + first_output + output;
-    Pack<float, Y_VEC> results;
+    if (!exists) continue;
 #pragma unroll
-    for (int i = 0; i < Y_VEC; ++i) results[i] = shared.result(group * SLICE + output + i, pixel);
-    if (exists) apply_epilogue(epilogue, at, results);
+    for (int i = 0; i < Deal::SHARE; ++i) {
+      const int group = Deal::run(turn, i) / OF_GROUP, output = Deal::run(turn, i) % OF_GROUP * Y_VEC;
+      Pack<float, Y_VEC> results;
+#pragma unroll
+      for (int j = 0; j < Y_VEC; ++j) results[j] = shared.result(group * SLICE + output + j, pixel);
+      at[1 + RANK] = (first_group + group) * OUTPUTS + first_output + output;
+      if (SLICES == 1 || OUTPUTS % SLICE == 0 || first_output + output < OUTPUTS) apply_epilogue(epilogue, at, results);
+    }
   }
 }
 

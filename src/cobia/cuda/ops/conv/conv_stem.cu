@@ -25,39 +25,68 @@ using Weights = Vector<unsigned, 4>;  // A lane's fragments for one step and two
 template <bool IS_COLUMN>
 INLINE int dealt(int tile, int n) { return IS_COLUMN ? n / 2 * 8 + tile * 2 + n % 2 : tile * 8 + n; }
 
+// The address is computed in any case, so that the load is predicated, and many can be in flight.
+INLINE T read_if(bool exists, const T* data, Index offset) {
+  const T* address = data + (exists ? offset : 0);
+  return exists ? *address : T{};
+}
+
+// A thread has one term of the sums, from every filter.
 INLINE void load_weights(Weights (&weights)[STEPS][N_TILES / 2][32], const T* w, const Params& p) {
-  T* elements = reinterpret_cast<T*>(weights);
-#pragma unroll 8
-  for (int e = threadIdx.x; e < STEPS * N_TILES * 128; e += THREADS) {
-    const int lane = e / 8 % 32, tile = e / 256 % (N_TILES / 2) * 2 + e / 4 % 2;
-    const int chunk = e / (N_TILES * 128) * 2 + e / 2 % 2, line = chunk / ROW_CHUNKS;
-    const int place = chunk % ROW_CHUNKS * 8 + lane % 4 * 2 + e % 2;
-    const Index filter = Index(blockIdx.y) * OUTPUTS + tile / 4 * 32 + dealt<!PLANAR>(tile % 4, lane / 4);
-    const Pack<Index, 5> at = {filter, place % SLOTS, line / KERNEL_SIZE[1], line % KERNEL_SIZE[1], place / SLOTS};
-    const bool exists = filter < p.outputs && chunk < CHUNKS && place < ROW && place % SLOTS < CHANNELS;
-    elements[e] = exists ? w[dot(at, p.w_strides)] : T{};
+#pragma unroll 1
+  for (int k = threadIdx.x; k < 16 * STEPS; k += THREADS) {
+    const int chunk = k / 8, line = chunk / ROW_CHUNKS, place = chunk % ROW_CHUNKS * 8 + k % 8;
+    const Pack<Index, 5> at = {Index(blockIdx.y) * OUTPUTS, place % SLOTS, line / KERNEL_SIZE[1], line % KERNEL_SIZE[1], place / SLOTS};
+    const Index filters = chunk < CHUNKS && place < ROW && at[1] < CHANNELS ? p.outputs - at[0] : 0;
+    T values[OUTPUTS];
+#pragma unroll
+    for (int i = 0; i < OUTPUTS; ++i) {
+      const int filter = i / 32 * 32 + dealt<!PLANAR>(i / 8 % 4, i % 8);
+      values[i] = read_if(filter < filters, w, dot(at, p.w_strides) + filter * p.w_strides[0]);
+    }
+#pragma unroll
+    for (int i = 0; i < OUTPUTS; ++i) {
+      reinterpret_cast<T*>(&weights[k / 16][i / 16][i % 8 * 4 + k % 8 / 2])[i / 8 % 2 * 4 + chunk % 2 * 2 + k % 2] = values[i];
+    }
   }
 }
 
-// A thread keeps to one place in the lines, so most of its address is computed once.
-INLINE void load_tile(T (&tile)[LINES][PITCH], const T* x, const Params& p, const Pack<Index, 4>& corner) {
-  constexpr int ACROSS = PITCH > 128 ? 256 : PITCH > 64 ? 128 : 64, DOWN = THREADS / ACROSS;
-  const Index front = corner[1] * STRIDE[0] - p.before[0], top = corner[2] * STRIDE[1] - p.before[1];
+// A thread's share of a tile, on its way to shared memory. It keeps to one place in the lines, so most of its address is
+// computed once.
+struct TileShare {
+  static constexpr int ACROSS = PITCH > 128 ? 256 : PITCH > 64 ? 128 : 64, DOWN = THREADS / ACROSS;
+  static constexpr int TURNS = (LINES + DOWN - 1) / DOWN, COUNT = (PITCH + ACROSS - 1) / ACROSS * TURNS;
+  static constexpr bool AHEAD = COUNT <= 24;  // The registers hold the next tile's beside the sums.
+  T values[COUNT];
+
+  static INLINE int place(int i) { return i / TURNS * ACROSS + threadIdx.x % ACROSS; }
+  static INLINE int line(int i) { return i % TURNS * DOWN + threadIdx.x / ACROSS % DOWN; }
+  static INLINE bool has(int i) { return (place(i) < PITCH) & (line(i) < LINES); }
+
+  INLINE void fetch(const T* x, const Params& p, const Pack<Index, 4>& corner) {
+    const Index front = corner[1] * STRIDE[0] - p.before[0], top = corner[2] * STRIDE[1] - p.before[1];
 #pragma unroll
-  for (int first = 0; first < PITCH; first += ACROSS) {
-    const int place = first + threadIdx.x % ACROSS, channel = place % SLOTS;
-    const Index column = corner[3] * STRIDE[2] - p.before[2] + place / SLOTS;
-    const bool has_column = place < PITCH && channel < CHANNELS && within(column, p.image[2]);
-    const T* source = x + (corner[0] * p.x_strides[0] + channel * p.x_strides[1] + column * p.x_strides[4]);
-#pragma unroll
-    for (int start = 0; start < LINES; start += DOWN) {
-      const int line = start + threadIdx.x / ACROSS;
-      const Index plane = front + (KERNEL_SIZE[0] > 1 ? line / HEIGHT : 0), row = top + (KERNEL_SIZE[0] > 1 ? line % HEIGHT : line);
-      const bool exists = has_column && within(plane, p.image[0]) && within(row, p.image[1]);
-      const T value = exists ? source[plane * p.x_strides[2] + row * p.x_strides[3]] : T{};
-      if (place < PITCH && line < LINES) tile[line][place] = value;
+    for (int i = 0; i < COUNT; ++i) {
+      const Pack<Index, 5> at = {corner[0], place(i) % SLOTS, front + (KERNEL_SIZE[0] > 1 ? line(i) / HEIGHT : 0),
+                                 top + (KERNEL_SIZE[0] > 1 ? line(i) % HEIGHT : line(i)),
+                                 corner[3] * STRIDE[2] - p.before[2] + place(i) / SLOTS};
+      const bool is_inside = within(at[2], p.image[0]) & within(at[3], p.image[1]) & within(at[4], p.image[2]);
+      values[i] = read_if(has(i) & (at[1] < CHANNELS) & is_inside, x, dot(at, p.x_strides));
     }
   }
+
+  INLINE void store(T (&tile)[LINES][PITCH]) const {
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i) {
+      if (has(i)) tile[line(i)][place(i)] = values[i];
+    }
+  }
+};
+
+INLINE Pack<Index, 4> corner_of(const Params& p, Index index) {
+  auto corner = unravel(index, p.tiles);
+  corner[2] *= TILE_ROWS, corner[3] *= TILE_COLUMNS;
+  return corner;
 }
 
 // A lane's two elements of a chunk. What lies beyond the window is cleared, since it could be infinite.
@@ -95,19 +124,21 @@ INLINE void store_sums(const Sums& sums, const Operands& epilogue, const Params&
   }
 }
 
-KERNEL(THREADS, OUTPUTS == 64 ? 2 : 3)
+KERNEL(THREADS, 2)
 conv_stem(const T* __restrict__ x, const T* __restrict__ w, const Operands epilogue, const Params p) {
   pdl_wait();
   __shared__ Weights weights[STEPS][N_TILES / 2][32];
   alignas(4) __shared__ T tile[LINES][PITCH];
+  TileShare share;
+  if (share.AHEAD) share.fetch(x, p, corner_of(p, blockIdx.x));
   load_weights(weights, w, p);
   const int lane = threadIdx.x % 32, first_pixel = threadIdx.x - lane;
 
   for (Index index = blockIdx.x; index < p.count; index += gridDim.x) {
-    auto corner = unravel(index, p.tiles);
-    corner[2] *= TILE_ROWS, corner[3] *= TILE_COLUMNS;
-    load_tile(tile, x, p, corner);
+    if (!share.AHEAD) share.fetch(x, p, corner_of(p, index));
+    share.store(tile);
     __syncthreads();
+    if (share.AHEAD && index + gridDim.x < p.count) share.fetch(x, p, corner_of(p, index + gridDim.x));
 
     const T* windows[4];
 #pragma unroll
@@ -132,6 +163,6 @@ conv_stem(const T* __restrict__ x, const T* __restrict__ w, const Operands epilo
       }
     }
     __syncthreads();  // The next tile takes this one's place.
-    store_sums(sums, epilogue, p, corner);
+    store_sums(sums, epilogue, p, corner_of(p, index));
   }
 }

@@ -38,36 +38,53 @@ struct Channels {
   Index group_stride, stride;
 };
 
+// How threads share so many runs of so many items. A turn is a few runs of one item, which spares locating it again.
+// INSIDE: channels are the innermost in memory. Then neighbouring lanes have neighbouring runs, and else items.
+template <int RUNS, int ITEMS, bool INSIDE>
+struct Turns {
+  template <int N>
+  static constexpr bool SUITS = RUNS % N == 0 && (!INSIDE || RUNS >= 2 * N);
+  static constexpr int SHARE = SUITS<4> ? 4 : SUITS<3> ? 3 : SUITS<5> ? 5 : SUITS<2> ? 2 : 1;
+  static constexpr unsigned OF_ITEM = RUNS / SHARE, COUNT = OF_ITEM * ITEMS;
+
+  static INLINE int item(unsigned turn) { return INSIDE ? turn / OF_ITEM : turn % ITEMS; }
+  static INLINE int run(unsigned turn, int i) { return (INSIDE ? turn % OF_ITEM : turn / ITEMS % OF_ITEM) + i * OF_ITEM; }
+};
+
 // Fills planes with RUNS runs from each of GROUPS groups, of which `count` channels exist. locate(item, offset) says
-// whether an item exists, and where. VEC: channels a load. INSIDE: whether channels are the innermost in memory.
+// whether an item exists, and where. VEC: channels a load.
 template <int GROUPS, int RUNS, int ITEMS, int VEC, bool INSIDE, class Locate>
 INLINE void load_planes(Plane<ITEMS>* planes, const T* __restrict__ source, Channels channels, int count, Locate locate) {
-  constexpr unsigned PLANES = GROUPS * RUNS, TOTAL = PLANES * ITEMS, IN_FLIGHT = 4;
-  const auto plane_of = [](unsigned n) { return INSIDE ? n % PLANES : n / ITEMS; };
-  const auto item_of = [](unsigned n) { return INSIDE ? n / PLANES : n % ITEMS; };
+  using Deal = Turns<GROUPS * RUNS, ITEMS, INSIDE>;
+  constexpr int IN_FLIGHT = VEC == RUN || Deal::COUNT <= THREADS ? 1 : 5 / Deal::SHARE;  // Turns that pass through registers.
 #pragma unroll 1
-  for (unsigned first = threadIdx.x; first < TOTAL; first += IN_FLIGHT * THREADS) {
-    Pack<Vector<T, VEC>, RUN / VEC> runs[IN_FLIGHT];
+  for (unsigned first = threadIdx.x; first < Deal::COUNT; first += IN_FLIGHT * THREADS) {
+    Pack<Vector<T, VEC>, RUN / VEC> runs[IN_FLIGHT][Deal::SHARE];
 #pragma unroll
-    for (int i = 0; i < IN_FLIGHT; ++i) {
-      const unsigned n = first + i * THREADS;
-      const int channel = plane_of(n) % RUNS * RUN;
+    for (int n = 0; n < IN_FLIGHT; ++n) {
+      const unsigned turn = first + n * THREADS;
       Index offset;
-      const int left = locate(item_of(n), offset) && n < TOTAL ? count - channel : 0;
-      const T* start = source + (left > 0 ? offset + Index(plane_of(n) / RUNS) * channels.group_stride + channel * channels.stride : 0);
-      if constexpr (VEC == RUN) {
-        if (n < TOTAL) cp_async_16(&planes[plane_of(n)][item_of(n)], start, left > 0);
-      } else {
+      const bool exists = locate(Deal::item(turn), offset) & (turn < Deal::COUNT);
 #pragma unroll
-        for (int j = 0; j < RUN; j += VEC) {
-          runs[i][j / VEC] = j < left ? fetch<VEC>(start + j * (VEC > 1 ? 1 : channels.stride)) : Vector<T, VEC>{};
+      for (int i = 0; i < Deal::SHARE; ++i) {
+        const int plane = Deal::run(turn, i), channel = plane % RUNS * RUN, left = exists ? count - channel : 0;
+        const T* start = source + (offset + plane / RUNS * channels.group_stride + channel * channels.stride);
+        if constexpr (VEC == RUN) {
+          cp_async_16(&planes[plane][Deal::item(turn)], start, left > 0);
+        } else {
+#pragma unroll
+          for (int j = 0; j < RUN; j += VEC) {
+            const T* address = start + j * (VEC > 1 ? 1 : channels.stride);
+            runs[n][i][j / VEC] = j < left ? fetch<VEC>(address) : Vector<T, VEC>{};
+          }
         }
       }
     }
 #pragma unroll
-    for (int i = 0; i < IN_FLIGHT; ++i) {
-      const unsigned n = first + i * THREADS;
-      if (VEC < RUN && n < TOTAL) planes[plane_of(n)][item_of(n)] = bit_cast<Run>(runs[i]);
+    for (int i = 0; i < IN_FLIGHT * Deal::SHARE; ++i) {
+      const unsigned turn = first + i / Deal::SHARE * THREADS;
+      if (VEC == RUN || turn >= Deal::COUNT) continue;
+      planes[Deal::run(turn, i % Deal::SHARE)][Deal::item(turn)] = bit_cast<Run>(runs[i / Deal::SHARE][i % Deal::SHARE]);
     }
   }
 }

@@ -157,8 +157,13 @@ def _filter_blocks(task: Task, pixels: int, boxes: Boxes) -> Iterator[_Block]:
             yield _Block(
                 f"conv_direct_filter {pixels}x{together}x{down * run}x{width * run}",
                 {
-                    **{"PIXELS": pixels, "GROUPS": together, "X_RUNS": down, "Y_RUNS": width},
-                    **{"WARP_TAPS": warp_taps, "WARP_RUNS": warp_runs, "SPLITS": splits},
+                    "PIXELS": pixels,
+                    "GROUPS": together,
+                    "X_RUNS": down,
+                    "Y_RUNS": width,
+                    "WARP_TAPS": warp_taps,
+                    "WARP_RUNS": warp_runs,
+                    "SPLITS": splits,
                 },
                 boxes,
                 slabs=groups // together * ceil_div(x_runs, down) * ceil_div(y_runs, width),

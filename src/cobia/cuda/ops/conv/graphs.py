@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 from typing import TYPE_CHECKING
 
 from cobia.core.backend import Problem
@@ -25,6 +26,8 @@ _ACTIVATIONS = {
     "gelu": "gelu_fwd",
     "gelu_tanh": "gelu_approx_tanh_fwd",
 }
+# An engine's number holds within one minor version, and its speed on one architecture.
+_MEASURED = {(919, 90)}
 
 
 def cudnn(task: Task) -> Iterator[Candidate]:
@@ -36,13 +39,16 @@ def cudnn(task: Task) -> Iterator[Candidate]:
     )
     float32_result = 4 * w.numel if needs_no_copies else None
     return engines.candidates(
-        task, graph_of(task.problem), float32_result=float32_result, first=_best_engines(task.problem)
+        task, graph_of(task.problem), float32_result=float32_result, first=_best_engines(task)
     )
 
 
-def _best_engines(problem: Problem) -> tuple[int, ...]:
-    """Where its heuristics often name an engine that is ten times slower (seen in 9.19 on sm_90)."""
+def _best_engines(task: Task) -> tuple[int, ...]:
+    """Where its heuristics often name an engine that is ten times slower."""
+    problem, version = task.problem, partial(libraries.version_of, task.context)
     op, x, w, _ = operands_of(problem)
+    if (version("cudnn") // 100, version("sm")) not in _MEASURED:
+        return ()
     if op is not problem.op or (w.shape[1] == 1 and op.geometry.groups > 1):
         return ()
     if isinstance(op, ConvBackwardFilter):
@@ -67,10 +73,10 @@ def graph_of(problem: Problem) -> GraphBuilder:
     if max(*geometry.stride, *geometry.before, *geometry.after, *geometry.dilation) >= 2**31:
         raise Refused("a stride, padding or dilation does not fit in 32 bits")
     pattern = libraries.epilogue_pattern(problem, list(_ACTIVATIONS))
-    partial = [
+    broadcast = [
         spec for at in pattern.addends if (spec := problem.inputs[at]).numel < problem.outputs[0].numel
     ]
-    if len(partial) > 1 or any(len(spec.moving_dims) > 1 for spec in partial):
+    if len(broadcast) > 1 or any(len(spec.moving_dims) > 1 for spec in broadcast):
         # As with a bias for each sample. Engine 4 then reads misaligned addresses (seen in 9.19 on sm_90).
         raise Refused("its fused engines can fault on an addend that is broadcast, other than one bias")
     graph = GraphBuilder(problem.inputs[0].dtype.accumulator)

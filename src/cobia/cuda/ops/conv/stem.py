@@ -48,7 +48,7 @@ def stem(task: Task) -> Iterator[Candidate]:
         order, run = (range(5), gcd(result[2], 8)) if is_planar else (channels_last(5), 8)
         operands = [as_volume(spec).permute(order) for spec in epilogue_operands(task.problem)]
         epilogue, slices = bind_epilogue(task.problem, operands, run), ceil_div(y.shape[1], outputs)
-        resident = task.context.sm_count * (2 if outputs == 64 else 3)  # Each loads its filters once.
+        resident = 2 * task.context.sm_count  # Each loads its filters once.
         return kernel_plan(
             task.context,
             "conv_stem",
