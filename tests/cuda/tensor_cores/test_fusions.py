@@ -127,12 +127,14 @@ def test_nothing_is_joined_without_tensor_cores_or_workspace(dtype, options):
     assert len(steps_of(mlp((301,), 40, 136, 72), dtype, exclude=OURS, **options)) == 2
 
 
-@pytest.mark.parametrize("shapes", [[(540_000, 3), (3, 1024)], [(70_000, 64), (64, 70_000)]], ids=str)
-def test_an_array_that_fusion_removed_may_be_workspace_however_large(shapes):
+@pytest.mark.parametrize(
+    "shapes, exclude", [([(540_000, 3), (3, 1024)], ("mma",)), ([(70_000, 64), (64, 70_000)], ())], ids=str
+)
+def test_an_array_that_fusion_removed_may_be_workspace_however_large(shapes, exclude):
     builder = Builder()
     relu = builder.finish([call("relu", builder.input(0, cb.bfloat16).widened()).to(cb.bfloat16)])
     op = ExtendedEpilogue(Matmul(), 2, 1, relu, sums=(cb.bfloat16,))
-    problem = problem_of(op, *(rows(*shape) for shape in shapes))
+    problem = problem_of(op, *(rows(*shape) for shape in shapes), exclude=exclude)
     with (
         mock.patch.object(tuner, "try_out"),
         mock.patch.object(backend_for(CUDA).context, "total_memory", 1 << 40),
