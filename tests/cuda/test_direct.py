@@ -34,7 +34,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.sampled("cuda", 3)
+@pytest.mark.sampled("cuda", 4)
 def test_all_directions_on_cuda(name, monkeypatch):
     dtype, function, sample = CASES[name]
     monkeypatch.setattr(conv, "dense_providers", lambda problem: [direct])

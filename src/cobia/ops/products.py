@@ -18,6 +18,9 @@ from cobia.ops.conversion import delivered
 from cobia.ops.elementwise import Formula
 from cobia.ops.fused import with_bias
 
+# Multiplications, without tensor cores and with them. From here on two products gain nothing side by side.
+_FILLS_THE_GPU = 1 << 27, 1 << 31
+
 
 @dataclass(frozen=True)
 class Matmul(Op):
@@ -58,7 +61,7 @@ class Matmul(Op):
                 a, cotangent = a.reshape(rows, b.shape[0]), cotangent.reshape(rows, b.shape[1])
             factors[1] = a.mT, cotangent
         calls = [(Matmul(), (y.mT, x.mT) if by_columns[at] else (x, y)) for at, (x, y) in factors.items()]
-        if all(wanted):
+        if all(wanted) and cotangent.spec.numel * b.shape[-2] < _FILLS_THE_GPU[a.dtype.is_low_precision]:
             results = dispatch.apply_side_by_side(*calls)
         else:
             results = [dispatch.apply(op, *inputs) for op, inputs in calls]

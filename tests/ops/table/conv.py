@@ -114,6 +114,7 @@ RECORDS = [
         # Grouped and depthwise.
         call(array(2, 6, 6, 5), array(9, 2, 3, 3), groups=3, stride=(1, 2)).in_every_layout(),
         call(nhwc(2, 16, 6, 5), nhwc(32, 8, 3, 3), bias(32), padding=1, groups=2).also_in(cb.float16),
+        call(array(1, 24, 21, 20), array(24, 12, 3, 3), padding=1, groups=2),  # Large enough to be direct.
         call(nhwc(2, 16, 7, 7), nhwc(16, 1, 3, 3), bias(16), padding=1, groups=16).also_in(*HALVES),
         call(array(2, 5, 9, 8), array(5, 1, 5, 5), stride=2, padding=2, groups=5),
         call(nhwc(2, 12, 9, 16), array(12, 1, 7, 7), bias(12), padding=3, groups=12).also_in(cb.bfloat16),

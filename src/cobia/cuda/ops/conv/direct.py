@@ -16,7 +16,7 @@ from cobia.core.dtypes import float32
 from cobia.core.layout import MAX_ALIGN, channels_last
 from cobia.core.plan import Plan
 from cobia.cuda.ops.conv.boxes import Boxes, access, axes_of, best_boxes
-from cobia.cuda.ops.conv.operands import has_channels_inside, operands_of
+from cobia.cuda.ops.conv.operands import has_channels_inside, is_pointwise, operands_of
 from cobia.cuda.ops.program import bind_epilogue, epilogue_operands
 from cobia.cuda.ops.reduce import stacked, summed_parts
 from cobia.cuda.plan.kernel import blocks_by_shared, ceil_div, kernel_plan
@@ -67,8 +67,12 @@ def direct(task: Task) -> Iterator[Candidate]:
     op, x, w, y = operands_of(task.problem)
     geometry, transposed = op.geometry, isinstance(op, ConvBackwardData)
     depth = y.shape[1] // geometry.groups if transposed else w.shape[1]
-    is_small = depth <= _DEEPEST and prod(w.shape[2:]) <= _MOST_TAPS and prod(geometry.stride) <= _MOST_PHASES
-    if not is_small or x.dtype.accumulator is not float32:
+    is_narrow = depth <= _DEEPEST and min(w.shape[1], y.shape[1] // geometry.groups) <= _DEEPEST // 2
+    has_no_rival = (
+        isinstance(op, ConvBackwardFilter) and x.dtype is float32 and not is_pointwise(task.problem)
+    )
+    is_small = prod(w.shape[2:]) <= _MOST_TAPS and prod(geometry.stride) <= _MOST_PHASES
+    if not ((is_narrow or has_no_rival) and is_small and x.dtype.accumulator is float32):
         return
     axes = axes_of(geometry, w.shape[2:], x if transposed else y, transposed=transposed)
     is_planar = not (has_channels_inside(x) and has_channels_inside(y))

@@ -49,17 +49,18 @@ def _best_engines(task: Task) -> tuple[int, ...]:
     op, x, w, _ = operands_of(problem)
     if (version("cudnn") // 100, version("sm")) not in _MEASURED:
         return ()
+    is_float32 = x.dtype is float32 and not problem.options.tf32
+    if isinstance(op, Conv) and is_float32 and op.geometry.groups == 1:
+        return (70,) if op is problem.op else (44,)
     if op is not problem.op or (w.shape[1] == 1 and op.geometry.groups > 1):
         return ()
     if isinstance(op, ConvBackwardFilter):
-        is_float32 = x.dtype is float32 and not problem.options.tf32
         return (65,) if x.dtype.is_low_precision else (20,) if is_float32 and x.ndim < 5 else ()
     if op.geometry.groups == 1 or not x.dtype.is_low_precision:
         return ()
-    fills_tiles = w.shape[1].bit_count() == 1
-    if isinstance(op, Conv):
-        return (62, 22) if fills_tiles else (71, 45)
-    return (67, 46, 22) if fills_tiles else (64, 57)
+    if w.shape[1].bit_count() > 1:
+        return (71, 45) if isinstance(op, Conv) else (64, 57)
+    return (62, 22) if isinstance(op, Conv) else (67, 46, 22)
 
 
 def graph_of(problem: Problem) -> GraphBuilder:

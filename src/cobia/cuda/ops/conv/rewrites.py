@@ -13,9 +13,10 @@ from cobia.core.layout import channels_last
 from cobia.core.tensor import Tensor
 from cobia.cuda.ops import tensor_cores
 from cobia.cuda.ops.conv.operands import is_pointwise, mirrored, operands_of, with_core
-from cobia.cuda.ops.products import gemv
+from cobia.cuda.ops.products import TILE, gemv
 from cobia.cuda.ops.program import epilogue_operands
 from cobia.cuda.plan.composite import composite, finish, is_packed, packed, write_by_way_of
+from cobia.cuda.plan.kernel import ceil_div
 from cobia.cuda.tuning.candidates import Candidate, Refused, Task
 from cobia.ops.compound import column_dim
 from cobia.ops.conv import Conv, ConvBackwardData, ConvBackwardFilter, Geometry
@@ -139,7 +140,9 @@ def as_matmul(task: Task) -> Iterator[Candidate]:
         return _viewed(w, groups, w.shape[0] // groups, w.shape[1])
 
     def filter_gradient(x: Tensor, y: Tensor, w: Tensor) -> None:
-        if len(x) > 1 and not x.spec.is_channels_last and prod(x.shape[2:]) >= 2 * min(w.shape[:2]):
+        tiles = len(x) * ceil_div(w.shape[0], TILE) * ceil_div(w.shape[1], TILE)
+        fills_the_gpu = 2 * tiles >= task.context.sm_count  # A batch of products does not split its sums.
+        if fills_the_gpu and not x.spec.is_channels_last and prod(x.shape[2:]) >= 2 * min(w.shape[:2]):
             # Each image's product is smaller than the image, and summing those is cheaper than a transpose.
             products = dispatch.apply(Matmul(wide=True), matrices(y).transpose(2, 3), matrices(x))
             return dispatch.write(Reduce("sum", (0,), w.dtype), [products], filters(w)[None])

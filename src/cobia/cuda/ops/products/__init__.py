@@ -35,7 +35,6 @@ _WORKSPACE = 32 << 20  # What NVIDIA advises for Hopper.
 _MOST_ALGORITHMS = 64
 _MOST_GEMV_ROWS = 32  # Without tensor cores. It takes them eight at a time.
 _WORTH_ALIGNMENT = 1 << 24  # Multiplications.
-_WORTH_REALIGNING = 150  # Multiplications for each element, from which wgmma is worth a copy.
 _WORTH_PADDING = 32  # The least of a product's sizes, below which the copies cost more than they save.
 
 
@@ -52,10 +51,7 @@ def _(op: Matmul, problem: Problem) -> Sequence[Provider]:
         is_ours = rows < 3 or is_misaligned or not has_tensor_cores
         return [*([few_rows, cublaslt] if is_ours else [cublaslt, few_rows]), unfused, repacked, tiled]
     if is_misaligned:
-        n, k = b.shape[-1], a.shape[-1]
-        is_compute_bound = rows * n * k > _WORTH_REALIGNING * (rows * n + (rows + n) * k)
-        ours: list[Provider] = [realigned, tensor_cores] if is_compute_bound else [tensor_cores, realigned]
-        return [*ours, padded, cublaslt, unfused, repacked, tiled]
+        return [tensor_cores, realigned, padded, cublaslt, unfused, repacked, tiled]
     first: list[Provider] = [cublaslt]
     if rows <= _MOST_GEMV_ROWS and not has_tensor_cores:
         first.insert(out.numel * a.shape[-1] > 2 * SMALL_PRODUCT, few_rows)
@@ -209,6 +205,8 @@ def padded(task: Task) -> Iterator[Candidate]:
     a, b, *_ = problem.inputs
     (m, k), n, step = a.shape[-2:], b.shape[-1], MAX_ALIGN // a.dtype.itemsize
     has_tensor_cores = a.dtype.is_low_precision or problem.options.tf32
+    if a.dtype.is_low_precision and has_wgmma(task.context) and not problem.options.excludes("wgmma"):
+        return  # That needs no more than `realigned`.
     if not has_tensor_cores or min(_matrices(problem)[0].shape[-2], k, n) < _WORTH_PADDING:
         return
     a_by_rows, b_by_rows = (abs(spec.strides[-1]) <= abs(spec.strides[-2]) for spec in (a, b))

@@ -13,7 +13,7 @@ from cobia.cuda.ops.tensor_cores import selection
 from cobia.cuda.ops.tensor_cores.chunks import CHUNK_ROWS, RUN
 from cobia.cuda.ops.tensor_cores.configs import MMA, WGMMA, Config
 from cobia.cuda.ops.tensor_cores.epilogue import flattened
-from cobia.cuda.ops.tensor_cores.gemm import Gemm, gemms_of
+from cobia.cuda.ops.tensor_cores.gemm import UNALIGNED, Gemm, gemms_of
 from cobia.cuda.ops.tensor_cores.plans import gemm_plan
 from cobia.cuda.ops.tensor_cores.tensor_maps import suits_im2col
 from cobia.cuda.plan.kernel import ceil_div
@@ -23,6 +23,8 @@ from cobia.driver.context import Context
 from cobia.ops.compound import ExtendedEpilogue, column_dim
 from cobia.ops.program import Builder, call
 from cobia.ops.row_program import in_rows
+
+WORTH_A_COPY = 100  # Multiplications for each element.
 
 
 def has_wgmma(context: Context) -> bool:
@@ -39,6 +41,8 @@ def candidates(task: Task) -> Iterator[Candidate]:
     gemms = gemms_for(task.problem)
     gemm, context = gemms[0], task.context
     on_hopper = has_wgmma(context) and all(suits_im2col(g) if g.windows else g.suits_tma for g in gemms)
+    if has_wgmma(context) and not (gemm.suits_tma or gemm.sums_batch) and gemm.intensity > WORTH_A_COPY:
+        raise Refused(f"{UNALIGNED}, and the product is large enough for wgmma to be worth a copy")
     configs = selection.shortlist(gemm, WGMMA if on_hopper else MMA, context.sm_count)
     for config in configs[:1] if task.is_part and not task.winner else configs:  # Each is a compile.
         yield candidate(task, gemms, config)

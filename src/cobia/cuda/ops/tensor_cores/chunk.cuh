@@ -15,19 +15,10 @@ struct Extent {
   Divisor row_sizes[ROW_RANK];
 };
 
-// Moves 16-bit elements down by 0 to 7 places, which makes aligned runs of those that start anywhere: a barrel shifter.
-// The last four words are only read.
-template <int WORDS>
-INLINE void shift_down(unsigned (&words)[WORDS], int places) {
-#pragma unroll
-  for (int i = 0; i < WORDS - 2; ++i) words[i] = places & 4 ? words[i + 2] : words[i];
-#pragma unroll
-  for (int i = 0; i < WORDS - 3; ++i) words[i] = places & 2 ? words[i + 1] : words[i];
-#pragma unroll
-  for (int i = 0; i < WORDS - 4; ++i) words[i] = ((unsigned long long)words[i + 1] << 32 | words[i]) >> (places & 1) * 16;
-}
-
 using Run = Vector<unsigned, 4>;
+
+// How many 16-bit elements an address lies past the start of its run.
+INLINE int misalignment(const void* address) { return reinterpret_cast<unsigned long long>(address) / 2 % 8; }
 
 // Where a thread's ith accumulator lies in a chunk.
 INLINE int row_of(int i) { return lane() / 4 + i / 2 % 2 * 8; }
@@ -60,12 +51,14 @@ struct Chunk {
     return (row * ((extent.columns + 7) / 8) + first_column / 8) * 128 + 4 * lane();
   }
 
-  // The pair that starts with the ith accumulator. Columns that do not exist are zero.
+  // The pair that starts with the ith accumulator. Columns that do not exist are not read.
   template <int I, class T>
   INLINE Vector<T, 2> read_pair(int i) const {
     const int row = row_of(i), column = column_of(i);
     if constexpr (ACCESS[I] == VECTOR) {
       return has_column(column) ? fetch<2>(address<I, T>(row, column)) : Vector<T, 2>{};
+    } else if constexpr (ACCESS[I] == SPLAT) {
+      return bit_cast<Vector<T, 2>>(splat<2>(*address<I, T>(row, 0)));
     } else {
       Pack<T, 2> pair;
 #pragma unroll
@@ -96,7 +89,6 @@ struct Buffer {
   INLINE char* at(int row, int column) const {
     return start + (row * RUNS + (column / 8 ^ row * RUNS / 8 % RUNS)) * 16 + column % 8 * 2;
   }
-  INLINE Run run(int row, int column) const { return *reinterpret_cast<const Run*>(at(row, column)); }
   // For ldmatrix and stmatrix, on the four fragments that start with the ith accumulator.
   INLINE char* fragments(int i) const { return at(lane() % 16, 2 * i + lane() / 16 * 8); }
 

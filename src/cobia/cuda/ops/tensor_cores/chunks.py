@@ -78,7 +78,8 @@ def bind_chunks(
     }
     buffer_bytes = CHUNK_ROWS * width * 2
     depth = min(max(room // (buffer_bytes * max(len(buffered), 1)), 1), _DEEPEST)
-    buffers = [at for at in buffered if at not in maps for _ in range(depth)]
+    counts = {at: depth if at in aligned else 1 if row_runs[at] else 2 for at in buffered}
+    buffers = [at for at in buffered if at not in maps for _ in range(counts[at])]
 
     def numbered(positions: Sequence[int]) -> list[int]:
         return [positions.index(at) if at in positions else -1 for at in range(len(arrays))]
@@ -98,14 +99,14 @@ def bind_chunks(
         "BUFFER": numbered(buffers),
         "MAP": numbered(list(maps)),
         "ROW_RUN": row_runs,
-        "BUFFERS": depth * len(buffered),
+        "BUFFERS": sum(counts.values()),
         "AHEAD": depth,
         "STORED_BY_TMA": len(maps),
         "RING": depth * len(maps),
         "UNROLL": results // (CHUNK_ROWS * width) if is_short else 1,
     }
     extent: Params = {"rows": rows, "columns": columns, "row_sizes": sizes}
-    staging = depth * len(buffered) * buffer_bytes
+    staging = sum(counts.values()) * buffer_bytes
     return Chunks(constants, binding.operands, extent, binding.code, staging, list(maps.values()))
 
 

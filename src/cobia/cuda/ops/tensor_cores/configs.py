@@ -49,7 +49,7 @@ WGMMA = [
     *(Config(m, n, 4, 2) for m, n in [(128, 128), (128, 160), (128, 192), (192, 128), (256, 64)]),
     *(Config(m, n, 4, 3) for m, n in [(64, 128), (64, 192), (128, 64)]),
 ]
-MMA = [Config(128, 128, 8), Config(128, 64, 4), Config(64, 64, 4), Config(64, 128, 4)]
+MMA = [Config(128, 128, 8), Config(128, 64, 4), Config(64, 64, 4)]
 
 
 def shared_room(context: Context, taken: int) -> int:

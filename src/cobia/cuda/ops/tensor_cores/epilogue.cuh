@@ -5,7 +5,7 @@
 //
 // For each operand:
 //   BUFFER: the first of a warp's BUFFERS that it has, or -1. An input has AHEAD, and is loaded so many chunks ahead.
-//   An output needs only contiguous rows to have one, and not aligned ones.
+//   An output whose rows are contiguous but not aligned has two.
 //   ROW_RUN: for an output in a buffer whose columns are contiguous, as a planar image's are, the rows of one store.
 //   MAP: or else which tensor map stores it, or -1.
 //   ACCESS: SUMMED for an output that gets the sums of each chunk's rows; FRAGMENTS for one that split_k.cu reads.
@@ -80,6 +80,7 @@ struct ChunkAccessor {
       rounded.set(pack.values);
       if constexpr (MAP[I] >= 0) tma->store(MAP[I], chunk, rounded.pairs);
       else if constexpr (ROW_RUN[I] > 0) store_columns<I, T>(staging + BUFFER[I] * BUFFER_BYTES, rounded.pairs);
+      else if constexpr (ACCESS[I] != VECTOR) store_unaligned<I, T>(staging + BUFFER[I] * BUFFER_BYTES, rounded.pairs);
       else store_runs<I, T>({staging + BUFFER[I] * BUFFER_BYTES}, rounded.pairs);
     } else {
 #pragma unroll
@@ -96,9 +97,8 @@ struct ChunkAccessor {
 #pragma unroll
     for (int n = 0; n < Buffer::COPIES; ++n) {
       const int row = Buffer::row(n), column = Buffer::column();
-      if (!chunk.has_row(row)) continue;
-      if constexpr (ACCESS[I] != VECTOR) store_unaligned(chunk.address<I, T>(row, 0), buffer, row);
-      else if (chunk.has_column(column)) *reinterpret_cast<Run*>(chunk.address<I, T>(row, column)) = buffer.run(row, column);
+      const Run run = *reinterpret_cast<const Run*>(buffer.at(row, column));
+      store_if(chunk.has_row(row) && chunk.has_column(column), chunk.address<I, T>(row, column), run);
     }
   }
 
@@ -119,28 +119,47 @@ struct ChunkAccessor {
 #pragma unroll
     for (int first = 0; first < CHUNK_COLUMNS; first += COLUMNS) {
       const int column = first + lane() / RUNS;
-      const auto run = fetch<RUN>(at(row, column));
-      if (chunk.has_row(row) && chunk.has_column(column))
-        *reinterpret_cast<Vector<T, RUN>*>(destination + first * operands.strides[I][COLUMN]) = run;
+      store_if(chunk.has_row(row) && chunk.has_column(column), destination + first * operands.strides[I][COLUMN],
+               fetch<RUN>(at(row, column)));
     }
   }
 
-  // A row that starts anywhere: its aligned runs, and one by one the elements before and after those.
-  template <class T>
-  INLINE void store_unaligned(T* destination, Buffer buffer, int row) const {
-    const int count = max(min(chunk.extent.columns - chunk.first_column, Index(CHUNK_COLUMNS)), Index(0));
-    const int head = min(elements_to_alignment<8>(destination), count), tail = head + (count - head & -8);
-    const int column = Buffer::column();
-    const Pack<Run, 2> runs{buffer.run(row, column), buffer.run(row, min(column + 8, CHUNK_COLUMNS - 8))};
-    auto words = bit_cast<Pack<unsigned, 8>>(runs);
-    shift_down(words.values, head);
-    if (head + column < tail) *reinterpret_cast<Run*>(destination + head + column) = {words[0], words[1], words[2], words[3]};
+  // Rows that start anywhere. In the buffer each is as far from alignment as it is in global memory, so that whole runs
+  // pass as they are. The elements before and after those go one by one.
+  template <int I, class T>
+  INLINE void store_unaligned(char* buffer, const unsigned* pairs) const {
+    const auto lines = reinterpret_cast<T(*)[CHUNK_COLUMNS + 8]>(buffer);
+    T* const data = static_cast<T*>(operands.data[I]);
+    const Index own_row = chunk.address<I, T>(lane() % CHUNK_ROWS, 0) - data;
+    const auto start_of = [&](int row) { return data + __shfl_sync(~0u, own_row, row); };
+    const int shifts[2] = {misalignment(start_of(row_of(0))), misalignment(start_of(row_of(2)))};
+    __syncwarp();
 #pragma unroll
-    for (int first = 0; first < 8; first += Buffer::RUNS) {
-      const int i = first + column / 8;
-      if (i < head) destination[i] = *reinterpret_cast<const T*>(buffer.at(row, i));
-      if (tail + i < count) destination[tail + i] = *reinterpret_cast<const T*>(buffer.at(row, tail + i));
+    for (int i = 0; i < WIDTH; ++i) {
+      lines[row_of(i)][shifts[i / 2 % 2] + column_of(i)] = {(unsigned short)(pairs[i / 2] >> i % 2 * 16)};
     }
+    __syncwarp();
+    const int count = max(min(chunk.extent.columns - chunk.first_column, Index(CHUNK_COLUMNS)), Index(0));
+#pragma unroll
+    for (int n = 0; n < Buffer::COPIES; ++n) {
+      const int row = Buffer::row(n), column = Buffer::column();
+      T* destination = start_of(row);
+      const int begin = misalignment(destination), end = chunk.has_row(row) ? begin + count : 0;
+      destination -= begin;
+      store_if(column >= begin && column + 8 <= end, destination + column, fetch<8>(&lines[row][column]));
+#pragma unroll
+      for (int first = 0; first < 8; first += Buffer::RUNS) {
+        const int head = first + column / 8, tail = (end & -8) + head;
+        store_if((begin > 0) & (head >= begin) & (head < end), destination + head, lines[row][head]);
+        store_if((tail >= begin) & (tail < end), destination + tail, lines[row][tail]);
+      }
+    }
+  }
+
+  // The value is loaded in any case, so that the store needs no branch.
+  template <class V>
+  static INLINE void store_if(bool condition, void* destination, V value) {
+    if (condition) *static_cast<V*>(destination) = value;
   }
 
   // A reduce-scatter over the eight quads, by recursive halving: each exchange halves the columns that a lane has.

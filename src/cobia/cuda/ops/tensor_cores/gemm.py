@@ -66,6 +66,11 @@ class Gemm(NamedTuple):
         return [*terms, ceil_div(self.b.spec.shape[2], TILE_K)]
 
     @property
+    def intensity(self) -> float:
+        """Of a matrix product: its multiplications for each element of the factors and the result."""
+        return 1 / (1 / self.rows + 1 / self.columns + 1 / self.b.spec.shape[2])
+
+    @property
     def suits_tma(self) -> bool:
         """TMA needs rows that start at whole runs. It fills in zeros for those that end within one."""
         return _starts_at_runs(self.a) and _starts_at_runs(self.b)
@@ -167,7 +172,8 @@ def _convolution(op: Convolution, image: View, weights: View, epilogue: Epilogue
         raise Refused("the images are all one")
     matrix = weights.spec.permute((0, 1) if isinstance(op, Conv) else (1, 0))
     is_pointwise = prod(kernel + geometry.stride) == 1 and epilogue.shape[:-1] == image.spec.shape[:-1]
-    if is_pointwise and not any(geometry.before):
+    is_planar = any(view.spec.strides[-1] != 1 for view in epilogue.operands[-1:])
+    if is_pointwise and not any(geometry.before) and not is_planar:
         return [product(image, View(weights.pointer, matrix.permute((1, 0))), epilogue)]
     filters = View(weights.pointer, matrix.view((*taps, *matrix.shape), (*tap_steps, *matrix.strides)))
     dims = list(

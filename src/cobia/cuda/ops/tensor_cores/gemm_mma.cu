@@ -20,6 +20,18 @@ struct Params {
   Index b_rows, b_stride, a_batch_stride, b_batch_stride;
 };
 
+// Moves 16-bit elements down by 0 to 7 places, which makes aligned runs of those that start anywhere: a barrel shifter.
+// The last four words are only read.
+template <int WORDS>
+INLINE void shift_down(unsigned (&words)[WORDS], int places) {
+#pragma unroll
+  for (int i = 0; i < WORDS - 2; ++i) words[i] = places & 4 ? words[i + 2] : words[i];
+#pragma unroll
+  for (int i = 0; i < WORDS - 3; ++i) words[i] = places & 2 ? words[i + 1] : words[i];
+#pragma unroll
+  for (int i = 0; i < WORDS - 4; ++i) words[i] = ((unsigned long long)words[i + 1] << 32 | words[i]) >> (places & 1) * 16;
+}
+
 // What one step takes of a matrix with so many rows and this depth.
 struct Slice {
   const T* matrix;
@@ -32,7 +44,7 @@ struct Slice {
 // Unless ALIGNED, a line is copied as the nine aligned runs that hold it, and is then shifted into its place.
 template <int ROWS, bool ALONG_K, bool ALIGNED>
 struct Panel {
-  static constexpr int RUNS = ROWS * 8 / THREADS, WARP_LINES = 4 * RUNS;  // That one thread copies, and one warp.
+  static constexpr int PITCH = THREADS / 8, RUNS = ROWS / PITCH;  // A thread copies a run from every so many lines.
   static constexpr int ELEMENTS = ROWS * (ALIGNED ? 64 : 72);
   T* data;
 
@@ -41,54 +53,51 @@ struct Panel {
   }
   INLINE T* at(int row, int k) const { return ALONG_K ? run(row, k / 8 % 8) : run(row / 64 * 64 + k, row / 8 % 8); }
 
-  // Where this thread's ith run starts.
-  static INLINE int row(int i) { return ALONG_K ? line(i) : line(i) / 64 * 64 + threadIdx.x % 8 * 8; }
-  static INLINE int k(int i) { return ALONG_K ? threadIdx.x % 8 * 8 : line(i) % 64; }
-  static INLINE int line(int i) { return threadIdx.x / 32 * WARP_LINES + 4 * i + lane() / 8; }
-
-  // Where a line starts in memory, and how many of its elements exist.
-  struct Line {
-    const T* start;
-    int count;
-    INLINE int misalignment() const { return -elements_to_alignment<8>(start) & 7; }
-  };
-  static INLINE Line locate(const Slice& slice, int line) {
-    const Index m = slice.first_row + (ALONG_K ? line : line / 64 * 64), n = slice.first_k + (ALONG_K ? 0 : line % 64);
-    const Index depth = min(slice.depth, slice.first_k + STEP_K);
-    if (m >= slice.rows || n >= depth) return {slice.matrix, 0};
-    return {slice.matrix + (ALONG_K ? m * slice.stride + n : n * slice.stride + m),
-            int(ALONG_K ? depth - n : min(slice.rows - m, Index(64)))};
+  // Where one of the first PITCH lines starts in memory. Those that follow it by PITCH are as far from alignment.
+  static INLINE const T* start(const Slice& slice, int line) {
+    return slice.matrix + (ALONG_K ? (slice.first_row + line) * slice.stride + slice.first_k
+                                   : (slice.first_k + line) * slice.stride + slice.first_row);
   }
 
-  INLINE void copy_run(const Slice& slice, int line, int number) const {
-    const Line source = locate(slice, line);
-    const int first = 8 * number - (ALIGNED ? 0 : source.misalignment());
-    const int count = source.count ? max(min(source.count - first, 8), 0) : 0;
-    const T* address = source.start + first;
-    if constexpr (ALIGNED) cp_async_16(run(line, number), address, count);
-    else cp_async_16_partial(run(line, number), address, 2 * count);
+  // From the thread's ith line.
+  INLINE void copy_run(const Slice& slice, unsigned i, int number) const {
+    const int line = threadIdx.x / 8, down = ALONG_K ? i * PITCH : i * PITCH % 64, across = i * PITCH - down;
+    const int rows = min(slice.rows - slice.first_row, Index(ROWS)), depth = min(slice.depth - slice.first_k, Index(STEP_K));
+    const int length = ALONG_K ? depth : min(rows - across, 64);
+    const int first = 8 * number - (ALIGNED ? 0 : misalignment(start(slice, line)));
+    const bool exists = (line + down < (ALONG_K ? rows : depth)) & (max(first, 0) < length);
+    const T* source = start(slice, line) + first + (down * slice.stride + across);
+    T* destination = run(line, number) + i * PITCH * (number < 8 ? 64 : 8);
+    if constexpr (ALIGNED) cp_async_16(destination, source, exists);
+    else cp_async_16_partial(destination, source, exists ? 2 * min(length - first, 8) : 0);
   }
 
   INLINE void copy(const Slice& slice) const {
 #pragma unroll
-    for (int i = 0; i < RUNS; ++i) copy_run(slice, line(i), lane() % 8);
-    if (!ALIGNED && lane() < WARP_LINES) copy_run(slice, threadIdx.x / 32 * WARP_LINES + lane(), 8);
+    for (int i = 0; i < RUNS; ++i) copy_run(slice, i, threadIdx.x % 8);
+    if (!ALIGNED && threadIdx.x % 8 < RUNS) copy_run(slice, threadIdx.x % 8, 8);
   }
 
-  // Once its copies have landed, each warp shifts the lines that it copied. A thread has RUNS neighbouring runs.
+  // Once its copies have landed, each warp shifts the lines that it copied. A thread takes half a line at a time.
   INLINE void align(const Slice& slice) const {
     if constexpr (!ALIGNED) {
-      const int line = threadIdx.x / 32 * WARP_LINES + lane() % WARP_LINES, first = lane() / WARP_LINES * RUNS;
-      Pack<Run, RUNS + 1> runs;
+      const int first_line = threadIdx.x / 32 * 4 + lane() % 4, first = lane() & 4;
       __syncwarp();
 #pragma unroll
-      for (int i = 0; i <= RUNS; ++i) runs[i] = *reinterpret_cast<const Run*>(run(line, first + i));
-      auto words = bit_cast<Pack<unsigned, 4 * RUNS + 4>>(runs);
-      shift_down(words.values, locate(slice, line).misalignment());
-      runs = bit_cast<Pack<Run, RUNS + 1>>(words);
-      __syncwarp();
+      for (int i = 0; i < RUNS; i += 4) {
+        const int line = first_line + (i + lane() / 8) % RUNS * PITCH;
+        Pack<Run, 5> runs;
 #pragma unroll
-      for (int i = 0; i < RUNS; ++i) *reinterpret_cast<Run*>(run(line, first + i)) = runs[i];
+        for (int n = 0; n < 5; ++n) runs[n] = *reinterpret_cast<const Run*>(run(line, first + n));
+        auto words = bit_cast<Pack<unsigned, 20>>(runs);
+        shift_down(words.values, misalignment(start(slice, first_line)));
+        runs = bit_cast<Pack<Run, 5>>(words);
+        __syncwarp();
+#pragma unroll
+        for (int n = 0; n < 4; ++n) {
+          if (lane() / 8 < RUNS) *reinterpret_cast<Run*>(run(line, first + n)) = runs[n];
+        }
+      }
     }
   }
 
@@ -114,7 +123,7 @@ INLINE void copy_pixels(PanelA panel, const T* a, const Params& p, const Pack<In
                         const Step& step) {
 #pragma unroll
   for (int i = 0; i < PanelA::RUNS; ++i) {
-    Index offset = step.k + panel.k(i);
+    Index offset = step.k + threadIdx.x % 8 * 8;
     bool is_inside = offset < p.depth;
 #pragma unroll
     for (int d = 0; d <= RANK; ++d) {
@@ -122,7 +131,7 @@ INLINE void copy_pixels(PanelA panel, const T* a, const Params& p, const Pack<In
       is_inside &= within(at, p.image[d]);
       offset += is_inside ? at * p.a_strides[d] : 0;
     }
-    cp_async_16(panel.at(panel.row(i), panel.k(i)), a + (is_inside ? offset : 0), is_inside);
+    cp_async_16(panel.run(i * PanelA::PITCH + threadIdx.x / 8, threadIdx.x % 8), a + (is_inside ? offset : 0), is_inside);
   }
 }
 
@@ -134,10 +143,11 @@ gemm_mma(const T* a, const T* b, const Operands operands, const Params p) {
   const Index first_row = tile.m * TILE_M, first_column = tile.n * TILE_COLUMNS;
   const int warp = threadIdx.x / 32, row = warp % WARPS_M * 16 * BLOCKS, column = warp / WARPS_M * WARP_COLUMNS;
   const int steps = tile.end_step - tile.first_step;
+  const bool is_idle = first_row + row >= p.extent.rows || first_column + column >= p.extent.columns;
 
   Pack<Index, RANK + 1> corners[PanelA::RUNS];
 #pragma unroll
-  for (int i = 0; i < PanelA::RUNS; ++i) corners[i] = p.windows.corner(first_row + PanelA::row(i));
+  for (int i = 0; i < PanelA::RUNS; ++i) corners[i] = p.windows.corner(first_row + i * PanelA::PITCH + threadIdx.x / 8);
 
   // Calls visit(panel, slice) for each matrix of a step.
   const auto each_panel = [&](int number, auto visit) {
@@ -168,7 +178,7 @@ gemm_mma(const T* a, const T* b, const Operands operands, const Params p) {
     if (step >= 0) each_panel(step, [](auto panel, const Slice& slice) { panel.align(slice); });
     __syncthreads();  // This step has landed, and all warps are done with the stage that is filled next.
     copy(step + STAGES - 1);
-    if (step < 0) continue;
+    if (step < 0 || is_idle) continue;
 #pragma unroll
     for (int k = 0; k < STEP_K; k += 16) {
       unsigned left[BLOCKS][4], right[4];
@@ -187,6 +197,7 @@ gemm_mma(const T* a, const T* b, const Operands operands, const Params p) {
   }
 
   __syncthreads();  // The stages become the epilogue's.
+  if (is_idle) return;
   const Chunk first{operands, p.extent, tile.matrix, first_row + row, first_column + column};
   WarpEpilogue<BLOCKS, WARP_N, 16> epilogue{first, static_cast<char*>(dynamic_shared()) + warp * STAGING_BYTES};
   epilogue.prefetch();

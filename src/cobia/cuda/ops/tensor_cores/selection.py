@@ -1,7 +1,7 @@
 """Which few configurations a problem is offered: those that a model of their time puts first.
 
 The model counts an SM's clock cycles. Its constants are fitted to an H200's times on 45 products and
-convolutions. Other GPUs have only three tiles, for which counting waves is what matters.
+convolutions. The main loop on mma has a rougher model, of a few blocks that share an SM.
 """
 
 from __future__ import annotations
@@ -15,6 +15,7 @@ from cobia.cuda.ops.tensor_cores.gemm import TILE_K, Gemm
 from cobia.cuda.plan.kernel import ceil_div
 
 _MOST_TILES, _SLOWEST = 2, 1.15  # The latter is beside the first, and is about the model's error.
+_RESIDENT = {128 * 128: 2, 128 * 64: 3, 64 * 64: 4}  # Blocks on mma that an SM holds, by their results.
 _CHEAP = frozenset(
     {"add", "sub", "mul", "neg", "relu", "where", "lt", "le", "maximum", "minimum", "clamp_min", "clamp_max"}
 )
@@ -37,7 +38,8 @@ def shortlist(gemm: Gemm, tiles: Sequence[Config], sms: int) -> list[Config]:
 
 def _variants(tile: Config, gemm: Gemm, sms: int) -> Iterator[Config]:
     down, across = gemm.tiles(tile.m, tile.n)
-    most_splits = max(min(sms // (down * across * gemm.batch), prod(gemm.steps) // 2), 1)
+    slots = sms if tile.wgmma else sms * _RESIDENT[tile.m * tile.n]
+    most_splits = max(min(slots // (down * across * gemm.batch), prod(gemm.steps) // 2), 1)
     clusters = [(1, 1), *[(2, 1)] * (down > 1), *[(1, 2)] * (across > 1)] if tile.wgmma else [(1, 1)]
     for splits in sorted({1, most_splits}):
         yield from (tile._replace(cluster_m=m, cluster_n=n, splits=splits) for m, n in clusters)
@@ -47,10 +49,13 @@ def _cycles(gemm: Gemm, sms: int, config: Config) -> float:
     m, n, _, teams, cluster_m, cluster_n, splits = config
     blocks = cluster_m * cluster_n
     tiles = prod(gemm.tiles(m * cluster_m, n * cluster_n)) * blocks * gemm.batch * splits
-    waves = ceil_div(tiles, sms)
-    main = ceil_div(prod(gemm.steps), splits) * _step_cycles(gemm, config, min(tiles, sms))
+    waves, steps = ceil_div(tiles, sms), ceil_div(prod(gemm.steps), splits)
+    main = steps * _step_cycles(gemm, config, min(tiles, sms))
     epilogue = _epilogue_cycles(gemm, config)
-    if teams < 2:
+    if not config.wgmma:
+        busy = steps * (m * n * gemm.step_depth / 1100 + 2.5 * (m + n)) + 0.15 * m * n
+        total = waves * busy + ceil_div(waves, _RESIDENT[m * n]) * (1500 + 300 * steps)
+    elif teams < 2:
         total = waves * (main + epilogue)
     else:
         # An epilogue slows the main loop beside it, and is itself slower. Nothing hides the last one.
