@@ -82,13 +82,19 @@ def conv(image, kernel, transposed=False, after=lambda f, y: f.silu(y), others=(
     )
 
 
-def filter_gradient(*plane):
+def filter_gradient(image, result, kernel, layout=channels_last, **geometry):
+    shape = (result[1], image[1], *kernel)
+
     def function(f, x, dy):
         if f is cb:
-            return cb.conv_backward_filter(dy, x, (21, 70, 1, 1))
-        return f.einsum("nchw,nkhw->kc", x, dy)[..., None, None]
+            return cb.conv_backward_filter(dy, x, shape, **geometry)
+        return getattr(f.grad, f"conv{len(kernel)}d_weight")(x, shape, dy, **geometry)
 
-    return Case(function, [dense(5, 70, *plane), Array((5, 21, *plane), scale=0.05)])
+    return Case(function, [layout(dense(*image)), layout(Array(result, scale=0.05))])
+
+
+def planar(array):
+    return array
 
 
 def mlp(rows, depth, hidden, width, order=None, middle=lambda f, y: f.gelu(y)):
@@ -139,8 +145,12 @@ PRODUCTS = {
     "batch": matmul(BY_ROWS, BY_COLUMNS, rows=67, depth=96, batch=(3,)),
     "odd rows by odd rows": matmul(BY_ROWS, BY_ROWS, rows=67, depth=131, columns=77, batch=(2,)),
     "odd columns by odd columns": matmul(BY_COLUMNS, BY_COLUMNS, rows=141, depth=203, columns=70),
-    "1x1 filter gradient": filter_gradient(8, 9),
-    "1x1 filter gradient on odd planes": filter_gradient(7, 11),
+    "1x1 filter gradient": filter_gradient((5, 70, 8, 9), (5, 21, 8, 9), (1, 1), planar),
+    "1x1 filter gradient on odd planes": filter_gradient((5, 70, 7, 11), (5, 21, 7, 11), (1, 1), planar),
+    "filter gradient": filter_gradient(
+        (3, 72, 11, 19), (3, 40, 6, 17), (3, 2), stride=(2, 1), padding=(1, 0), dilation=(1, 2)
+    ),
+    "3-d filter gradient": filter_gradient((2, 136, 3, 5, 7), (2, 72, 2, 5, 8), (2, 3, 2), padding=(0, 1, 1)),
     "conv1d": conv((2, 40, 301), (4,), stride=2, padding=5, dilation=3),
     "conv2d": conv((3, 72, 11, 9), (3, 2), stride=(2, 1), padding=(1, 0)),
     "conv3d": conv((2, 32, 3, 5, 7), (2, 3, 2), padding=(0, 2, 1), dilation=(1, 2, 1)),

@@ -161,11 +161,13 @@ def as_matmul(task: Task) -> Iterator[Candidate]:
         )
 
 
-def over_images(task: Task) -> Iterator[Candidate]:
-    """The filter gradient of a planar 1x1 convolution, as one product whose sums run from image to image."""
-    op, x, _, y = operands_of(task.problem)
-    is_plain = isinstance(op, ConvBackwardFilter) and op.geometry.groups == 1 and is_pointwise(task.problem)
-    if is_plain and x.dtype.is_low_precision and not (x.is_channels_last and y.is_channels_last):
+def over_pixels(task: Task) -> Iterator[Candidate]:
+    """A filter gradient as products on tensor cores, whose sums run over the pixels of all the images."""
+    op, x, w, y = operands_of(task.problem)
+    if not (isinstance(op, ConvBackwardFilter) and op.geometry.groups == 1 and x.dtype.is_low_precision):
+        return
+    is_planar = not all(spec.is_channels_last for spec in (x, w, y))
+    if is_planar == is_pointwise(task.problem):  # The others are for `repacked` and `as_matmul`.
         yield from tensor_cores.candidates(task)
 
 

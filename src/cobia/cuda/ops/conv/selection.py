@@ -19,17 +19,16 @@ from cobia.cuda.ops.conv.rewrites import (
     as_matmul,
     by_groups,
     merged_groups,
-    over_images,
+    over_pixels,
     padded,
     repacked,
-    stores_any_layout,
 )
 from cobia.cuda.ops.conv.stem import stem
 from cobia.cuda.ops.conv.unfolding import col2im, unfolded
 from cobia.cuda.ops.tensor_cores import tensor_cores
 from cobia.cuda.plan.composite import unfused
 from cobia.cuda.tuning.candidates import Provider
-from cobia.ops.conv import Conv, ConvBackwardData, ConvBackwardFilter
+from cobia.ops.conv import ConvBackwardData, ConvBackwardFilter
 
 _OF_DATA_GRADIENT: list[Provider] = [
     cudnn,
@@ -44,7 +43,7 @@ _OF_DATA_GRADIENT: list[Provider] = [
 ]
 _OF_OTHERS: list[Provider] = [
     cudnn, as_matmul, tensor_cores, by_groups, merged_groups, padded, unfused, stem, repacked, unfolded,
-    as_gemv, narrow, direct, over_images,
+    as_gemv, narrow, direct, over_pixels,
 ]  # fmt: skip
 
 # In multiplications.
@@ -61,7 +60,7 @@ def dense_providers(problem: Problem) -> list[Provider]:
     op, _, w, y = operands_of(problem)
     usual = _OF_DATA_GRADIENT if isinstance(op, ConvBackwardData) else _OF_OTHERS
     size = y.numel * prod(w.shape[1:])
-    usual = [each for each in usual if size >= _WORTH_A_RACE or each not in (direct, over_images)]
+    usual = [each for each in usual if size >= _WORTH_A_RACE or each not in (direct, over_pixels)]
     first = _favourites(problem) if size > _TINY else []
     return [*dict.fromkeys([*(each for each in first if each in usual), *usual]), implicit_gemm]
 
@@ -103,7 +102,7 @@ def _of_pointwise(problem: Problem, is_planar: bool) -> list[Provider]:
         _NARROW if is_gradient else 3 * _NARROW
     ):
         return [repacked]
-    return [over_images, as_matmul, repacked] if is_planar else [as_matmul]
+    return [over_pixels, as_matmul, repacked] if is_planar else [as_matmul]
 
 
 def _in_float32(problem: Problem, is_planar: bool) -> list[Provider]:
@@ -134,8 +133,10 @@ def _on_tensor_cores(problem: Problem, is_planar: bool) -> list[Provider]:
     first = [stem, *[direct] * (is_narrow and taps > strides and x.dtype.is_low_precision)]
     if is_transposed and strides > 1:
         return [*first, as_forward, repacked]
-    if channels * x.dtype.itemsize % MAX_ALIGN or (taps == 1 and (is_planar or is_gradient)):
+    if channels * x.dtype.itemsize % MAX_ALIGN or (taps == 1 and is_planar):
         return [*first, unfolded, repacked]
     # Our model of wgmma is within half of the best, where cuDNN's heuristics can be five times off.
-    is_ours = y.numel * channels * taps >= _WORTH_A_COMPILE and stores_any_layout(problem)
-    return [*first, *[tensor_cores] * is_ours, *[narrow] * (not is_transposed), repacked]
+    ours: list[Provider] = (
+        [over_pixels, tensor_cores] if y.numel * channels * taps >= _WORTH_A_COMPILE else []
+    )
+    return [*first, *ours, narrow, repacked]

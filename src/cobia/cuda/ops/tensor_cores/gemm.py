@@ -13,7 +13,7 @@ from cobia.cuda.ops.tensor_cores.epilogue import Epilogue, broadcast, permuted
 from cobia.cuda.plan.kernel import NARROW_LIMIT, ceil_div
 from cobia.cuda.plan.params import View
 from cobia.cuda.tuning.candidates import Refused
-from cobia.ops.conv import Conv, ConvBackwardFilter, Convolution
+from cobia.ops.conv import Conv, ConvBackwardFilter, Convolution, Geometry
 
 TILE_K = 64  # As in tiles.cuh.
 _FEWEST_CHANNELS = 32  # A tap's channels take whole steps, which fewer would leave mostly empty.
@@ -35,7 +35,9 @@ class Gemm(NamedTuple):
     """Each result is the dot product of a row of `a` with a row of `b`.
 
     Both are (batch, rows, depth). For a convolution `a` is (images, pixels..., channels), each of its windows
-    is a row, and `b` has a matrix for each tap. The epilogue's operands have the columns last.
+    is a row, and `b` has a matrix for each tap. For a filter gradient the batch is the taps, the depth is the
+    windows, and `b` gives only the shape of what is gathered from `b_image`. The epilogue's operands have the
+    columns last.
     """
 
     a: View
@@ -45,10 +47,20 @@ class Gemm(NamedTuple):
     kernel: Shape = ()  # The filter's size, of which the windows may have some taps only.
     splits: int = 1  # Of the depth. The epilogue then gets each split's results.
     sums_batch: bool = False  # The result is one matrix, the sum of the batch's products.
+    b_image: View | None = None
+
+    @property
+    def image(self) -> View:
+        """That has the windows, if there are any."""
+        return self.b_image or self.a
+
+    @property
+    def gathers_a(self) -> bool:
+        return bool(self.windows) and not self.b_image
 
     @property
     def batch(self) -> int:
-        return 1 if self.windows or self.sums_batch else self.a.spec.shape[0]
+        return 1 if self.gathers_a or self.sums_batch else self.a.spec.shape[0]
 
     @property
     def rows(self) -> int:
@@ -62,8 +74,8 @@ class Gemm(NamedTuple):
     @property
     def steps(self) -> list[int]:
         """The taps in each dimension, or the products that are summed, and the steps that one takes."""
-        terms = self.a.spec.shape[:1] if self.sums_batch else [len(window.taps) for window in self.windows]
-        return [*terms, ceil_div(self.b.spec.shape[2], TILE_K)]
+        taps = [len(window.taps) for window in self.windows if self.gathers_a]
+        return [*self.a.spec.shape[: self.sums_batch], *taps, ceil_div(self.b.spec.shape[2], TILE_K)]
 
     @property
     def intensity(self) -> float:
@@ -89,16 +101,16 @@ def gemms_of(op: Op, factors: Sequence[View], epilogue: Epilogue) -> list[Gemm]:
     """Those that make up `op`, which has no epilogue of its own. It may raise `Refused`."""
     a, b = factors
     if isinstance(op, ConvBackwardFilter):
-        found = [_filter_gradient(a, b, epilogue)]
+        found = [_filter_gradient(op, a, b, epilogue)]
     else:
         found = _convolution(op, a, b, epilogue) if isinstance(op, Convolution) else [product(a, b, epilogue)]
     for gemm in found:
-        along_k = [is_along_k(factor) for factor in (gemm.a, gemm.b)]  # Or it refuses them.
-        if gemm.windows and not along_k[0]:
+        in_runs = [lies_in_runs(factor) for factor in (gemm.a, gemm.b, gemm.image)]  # Or it refuses them.
+        if gemm.windows and not is_along_k(gemm.image):
             raise Refused("the image is not channels-last")
-        if gemm.windows and not (lies_in_runs(gemm.a) and lies_in_runs(gemm.b)):
+        if gemm.windows and not all(in_runs):
             raise Refused(UNALIGNED)
-        if max(gemm.rows, *gemm.a.spec.shape, *gemm.b.spec.shape) >= NARROW_LIMIT:
+        if max(gemm.rows, *gemm.image.spec.shape, *gemm.a.spec.shape, *gemm.b.spec.shape) >= NARROW_LIMIT:
             raise Refused("a size does not fit in 32 bits")
     return found
 
@@ -149,46 +161,66 @@ def product(a: View, b: View, epilogue: Epilogue) -> Gemm:
     return Gemm(View(a.pointer, left), View(b.pointer, right), epilogue)
 
 
-def _filter_gradient(x: View, y: View, epilogue: Epilogue) -> Gemm:
-    """Of a 1x1 convolution: each image's channels of y by those of x, summed over the pixels."""
+def _filter_gradient(op: ConvBackwardFilter, x: View, y: View, epilogue: Epilogue) -> Gemm:
+    """For each tap, the channels of y by those of x, summed over the pixels."""
 
-    def matrices(image: View) -> View:
-        if not (spec := image.spec.reshape((*image.spec.shape[:2], prod(image.spec.shape[2:])))):
+    def viewed(view: View, *shape: int) -> View:
+        if not (spec := view.spec.reshape(shape)):
             raise Refused("the pixels of an operand are not evenly spaced")
-        return View(image.pointer, spec)
+        return View(view.pointer, spec)
 
-    return Gemm(matrices(y), matrices(x), epilogue.permute((*range(2, x.spec.ndim), 0, 1)), sums_batch=True)
+    geometry, (batch, outputs, *size), channels = op.geometry, y.spec.shape, x.spec.shape[1]
+    epilogue = epilogue.permute((*range(2, x.spec.ndim), 0, 1))
+    if _is_pointwise(geometry, op.kernel, x.spec.shape[2:], y.spec.shape[2:]):  # So planar images will do.
+        a, b = viewed(y, batch, outputs, prod(size)), viewed(x, batch, channels, prod(size))
+        return Gemm(a, b, epilogue, sums_batch=True)
+    image, taps, pixels = _as_image(x, prod(op.kernel)), prod(op.kernel), batch * prod(size)
+    a = broadcast(
+        viewed(permuted(y, (1, 0, *range(2, y.spec.ndim))), outputs, pixels), (taps, outputs, pixels)
+    )
+    b = View(x.pointer, x.spec.view((taps, channels, pixels), (0, 1, channels)))
+    return Gemm(a, b, epilogue, _forward_windows(geometry, size, op.kernel), op.kernel, b_image=image)
+
+
+def _is_pointwise(geometry: Geometry, kernel: Shape, image: Shape, result: Shape) -> bool:
+    return prod(kernel + geometry.stride) == 1 and image == result and not any(geometry.before)
+
+
+def _as_image(view: View, taps: int) -> View:
+    if taps > 1 and view.spec.shape[1] < _FEWEST_CHANNELS:
+        raise Refused(f"there are fewer than {_FEWEST_CHANNELS} channels")
+    if not view.spec.strides[0] and view.spec.shape[0] > 1:
+        raise Refused("the images are all one")
+    return permuted(view, channels_last(view.spec.ndim))
+
+
+def _forward_windows(geometry: Geometry, size: Sequence[int], kernel: Shape) -> list[Window]:
+    dims = zip(size, geometry.stride, geometry.before, geometry.dilation, kernel, strict=True)
+    return [Window(n, stride, -before, dilation, range(taps)) for n, stride, before, dilation, taps in dims]
 
 
 def _convolution(op: Convolution, image: View, weights: View, epilogue: Epilogue) -> list[Gemm]:
     geometry, order, kernel = op.geometry, channels_last(image.spec.ndim), weights.spec.shape[2:]
-    image, epilogue = permuted(image, order), epilogue.permute(order)
+    image, epilogue = _as_image(image, prod(kernel)), epilogue.permute(order)
     taps, (tap_steps,) = collapse(kernel, [weights.spec.strides[2:]])
     if len(taps) > 1:
         raise Refused("the filter's taps are not evenly spaced")
-    if taps != [1] and image.spec.shape[-1] < _FEWEST_CHANNELS:
-        raise Refused(f"there are fewer than {_FEWEST_CHANNELS} channels")
-    if not image.spec.strides[0] and image.spec.shape[0] > 1:
-        raise Refused("the images are all one")
     matrix = weights.spec.permute((0, 1) if isinstance(op, Conv) else (1, 0))
-    is_pointwise = prod(kernel + geometry.stride) == 1 and epilogue.shape[:-1] == image.spec.shape[:-1]
+    size = epilogue.shape[1:-1]
     is_planar = any(view.spec.strides[-1] != 1 for view in epilogue.operands[-1:])
-    if is_pointwise and not any(geometry.before) and not is_planar:
+    if _is_pointwise(geometry, kernel, image.spec.shape[1:-1], size) and not is_planar:
         return [product(image, View(weights.pointer, matrix.permute((1, 0))), epilogue)]
     filters = View(weights.pointer, matrix.view((*taps, *matrix.shape), (*tap_steps, *matrix.strides)))
-    dims = list(
-        zip(epilogue.shape[1:-1], geometry.stride, geometry.before, geometry.dilation, kernel, strict=True)
-    )
     if isinstance(op, Conv):
-        windows = [
-            Window(n, stride, -before, dilation, range(size)) for n, stride, before, dilation, size in dims
-        ]
-        return [Gemm(image, filters, epilogue, windows, kernel)]
+        return [Gemm(image, filters, epilogue, _forward_windows(geometry, size, kernel), kernel)]
 
     # Backwards, pixels a stride apart form a phase: a convolution of stride 1 by some of the taps.
     if prod(geometry.stride) > _MOST_PHASES:
         raise Refused(f"the strides make over {_MOST_PHASES} phases")
-    found = []
+    found, dims = (
+        [],
+        list(zip(size, geometry.stride, geometry.before, geometry.dilation, kernel, strict=True)),
+    )
     for phase in itertools.product(*(range(min(n, stride)) for n, stride, *_ in dims)):
         part = epilogue
         for dim, (first, stride) in enumerate(zip(phase, geometry.stride, strict=True), 1):

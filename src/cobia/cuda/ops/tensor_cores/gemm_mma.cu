@@ -14,10 +14,10 @@ struct Params {
   Scheduler scheduler;
   Windows windows;
   Extent extent;
-  Index depth;                // Of one tap.
-  Index image[RANK + 1];      // For a product, its rows.
-  Index a_strides[RANK + 1];  // Likewise. For a transposed operand, from one k to the next.
-  Index b_rows, b_stride, a_batch_stride, b_batch_stride;
+  Index depth;  // Of one tap.
+  Index image[RANK + 1], image_strides[RANK + 1];
+  Index a_stride, b_stride;  // From row to row, or for a transposed operand from one k to the next.
+  Index b_rows, a_batch_stride, b_batch_stride;
 };
 
 // Moves 16-bit elements down by 0 to 7 places, which makes aligned runs of those that start anywhere: a barrel shifter.
@@ -118,20 +118,24 @@ constexpr int STAGE_ELEMENTS = PanelA::ELEMENTS + (1 + HALVES) * PanelB::ELEMENT
 INLINE PanelA panel_a(int stage) { return {static_cast<T*>(dynamic_shared()) + stage * STAGE_ELEMENTS}; }
 INLINE PanelB panel_b(int stage, int half) { return {panel_a(stage).data + PanelA::ELEMENTS + half * PanelB::ELEMENTS}; }
 
-// One pixel from the window of each of the tile's rows, and zeros for padding.
-INLINE void copy_pixels(PanelA panel, const T* a, const Params& p, const Pack<Index, RANK + 1>* corners,
-                        const Step& step) {
+using Corners = Pack<Index, RANK + 1>[PanelA::RUNS];
+
+// One tap of each line's window, and zeros for padding. The image is `a`, whose windows are the same at each step, or `b`.
+INLINE void gather(int stage, const T* image, const Params& p, const Step& step, const Corners& corners, Index first_column) {
 #pragma unroll
-  for (int i = 0; i < PanelA::RUNS; ++i) {
-    Index offset = step.k + threadIdx.x % 8 * 8;
-    bool is_inside = offset < p.depth;
+  for (int i = 0; i < (GATHERS_A ? PanelA::RUNS : PanelB::RUNS); ++i) {
+    const int line = i * PanelA::PITCH + threadIdx.x / 8, run = threadIdx.x % 8;
+    const auto corner = GATHERS_A ? corners[i % PanelA::RUNS] : p.windows.corner(step.k + line % 64);
+    Index offset = (GATHERS_A ? step.k : first_column + line / 64 * 64) + 8 * run;
+    bool is_inside = offset < (GATHERS_A ? p.depth : p.b_rows);
 #pragma unroll
     for (int d = 0; d <= RANK; ++d) {
-      const Index at = corners[i][d] + step.tap[d];
+      const Index at = corner[d] + step.tap[d];
       is_inside &= within(at, p.image[d]);
-      offset += is_inside ? at * p.a_strides[d] : 0;
+      offset += is_inside ? at * p.image_strides[d] : 0;
     }
-    cp_async_16(panel.run(i * PanelA::PITCH + threadIdx.x / 8, threadIdx.x % 8), a + (is_inside ? offset : 0), is_inside);
+    T* destination = GATHERS_A ? panel_a(stage).run(line, run) : panel_b(stage, 0).run(line, run);
+    cp_async_16(destination, image + (is_inside ? offset : 0), is_inside);
   }
 }
 
@@ -145,27 +149,27 @@ gemm_mma(const T* a, const T* b, const Operands operands, const Params p) {
   const int steps = tile.end_step - tile.first_step;
   const bool is_idle = first_row + row >= p.extent.rows || first_column + column >= p.extent.columns;
 
-  Pack<Index, RANK + 1> corners[PanelA::RUNS];
+  Corners corners;
 #pragma unroll
   for (int i = 0; i < PanelA::RUNS; ++i) corners[i] = p.windows.corner(first_row + i * PanelA::PITCH + threadIdx.x / 8);
 
-  // Calls visit(panel, slice) for each matrix of a step.
+  // Calls visit(panel, slice) for each of a step's factors that is a plain matrix.
   const auto each_panel = [&](int number, auto visit) {
-    const Step step = p.windows.step(tile.first_step + number);
-    const Index matrix = tile.batch + step.matrix;
-    if constexpr (!RANK) {
-      visit(panel_a(number % STAGES), {a + matrix * p.a_batch_stride, p.a_strides[0], p.image[0], p.depth, first_row, step.k});
+    const Step step = p.windows.step(tile, tile.first_step + number);
+    if constexpr (!GATHERS_A) {
+      visit(panel_a(number % STAGES), {a + step.matrix * p.a_batch_stride, p.a_stride, p.extent.rows, p.depth, first_row, step.k});
     }
 #pragma unroll
-    for (int half = 0; half <= HALVES; ++half) {
+    for (int half = 0; half < (GATHERS_B ? 0 : 1 + HALVES); ++half) {
       const Index first = first_column + half * p.extent.columns;
-      visit(panel_b(number % STAGES, half), {b + matrix * p.b_batch_stride, p.b_stride, p.b_rows, p.depth, first, step.k});
+      visit(panel_b(number % STAGES, half), {b + step.matrix * p.b_batch_stride, p.b_stride, p.b_rows, p.depth, first, step.k});
     }
   };
 
   const auto copy = [&](int number) {
     if (number < steps) {
-      if constexpr (RANK) copy_pixels(panel_a(number % STAGES), a, p, corners, p.windows.step(tile.first_step + number));
+      const Step step = p.windows.step(tile, tile.first_step + number);
+      if constexpr (RANK) gather(number % STAGES, GATHERS_A ? a : b, p, step, corners, first_column);
       each_panel(number, [](auto panel, const Slice& slice) { panel.copy(slice); });
     }
     cp_async_commit_group();

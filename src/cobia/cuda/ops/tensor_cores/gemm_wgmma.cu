@@ -72,18 +72,27 @@ INLINE void produce(const Params& p, const Shared& shared, const TensorMap& a, c
     const auto corner = p.windows.corner(first_row(p, tile) + share);
 #pragma unroll 1
     for (Index i = tile.first_step; i < tile.end_step; ++i, ++pipeline.position) {
-      const Step step = p.windows.step(i);
-      const Index matrix = tile.batch + step.matrix;
+      const Step step = p.windows.step(tile, i);
       const PanelA panel = shared.a(pipeline.stage());
       pipeline.producer_acquire(p.step_bytes);
-      if constexpr (RANK)
+      if constexpr (GATHERS_A)
         tma_load_im2col<CLUSTER_N>(panel.address + share * panel.LINE, a, pipeline.full(), step.k, corner, step.tap);
       else
-        panel.load<CLUSTER_N>(a, pipeline.full(), first_row(p, tile), step.k, matrix * p.a_batches, block_n());
+        panel.load<CLUSTER_N>(a, pipeline.full(), first_row(p, tile), step.k, step.matrix * p.a_batches, block_n());
+      if constexpr (GATHERS_B) {
+        const int line = block_m() * (TILE_K / CLUSTER_M);
+        const auto window = p.windows.corner(step.k + line);
 #pragma unroll
-      for (int half = 0; half <= HALVES; ++half) {
-        const Index column = first_column(p, tile) + half * p.extent.columns;
-        shared.b(pipeline.stage(), half).load<CLUSTER_M>(b, pipeline.full(), column, step.k, matrix * p.b_batches, block_m());
+        for (int column = 0; column < TILE_N; column += 64) {
+          const unsigned box = shared.b(pipeline.stage()).address + (column + line) * PanelB::LINE;
+          tma_load_im2col<CLUSTER_M>(box, b, pipeline.full(), first_column(p, tile) + column, window, step.tap);
+        }
+      } else {
+#pragma unroll
+        for (int half = 0; half <= HALVES; ++half) {
+          const Index column = first_column(p, tile) + half * p.extent.columns, matrix = step.matrix * p.b_batches;
+          shared.b(pipeline.stage(), half).load<CLUSTER_M>(b, pipeline.full(), column, step.k, matrix, block_m());
+        }
       }
     }
   }

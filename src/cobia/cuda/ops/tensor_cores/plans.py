@@ -77,9 +77,11 @@ def _with_wgmma(context: Context, gemm: Gemm, config: Config) -> Plan:
     columns = config.n // (1 + epilogue.halves)
     maps = [
         im2col_map(gemm, loaded // config.cluster_n)
-        if gemm.windows
+        if gemm.gathers_a
         else panel_map(a, loaded, config.cluster_n),
-        panel_map(b, columns, config.cluster_m),
+        im2col_map(gemm, TILE_K // config.cluster_m)
+        if gemm.b_image
+        else panel_map(b, columns, config.cluster_m),
     ]
     # Those are stored by chunks, and TMA starts at whole runs.
     row_unit = CHUNK_ROWS if epilogue.sums or epilogue.in_fragments else 1 if is_along_k(a) else RUN
@@ -115,6 +117,7 @@ def _constants(gemm: Gemm, config: Config, chunks: Chunks) -> dict[str, Constant
         **chunks.constants,
         "T": gemm.a.spec.dtype,
         "RANK": len(gemm.windows),
+        "GATHERS_B": bool(gemm.b_image),
         "TILE_M": config.m,
         "TILE_N": config.n,
         "STEP_K": gemm.step_depth,
@@ -149,7 +152,7 @@ def _windows(gemm: Gemm) -> Params:
         "rows": [gemm.rows, *(window.positions for window in windows)],
         "strides": [1, *(window.stride for window in windows)],
         "lower": [0, *(window.lower for window in windows)],
-        "steps": gemm.steps[gemm.sums_batch :],
+        "steps": [*(len(window.taps) for window in windows), gemm.steps[-1]],
         "dilations": [0, *(window.dilation for window in windows)],
         "filter_strides": [0, *(window.taps.step * stride for window, stride in pairs)],
         "first_filter": sum(window.taps.start * stride for window, stride in pairs),
@@ -158,11 +161,12 @@ def _windows(gemm: Gemm) -> Params:
 
 def _addressing(gemm: Gemm) -> Params:
     """What the tensor maps would hold."""
-    a, b = gemm.a.spec, gemm.b.spec
+    a, b, image, dims = gemm.a.spec, gemm.b.spec, gemm.image.spec, len(gemm.windows) + 1
     return {
         "depth": b.shape[2],
-        "image": a.shape[:-1] if gemm.windows else a.shape[1:2],
-        "a_strides": a.strides[:-1] if gemm.windows else [a.strides[1 if is_along_k(gemm.a) else 2]],
+        "image": image.shape[:dims],
+        "image_strides": image.strides[:dims],
+        "a_stride": a.strides[-2 if is_along_k(gemm.a) else -1],
         "b_rows": b.shape[1],
         "b_stride": b.strides[1 if is_along_k(gemm.b) else 2],
         "a_batch_stride": a.strides[0],

@@ -39,9 +39,11 @@ def shortlist(gemm: Gemm, tiles: Sequence[Config], sms: int) -> list[Config]:
 def _variants(tile: Config, gemm: Gemm, sms: int) -> Iterator[Config]:
     down, across = gemm.tiles(tile.m, tile.n)
     slots = sms if tile.wgmma else sms * _RESIDENT[tile.m * tile.n]
-    most_splits = max(min(slots // (down * across * gemm.batch), prod(gemm.steps) // 2), 1)
+    # A filter gradient's tiles are few and long, so it may take a few waves to use all the SMs.
+    counts = (waves * slots // (down * across * gemm.batch) for waves in range(4 if gemm.b_image else 2))
+    splittings = {max(min(count, prod(gemm.steps) // 2), 1) for count in counts}
     clusters = [(1, 1), *[(2, 1)] * (down > 1), *[(1, 2)] * (across > 1)] if tile.wgmma else [(1, 1)]
-    for splits in sorted({1, most_splits}):
+    for splits in sorted(splittings):
         yield from (tile._replace(cluster_m=m, cluster_n=n, splits=splits) for m, n in clusters)
 
 

@@ -34,7 +34,9 @@ def output_map(output: View, rows: int, box: tuple[int, int]) -> MapOf | None:
 def im2col_map(gemm: Gemm, rows: int) -> MapOf:
     lower, upper = _corners(gemm)
     steps = tuple(window.stride for window in reversed(gemm.windows))
-    return MapOf(gemm.a, TensorMap(*_innermost_first(gemm.a.spec), (TILE_K, rows), lower, upper, steps))
+    return MapOf(
+        gemm.image, TensorMap(*_innermost_first(gemm.image.spec), (TILE_K, rows), lower, upper, steps)
+    )
 
 
 def suits_im2col(gemm: Gemm) -> bool:
@@ -46,7 +48,7 @@ def suits_im2col(gemm: Gemm) -> bool:
 
 
 def _corners(gemm: Gemm) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    pairs = list(zip(gemm.windows, gemm.a.spec.shape[1:-1], strict=True))[::-1]
+    pairs = list(zip(gemm.windows, gemm.image.spec.shape[1:-1], strict=True))[::-1]
     upper = (window.lower + (window.positions - 1) * window.stride - (size - 1) for window, size in pairs)
     return tuple(window.lower for window, _ in pairs), tuple(upper)
 

@@ -1,5 +1,6 @@
 // How a product is cut into tiles, for every main loop. A convolution is a product too, an implicit GEMM: each row of
 // `a` is one window of the image, and the summed dimension runs over the taps and then the channels.
+// GATHERS_B: it is a filter gradient instead. Then each k of `b` is one window, and each of the batch one tap.
 //
 // RANK: a convolution's spatial dimensions, or 0. TILE_M, TILE_N: the results that one tile has.
 // STEP_K: how much of the depth a step multiplies. It is less than TILE_K where that spares multiplying zeros.
@@ -8,6 +9,7 @@
 #include "common.cuh"
 
 constexpr int TILE_K = 64;  // That a step loads: 128 bytes, which is the width of the swizzle.
+constexpr bool GATHERS_A = RANK && !GATHERS_B;
 constexpr int TILE_COLUMNS = HALVES ? TILE_N / 2 : TILE_N;
 
 struct Tile {
@@ -38,7 +40,7 @@ struct Scheduler {
 struct Step {
   Pack<Index, RANK + 1> tap;  // How far from a window's corner it is, in each dimension.
   Index k;                    // The first channel.
-  Index matrix;               // Which matrix of `b` this tap has. In a sum of products, which of both factors.
+  Index matrix;               // Of each factor that is not gathered.
 };
 
 struct Windows {
@@ -55,13 +57,13 @@ struct Windows {
     return at;
   }
 
-  INLINE Step step(Index number) const {
+  INLINE Step step(const Tile& tile, Index number) const {
     if constexpr (!RANK) {
       const Index k = steps[0].divmod(number) * STEP_K;
-      return {{}, k, number};
+      return {{}, k, tile.batch + number};
     }
-    const auto at = unravel(number, steps);
-    Step step{{}, at[RANK] * STEP_K, first_filter};
+    const auto at = unravel(GATHERS_B ? tile.batch * steps[RANK].value : number, steps);
+    Step step{{}, (GATHERS_B ? number : at[RANK]) * STEP_K, first_filter};
 #pragma unroll
     for (int d = 1; d <= RANK; ++d) {
       step.tap[d] = at[d - 1] * dilations[d];
