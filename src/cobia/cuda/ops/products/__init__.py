@@ -23,6 +23,7 @@ from cobia.cuda.plan.params import named
 from cobia.cuda.tuning import errata
 from cobia.cuda.tuning.candidates import EXCLUDED, Candidate, Provider, Refused, Task, providers
 from cobia.ops import fused
+from cobia.ops.compound import column_dim
 from cobia.ops.movement import pad
 from cobia.ops.products import Matmul
 
@@ -205,7 +206,8 @@ def padded(task: Task) -> Iterator[Candidate]:
     a, b, *_ = problem.inputs
     (m, k), n, step = a.shape[-2:], b.shape[-1], MAX_ALIGN // a.dtype.itemsize
     has_tensor_cores = a.dtype.is_low_precision or problem.options.tf32
-    if a.dtype.is_low_precision and has_wgmma(task.context) and not problem.options.excludes("wgmma"):
+    suits_wgmma = has_wgmma(task.context) and column_dim(problem.op, problem.inputs) is not None
+    if suits_wgmma and not problem.options.excludes("wgmma"):
         return  # That needs no more than `realigned`.
     if not has_tensor_cores or min(_matrices(problem)[0].shape[-2], k, n) < _WORTH_PADDING:
         return
