@@ -18,7 +18,8 @@ from cobia.ops.strides import memory_format
 
 T = TypeVar("T")
 
-WIDE = 64  # Channels, from which a copy to channels-last pays on a GPU.
+_BOUND_BY_MEMORY = 96 << 20  # Bytes of images.
+_WIDE = 64  # Channels, from which a copy to channels-last pays on a GPU.
 
 
 class Geometry(NamedTuple):
@@ -88,7 +89,9 @@ class Convolution(Op):
         assert cotangent is not None
         first, second = operands[:2]
         calls = self._gradients(first, second, cotangent)
-        if not all(wanted):
+        # Large 1x1 gradients are both bound by memory, and only get in each other's way.
+        is_pointwise = prod(self.by_role(first, second, cotangent)[1].shape[2:] + self.geometry.stride) == 1
+        if not all(wanted) or (is_pointwise and first.spec.nbytes + cotangent.spec.nbytes > _BOUND_BY_MEMORY):
             pairs = zip(calls, wanted, strict=True)
             return [dispatch.apply(op, *inputs) if want else None for (op, inputs), want in pairs]
         if current_interceptor.value is not None or not self._both_transpose(first, second, cotangent):
@@ -109,7 +112,7 @@ class Convolution(Op):
     def _both_transpose(self, first: Tensor, second: Tensor, cotangent: Tensor) -> bool:
         """Whether each gradient would copy the cotangent to channels-last, which tensor cores need."""
         w = self.by_role(first, second, cotangent)[1]
-        is_wide = self.geometry.groups == 1 and min(w.shape[:2]) >= WIDE and prod(w.shape[2:]) > 1
+        is_wide = self.geometry.groups == 1 and min(w.shape[:2]) >= _WIDE and prod(w.shape[2:]) > 1
         on_tensor_cores = cotangent.dtype.is_low_precision and cotangent.device.type == "cuda"
         return is_wide and on_tensor_cores and not cotangent.spec.is_channels_last
 

@@ -52,6 +52,7 @@ _TINY = 1 << 22  # Up to here one call of cuDNN is as fast as anything, and comp
 _WORTH_A_COMPILE = 1 << 28  # Of a kernel on tensor cores, which takes about a second.
 
 _NARROW = 48  # Channels, up to which the libraries' tiles are mostly empty.
+_MOST_SHIFTED = 96  # Multiplications for each element of the images.
 _LONG_FILTER = 16  # Taps, with which cuDNN has no fast engine for groups.
 _FILLS_THE_GPU = 1 << 20  # Results, for cuDNN's float32 engines, which do not split their sums.
 
@@ -68,45 +69,45 @@ def dense_providers(problem: Problem) -> list[Provider]:
 def _favourites(problem: Problem) -> list[Provider]:
     """Those that are likely to beat cuDNN's first engine. One that does not suit offers nothing."""
     op, x, w, y = operands_of(problem)
-    on_tensor_cores = x.dtype.is_low_precision or problem.options.tf32
     is_planar = not all(spec.is_channels_last for spec in (x, w, y))
+    if not (x.dtype.is_low_precision or problem.options.tf32):
+        return _in_float32(problem, is_planar)
     if op.geometry.groups > 1:
         return _of_groups(problem, is_planar)
-    if is_pointwise(problem):
-        return _of_pointwise(problem, is_planar)
-    return _on_tensor_cores(problem, is_planar) if on_tensor_cores else _in_float32(problem, is_planar)
+    return _of_pointwise(problem, is_planar) if is_pointwise(problem) else _of_windows(problem, is_planar)
 
 
 def _of_groups(problem: Problem, is_planar: bool) -> list[Provider]:
-    op, x, w, _ = operands_of(problem)
-    depth, is_strided = w.shape[1], prod(op.geometry.stride) > 1
-    # cuDNN has fast engines for 16 bits, channels-last, in groups whose width is a power of two.
-    fewest = 64 if is_planar else 16
-    suits_cudnn = x.dtype.is_low_precision and depth >= fewest and depth.bit_count() == 1
-    first = [direct] * (not suits_cudnn or (is_strided and isinstance(op, ConvBackwardData)))
-    if not (x.dtype.is_low_precision or problem.options.tf32):
-        return [*first]
-    return [*first, merged_groups, *[by_groups] * (prod(w.shape[2:]) >= _LONG_FILTER), repacked]
+    op, _, w, _ = operands_of(problem)
+    # cuDNN has fast engines for channels-last groups whose width is a power of two.
+    suits_cudnn = w.shape[1] >= (64 if is_planar else 16) and w.shape[1].bit_count() == 1
+    has_phases = isinstance(op, ConvBackwardData) and prod(op.geometry.stride) > 1
+    apart = [by_groups] * (prod(w.shape[2:]) >= _LONG_FILTER)
+    return [*[direct] * (has_phases or not suits_cudnn), merged_groups, *apart, repacked]
 
 
 def _of_pointwise(problem: Problem, is_planar: bool) -> list[Provider]:
-    op, x, w, y = operands_of(problem)
-    outputs, channels = w.shape[:2]
-    is_gradient = isinstance(op, ConvBackwardFilter)
-    if not x.dtype.is_low_precision:
-        return [*[direct] * (is_gradient and max(outputs, channels) <= _NARROW), as_matmul, repacked]
-    read = [spec for spec in problem.inputs[: 1 + is_gradient] if not spec.is_channels_last]
-    has_odd_planes = read and prod(y.shape[2:]) * y.dtype.itemsize % MAX_ALIGN
-    # Beyond these channels, it pays to copy odd planes for wgmma.
-    if has_odd_planes and outputs * channels > (outputs + channels) * (
-        _NARROW if is_gradient else 3 * _NARROW
-    ):
-        return [repacked]
-    return [over_pixels, as_matmul, repacked] if is_planar else [as_matmul]
+    op, _, w, y = operands_of(problem)
+    (outputs, channels), plane = w.shape[:2], prod(y.shape[2:])
+    is_gradient, image = isinstance(op, ConvBackwardFilter), problem.inputs[0]
+    if not is_planar or not plane * y.dtype.itemsize % MAX_ALIGN:
+        return [over_pixels, as_matmul, repacked]
+    # Odd planes are either shifted in shared memory, for mma, or copied, for wgmma.
+    is_light = outputs * channels <= _MOST_SHIFTED * (outputs + channels)
+    if is_gradient:
+        return [over_pixels, repacked] if is_light else [repacked]
+    if image.is_channels_last:
+        return [tensor_cores, repacked]
+    return [as_matmul, repacked] if is_light and image.shape[1] == max(outputs, channels) else [repacked]
 
 
 def _in_float32(problem: Problem, is_planar: bool) -> list[Provider]:
     op, x, w, y = operands_of(problem)
+    if op.geometry.groups > 1:
+        return [direct]
+    if is_pointwise(problem):
+        is_narrow = isinstance(op, ConvBackwardFilter) and max(w.shape[:2]) <= _NARROW
+        return [*[direct] * is_narrow, as_matmul, repacked]
     overlaps = prod(w.shape[2:]) > prod(op.geometry.stride)
     depth = y.shape[1] if isinstance(op, ConvBackwardData) else x.shape[1]
     if isinstance(op, ConvBackwardFilter):
@@ -120,7 +121,7 @@ def _in_float32(problem: Problem, is_planar: bool) -> list[Provider]:
     return [*first] if is_large or prod(w.shape[1:]) < 16 else [*first, unfolded]
 
 
-def _on_tensor_cores(problem: Problem, is_planar: bool) -> list[Provider]:
+def _of_windows(problem: Problem, is_planar: bool) -> list[Provider]:
     op, x, w, y = operands_of(problem)
     (outputs, channels), taps, strides = w.shape[:2], prod(w.shape[2:]), prod(op.geometry.stride)
     is_gradient, is_transposed = isinstance(op, ConvBackwardFilter), isinstance(op, ConvBackwardData)
@@ -136,7 +137,5 @@ def _on_tensor_cores(problem: Problem, is_planar: bool) -> list[Provider]:
     if channels * x.dtype.itemsize % MAX_ALIGN or (taps == 1 and is_planar):
         return [*first, unfolded, repacked]
     # Our model of wgmma is within half of the best, where cuDNN's heuristics can be five times off.
-    ours: list[Provider] = (
-        [over_pixels, tensor_cores] if y.numel * channels * taps >= _WORTH_A_COMPILE else []
-    )
-    return [*first, *ours, narrow, repacked]
+    is_large = y.numel * channels * taps >= _WORTH_A_COMPILE
+    return [*first, *[over_pixels, tensor_cores] * is_large, narrow, repacked]

@@ -59,6 +59,11 @@ struct Panel {
                                    : (slice.first_k + line) * slice.stride + slice.first_row);
   }
 
+  // Lines beyond the last row give results that are never stored, and those beyond STEP_K are never read.
+  static INLINE bool matters(const Slice& slice, int line) {
+    return (ALONG_K || line % 64 < STEP_K) & ((ALONG_K ? line : line / 64 * 64) < slice.rows - slice.first_row);
+  }
+
   // From the thread's ith line.
   INLINE void copy_run(const Slice& slice, unsigned i, int number) const {
     const int line = threadIdx.x / 8, down = ALONG_K ? i * PITCH : i * PITCH % 64, across = i * PITCH - down;
@@ -68,6 +73,7 @@ struct Panel {
     const bool exists = (line + down < (ALONG_K ? rows : depth)) & (max(first, 0) < length);
     const T* source = start(slice, line) + first + (down * slice.stride + across);
     T* destination = run(line, number) + i * PITCH * (number < 8 ? 64 : 8);
+    if (!matters(slice, line + i * PITCH)) return;
     if constexpr (ALIGNED) cp_async_16(destination, source, exists);
     else cp_async_16_partial(destination, source, exists ? 2 * min(length - first, 8) : 0);
   }
@@ -86,16 +92,19 @@ struct Panel {
 #pragma unroll
       for (int i = 0; i < RUNS; i += 4) {
         const int line = first_line + (i + lane() / 8) % RUNS * PITCH;
-        Pack<Run, 5> runs;
+        const bool is_own = (lane() / 8 < RUNS) & matters(slice, line);
+        Pack<Run, 5> runs = {};
 #pragma unroll
-        for (int n = 0; n < 5; ++n) runs[n] = *reinterpret_cast<const Run*>(run(line, first + n));
+        for (int n = 0; n < 5; ++n) {
+          if (is_own) runs[n] = *reinterpret_cast<const Run*>(run(line, first + n));
+        }
         auto words = bit_cast<Pack<unsigned, 20>>(runs);
         shift_down(words.values, misalignment(start(slice, first_line)));
         runs = bit_cast<Pack<Run, 5>>(words);
         __syncwarp();
 #pragma unroll
         for (int n = 0; n < 4; ++n) {
-          if (lane() / 8 < RUNS) *reinterpret_cast<Run*>(run(line, first + n)) = runs[n];
+          if (is_own) *reinterpret_cast<Run*>(run(line, first + n)) = runs[n];
         }
       }
     }
