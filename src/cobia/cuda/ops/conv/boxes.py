@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from math import prod
+from math import gcd, prod
 from typing import NamedTuple
 
 from cobia.core.layout import Shape, Spec, dense_strides
@@ -110,10 +110,15 @@ def best_boxes(axes: Sequence[Axis], pixels: int, *, is_planar: bool) -> Boxes:
             axes, size, halo, prod(ceil_div(a.positions, n) for a, n in zip(axes, size, strict=True))
         )
 
-    def cost(boxes: Boxes) -> int:
-        # A piece of a planar row starts and ends within a sector.
-        wasted = 16 * (is_planar and boxes.size[-1] < axes[-1].positions)
-        return boxes.total * (2 * pixels + prod(boxes.halo[:-1]) * (boxes.halo[-1] + wasted))
+    def cost(boxes: Boxes) -> tuple[float, int]:
+        width, pitch = boxes.size[-1], boxes.halo[-1]
+        # A piece of a row starts and ends within a line of the cache.
+        wasted = (16 if is_planar else 2) * (width < axes[-1].positions)
+        # Eight pixels that are read together share a bank if a row ends among them.
+        conflicts = min((8 - gcd(width, 8)) / width, 1) if pitch > width else 0
+        return boxes.total * (
+            pixels * (2 + conflicts) + prod(boxes.halo[:-1]) * (pitch + wasted)
+        ), boxes.size[0]
 
     return min(map(boxes, sizes), key=cost)
 

@@ -9,6 +9,7 @@
 
 constexpr int RUNS = (DEPTH + RUN - 1) / RUN, SLICES = (OUTPUTS + SLICE - 1) / SLICE;
 constexpr int WARPS_DOWN = PIXELS / 32 / BLOCKS;
+constexpr int OUTPUT_PITCH = TAPS | 1;  // Odd, so that eight outputs' weights lie in different banks.
 
 struct Params {
   Boxes boxes;
@@ -22,14 +23,14 @@ struct Params {
 
 struct Shared {
   Plane<HALO> image[GROUPS * RUNS];
-  Plane<TAPS * SLICE> filters[GROUPS * RUNS];
+  Plane<SLICE * OUTPUT_PITCH> filters[GROUPS * RUNS];
   float results[GROUPS * SLICE][PIXELS];
 
   // Swizzled, for lanes that have neighbouring pixels, pairs of channels, or runs of them.
   INLINE float& result(int channel, int pixel) { return results[channel][pixel ^ (channel / 2 ^ channel / 8) % 4 * 8]; }
 };
 
-constexpr int IMAGE_PITCH = HALO + 1, FILTER_PITCH = TAPS * SLICE + 1;
+constexpr int IMAGE_PITCH = HALO + 1, FILTER_PITCH = SLICE * OUTPUT_PITCH + 1;
 using Sums = float[BLOCKS][COLUMNS];
 
 // Adds one tap. The pointers are into a group's first plane, and a lane has the window of one pixel in each block.
@@ -45,7 +46,7 @@ INLINE void add_on_tensor_cores(Sums& sums, const Run* image, const int (&window
       for (int m = 0; m < BLOCKS; ++m) ldmatrix_x4<false>(x[m][half], image + (run + half) * IMAGE_PITCH + windows[m]);
 #pragma unroll
       for (int n = 0; n < TILES; ++n) {
-        w[n][half] = reinterpret_cast<const unsigned*>(filters + (run + half) * FILTER_PITCH + 8 * n)[lane()];
+        w[n][half] = filters[(run + half) * FILTER_PITCH + (8 * n + lane() / 4) * OUTPUT_PITCH].values[lane() % 4];
       }
     }
 #pragma unroll
@@ -66,7 +67,7 @@ INLINE void add_in_lanes(Sums& sums, const Run* image, const int (&windows)[BLOC
     for (int m = 0; m < BLOCKS; ++m) x[m] = elements(image[run * IMAGE_PITCH + windows[m]]);
 #pragma unroll
     for (int n = 0; n < COLUMNS; ++n) {
-      const auto w = elements(filters[run * FILTER_PITCH + n]);
+      const auto w = elements(filters[run * FILTER_PITCH + n * OUTPUT_PITCH]);
 #pragma unroll
       for (int i = 0; i < RUN_DEPTH * BLOCKS; ++i) sums[i % BLOCKS][n] += x[i % BLOCKS].get(i / BLOCKS) * w.get(i / BLOCKS);
     }
@@ -127,15 +128,16 @@ KERNEL(THREADS, RESIDENT) conv_direct(const T* x, const T* w, const Operands epi
     p.image.load<GROUPS, RUNS, HALO, X_VEC, X_INSIDE>(shared.image, x, p.boxes.corner(box), first_group, 0, DEPTH);
   };
   load_image(blockIdx.y);
-  load_planes<GROUPS, RUNS, TAPS * SLICE, W_VEC, W_INSIDE>(
+  load_planes<GROUPS, RUNS, SLICE * OUTPUT_PITCH, W_VEC, W_INSIDE>(
       shared.filters, w + first_group * p.filter.group_stride, p.filter, DEPTH, [&](unsigned item, Index& offset) {
-        const int output = first_output + item % SLICE;
-        offset = p.in_filter[item / SLICE % TAPS] + min(output, OUTPUTS - 1) * p.output_stride;
+        const int output = first_output + item / OUTPUT_PITCH, tap = item % OUTPUT_PITCH;
+        offset = p.in_filter[min(tap, TAPS - 1)] + min(output, OUTPUTS - 1) * p.output_stride;
         return output < OUTPUTS;
       });
 
   const int warp = threadIdx.x / 32, first_pixel = warp % WARPS_DOWN * 32 * BLOCKS;
   const int channel = warp / WARPS_DOWN * COLUMNS, first_plane = channel / SLICE * RUNS;
+  const Run* filters = shared.filters[first_plane] + channel % SLICE * OUTPUT_PITCH;
   int windows[BLOCKS];
 #pragma unroll
   for (int m = 0; m < BLOCKS; ++m) windows[m] = p.boxes.window(first_pixel + 32 * m + lane());
@@ -148,7 +150,7 @@ KERNEL(THREADS, RESIDENT) conv_direct(const T* x, const T* w, const Operands epi
       Sums sums = {};
 #pragma unroll(RUNS < 3 ? 3 : 1)
       for (int tap = PHASES > 1 ? p.first_taps[phase] : 0; tap < (PHASES > 1 ? p.first_taps[phase + 1] : TAPS); ++tap) {
-        add(sums, shared.image[first_plane] + p.in_window[tap], windows, shared.filters[first_plane] + tap * SLICE + channel % SLICE);
+        add(sums, shared.image[first_plane] + p.in_window[tap], windows, filters + tap);
       }
       leave_results(shared, sums, channel, first_pixel);
       __syncthreads();

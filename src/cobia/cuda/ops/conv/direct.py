@@ -122,7 +122,7 @@ def _blocks(task: Task, pixels: int, boxes: Boxes) -> Iterator[_Block]:
         else:
             step = _step_cycles(4 * blocks + 2 * columns, blocks * columns * min(depth, run) / 4)
         stores = _load_cycles(pixels, together * ceil_div(width, run), inside=has_channels_inside(result))
-        filters = together * runs * (taps * width + 1)
+        filters = together * runs * ((taps | 1) * width + 1)
         yield _Block(
             f"conv_direct {pixels}x{together}x{width}",
             {"PIXELS": pixels, "GROUPS": together, "SLICE": width, "BLOCKS": blocks, "COLUMNS": columns},
