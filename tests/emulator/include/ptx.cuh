@@ -59,7 +59,9 @@ inline void red_add(float* target, const float* values) {
 inline void cp_async_16(void* shared, const void* global, bool valid) {
   emulator::cp_async_16(shared, global, valid ? 16 : 0);
 }
-inline void cp_async_16_partial(void* shared, const void* global, int bytes) { emulator::cp_async_16(shared, global, bytes); }
+inline void cp_async_16_partial(void* shared, const void* global, int bytes) {
+  emulator::cp_async_16(shared, global, bytes);
+}
 inline void cp_async_16_with_priority(void* shared, const void* global, bool) { cp_async_16(shared, global, true); }
 inline void cp_async_commit_group() { emulator::cp_async_commit_group(); }
 template <int PENDING>

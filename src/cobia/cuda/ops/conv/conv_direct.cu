@@ -2,7 +2,7 @@
 // It reads and writes any layout. 16-bit sums are on tensor cores. A result's coordinates are (n, spatial..., channel).
 //
 // PHASES: of a transposed convolution's strides. Each has its own taps, and gives a result for each pixel of a box.
-// GROUPS, SLICE: a block's groups, and its outputs in each. A warp has BLOCKS of 32 pixels, by COLUMNS of those outputs.
+// GROUPS, SLICE: a block's groups, and its outputs in each. A warp has BLOCKS of 32 pixels by COLUMNS outputs.
 // X_VEC, W_VEC, Y_VEC: channels in an access. X_INSIDE, W_INSIDE, Y_INSIDE: whether channels are the innermost.
 #include "direct.cuh"
 #include "program.cuh"
@@ -15,8 +15,8 @@ struct Params {
   Boxes boxes;
   Image image;
   Channels filter;
-  Index output_stride;                        // Of the filter.
-  Index in_filter[TAPS], in_window[TAPS];     // The taps' offsets, phase by phase.
+  Index output_stride;                     // Of the filter.
+  Index in_filter[TAPS], in_window[TAPS];  // The taps' offsets, phase by phase.
   Index first_taps[PHASES + 1];
   Index size[1 + RANK], steps[1 + RANK], phases[PHASES][1 + RANK];  // Pixel i gives the result at i * step + phase.
 };
@@ -69,7 +69,10 @@ INLINE void add_in_lanes(Sums& sums, const Run* image, const int (&windows)[BLOC
     for (int n = 0; n < COLUMNS; ++n) {
       const auto w = elements(filters[run * FILTER_PITCH + n * OUTPUT_PITCH]);
 #pragma unroll
-      for (int i = 0; i < RUN_DEPTH * BLOCKS; ++i) sums[i % BLOCKS][n] += x[i % BLOCKS].get(i / BLOCKS) * w.get(i / BLOCKS);
+      for (int i = 0; i < RUN_DEPTH * BLOCKS; ++i) {
+        const int m = i % BLOCKS, k = i / BLOCKS;
+        sums[m][n] += x[m].get(k) * w.get(k);
+      }
     }
   }
 }

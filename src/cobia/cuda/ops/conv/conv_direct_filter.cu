@@ -2,11 +2,12 @@
 // tensor cores. Each row of the grid has its own boxes, and writes SPLITS partial results as (filter, tap, channel).
 //
 // GROUPS, X_RUNS, Y_RUNS: a block's groups, and its runs of each.
-// A warp has one run of x at WARP_TAPS taps, by WARP_RUNS runs of y. SPLITS warps share those, each with its own pixels.
+// A warp has one run of x at WARP_TAPS taps, by WARP_RUNS runs of y. SPLITS warps share those and split the pixels.
 // X_VEC, Y_VEC: channels in a load. X_INSIDE, Y_INSIDE: whether channels are the innermost.
 #include "direct.cuh"
 
-constexpr int X_SLICES = (DEPTH + X_RUNS * RUN - 1) / (X_RUNS * RUN), Y_SLICES = (OUTPUTS + Y_RUNS * RUN - 1) / (Y_RUNS * RUN);
+constexpr int X_SLICES = (DEPTH + X_RUNS * RUN - 1) / (X_RUNS * RUN);
+constexpr int Y_SLICES = (OUTPUTS + Y_RUNS * RUN - 1) / (Y_RUNS * RUN);
 
 struct Params {
   Boxes boxes;
@@ -134,7 +135,8 @@ KERNEL(THREADS, RESIDENT) conv_direct_filter(const T* x, const T* y, float* part
 #pragma unroll 1
     for (int first = 32 * split; first < p.boxes.pixels; first += 32 * SPLITS) {
       const int pixel = first + lane();
-      sums.add(shared.x[group * X_RUNS + x_run] + shared.windows[pixel], taps, shared.y[group * Y_RUNS + y_run] + pixel);
+      const Run* window = shared.x[group * X_RUNS + x_run] + shared.windows[pixel];
+      sums.add(window, taps, shared.y[group * Y_RUNS + y_run] + pixel);
     }
     __syncthreads();
   }

@@ -36,7 +36,8 @@ INLINE void load_weights(Weights (&weights)[STEPS][N_TILES / 2][32], const T* w,
 #pragma unroll 1
   for (int k = threadIdx.x; k < 16 * STEPS; k += THREADS) {
     const int chunk = k / 8, line = chunk / ROW_CHUNKS, place = chunk % ROW_CHUNKS * 8 + k % 8;
-    const Pack<Index, 5> at = {Index(blockIdx.y) * OUTPUTS, place % SLOTS, line / KERNEL_SIZE[1], line % KERNEL_SIZE[1], place / SLOTS};
+    const Pack<Index, 5> at = {Index(blockIdx.y) * OUTPUTS, place % SLOTS, line / KERNEL_SIZE[1], line % KERNEL_SIZE[1],
+                               place / SLOTS};
     const Index filters = chunk < CHUNKS && place < ROW && at[1] < CHANNELS ? p.outputs - at[0] : 0;
     T values[OUTPUTS];
 #pragma unroll
@@ -46,13 +47,14 @@ INLINE void load_weights(Weights (&weights)[STEPS][N_TILES / 2][32], const T* w,
     }
 #pragma unroll
     for (int i = 0; i < OUTPUTS; ++i) {
-      reinterpret_cast<T*>(&weights[k / 16][i / 16][i % 8 * 4 + k % 8 / 2])[i / 8 % 2 * 4 + chunk % 2 * 2 + k % 2] = values[i];
+      Weights& fragments = weights[k / 16][i / 16][i % 8 * 4 + k % 8 / 2];
+      reinterpret_cast<T*>(&fragments)[i / 8 % 2 * 4 + chunk % 2 * 2 + k % 2] = values[i];
     }
   }
 }
 
-// A thread's share of a tile, on its way to shared memory. It keeps to one place in the lines, so most of its address is
-// computed once.
+// A thread's share of a tile, on its way to shared memory. It keeps to one place in the lines, so most of its address
+// is computed once.
 struct TileShare {
   static constexpr int ACROSS = PITCH > 128 ? 256 : PITCH > 64 ? 128 : 64, DOWN = THREADS / ACROSS;
   static constexpr int TURNS = (LINES + DOWN - 1) / DOWN, COUNT = (PITCH + ACROSS - 1) / ACROSS * TURNS;

@@ -1,6 +1,6 @@
-// What the direct convolutions share. A block takes a box of pixels at a time, and copies their windows to shared memory:
-// the box and its halo. Whatever the layout in global memory, there each run of 16 bytes of channels has a plane of its
-// own, so that lanes with neighbouring pixels use different banks. Zeros pad each group to whole runs.
+// What the direct convolutions share. A block takes a box of pixels at a time, and copies it with its halo to shared
+// memory. Whatever the layout in global memory, there each run of 16 bytes of channels has a plane of its own, so that
+// lanes with neighbouring pixels use different banks. Zeros pad each group to whole runs.
 //
 // T: the dtype. RANK: spatial dimensions. PIXELS: the most that a box has. HALO: likewise, with its halo.
 // DEPTH, OUTPUTS: a group's channels in the image and in the result. TAPS: the filter's.
@@ -48,15 +48,19 @@ struct Turns {
   static constexpr unsigned OF_ITEM = RUNS / SHARE, COUNT = OF_ITEM * ITEMS;
 
   static INLINE int item(unsigned turn) { return INSIDE ? turn / OF_ITEM : turn % ITEMS; }
-  static INLINE int run(unsigned turn, int i) { return (INSIDE ? turn % OF_ITEM : turn / ITEMS % OF_ITEM) + i * OF_ITEM; }
+  static INLINE int run(unsigned turn, int i) {
+    return (INSIDE ? turn % OF_ITEM : turn / ITEMS % OF_ITEM) + i * OF_ITEM;
+  }
 };
 
 // Fills planes with RUNS runs from each of GROUPS groups, of which `count` channels exist. locate(item, offset) says
 // whether an item exists, and where. VEC: channels a load.
 template <int GROUPS, int RUNS, int ITEMS, int VEC, bool INSIDE, class Locate>
-INLINE void load_planes(Plane<ITEMS>* planes, const T* __restrict__ source, Channels channels, int count, Locate locate) {
+INLINE void load_planes(Plane<ITEMS>* planes, const T* __restrict__ source, Channels channels, int count,
+                        Locate locate) {
   using Deal = Turns<GROUPS * RUNS, ITEMS, INSIDE>;
-  constexpr int IN_FLIGHT = VEC == RUN || Deal::COUNT <= THREADS ? 1 : 5 / Deal::SHARE;  // Turns that pass through registers.
+  // Whole runs are copied asynchronously. Others pass through registers, about four at a time.
+  constexpr int IN_FLIGHT = VEC == RUN || Deal::COUNT <= THREADS ? 1 : 5 / Deal::SHARE;
 #pragma unroll 1
   for (unsigned first = threadIdx.x; first < Deal::COUNT; first += IN_FLIGHT * THREADS) {
     Pack<Vector<T, VEC>, RUN / VEC> runs[IN_FLIGHT][Deal::SHARE];
@@ -82,9 +86,8 @@ INLINE void load_planes(Plane<ITEMS>* planes, const T* __restrict__ source, Chan
     }
 #pragma unroll
     for (int i = 0; i < IN_FLIGHT * Deal::SHARE; ++i) {
-      const unsigned turn = first + i / Deal::SHARE * THREADS;
-      if (VEC == RUN || turn >= Deal::COUNT) continue;
-      planes[Deal::run(turn, i % Deal::SHARE)][Deal::item(turn)] = bit_cast<Run>(runs[i / Deal::SHARE][i % Deal::SHARE]);
+      const unsigned n = i / Deal::SHARE, own = i % Deal::SHARE, turn = first + n * THREADS;
+      if (VEC < RUN && turn < Deal::COUNT) planes[Deal::run(turn, own)][Deal::item(turn)] = bit_cast<Run>(runs[n][own]);
     }
   }
 }
@@ -105,9 +108,10 @@ struct Image {
 
   // The box at `corner`, from a channel of a group on.
   template <int GROUPS, int RUNS, int ITEMS, int VEC, bool INSIDE>
-  INLINE void load(Plane<ITEMS>* planes, const T* data, const Pixel& corner, Index group, int channel, int count) const {
+  INLINE void load(Plane<ITEMS>* planes, const T* data, const Pixel& corner, Index group, int channel,
+                   int count) const {
     data += group * channels.group_stride + channel * channels.stride;
-    load_planes<GROUPS, RUNS, ITEMS, VEC, INSIDE>(planes, data, channels, count - channel, [&](Index item, Index& offset) {
+    const auto locate = [&](Index item, Index& offset) {
       const Pixel place = unravel(item, halo);
       bool exists = item < pixels;
       offset = 0;
@@ -118,6 +122,7 @@ struct Image {
         offset += (exists ? at : 0) * strides[d];
       }
       return exists;
-    });
+    };
+    load_planes<GROUPS, RUNS, ITEMS, VEC, INSIDE>(planes, data, channels, count - channel, locate);
   }
 };

@@ -48,7 +48,7 @@ _OF_OTHERS: list[Provider] = [
 
 # In multiplications.
 _WORTH_A_RACE = 1 << 20  # Of kernels that are compiled for their shares of the work.
-_TINY = 1 << 22  # Up to here one call of cuDNN is as fast as anything, and compiles nothing.
+_TINY = 1 << 22  # Up to here cuDNN is as fast as anything, and compiles nothing. Groups cost it launches.
 _WORTH_A_COMPILE = 1 << 28  # Of a kernel on tensor cores, which takes about a second.
 
 _NARROW = 48  # Channels, up to which the libraries' tiles are mostly empty.
@@ -62,7 +62,7 @@ def dense_providers(problem: Problem) -> list[Provider]:
     usual = _OF_DATA_GRADIENT if isinstance(op, ConvBackwardData) else _OF_OTHERS
     size = y.numel * prod(w.shape[1:])
     usual = [each for each in usual if size >= _WORTH_A_RACE or each not in (direct, over_pixels)]
-    first = _favourites(problem) if size > _TINY else []
+    first = _favourites(problem) if size > _TINY or op.geometry.groups > 1 else []
     return [*dict.fromkeys([*(each for each in first if each in usual), *usual]), implicit_gemm]
 
 

@@ -106,7 +106,9 @@ struct ChunkAccessor {
   template <int I, class T>
   INLINE void store_columns(char* buffer, const unsigned* pairs) const {
     constexpr int RUN = ROW_RUN[I], RUNS = CHUNK_ROWS / RUN, COLUMNS = 32 / RUNS;
-    const auto at = [&](int row, int column) { return reinterpret_cast<T*>(buffer) + column * CHUNK_ROWS + (row ^ column / 4 % 2 * 8); };
+    const auto at = [&](int row, int column) {
+      return reinterpret_cast<T*>(buffer) + column * CHUNK_ROWS + (row ^ column / 4 % 2 * 8);
+    };
     __syncwarp();
 #pragma unroll
     for (int i = 0; i < WIDTH; i += 8) {

@@ -29,7 +29,9 @@ INLINE void shift_down(unsigned (&words)[WORDS], int places) {
 #pragma unroll
   for (int i = 0; i < WORDS - 3; ++i) words[i] = places & 2 ? words[i + 1] : words[i];
 #pragma unroll
-  for (int i = 0; i < WORDS - 4; ++i) words[i] = ((unsigned long long)words[i + 1] << 32 | words[i]) >> (places & 1) * 16;
+  for (int i = 0; i < WORDS - 4; ++i) {
+    words[i] = ((unsigned long long)words[i + 1] << 32 | words[i]) >> (places & 1) * 16;
+  }
 }
 
 // What one step takes of a matrix with so many rows and this depth.
@@ -67,7 +69,8 @@ struct Panel {
   // From the thread's ith line.
   INLINE void copy_run(const Slice& slice, unsigned i, int number) const {
     const int line = threadIdx.x / 8, down = ALONG_K ? i * PITCH : i * PITCH % 64, across = i * PITCH - down;
-    const int rows = min(slice.rows - slice.first_row, Index(ROWS)), depth = min(slice.depth - slice.first_k, Index(STEP_K));
+    const int rows = min(slice.rows - slice.first_row, Index(ROWS));
+    const int depth = min(slice.depth - slice.first_k, Index(STEP_K));
     const int length = ALONG_K ? depth : min(rows - across, 64);
     const int first = 8 * number - (ALIGNED ? 0 : misalignment(start(slice, line)));
     const bool exists = (line + down < (ALONG_K ? rows : depth)) & (max(first, 0) < length);
@@ -125,12 +128,15 @@ using PanelB = Panel<TILE_COLUMNS, B_ALONG_K, B_ALIGNED>;
 constexpr int STAGE_ELEMENTS = PanelA::ELEMENTS + (1 + HALVES) * PanelB::ELEMENTS;
 
 INLINE PanelA panel_a(int stage) { return {static_cast<T*>(dynamic_shared()) + stage * STAGE_ELEMENTS}; }
-INLINE PanelB panel_b(int stage, int half) { return {panel_a(stage).data + PanelA::ELEMENTS + half * PanelB::ELEMENTS}; }
+INLINE PanelB panel_b(int stage, int half) {
+  return {panel_a(stage).data + PanelA::ELEMENTS + half * PanelB::ELEMENTS};
+}
 
 using Corners = Pack<Index, RANK + 1>[PanelA::RUNS];
 
-// One tap of each line's window, and zeros for padding. The image is `a`, whose windows are the same at each step, or `b`.
-INLINE void gather(int stage, const T* image, const Params& p, const Step& step, const Corners& corners, Index first_column) {
+// One tap of each line's window, and zeros for padding. The windows of `a` are the same at each step.
+INLINE void gather(int stage, const T* image, const Params& p, const Step& step, const Corners& corners,
+                   Index first_column) {
 #pragma unroll
   for (int i = 0; i < (GATHERS_A ? PanelA::RUNS : PanelB::RUNS); ++i) {
     const int line = i * PanelA::PITCH + threadIdx.x / 8, run = threadIdx.x % 8;
@@ -166,12 +172,14 @@ gemm_mma(const T* a, const T* b, const Operands operands, const Params p) {
   const auto each_panel = [&](int number, auto visit) {
     const Step step = p.windows.step(tile, tile.first_step + number);
     if constexpr (!GATHERS_A) {
-      visit(panel_a(number % STAGES), {a + step.matrix * p.a_batch_stride, p.a_stride, p.extent.rows, p.depth, first_row, step.k});
+      const T* matrix = a + step.matrix * p.a_batch_stride;
+      visit(panel_a(number % STAGES), {matrix, p.a_stride, p.extent.rows, p.depth, first_row, step.k});
     }
 #pragma unroll
     for (int half = 0; half < (GATHERS_B ? 0 : 1 + HALVES); ++half) {
       const Index first = first_column + half * p.extent.columns;
-      visit(panel_b(number % STAGES, half), {b + step.matrix * p.b_batch_stride, p.b_stride, p.b_rows, p.depth, first, step.k});
+      const T* matrix = b + step.matrix * p.b_batch_stride;
+      visit(panel_b(number % STAGES, half), {matrix, p.b_stride, p.b_rows, p.depth, first, step.k});
     }
   };
 
