@@ -10,7 +10,6 @@ import pytest
 import cobia as cb
 from cobia.core import dispatch
 from cobia.driver import kernel
-from cobia.ops import conv
 from cobia.ops.products import Matmul
 from tests.conftest import REAL_GPU
 from tests.ops.candidates import on_every_candidate
@@ -145,10 +144,23 @@ def test_gradients_on_two_streams_equal_those_on_one(function, device, monkeypat
         y, pullback = cb.vjp(function, x, w)
         found = []
         for threshold in (2**62, 0, 0):
-            monkeypatch.setattr(conv, "_WORTH_TWO_STREAMS", threshold)
+            monkeypatch.setattr(dispatch, "_WORTH_TWO_STREAMS", threshold)
             found.append([each.numpy() for each in pullback(y / (16 * 16))[::-1]])
     np.testing.assert_equal(found[1:], [found[0]] * 2)
     assert all(each.any() and np.isfinite(each).all() for each in found[0])
+
+
+@pytest.mark.parametrize("name", ["conv1d", "conv_transpose1d"])
+def test_planar_gradients_that_share_a_copy_of_the_cotangent_stay_planar(name):
+    rng = np.random.default_rng(0)
+    values = [rng.integers(-1, 2, shape) for shape in [(2, 64, 9), (64, 64, 3), (2, 64, 9)]]
+
+    def gradients(dtype, device):
+        x, w, dy = (cb.asarray(each, dtype, device) for each in values)
+        found = cb.vjp(lambda x, w: getattr(cb, name)(x, w, padding=1), x, w)[1](dy)
+        return [(each.strides, each.tolist()) for each in found]
+
+    assert gradients(cb.float16, "cuda") == gradients(cb.float32, "cpu")
 
 
 @pytest.mark.parametrize(

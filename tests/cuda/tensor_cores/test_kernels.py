@@ -32,7 +32,7 @@ from tests.cuda.tensor_cores.cases import (
     variants,
     weights,
 )
-from tests.cuda.tensor_cores.reference import as_torch, check
+from tests.cuda.tensor_cores.reference import Torch, as_torch, check
 from tests.cuda.tools import CUDA, image, problem_of
 from tests.cuda.tools import conv as convolution
 
@@ -94,7 +94,8 @@ def test_aligned_rows_that_end_within_a_run(hopper, turn, tile):
     """As `align_rows` leaves them. What lies beyond a row's end must not count."""
     along_k = Case(lambda f, a, b: f.matmul(a[:, :203], b[:, :203].T), [dense(139, 208), weights(72, 208)])
     along_rows = Case(lambda f, a, b: f.matmul(a[:, :331].T, b.T), [dense(200, 336), weights(72, 200)])
-    for case in (along_k, along_rows):
+    of_b = Case(lambda f, a, b: f.matmul(a, b[:, :331]), [dense(72, 200), weights(200, 336)])
+    for case in (along_k, along_rows, *[of_b] * (tile.n % 64 == 0)):
         with running_on(variants(tile, turn), sm_count=2) as names:
             check(case)
         assert len(names) == 1
@@ -132,6 +133,19 @@ def test_a_result_by_columns_and_a_nan_that_stays_in_its_row(config):
     assert np.isnan(out.numpy()).any(1).tolist() == [False] * 135 + [True]
 
 
+@pytest.mark.parametrize(
+    "config", [MMA[2], pytest.param(Config(128, 80, 8, 1), marks=pytest.mark.gpu)], ids=str
+)
+@pytest.mark.parametrize("plane", [(7, 8), (7, 9), pytest.param((10, 14), marks=pytest.mark.gpu)], ids=str)
+def test_a_planar_result(config, plane):
+    x, w, _ = conv((3, 40, *plane), (3, 3), columns=75).tensors(cb.float16)
+    out = cb.zeros(3, 75, *plane, dtype=cb.float16, device="cuda")
+    with running_on(config) as names:
+        cb.conv2d(x, w, padding=1, out=out)
+    assert len(names) == 1
+    np.testing.assert_allclose(as_torch(out), Torch().conv2d(as_torch(x), as_torch(w), padding=1), atol=4e-3)
+
+
 @pytest.mark.emulator
 @pytest.mark.parametrize(
     "case, config",
@@ -162,7 +176,7 @@ def test_hoppers_kernels_compile(case, config, monkeypatch):
 @pytest.mark.parametrize(
     "case, reason",
     [
-        (matmul(BY_ROWS, BY_ROWS, depth=201), "aligned runs of 16 bytes"),
+        (conv((3, 36, 21, 19), (3, 3)), "aligned runs of 16 bytes"),
         (conv((3, 16, 21, 19), (3, 3)), "fewer than 32 channels"),
         (conv((3, 64, 21, 19), (1, 1), True, stride=2), "no tap reaches some of the pixels"),
     ],

@@ -262,6 +262,7 @@ INLINE bool within(Index i, Index size) {
   else return unsigned(i) < unsigned(size);
 }
 
+INLINE int lane() { return threadIdx.x % 32; }
 INLINE Index thread_index() { return Index(blockIdx.x) * Index(blockDim.x) + Index(threadIdx.x); }
 
 // Where one of a thread's runs starts. A block takes RUNS stretches, and each of its threads a run of N from each.

@@ -209,3 +209,11 @@ __device__ inline void arrive_and_wait(unsigned* count, unsigned total) {
   do asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(seen) : "l"(count) : "memory");
   while (int(seen - total) < 0);
 }
+
+// Like cp_async_16, but it reads only the first 0 to 16 bytes, and writes zeros for the rest.
+__device__ inline void cp_async_16_partial(void* shared, const void* global, int bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+               :
+               : "r"(unsigned(__cvta_generic_to_shared(shared))), "l"(global), "r"(bytes)
+               : "memory");
+}

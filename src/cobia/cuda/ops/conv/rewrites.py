@@ -8,13 +8,17 @@ from functools import partial
 from math import prod
 
 from cobia.core import dispatch
+from cobia.core.backend import Problem
 from cobia.core.layout import channels_last
 from cobia.core.tensor import Tensor
+from cobia.cuda.ops import tensor_cores
 from cobia.cuda.ops.conv.operands import is_pointwise, mirrored, operands_of, with_core
-from cobia.cuda.ops.products import gemv
+from cobia.cuda.ops.products import TILE, gemv
 from cobia.cuda.ops.program import epilogue_operands
 from cobia.cuda.plan.composite import composite, finish, is_packed, packed, write_by_way_of
+from cobia.cuda.plan.kernel import ceil_div
 from cobia.cuda.tuning.candidates import Candidate, Refused, Task
+from cobia.ops.compound import column_dim
 from cobia.ops.conv import Conv, ConvBackwardData, ConvBackwardFilter, Geometry
 from cobia.ops.conversion import filled
 from cobia.ops.products import Matmul
@@ -26,15 +30,23 @@ _MOST_MERGED = 768  # Channels, beyond which the blocks off the diagonal cost mo
 _WIDE_GROUP = 32  # Channels, which tensor cores then fill.
 
 
+def stores_any_layout(problem: Problem) -> bool:
+    """Whether it is for the kernels on tensor cores, whose epilogue can store planar images in runs."""
+    op = operands_of(problem)[0]
+    is_forward = isinstance(op, Conv) or prod(op.geometry.stride) == 1
+    return is_forward and column_dim(problem.op, problem.inputs) is not None
+
+
 def repacked(task: Task) -> Iterator[Candidate]:
     """Copies operands to channels-last, which is what tensor cores read."""
     problem = task.problem
     order = channels_last(problem.outputs[0].ndim)
 
     def body(first: Tensor, second: Tensor, *rest: Tensor) -> None:
-        write_by_way_of(
-            order, problem.op, [packed(first, order), packed(second, order), *rest[:-1]], rest[-1]
-        )
+        inputs = [packed(first, order), packed(second, order), *rest[:-1]]
+        if stores_any_layout(problem) and not (is_packed(first, order) and is_packed(second, order)):
+            return dispatch.write(problem.op, inputs, rest[-1])
+        write_by_way_of(order, problem.op, inputs, rest[-1])
 
     if not all(is_packed(spec, order) for spec in operands_of(problem)[1:]):
         yield composite("repacked", task, body)
@@ -128,7 +140,9 @@ def as_matmul(task: Task) -> Iterator[Candidate]:
         return _viewed(w, groups, w.shape[0] // groups, w.shape[1])
 
     def filter_gradient(x: Tensor, y: Tensor, w: Tensor) -> None:
-        if len(x) > 1 and not x.spec.is_channels_last and prod(x.shape[2:]) >= 2 * min(w.shape[:2]):
+        tiles = len(x) * ceil_div(w.shape[0], TILE) * ceil_div(w.shape[1], TILE)
+        fills_the_gpu = 2 * tiles >= task.context.sm_count  # A batch of products does not split its sums.
+        if fills_the_gpu and not x.spec.is_channels_last and prod(x.shape[2:]) >= 2 * min(w.shape[:2]):
             # Each image's product is smaller than the image, and summing those is cheaper than a transpose.
             products = dispatch.apply(Matmul(wide=True), matrices(y).transpose(2, 3), matrices(x))
             return dispatch.write(Reduce("sum", (0,), w.dtype), [products], filters(w)[None])
@@ -145,6 +159,16 @@ def as_matmul(task: Task) -> Iterator[Candidate]:
         yield composite(
             "as matmul", task, filter_gradient if isinstance(op, ConvBackwardFilter) else image_by_filter
         )
+
+
+def over_pixels(task: Task) -> Iterator[Candidate]:
+    """A filter gradient as products on tensor cores, whose sums run over the pixels of all the images."""
+    op, x, w, y = operands_of(task.problem)
+    if not (isinstance(op, ConvBackwardFilter) and op.geometry.groups == 1 and x.dtype.is_low_precision):
+        return
+    is_planar = not all(spec.is_channels_last for spec in (x, w, y))
+    if is_planar == is_pointwise(task.problem):  # The others are for `repacked` and `as_matmul`.
+        yield from tensor_cores.candidates(task)
 
 
 def as_gemv(task: Task) -> Iterator[Candidate]:

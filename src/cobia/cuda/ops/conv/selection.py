@@ -9,6 +9,7 @@ from math import prod
 
 from cobia.core.backend import Problem
 from cobia.core.layout import MAX_ALIGN
+from cobia.cuda.ops.conv.direct import direct
 from cobia.cuda.ops.conv.general import implicit_gemm, narrow
 from cobia.cuda.ops.conv.graphs import cudnn
 from cobia.cuda.ops.conv.operands import is_pointwise, operands_of
@@ -18,6 +19,7 @@ from cobia.cuda.ops.conv.rewrites import (
     as_matmul,
     by_groups,
     merged_groups,
+    over_pixels,
     padded,
     repacked,
 )
@@ -26,8 +28,7 @@ from cobia.cuda.ops.conv.unfolding import col2im, unfolded
 from cobia.cuda.ops.tensor_cores import tensor_cores
 from cobia.cuda.plan.composite import unfused
 from cobia.cuda.tuning.candidates import Provider
-from cobia.ops import fused
-from cobia.ops.conv import Conv, ConvBackwardData, ConvBackwardFilter
+from cobia.ops.conv import ConvBackwardData, ConvBackwardFilter
 
 _OF_DATA_GRADIENT: list[Provider] = [
     cudnn,
@@ -38,60 +39,103 @@ _OF_DATA_GRADIENT: list[Provider] = [
     repacked,
     as_forward,
     col2im,
+    direct,
 ]
 _OF_OTHERS: list[Provider] = [
     cudnn, as_matmul, tensor_cores, by_groups, merged_groups, padded, unfused, stem, repacked, unfolded,
-    as_gemv, narrow,
+    as_gemv, narrow, direct, over_pixels,
 ]  # fmt: skip
 
 # In multiplications.
-_TINY = 1 << 22  # Up to here one call of cuDNN is as fast as anything, and compiles nothing.
-_WORTH_A_COMPILE = 1 << 31  # Of a kernel on tensor cores, which takes seconds.
+_WORTH_A_RACE = 1 << 20  # Of kernels that are compiled for their shares of the work.
+_TINY = 1 << 22  # Up to here cuDNN is as fast as anything, and compiles nothing. Groups cost it launches.
+_WORTH_A_COMPILE = 1 << 28  # Of a kernel on tensor cores, which takes about a second.
 
+_NARROW = 48  # Channels, up to which the libraries' tiles are mostly empty.
+_MOST_SHIFTED = 96  # Multiplications for each element of the images.
 _LONG_FILTER = 16  # Taps, with which cuDNN has no fast engine for groups.
 _FILLS_THE_GPU = 1 << 20  # Results, for cuDNN's float32 engines, which do not split their sums.
 
 
 def dense_providers(problem: Problem) -> list[Provider]:
-    op = operands_of(problem)[0]
-    usual, first = _OF_DATA_GRADIENT if isinstance(op, ConvBackwardData) else _OF_OTHERS, _favourites(problem)
+    op, _, w, y = operands_of(problem)
+    usual = _OF_DATA_GRADIENT if isinstance(op, ConvBackwardData) else _OF_OTHERS
+    size = y.numel * prod(w.shape[1:])
+    usual = [each for each in usual if size >= _WORTH_A_RACE or each not in (direct, over_pixels)]
+    first = _favourites(problem) if size > _TINY or op.geometry.groups > 1 else []
     return [*dict.fromkeys([*(each for each in first if each in usual), *usual]), implicit_gemm]
 
 
 def _favourites(problem: Problem) -> list[Provider]:
     """Those that are likely to beat cuDNN's first engine. One that does not suit offers nothing."""
     op, x, w, y = operands_of(problem)
-    depth = prod(w.shape[1:])
-    on_tensor_cores = x.dtype.is_low_precision or problem.options.tf32
     is_planar = not all(spec.is_channels_last for spec in (x, w, y))
-    if y.numel * depth <= _TINY:
-        return []
+    if not (x.dtype.is_low_precision or problem.options.tf32):
+        return _in_float32(problem, is_planar)
     if op.geometry.groups > 1:
-        apart = [by_groups] * (prod(w.shape[2:]) >= _LONG_FILTER)
-        return [merged_groups, *apart, repacked] if on_tensor_cores else []
-    if is_pointwise(problem):
-        has_odd_planes = is_planar and prod(y.shape[2:]) * y.dtype.itemsize % MAX_ALIGN
-        return [repacked] if has_odd_planes and on_tensor_cores else [as_matmul, repacked]
-    if on_tensor_cores:
-        return _on_tensor_cores(problem, is_planar)
-    if isinstance(op, ConvBackwardData):
-        return [as_forward, repacked, col2im]
-    # cuBLASLt's float32 kernels are faster than cuDNN's by more than writing out the patches costs.
-    is_large = y.numel >= _FILLS_THE_GPU and x.shape[1] > 4 and (is_planar or x.ndim > 4)
-    return [] if isinstance(op, Conv) and (is_large or depth < 16) else [unfolded]
+        return _of_groups(problem, is_planar)
+    return _of_pointwise(problem, is_planar) if is_pointwise(problem) else _of_windows(problem, is_planar)
 
 
-def _on_tensor_cores(problem: Problem, is_planar: bool) -> list[Provider]:
+def _of_groups(problem: Problem, is_planar: bool) -> list[Provider]:
+    op, _, w, _ = operands_of(problem)
+    # cuDNN has fast engines for channels-last groups whose width is a power of two.
+    suits_cudnn = w.shape[1] >= (64 if is_planar else 16) and w.shape[1].bit_count() == 1
+    has_phases = isinstance(op, ConvBackwardData) and prod(op.geometry.stride) > 1
+    apart = [by_groups] * (prod(w.shape[2:]) >= _LONG_FILTER)
+    return [*[direct] * (has_phases or not suits_cudnn), merged_groups, *apart, repacked]
+
+
+def _of_pointwise(problem: Problem, is_planar: bool) -> list[Provider]:
+    op, _, w, y = operands_of(problem)
+    (outputs, channels), plane = w.shape[:2], prod(y.shape[2:])
+    is_gradient, image = isinstance(op, ConvBackwardFilter), problem.inputs[0]
+    if not is_planar or not plane * y.dtype.itemsize % MAX_ALIGN:
+        return [over_pixels, as_matmul, repacked]
+    # Odd planes are either shifted in shared memory, for mma, or copied, for wgmma.
+    is_light = outputs * channels <= _MOST_SHIFTED * (outputs + channels)
+    if is_gradient:
+        return [over_pixels, repacked] if is_light else [repacked]
+    if image.is_channels_last:
+        return [tensor_cores, repacked]
+    return [as_matmul, repacked] if is_light and image.shape[1] == max(outputs, channels) else [repacked]
+
+
+def _in_float32(problem: Problem, is_planar: bool) -> list[Provider]:
     op, x, w, y = operands_of(problem)
-    is_strided, is_fused = prod(op.geometry.stride) > 1, isinstance(problem.op, fused.Fused)
-    if isinstance(op, ConvBackwardData) and is_strided:
-        return [as_forward, repacked]
-    if x.shape[1] * x.dtype.itemsize % MAX_ALIGN or prod(w.shape[2:]) == 1:
-        return [stem, unfolded, repacked]
-    if is_planar:  # cuDNN would transpose too, with slower kernels.
-        return [repacked]
-    # Its heuristics are good where the channels fill its tiles, and can be four times off where they do not.
-    has_ragged_tiles = (x.shape[1] % 64 or y.shape[1] % 64) and min(x.shape[1], y.shape[1]) > 32
-    is_large = y.numel * prod(w.shape[1:]) >= _WORTH_A_COMPILE
-    is_ours = is_large and (has_ragged_tiles or is_fused) and not isinstance(op, ConvBackwardFilter)
-    return [tensor_cores] if is_ours else []
+    if op.geometry.groups > 1:
+        return [direct]
+    if is_pointwise(problem):
+        is_narrow = isinstance(op, ConvBackwardFilter) and max(w.shape[:2]) <= _NARROW
+        return [*[direct] * is_narrow, as_matmul, repacked]
+    overlaps = prod(w.shape[2:]) > prod(op.geometry.stride)
+    depth = y.shape[1] if isinstance(op, ConvBackwardData) else x.shape[1]
+    if isinstance(op, ConvBackwardFilter):
+        is_narrow = overlaps and w.shape[0] * w.shape[1] <= _NARROW * 2 * _NARROW
+        return [direct, unfolded] if is_narrow else [unfolded, direct]
+    first = [direct] * (overlaps and depth <= _NARROW)
+    if isinstance(op, ConvBackwardData):
+        return [*first, as_forward, repacked, col2im]
+    # cuBLASLt's float32 kernels are faster than cuDNN's by more than writing out the patches costs.
+    is_large = y.numel >= _FILLS_THE_GPU and depth > 4 and (is_planar or x.ndim > 4)
+    return [*first] if is_large or prod(w.shape[1:]) < 16 else [*first, unfolded]
+
+
+def _of_windows(problem: Problem, is_planar: bool) -> list[Provider]:
+    op, x, w, y = operands_of(problem)
+    (outputs, channels), taps, strides = w.shape[:2], prod(w.shape[2:]), prod(op.geometry.stride)
+    is_gradient, is_transposed = isinstance(op, ConvBackwardFilter), isinstance(op, ConvBackwardData)
+    if is_gradient:
+        is_narrow = outputs * channels <= _NARROW * 2 * _NARROW
+    else:  # wgmma needs 32 channels, in whole runs.
+        depth = outputs if is_transposed else channels
+        is_narrow = depth < 32 or depth % 8 > 0 or min(outputs, channels) < 16
+        is_narrow |= is_planar and max(outputs, channels) <= 32
+    first = [stem, *[direct] * (is_narrow and taps > strides and x.dtype.is_low_precision)]
+    if is_transposed and strides > 1:
+        return [*first, as_forward, repacked]
+    if channels * x.dtype.itemsize % MAX_ALIGN or (taps == 1 and is_planar):
+        return [*first, unfolded, repacked]
+    # Our model of wgmma is within half of the best, where cuDNN's heuristics can be five times off.
+    is_large = y.numel * channels * taps >= _WORTH_A_COMPILE
+    return [*first, *[over_pixels, tensor_cores] * is_large, narrow, repacked]

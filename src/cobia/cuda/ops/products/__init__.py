@@ -23,6 +23,7 @@ from cobia.cuda.plan.params import named
 from cobia.cuda.tuning import errata
 from cobia.cuda.tuning.candidates import EXCLUDED, Candidate, Provider, Refused, Task, providers
 from cobia.ops import fused
+from cobia.ops.compound import column_dim
 from cobia.ops.movement import pad
 from cobia.ops.products import Matmul
 
@@ -34,7 +35,7 @@ SMALL_PRODUCT = 1 << 24  # Multiplications, up to which launches cost more than 
 _WORKSPACE = 32 << 20  # What NVIDIA advises for Hopper.
 _MOST_ALGORITHMS = 64
 _MOST_GEMV_ROWS = 32  # Without tensor cores. It takes them eight at a time.
-_WORTH_COPIES = 1 << 27  # Multiplications.
+_WORTH_ALIGNMENT = 1 << 24  # Multiplications.
 _WORTH_PADDING = 32  # The least of a product's sizes, below which the copies cost more than they save.
 
 
@@ -45,7 +46,7 @@ def _(op: Matmul, problem: Problem) -> Sequence[Provider]:
     a, b, *_, out = _matrices(problem)
     rows, has_tensor_cores = a.shape[-2], a.dtype.is_low_precision or problem.options.tf32
     # On rows that are not aligned, cuBLASLt falls back on kernels that are several times slower.
-    is_misaligned = has_tensor_cores and out.numel * a.shape[-1] > _WORTH_COPIES
+    is_misaligned = has_tensor_cores and out.numel * a.shape[-1] > _WORTH_ALIGNMENT
     is_misaligned &= not all(_has_aligned_rows(spec, ends=True) for spec in (a, b, out))
     if rows <= gemv.MOST_ROWS:  # From three rows on, tensor cores begin to pay.
         is_ours = rows < 3 or is_misaligned or not has_tensor_cores
@@ -194,7 +195,8 @@ def realigned(task: Task) -> Iterator[Candidate]:
         factors = [x if is_fine else aligned(x) for x, is_fine in zip((a, b), is_aligned, strict=True)]
         dispatch.write(problem.op, [*factors, *rest[:-1]], rest[-1])
 
-    if is_aligned.count(False) == 1 and _has_aligned_rows(problem.outputs[0]) and has_wgmma(task.context):
+    takes_output = problem.inputs[0].dtype.is_low_precision or _has_aligned_rows(problem.outputs[0])
+    if not all(is_aligned) and takes_output and has_wgmma(task.context):
         yield composite("realigned", task, body)
 
 
@@ -204,6 +206,9 @@ def padded(task: Task) -> Iterator[Candidate]:
     a, b, *_ = problem.inputs
     (m, k), n, step = a.shape[-2:], b.shape[-1], MAX_ALIGN // a.dtype.itemsize
     has_tensor_cores = a.dtype.is_low_precision or problem.options.tf32
+    suits_wgmma = has_wgmma(task.context) and column_dim(problem.op, problem.inputs) is not None
+    if suits_wgmma and not problem.options.excludes("wgmma"):
+        return  # That needs no more than `realigned`.
     if not has_tensor_cores or min(_matrices(problem)[0].shape[-2], k, n) < _WORTH_PADDING:
         return
     a_by_rows, b_by_rows = (abs(spec.strides[-1]) <= abs(spec.strides[-2]) for spec in (a, b))

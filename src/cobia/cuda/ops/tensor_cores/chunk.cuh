@@ -15,7 +15,10 @@ struct Extent {
   Divisor row_sizes[ROW_RANK];
 };
 
-INLINE int lane() { return threadIdx.x % 32; }
+using Run = Vector<unsigned, 4>;
+
+// How many 16-bit elements an address lies past the start of its run.
+INLINE int misalignment(const void* address) { return reinterpret_cast<unsigned long long>(address) / 2 % 8; }
 
 // Where a thread's ith accumulator lies in a chunk.
 INLINE int row_of(int i) { return lane() / 4 + i / 2 % 2 * 8; }
@@ -48,12 +51,14 @@ struct Chunk {
     return (row * ((extent.columns + 7) / 8) + first_column / 8) * 128 + 4 * lane();
   }
 
-  // The pair that starts with the ith accumulator. Columns that do not exist are zero.
+  // The pair that starts with the ith accumulator. Columns that do not exist are not read.
   template <int I, class T>
   INLINE Vector<T, 2> read_pair(int i) const {
     const int row = row_of(i), column = column_of(i);
     if constexpr (ACCESS[I] == VECTOR) {
       return has_column(column) ? fetch<2>(address<I, T>(row, column)) : Vector<T, 2>{};
+    } else if constexpr (ACCESS[I] == SPLAT) {
+      return bit_cast<Vector<T, 2>>(splat<2>(*address<I, T>(row, 0)));
     } else {
       Pack<T, 2> pair;
 #pragma unroll

@@ -10,6 +10,7 @@ from cobia.core.layout import Spec, collapse
 from cobia.cuda.ops.program import access_of, bind
 from cobia.cuda.ops.tensor_cores.epilogue import Epilogue
 from cobia.cuda.ops.tensor_cores.tensor_maps import output_map
+from cobia.cuda.plan.kernel import run_length
 from cobia.cuda.plan.params import Constant, MapOf, Params
 
 CHUNK_ROWS, RUN = 16, 8  # As in epilogue.cuh.
@@ -58,19 +59,27 @@ def bind_chunks(
     width = gcd(share[1] // parts, 32 if needs_registers and prod(share) // 32 >= _MANY_ACCUMULATORS else 64)
 
     # Outputs come first, since narrow stores cost more than narrow loads.
+    aligned = [at for at in range(len(operands)) if access[at] == "VECTOR"]
+    row_runs = [0] * len(arrays)
+    for at in range(inputs, len(operands)):
+        if steps[at][-1] == 1 and access[at] == "STRIDED" and (spec := operands[at].spec).strides[-1] != 1:
+            row_runs[at] = gcd(run_length(spec, (*sizes, columns), (*steps[at], spec.strides[-1]), -2), rows)
     buffered = [
         at
-        for at in range(len(operands))[::-1]
-        if access[at] == "VECTOR" and operands[at].spec.dtype.is_low_precision and at not in per_column
+        for at, view in reversed(list(enumerate(operands)))
+        if view.spec.dtype.is_low_precision and at not in per_column
+        if at in aligned or row_runs[at] or (at >= inputs and view.spec.strides[-1] == 1 and columns > RUN)
     ][:_MOST_BUFFERED]
     maps = {
         at: found
         for at in buffered
-        if tma and at >= inputs and (found := output_map(operands[at], rows, (CHUNK_ROWS, width)))
+        if tma and at >= inputs and at in aligned
+        if (found := output_map(operands[at], rows, (CHUNK_ROWS, width)))
     }
     buffer_bytes = CHUNK_ROWS * width * 2
     depth = min(max(room // (buffer_bytes * max(len(buffered), 1)), 1), _DEEPEST)
-    buffers = [at for at in buffered if at not in maps for _ in range(depth)]
+    counts = {at: depth if at in aligned else 1 if row_runs[at] else 2 for at in buffered}
+    buffers = [at for at in buffered if at not in maps for _ in range(counts[at])]
 
     def numbered(positions: Sequence[int]) -> list[int]:
         return [positions.index(at) if at in positions else -1 for at in range(len(arrays))]
@@ -89,14 +98,15 @@ def bind_chunks(
         "PER_COLUMN": [int(at in per_column or at >= len(operands) + len(sums)) for at in range(len(arrays))],
         "BUFFER": numbered(buffers),
         "MAP": numbered(list(maps)),
-        "BUFFERS": depth * len(buffered),
+        "ROW_RUN": row_runs,
+        "BUFFERS": sum(counts.values()),
         "AHEAD": depth,
         "STORED_BY_TMA": len(maps),
         "RING": depth * len(maps),
         "UNROLL": results // (CHUNK_ROWS * width) if is_short else 1,
     }
     extent: Params = {"rows": rows, "columns": columns, "row_sizes": sizes}
-    staging = depth * len(buffered) * buffer_bytes
+    staging = sum(counts.values()) * buffer_bytes
     return Chunks(constants, binding.operands, extent, binding.code, staging, list(maps.values()))
 
 

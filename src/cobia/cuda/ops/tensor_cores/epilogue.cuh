@@ -5,6 +5,8 @@
 //
 // For each operand:
 //   BUFFER: the first of a warp's BUFFERS that it has, or -1. An input has AHEAD, and is loaded so many chunks ahead.
+//   An output whose rows are contiguous but not aligned has two.
+//   ROW_RUN: for an output in a buffer whose columns are contiguous, as a planar image's are, the rows of one store.
 //   MAP: or else which tensor map stores it, or -1.
 //   ACCESS: SUMMED for an output that gets the sums of each chunk's rows; FRAGMENTS for one that split_k.cu reads.
 // UNROLL: how many chunks' code to repeat.
@@ -77,6 +79,8 @@ struct ChunkAccessor {
       Vector<T, WIDTH> rounded;
       rounded.set(pack.values);
       if constexpr (MAP[I] >= 0) tma->store(MAP[I], chunk, rounded.pairs);
+      else if constexpr (ROW_RUN[I] > 0) store_columns<I, T>(staging + BUFFER[I] * BUFFER_BYTES, rounded.pairs);
+      else if constexpr (ACCESS[I] != VECTOR) store_unaligned<I, T>(staging + BUFFER[I] * BUFFER_BYTES, rounded.pairs);
       else store_runs<I, T>({staging + BUFFER[I] * BUFFER_BYTES}, rounded.pairs);
     } else {
 #pragma unroll
@@ -93,10 +97,71 @@ struct ChunkAccessor {
 #pragma unroll
     for (int n = 0; n < Buffer::COPIES; ++n) {
       const int row = Buffer::row(n), column = Buffer::column();
-      const uint4 run = *reinterpret_cast<const uint4*>(buffer.at(row, column));
-      if (chunk.has_row(row) && chunk.has_column(column))
-        *reinterpret_cast<uint4*>(chunk.address<I, T>(row, column)) = run;
+      const Run run = *reinterpret_cast<const Run*>(buffer.at(row, column));
+      store_if(chunk.has_row(row) && chunk.has_column(column), chunk.address<I, T>(row, column), run);
     }
+  }
+
+  // Transposes the chunk, so that each column is 32 bytes in a row. The halves of every other four are swapped.
+  template <int I, class T>
+  INLINE void store_columns(char* buffer, const unsigned* pairs) const {
+    constexpr int RUN = ROW_RUN[I], RUNS = CHUNK_ROWS / RUN, COLUMNS = 32 / RUNS;
+    const auto at = [&](int row, int column) {
+      return reinterpret_cast<T*>(buffer) + column * CHUNK_ROWS + (row ^ column / 4 % 2 * 8);
+    };
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < WIDTH; i += 8) {
+      const unsigned fragments[4] = {pairs[i / 2], pairs[i / 2 + 1], pairs[i / 2 + 2], pairs[i / 2 + 3]};
+      stmatrix_x4_trans(at(lane() / 8 % 2 * 8, 2 * i + lane() / 16 * 8 + lane() % 8), fragments);
+    }
+    __syncwarp();
+    const int row = lane() % RUNS * RUN;
+    T* destination = chunk.address<I, T>(row, lane() / RUNS);
+#pragma unroll
+    for (int first = 0; first < CHUNK_COLUMNS; first += COLUMNS) {
+      const int column = first + lane() / RUNS;
+      store_if(chunk.has_row(row) && chunk.has_column(column), destination + first * operands.strides[I][COLUMN],
+               fetch<RUN>(at(row, column)));
+    }
+  }
+
+  // Rows that start anywhere. In the buffer each is as far from alignment as it is in global memory, so that whole runs
+  // pass as they are. The elements before and after those go one by one.
+  template <int I, class T>
+  INLINE void store_unaligned(char* buffer, const unsigned* pairs) const {
+    const auto lines = reinterpret_cast<T(*)[CHUNK_COLUMNS + 8]>(buffer);
+    T* const data = static_cast<T*>(operands.data[I]);
+    const Index own_row = chunk.address<I, T>(lane() % CHUNK_ROWS, 0) - data;
+    const auto start_of = [&](int row) { return data + __shfl_sync(~0u, own_row, row); };
+    const int shifts[2] = {misalignment(start_of(row_of(0))), misalignment(start_of(row_of(2)))};
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < WIDTH; ++i) {
+      lines[row_of(i)][shifts[i / 2 % 2] + column_of(i)] = {(unsigned short)(pairs[i / 2] >> i % 2 * 16)};
+    }
+    __syncwarp();
+    const int count = max(min(chunk.extent.columns - chunk.first_column, Index(CHUNK_COLUMNS)), Index(0));
+#pragma unroll
+    for (int n = 0; n < Buffer::COPIES; ++n) {
+      const int row = Buffer::row(n), column = Buffer::column();
+      T* destination = start_of(row);
+      const int begin = misalignment(destination), end = chunk.has_row(row) ? begin + count : 0;
+      destination -= begin;
+      store_if(column >= begin && column + 8 <= end, destination + column, fetch<8>(&lines[row][column]));
+#pragma unroll
+      for (int first = 0; first < 8; first += Buffer::RUNS) {
+        const int head = first + column / 8, tail = (end & -8) + head;
+        store_if((begin > 0) & (head >= begin) & (head < end), destination + head, lines[row][head]);
+        store_if((tail >= begin) & (tail < end), destination + tail, lines[row][tail]);
+      }
+    }
+  }
+
+  // The value is loaded in any case, so that the store needs no branch.
+  template <class V>
+  static INLINE void store_if(bool condition, void* destination, V value) {
+    if (condition) *static_cast<V*>(destination) = value;
   }
 
   // A reduce-scatter over the eight quads, by recursive halving: each exchange halves the columns that a lane has.

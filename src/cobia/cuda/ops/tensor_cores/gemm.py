@@ -13,12 +13,12 @@ from cobia.cuda.ops.tensor_cores.epilogue import Epilogue, broadcast, permuted
 from cobia.cuda.plan.kernel import NARROW_LIMIT, ceil_div
 from cobia.cuda.plan.params import View
 from cobia.cuda.tuning.candidates import Refused
-from cobia.ops.conv import Conv, Convolution
+from cobia.ops.conv import Conv, ConvBackwardFilter, Convolution, Geometry
 
 TILE_K = 64  # As in tiles.cuh.
 _FEWEST_CHANNELS = 32  # A tap's channels take whole steps, which fewer would leave mostly empty.
 _MOST_PHASES = 16
-_UNALIGNED = f"an operand does not lie in aligned runs of {MAX_ALIGN} bytes"
+UNALIGNED = f"an operand does not lie in aligned runs of {MAX_ALIGN} bytes"
 
 
 class Window(NamedTuple):
@@ -35,7 +35,9 @@ class Gemm(NamedTuple):
     """Each result is the dot product of a row of `a` with a row of `b`.
 
     Both are (batch, rows, depth). For a convolution `a` is (images, pixels..., channels), each of its windows
-    is a row, and `b` has a matrix for each tap. The epilogue's operands have the columns last.
+    is a row, and `b` has a matrix for each tap. For a filter gradient the batch is the taps, the depth is the
+    windows, and `b` gives only the shape of what is gathered from `b_image`. The epilogue's operands have the
+    columns last.
     """
 
     a: View
@@ -44,10 +46,21 @@ class Gemm(NamedTuple):
     windows: Sequence[Window] = ()
     kernel: Shape = ()  # The filter's size, of which the windows may have some taps only.
     splits: int = 1  # Of the depth. The epilogue then gets each split's results.
+    sums_batch: bool = False  # The result is one matrix, the sum of the batch's products.
+    b_image: View | None = None
+
+    @property
+    def image(self) -> View:
+        """That has the windows, if there are any."""
+        return self.b_image or self.a
+
+    @property
+    def gathers_a(self) -> bool:
+        return bool(self.windows) and not self.b_image
 
     @property
     def batch(self) -> int:
-        return 1 if self.windows else self.a.spec.shape[0]
+        return 1 if self.gathers_a or self.sums_batch else self.a.spec.shape[0]
 
     @property
     def rows(self) -> int:
@@ -60,8 +73,19 @@ class Gemm(NamedTuple):
 
     @property
     def steps(self) -> list[int]:
-        """The taps in each dimension, and the steps that one takes."""
-        return [*(len(window.taps) for window in self.windows), ceil_div(self.b.spec.shape[2], TILE_K)]
+        """The taps in each dimension, or the products that are summed, and the steps that one takes."""
+        taps = [len(window.taps) for window in self.windows if self.gathers_a]
+        return [*self.a.spec.shape[: self.sums_batch], *taps, ceil_div(self.b.spec.shape[2], TILE_K)]
+
+    @property
+    def intensity(self) -> float:
+        """Of a matrix product: its multiplications for each element of the factors and the result."""
+        return 1 / (1 / self.rows + 1 / self.columns + 1 / self.b.spec.shape[2])
+
+    @property
+    def suits_tma(self) -> bool:
+        """TMA needs rows that start at whole runs. It fills in zeros for those that end within one."""
+        return _starts_at_runs(self.a) and _starts_at_runs(self.b)
 
     @property
     def step_depth(self) -> int:
@@ -73,43 +97,46 @@ class Gemm(NamedTuple):
         return ceil_div(self.rows, m), ceil_div(self.columns * (1 + self.epilogue.halves), n)
 
 
-def gemms_of(op: Op, factors: Sequence[View], epilogue: Epilogue, *, tma: bool = False) -> list[Gemm]:
-    """Those that make up `op`, which has no epilogue of its own. It may raise `Refused`.
-
-    tma: they are for the one kernel that loads by TMA.
-    """
+def gemms_of(op: Op, factors: Sequence[View], epilogue: Epilogue) -> list[Gemm]:
+    """Those that make up `op`, which has no epilogue of its own. It may raise `Refused`."""
     a, b = factors
-    found = _convolution(op, a, b, epilogue) if isinstance(op, Convolution) else [product(a, b, epilogue)]
+    if isinstance(op, ConvBackwardFilter):
+        found = [_filter_gradient(op, a, b, epilogue)]
+    else:
+        found = _convolution(op, a, b, epilogue) if isinstance(op, Convolution) else [product(a, b, epilogue)]
     for gemm in found:
-        along_k = [is_along_k(factor) for factor in (gemm.a, gemm.b)]  # Or it refuses them.
-        if gemm.windows and not along_k[0]:
+        in_runs = [lies_in_runs(factor) for factor in (gemm.a, gemm.b, gemm.image)]  # Or it refuses them.
+        if gemm.windows and not is_along_k(gemm.image):
             raise Refused("the image is not channels-last")
-        may_be_ragged = [tma and not gemm.windows and takes for takes in (True, along_k[1])]
-        if any(
-            ends_within_a_run(x) > allowed for x, allowed in zip((gemm.a, gemm.b), may_be_ragged, strict=True)
-        ):
-            raise Refused(_UNALIGNED)
-        if max(gemm.rows, *gemm.a.spec.shape, *gemm.b.spec.shape) >= NARROW_LIMIT:
+        if gemm.windows and not all(in_runs):
+            raise Refused(UNALIGNED)
+        if max(gemm.rows, *gemm.image.spec.shape, *gemm.a.spec.shape, *gemm.b.spec.shape) >= NARROW_LIMIT:
             raise Refused("a size does not fit in 32 bits")
     return found
 
 
 def is_along_k(factor: View) -> bool:
-    """Whether its depth is contiguous, and not its rows. TMA and cp.async move aligned runs of 16 bytes."""
-    spec, run = factor.spec, MAX_ALIGN // factor.spec.dtype.itemsize
-    for inner in (spec.ndim - 1, spec.ndim - 2):
-        others = [spec.strides[dim] for dim in range(spec.ndim) if dim != inner and spec.shape[dim] > 1]
-        is_aligned = spec.align == MAX_ALIGN and not any(step % run for step in others)
-        is_forwards = all(spec.strides[dim] > 0 or spec.shape[dim] == 1 for dim in range(1, spec.ndim))
-        if spec.strides[inner] == 1 and is_aligned and is_forwards and spec.strides[0] >= 0:
-            return inner == spec.ndim - 1
-    raise Refused(_UNALIGNED)
-
-
-def ends_within_a_run(factor: View) -> bool:
-    """Whether its rows in memory have a length that only TMA can take, which fills the rest with zeros."""
+    """Whether its depth is contiguous, and not its rows."""
     spec = factor.spec
-    return bool(spec.shape[-1 if is_along_k(factor) else -2] * spec.dtype.itemsize % MAX_ALIGN)
+    inner = [dim for dim in (spec.ndim - 1, spec.ndim - 2) if spec.strides[dim] == 1]
+    is_forwards = all(spec.strides[dim] > 0 or spec.shape[dim] == 1 for dim in range(1, spec.ndim))
+    if not inner or not is_forwards or spec.strides[0] < 0:
+        raise Refused("a factor is contiguous along neither its rows nor its columns, or is reversed")
+    return max(inner, key=lambda dim: spec.shape[dim]) == spec.ndim - 1
+
+
+def _starts_at_runs(factor: View) -> bool:
+    """Whether its rows in memory start at multiples of 16 bytes, which is what TMA and cp.async move."""
+    spec = factor.spec
+    inner = spec.ndim - 2 + is_along_k(factor)
+    steps = [spec.strides[dim] for dim in range(spec.ndim) if dim != inner and spec.shape[dim] > 1]
+    return spec.align == MAX_ALIGN and not any(step * spec.dtype.itemsize % MAX_ALIGN for step in steps)
+
+
+def lies_in_runs(factor: View) -> bool:
+    """Whether they also end at such."""
+    length = factor.spec.shape[-1 if is_along_k(factor) else -2]
+    return _starts_at_runs(factor) and not length * factor.spec.dtype.itemsize % MAX_ALIGN
 
 
 def product(a: View, b: View, epilogue: Epilogue) -> Gemm:
@@ -134,34 +161,66 @@ def product(a: View, b: View, epilogue: Epilogue) -> Gemm:
     return Gemm(View(a.pointer, left), View(b.pointer, right), epilogue)
 
 
+def _filter_gradient(op: ConvBackwardFilter, x: View, y: View, epilogue: Epilogue) -> Gemm:
+    """For each tap, the channels of y by those of x, summed over the pixels."""
+
+    def viewed(view: View, *shape: int) -> View:
+        if not (spec := view.spec.reshape(shape)):
+            raise Refused("the pixels of an operand are not evenly spaced")
+        return View(view.pointer, spec)
+
+    geometry, (batch, outputs, *size), channels = op.geometry, y.spec.shape, x.spec.shape[1]
+    epilogue = epilogue.permute((*range(2, x.spec.ndim), 0, 1))
+    if _is_pointwise(geometry, op.kernel, x.spec.shape[2:], y.spec.shape[2:]):  # So planar images will do.
+        a, b = viewed(y, batch, outputs, prod(size)), viewed(x, batch, channels, prod(size))
+        return Gemm(a, b, epilogue, sums_batch=True)
+    image, taps, pixels = _as_image(x, prod(op.kernel)), prod(op.kernel), batch * prod(size)
+    a = broadcast(
+        viewed(permuted(y, (1, 0, *range(2, y.spec.ndim))), outputs, pixels), (taps, outputs, pixels)
+    )
+    b = View(x.pointer, x.spec.view((taps, channels, pixels), (0, 1, channels)))
+    return Gemm(a, b, epilogue, _forward_windows(geometry, size, op.kernel), op.kernel, b_image=image)
+
+
+def _is_pointwise(geometry: Geometry, kernel: Shape, image: Shape, result: Shape) -> bool:
+    return prod(kernel + geometry.stride) == 1 and image == result and not any(geometry.before)
+
+
+def _as_image(view: View, taps: int) -> View:
+    if taps > 1 and view.spec.shape[1] < _FEWEST_CHANNELS:
+        raise Refused(f"there are fewer than {_FEWEST_CHANNELS} channels")
+    if not view.spec.strides[0] and view.spec.shape[0] > 1:
+        raise Refused("the images are all one")
+    return permuted(view, channels_last(view.spec.ndim))
+
+
+def _forward_windows(geometry: Geometry, size: Sequence[int], kernel: Shape) -> list[Window]:
+    dims = zip(size, geometry.stride, geometry.before, geometry.dilation, kernel, strict=True)
+    return [Window(n, stride, -before, dilation, range(taps)) for n, stride, before, dilation, taps in dims]
+
+
 def _convolution(op: Convolution, image: View, weights: View, epilogue: Epilogue) -> list[Gemm]:
     geometry, order, kernel = op.geometry, channels_last(image.spec.ndim), weights.spec.shape[2:]
-    image, epilogue = permuted(image, order), epilogue.permute(order)
+    image, epilogue = _as_image(image, prod(kernel)), epilogue.permute(order)
     taps, (tap_steps,) = collapse(kernel, [weights.spec.strides[2:]])
     if len(taps) > 1:
         raise Refused("the filter's taps are not evenly spaced")
-    if taps != [1] and image.spec.shape[-1] < _FEWEST_CHANNELS:
-        raise Refused(f"there are fewer than {_FEWEST_CHANNELS} channels")
-    if not image.spec.strides[0] and image.spec.shape[0] > 1:
-        raise Refused("the images are all one")
     matrix = weights.spec.permute((0, 1) if isinstance(op, Conv) else (1, 0))
-    is_pointwise = prod(kernel + geometry.stride) == 1 and epilogue.shape[:-1] == image.spec.shape[:-1]
-    if is_pointwise and not any(geometry.before):
+    size = epilogue.shape[1:-1]
+    is_planar = any(view.spec.strides[-1] != 1 for view in epilogue.operands[-1:])
+    if _is_pointwise(geometry, kernel, image.spec.shape[1:-1], size) and not is_planar:
         return [product(image, View(weights.pointer, matrix.permute((1, 0))), epilogue)]
     filters = View(weights.pointer, matrix.view((*taps, *matrix.shape), (*tap_steps, *matrix.strides)))
-    dims = list(
-        zip(epilogue.shape[1:-1], geometry.stride, geometry.before, geometry.dilation, kernel, strict=True)
-    )
     if isinstance(op, Conv):
-        windows = [
-            Window(n, stride, -before, dilation, range(size)) for n, stride, before, dilation, size in dims
-        ]
-        return [Gemm(image, filters, epilogue, windows, kernel)]
+        return [Gemm(image, filters, epilogue, _forward_windows(geometry, size, kernel), kernel)]
 
     # Backwards, pixels a stride apart form a phase: a convolution of stride 1 by some of the taps.
     if prod(geometry.stride) > _MOST_PHASES:
         raise Refused(f"the strides make over {_MOST_PHASES} phases")
-    found = []
+    found, dims = (
+        [],
+        list(zip(size, geometry.stride, geometry.before, geometry.dilation, kernel, strict=True)),
+    )
     for phase in itertools.product(*(range(min(n, stride)) for n, stride, *_ in dims)):
         part = epilogue
         for dim, (first, stride) in enumerate(zip(phase, geometry.stride, strict=True), 1):
