@@ -9,7 +9,7 @@ from cobia.core.layout import Spec
 from cobia.core.plan import Plan
 from cobia.cuda.ops.program import access_of, bind
 from cobia.cuda.plan.kernel import ceil_div, kernel_plan, run_length
-from cobia.cuda.plan.params import views
+from cobia.cuda.plan.params import Params, views
 from cobia.driver.context import Context
 from cobia.ops.iota import iota
 from cobia.ops.program import Program
@@ -64,7 +64,7 @@ def tiled_plan(
     tile = [side, area // side] if joined else [area // side, side]
     tiles = [ceil_div(extent, n) for extent, n in zip(extents, tile, strict=True)]
     binding = bind(program, views(specs), access, strides)
-    fields = {"extents": extents, "tiles": tiles[1 - joined], "sizes": [*leading, sizes[joined - 2]]}
+    fields: Params = {"extents": extents, "tiles": tiles[1 - joined], "sizes": [*leading, sizes[joined - 2]]}
     return kernel_plan(
         context,
         "transpose",
