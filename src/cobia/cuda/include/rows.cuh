@@ -81,15 +81,6 @@ class Row {
   INLINE Acc length() const { return Acc(p->length); }
   INLINE Index runs() const { return PEELS ? (p->length - head) / VEC : p->runs; }
 
-  // Asks L2 for a row of operand A that is too wide for registers, so that DRAM need not wait for each batch in turn.
-  template <int A>
-  INLINE void prefetch() const {
-    if constexpr (REG_RUNS == 0 && VEC > 1) {
-      constexpr int LINE = 128 / sizeof(T);
-      for (Index i = member() * LINE; i < p->length; i += TEAM * LINE) prefetch_l2(start<A, const T>() + i);
-    }
-  }
-
   template <class Visit>
   INLINE void for_each_edge(Visit visit) const {
 #pragma unroll

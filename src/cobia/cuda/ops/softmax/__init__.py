@@ -18,7 +18,6 @@ from cobia.ops.softmax import Softmax, SoftmaxBackward
 
 # A block for each of so few rows, which are so long, takes longer than several launches that fill the GPU.
 _FEW_ROWS, _LONG_ROW_BYTES = 32, 384 << 10
-VARIANT = 0
 _LONGEST_TRANSPOSED = 384  # With longer rows, a block has too few to write whole sectors across them.
 _SHORT_ROW_BYTES = 512  # Up to here, the ends of a misaligned row are too large a part of it.
 
@@ -43,6 +42,4 @@ def softmax(task: Task) -> Iterator[Candidate]:
     targets = (4, 2, 8) if len(inputs) == 1 else (2, 4, 8)  # Runs of each input for a thread.
     choices = rows.teams(targets if task.thorough else targets[:1], MAX_REG_RUNS // len(inputs))
     for teams in rows.with_smem_cache(choices, 1 if op.log else len(inputs)):
-        yield Candidate(
-            f"softmax {teams}", partial(rows.plan, "softmax", teams, {"LOG": op.log, "VARIANT": VARIANT})
-        )
+        yield Candidate(f"softmax {teams}", partial(rows.plan, "softmax", teams, {"LOG": op.log}))

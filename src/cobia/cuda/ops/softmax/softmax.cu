@@ -4,8 +4,6 @@
 KERNEL(THREADS) softmax(const Params p) {
   pdl_wait();
   const Row row(p, first_row());
-  if constexpr (VARIANT & 1) row.prefetch<0>();
-  if constexpr (VARIANT & 2 && ARRAYS == 3) row.prefetch<1>();
   if constexpr (ARRAYS == 2) {
     const Fragment<0> x(row, SmemCache{0});
     const RowStats stats = row_stats(row, x);
