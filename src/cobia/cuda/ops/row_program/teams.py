@@ -83,7 +83,7 @@ def teams_for(op: RowProgram, operands: Sequence[Spec], context: Context) -> Ite
 def is_flat(op: RowProgram, spec: Spec) -> bool:
     """Whether its rows lie end to end, so that those of a block are one stretch of memory."""
     is_whole = spec.dtype is not iota and spec.shape == op.shape and len(op.shape) == op.kept + 1
-    return is_whole and spec.is_contiguous and spec.align == MAX_ALIGN
+    return is_whole and op.columns > 1 and spec.is_contiguous and spec.align == MAX_ALIGN
 
 
 def fills_vectors(nbytes: int) -> bool:
