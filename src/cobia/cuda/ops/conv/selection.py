@@ -1,6 +1,6 @@
 """The order of a dense convolution's providers, the first of which an untuned call takes.
 
-The rules are fitted to an H200's races on 800 problems of the sweep.
+The rules are fitted to an H200's and an H100's times on about 1,000 problems of the sweep.
 """
 
 from __future__ import annotations
@@ -49,10 +49,10 @@ _OF_OTHERS: list[Provider] = [
 # In multiplications.
 _WORTH_A_RACE = 1 << 20  # Of kernels that are compiled for their shares of the work.
 _TINY = 1 << 22  # Up to here cuDNN is as fast as anything, and compiles nothing. Groups cost it launches.
-_WORTH_A_COMPILE = 1 << 28  # Of a kernel on tensor cores, which takes about a second.
+_WORTH_A_COMPILE = 1 << 27  # Of a kernel on tensor cores, which takes about a second.
 
 _NARROW = 48  # Channels, up to which the libraries' tiles are mostly empty.
-_MOST_SHIFTED = 96  # Multiplications for each element of the images.
+_MOST_SHIFTED = 128  # Multiplications for each element of the images.
 _LONG_FILTER = 16  # Taps, with which cuDNN has no fast engine for groups.
 _FILLS_THE_GPU = 1 << 20  # Results, for cuDNN's float32 engines, which do not split their sums.
 
@@ -113,9 +113,10 @@ def _in_float32(problem: Problem, is_planar: bool) -> list[Provider]:
     if isinstance(op, ConvBackwardFilter):
         is_narrow = overlaps and w.shape[0] * w.shape[1] <= _NARROW * 2 * _NARROW
         return [direct, unfolded] if is_narrow else [unfolded, direct]
-    first = [direct] * (overlaps and depth <= _NARROW)
     if isinstance(op, ConvBackwardData):
-        return [*first, as_forward, repacked, col2im]
+        deepest = 64 if prod(op.geometry.stride) > 1 else _NARROW
+        return [*[direct] * (overlaps and depth <= deepest), as_forward, col2im]
+    first = [direct] * (overlaps and depth <= _NARROW)
     # cuBLASLt's float32 kernels are faster than cuDNN's by more than writing out the patches costs.
     is_large = y.numel >= _FILLS_THE_GPU and depth > 4 and (is_planar or x.ndim > 4)
     return [*first] if is_large or prod(w.shape[1:]) < 16 else [*first, unfolded]
@@ -126,16 +127,15 @@ def _of_windows(problem: Problem, is_planar: bool) -> list[Provider]:
     (outputs, channels), taps, strides = w.shape[:2], prod(w.shape[2:]), prod(op.geometry.stride)
     is_gradient, is_transposed = isinstance(op, ConvBackwardFilter), isinstance(op, ConvBackwardData)
     if is_gradient:
-        is_narrow = outputs * channels <= _NARROW * 2 * _NARROW
+        is_narrow = outputs * channels <= _NARROW * 64 or channels < 32
     else:  # wgmma needs 32 channels, in whole runs.
-        depth = outputs if is_transposed else channels
-        is_narrow = depth < 32 or depth % 8 > 0 or min(outputs, channels) < 16
+        is_narrow = min(outputs, channels) < 32 or (outputs if is_transposed else channels) % 8 > 0
         is_narrow |= is_planar and max(outputs, channels) <= 32
     first = [stem, *[direct] * (is_narrow and taps > strides and x.dtype.is_low_precision)]
-    if is_transposed and strides > 1:
+    if is_transposed and (strides > 1 or outputs * x.dtype.itemsize % MAX_ALIGN):
         return [*first, as_forward, repacked]
     if channels * x.dtype.itemsize % MAX_ALIGN or (taps == 1 and is_planar):
         return [*first, unfolded, repacked]
     # Our model of wgmma is within half of the best, where cuDNN's heuristics can be five times off.
-    is_large = y.numel * channels * taps >= _WORTH_A_COMPILE
-    return [*first, *[over_pixels, tensor_cores] * is_large, narrow, repacked]
+    is_ours = taps == 1 or y.numel * channels * taps >= _WORTH_A_COMPILE
+    return [*first, *[over_pixels, tensor_cores] * is_ours, narrow, repacked]

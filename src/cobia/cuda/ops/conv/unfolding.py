@@ -18,6 +18,7 @@ from cobia.ops.conv import Conv, ConvBackwardFilter, Geometry
 from cobia.ops.products import Matmul
 
 _SMALL_PATCHES = 16 << 20  # Bytes. Up to here they stay in L2, and writing them out may pay.
+_MANY_FILTERS = 128  # Without tensor cores, the product then takes far longer than its patches.
 
 
 class _Fold(NamedTuple):
@@ -36,7 +37,8 @@ def _may_pay(task: Task, itemsize: int) -> bool:
     if op.geometry.groups > 1 or is_pointwise(task.problem):
         return False
     patches = y.numel // y.shape[1] * prod(w.shape[1:]) * itemsize
-    small = patches <= max(_SMALL_PATCHES, 2 * (x.nbytes + y.nbytes))
+    is_slow = not (x.dtype.is_low_precision or task.problem.options.tf32) and len(w) >= _MANY_FILTERS
+    small = patches <= max(_SMALL_PATCHES * (8 if is_slow else 1), 2 * (x.nbytes + y.nbytes))
     return small or libraries.status(libraries.CUDNN, task.context).fault is not None
 
 

@@ -24,7 +24,7 @@ from cobia.ops.compound import ExtendedEpilogue, column_dim
 from cobia.ops.program import Builder, call
 from cobia.ops.row_program import in_rows
 
-WORTH_A_COPY = 100  # Multiplications for each element.
+_WORTH_A_COPY = 150  # Multiplications for each element.
 
 
 def has_wgmma(context: Context) -> bool:
@@ -41,7 +41,7 @@ def candidates(task: Task) -> Iterator[Candidate]:
     gemms = gemms_for(task.problem)
     gemm, context = gemms[0], task.context
     on_hopper = has_wgmma(context) and all(suits_im2col(g) if g.windows else g.suits_tma for g in gemms)
-    if has_wgmma(context) and not (gemm.suits_tma or gemm.sums_batch) and gemm.intensity > WORTH_A_COPY:
+    if has_wgmma(context) and not (gemm.suits_tma or gemm.sums_batch) and gemm.intensity > _WORTH_A_COPY:
         raise Refused(f"{UNALIGNED}, and the product is large enough for wgmma to be worth a copy")
     configs = selection.shortlist(gemm, WGMMA if on_hopper else MMA, context.sm_count)
     for config in configs[:1] if task.is_part and not task.winner else configs:  # Each is a compile.
