@@ -18,6 +18,7 @@ struct Params {
   Index image[RANK + 1], image_strides[RANK + 1];
   Index a_stride, b_stride;  // From row to row, or for a transposed operand from one k to the next.
   Index b_rows, a_batch_stride, b_batch_stride;
+  Index a_extent, b_extent;  // From the first element to beyond the last.
 };
 
 // Moves 16-bit elements down by 0 to 7 places, which makes aligned runs of those that start anywhere: a barrel shifter.
@@ -37,6 +38,7 @@ INLINE void shift_down(unsigned (&words)[WORDS], int places) {
 // What one step takes of a matrix with so many rows and this depth.
 struct Slice {
   const T* matrix;
+  const T* end;  // Of the whole operand.
   Index stride, rows, depth, first_row, first_k;
 };
 
@@ -67,6 +69,7 @@ struct Panel {
   }
 
   // From the thread's ith line.
+  template <bool NEAR_THE_END>
   INLINE void copy_run(const Slice& slice, unsigned i, int number) const {
     const int line = threadIdx.x / 8, down = ALONG_K ? i * PITCH : i * PITCH % 64, across = i * PITCH - down;
     const int rows = min(slice.rows - slice.first_row, Index(ROWS));
@@ -77,14 +80,27 @@ struct Panel {
     const T* source = start(slice, line) + first + (down * slice.stride + across);
     T* destination = run(line, number) + i * PITCH * (number < 8 ? 64 : 8);
     if (!matters(slice, line + i * PITCH)) return;
-    if constexpr (ALIGNED) cp_async_16(destination, source, exists);
-    else cp_async_16_partial(destination, source, exists ? 2 * min(length - first, 8) : 0);
+    if (ALIGNED || (NEAR_THE_END && !exists)) {
+      cp_async_16(destination, source, exists);
+    } else if (!NEAR_THE_END || source + 8 <= slice.end) {
+      cp_async_16_partial(destination, source, exists ? 2 * min(length - first, 8) : 0);
+    } else {  // Even a partial copy must have all of its run within the allocation.
+#pragma unroll 1
+      for (int n = 0; n < 8; ++n) destination[n] = first + n < length ? source[n] : T{};
+    }
   }
 
   INLINE void copy(const Slice& slice) const {
+    const int own = threadIdx.x % 8;
+    const int last_line = (ALONG_K ? min(slice.rows - slice.first_row, Index(ROWS)) : Index(64)) - 1;
+    if (!ALIGNED && slice.end - start(slice, last_line) < (ALONG_K ? 64 : ROWS) + 8) {
+#pragma unroll 1
+      for (int i = 0; i < RUNS + (own < RUNS); ++i) copy_run<true>(slice, i < RUNS ? i : own, i < RUNS ? own : 8);
+      return;
+    }
 #pragma unroll
-    for (int i = 0; i < RUNS; ++i) copy_run(slice, i, threadIdx.x % 8);
-    if (!ALIGNED && threadIdx.x % 8 < RUNS) copy_run(slice, threadIdx.x % 8, 8);
+    for (int i = 0; i < RUNS; ++i) copy_run<false>(slice, i, own);
+    if (!ALIGNED && own < RUNS) copy_run<false>(slice, own, 8);
   }
 
   // Once its copies have landed, each warp shifts the lines that it copied. A thread takes half a line at a time.
@@ -173,13 +189,13 @@ gemm_mma(const T* a, const T* b, const Operands operands, const Params p) {
     const Step step = p.windows.step(tile, tile.first_step + number);
     if constexpr (!GATHERS_A) {
       const T* matrix = a + step.matrix * p.a_batch_stride;
-      visit(panel_a(number % STAGES), {matrix, p.a_stride, p.extent.rows, p.depth, first_row, step.k});
+      visit(panel_a(number % STAGES), {matrix, a + p.a_extent, p.a_stride, p.extent.rows, p.depth, first_row, step.k});
     }
 #pragma unroll
     for (int half = 0; half < (GATHERS_B ? 0 : 1 + HALVES); ++half) {
       const Index first = first_column + half * p.extent.columns;
       const T* matrix = b + step.matrix * p.b_batch_stride;
-      visit(panel_b(number % STAGES, half), {matrix, p.b_stride, p.b_rows, p.depth, first, step.k});
+      visit(panel_b(number % STAGES, half), {matrix, b + p.b_extent, p.b_stride, p.b_rows, p.depth, first, step.k});
     }
   };
 

@@ -171,6 +171,8 @@ def _addressing(gemm: Gemm) -> Params:
         "b_stride": b.strides[1 if is_along_k(gemm.b) else 2],
         "a_batch_stride": a.strides[0],
         "b_batch_stride": b.strides[0],
+        "a_extent": a.extent[1] // a.dtype.itemsize,
+        "b_extent": b.extent[1] // b.dtype.itemsize,
     }
 
 
