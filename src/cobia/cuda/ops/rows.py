@@ -83,14 +83,18 @@ class Rows:
             found[size] = Teams(size, reg_runs if reg_runs <= max_reg_runs * scale else 0)
         return iter(found.values())
 
-    def with_smem_cache(self, choices: Iterable[Teams], arrays: int) -> Iterator[Teams]:
+    def with_smem_cache(
+        self, choices: Iterable[Teams], arrays: int, *, half_first: bool = False
+    ) -> Iterator[Teams]:
         """Each choice; and before one whose rows overflow registers, variants that cache so many arrays."""
         for teams in choices:
             if not teams.reg_runs and self.threads(teams) == teams.size:
-                # Half of an SM's shared memory, which leaves L1 room for the loads in flight, or all.
+                # All of an SM's shared memory, or half, which leaves L1 room for more loads in flight.
                 nbytes = self.length * self._operands[0].dtype.itemsize * arrays
                 most = (self._context.max_shared - _RESERVED) // nbytes // (2 * teams.size) * teams.size
-                for runs in (most,) if self.runs <= most else (most, 2 * most):
+                for runs in (
+                    (most,) if self.runs <= most else sorted((most, 2 * most), reverse=not half_first)
+                ):
                     yield teams._replace(smem_runs=runs, shared=nbytes * runs)
             yield teams
 

@@ -41,5 +41,5 @@ def softmax(task: Task) -> Iterator[Candidate]:
     rows = Rows(task.context, views(problem.operands), op.dim, peels=True)
     targets = (4, 2, 8) if len(inputs) == 1 else (2, 4, 8)  # Runs of each input for a thread.
     choices = rows.teams(targets if task.thorough else targets[:1], MAX_REG_RUNS // len(inputs))
-    for teams in rows.with_smem_cache(choices, 1 if op.log else len(inputs)):
+    for teams in rows.with_smem_cache(choices, 1 if op.log else len(inputs), half_first=len(inputs) > 1):
         yield Candidate(f"softmax {teams}", partial(rows.plan, "softmax", teams, {"LOG": op.log}))
