@@ -88,6 +88,8 @@ def _overlaps(window: Window) -> bool:
 def _backward(window: Window, x: Spec, y: Spec, argmax: Sequence[Spec]) -> list[Tiling]:
     is_strided = window.stride[2] > 1
     shapes = _BACKWARD._replace(bound_by_stores=is_strided)
+    if is_strided and not argmax:  # It is nearly all stores, so the widest go first.
+        shapes = shapes._replace(channels_last=sorted(shapes.channels_last, reverse=True))
     if window.stride[0] > 1:  # Its tiles are that deep, and so need be less tall.
         shapes = shapes._replace(planar=[(2, width) for _, width in shapes.planar])
     offered = [
