@@ -31,6 +31,7 @@ struct ClusterExchange {
   }
 
   INLINE const Run* receive(Index step, int bytes) const {
+    __syncthreads();  // The block has read its last partial sums. Its own words imply that, but not to racecheck.
     if (threadIdx.x == THREADS - 1) full(step & 1).arrive_expecting(bytes);
     full(step & 1).wait(step >> 1 & 1);
     __syncwarp();  // Lanes leave the wait one by one, and tensor cores need them all.
