@@ -25,16 +25,22 @@ struct ClusterExchange {
 
   // A warp's words for one block lie side by side. Pooling them for wider stores is slower.
   INLINE void send(Index step, int place, unsigned word) const {
-    const unsigned address = shared_address(buffers + (step & 1) * size) + 4 * place;
+    unsigned* target = reinterpret_cast<unsigned*>(buffers + (step & 1) * size) + place;
+    if constexpr (BLOCKS == 1) {  // `st_async` needs a cluster of two or more.
+      *target = word;
+    } else {
 #pragma unroll
-    for (int block = 0; block < BLOCKS; ++block) st_async(block, address, word, full(step & 1));
+      for (int block = 0; block < BLOCKS; ++block) st_async(block, shared_address(target), word, full(step & 1));
+    }
   }
 
   INLINE const Run* receive(Index step, int bytes) const {
-    __syncthreads();  // The block has read its last partial sums. Its own words imply that, but not to racecheck.
-    if (threadIdx.x == THREADS - 1) full(step & 1).arrive_expecting(bytes);
-    full(step & 1).wait(step >> 1 & 1);
-    __syncwarp();  // Lanes leave the wait one by one, and tensor cores need them all.
+    __syncthreads();  // Where blocks wait for their own words this is implied, but racecheck cannot see that.
+    if constexpr (BLOCKS > 1) {
+      if (threadIdx.x == THREADS - 1) full(step & 1).arrive_expecting(bytes);
+      full(step & 1).wait(step >> 1 & 1);
+      __syncwarp();  // Lanes leave the wait one by one, and tensor cores need them all.
+    }
     return buffers + (step & 1) * size;
   }
 };
