@@ -244,7 +244,8 @@ def cross_entropy(draw: _Draw, of_pixels: bool) -> Case:
 def elementwise_loss(draw: _Draw) -> Case:
     draw.dtype, x = draw.pick("bfloat16", "float32"), draw.image()
     name = draw.pick("mse_loss", "l1_loss", "binary_cross_entropy_with_logits")
-    return call(name, x, x._replace(pattern=data.variances, has_gradient=False))
+    case = call(name, x, x._replace(pattern=data.variances, has_gradient=False))
+    return replace(case, saved=0)  # The floor counts two arrays: one that was saved, and the gradient.
 
 
 def linear(draw: _Draw, fused: bool = False) -> Case:

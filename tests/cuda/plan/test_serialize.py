@@ -42,7 +42,7 @@ def recurrent():
 
 def attention():
     def step(x):
-        return (cb.scaled_dot_product_attention(x, x, x * 2, is_causal=True),)
+        return (cb.scaled_dot_product_attention(x, x, x * 2),)
 
     return step, (8, 8, 1024, 128), cb.bfloat16, {"CudnnExecute"}
 
