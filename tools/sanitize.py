@@ -136,6 +136,8 @@ def _jobs_with_no_record() -> Iterator[Job]:
         shapes = {"weight_ih_l0": (gates * hidden, 6), "weight_hh_l0": (gates * hidden, hidden)}
         x, weights = ramp(5, 3, 6), {weight: ramp(*shape) for weight, shape in shapes.items()}
         yield job(name, [x, *weights.values()], x, weights, lengths=[2, 5, 1], backward=True)
+    for long in (ramp(40_000, 6), ramp(3, 2, 30_001)):  # The table's are too short to cut in parts.
+        yield job("batch_norm", [long], long, None, None, training=True, backward=True)
     for name in fusion_cases.CASES:
         yield Job(f"fused {name}", fused.__name__, pickle.dumps((name,)), [], [])
 
