@@ -1,5 +1,6 @@
 """The direct convolutions, at sizes where boxes, runs of channels and slices of filters end."""
 
+import numpy as np
 import pytest
 
 import cobia as cb
@@ -46,3 +47,19 @@ def test_all_directions_on_cuda(name, monkeypatch):
             Backward(trial).check()
     finally:
         dispatch.clear_plans()
+
+
+@pytest.mark.parametrize("dtype", [cb.float32, cb.bfloat16], ids=str)
+def test_a_filter_gradient_keeps_an_infinity_to_its_taps(dtype, monkeypatch):
+    x = np.ones((2, 8, 14, 14), np.float32)
+    x[0, 0, 12, 12], x[1, 1, 13, 5] = np.inf, np.nan  # With a stride of 2, no window reads the last row.
+
+    def gradient(device):
+        dy = cb.ones(2, 8, 6, 6, dtype=dtype, device=device)
+        return (
+            cb.conv_backward_filter(dy, cb.asarray(x, dtype, device), (8, 8, 3, 3), stride=2).float().numpy()
+        )
+
+    monkeypatch.setattr(conv, "dense_providers", lambda problem: [direct])
+    with cb.options(exclude="no other test's plans"):
+        np.testing.assert_array_equal(gradient("cuda"), gradient("cpu"))

@@ -12,6 +12,7 @@ from cobia.core.errors import ArgumentError
 from cobia.core.interceptor import current_interceptor
 from cobia.core.layout import Shape, Spec, channels_last
 from cobia.core.op import Gradients, Op, require_floating
+from cobia.core.options import current_options
 from cobia.core.tensor import Tensor
 from cobia.ops.conversion import convert
 from cobia.ops.strides import memory_format
@@ -114,7 +115,9 @@ class Convolution(Op):
         w = self.by_role(first, second, cotangent)[1]
         is_wide = self.geometry.groups == 1 and min(w.shape[:2]) >= _WIDE and prod(w.shape[2:]) > 1
         on_tensor_cores = cotangent.dtype.is_low_precision and cotangent.device.type == "cuda"
-        return is_wide and on_tensor_cores and not cotangent.spec.is_channels_last
+        limit = current_options.value.workspace_limit  # The copy stands in for a workspace.
+        fits = limit is None or cotangent.spec.nbytes <= limit
+        return is_wide and on_tensor_cores and fits and not cotangent.spec.is_channels_last
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import prod
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from cobia.core import dispatch
 from cobia.core.layout import MAX_ALIGN, Shape, Spec
@@ -85,6 +85,8 @@ class Recurrence(Op):
     lengths: bool
     keeps: bool = False  # Whether it puts out what the gradient needs.
 
+    waits_across_blocks: ClassVar[bool] = True
+
     @property
     def name(self) -> str:
         return f"Recurrence[{self.layer.cell}]"
@@ -158,6 +160,8 @@ class RecurrenceBackward(Op):
 
     layer: Layer
     lengths: bool
+
+    waits_across_blocks: ClassVar[bool] = True
 
     @property
     def name(self) -> str:

@@ -22,21 +22,34 @@ struct Shared {
   int windows[PIXELS];
 };
 
+// A pixel that does not exist has a y of 0, but 0 times an infinite x is NaN. So all its taps read a plane's spare run,
+// which is 0 too.
+constexpr int SPARE = HALO;
+INLINE const Run* tap_of(const Run* plane, int window, int tap) { return plane + min(window + tap, SPARE); }
+
+INLINE int window_or_spare(const Params& p, const Pixel& corner, int pixel) {
+  const Pixel place = unravel(Index(pixel), p.boxes.size);
+  bool exists = pixel < p.boxes.pixels;
+#pragma unroll
+  for (int d = 0; d <= RANK; ++d) exists &= corner[d] + place[d] < p.y.size[d];
+  return exists ? p.boxes.window(pixel) : SPARE;
+}
+
 // In fragments: the channels of two taps by 8 filters.
 struct SumsOnTensorCores {
   static constexpr int PAIRS = (WARP_TAPS + 1) / 2;
   float values[PAIRS][WARP_RUNS][4];
 
   // 32 pixels, of which each lane points at one.
-  INLINE void add(const Run* window, const int (&taps)[WARP_TAPS], const Run* pixel) {
+  INLINE void add(const Run* plane, int window, const int (&taps)[WARP_TAPS], const Run* pixel) {
     unsigned y[WARP_RUNS][4];
 #pragma unroll
     for (int run = 0; run < WARP_RUNS; ++run) ldmatrix_x4<true>(y[run], pixel + run * (PIXELS + 1));
 #pragma unroll
     for (int tap = 0; tap < WARP_TAPS; tap += 2) {
       unsigned top[4], bottom[4] = {};
-      ldmatrix_x4<true>(top, window + taps[tap]);
-      if (tap + 1 < WARP_TAPS) ldmatrix_x4<true>(bottom, window + taps[tap + 1]);
+      ldmatrix_x4<true>(top, tap_of(plane, window, taps[tap]));
+      if (tap + 1 < WARP_TAPS) ldmatrix_x4<true>(bottom, tap_of(plane, window, taps[tap + 1]));
 #pragma unroll
       for (int i = 0; i < 2 * WARP_RUNS; ++i) {
         const int k = i / WARP_RUNS * 2, run = i % WARP_RUNS;
@@ -63,13 +76,13 @@ struct SumsOfLanes {
   static constexpr int COUNT = WARP_RUNS * RUN * OF_FILTER, KEPT = (COUNT + 31) / 32;
   float values[32 * KEPT];
 
-  INLINE void add(const Run* window, const int (&taps)[WARP_TAPS], const Run* pixel) {
+  INLINE void add(const Run* plane, int window, const int (&taps)[WARP_TAPS], const Run* pixel) {
     Vector<T, RUN> y[WARP_RUNS];
 #pragma unroll
     for (int run = 0; run < WARP_RUNS; ++run) y[run] = elements(pixel[run * (PIXELS + 1)]);
 #pragma unroll
     for (int tap = 0; tap < WARP_TAPS; ++tap) {
-      const auto x = elements(window[taps[tap]]);
+      const auto x = elements(*tap_of(plane, window, taps[tap]));
 #pragma unroll
       for (int i = 0; i < WARP_RUNS * RUN * RUN_DEPTH; ++i) {
         const int filter = i / RUN_DEPTH, channel = i % RUN_DEPTH;
@@ -123,7 +136,7 @@ KERNEL(THREADS, RESIDENT) conv_direct_filter(const T* x, const T* y, float* part
   int taps[WARP_TAPS];
 #pragma unroll
   for (int i = 0; i < WARP_TAPS; ++i) taps[i] = p.in_window[min(first_tap + i, TAPS - 1)];
-  for (int pixel = threadIdx.x; pixel < PIXELS; pixel += THREADS) shared.windows[pixel] = p.boxes.window(pixel);
+  for (int plane = threadIdx.x; plane < GROUPS * X_RUNS; plane += THREADS) shared.x[plane][SPARE] = {};
 
   auto sums = zero_sums();
 #pragma unroll 1
@@ -131,12 +144,12 @@ KERNEL(THREADS, RESIDENT) conv_direct_filter(const T* x, const T* y, float* part
     const Pixel corner = p.boxes.corner(box);
     p.x.load<GROUPS, X_RUNS, HALO, X_VEC, X_INSIDE>(shared.x, x, corner, first_group, first_channel, DEPTH);
     p.y.load<GROUPS, Y_RUNS, PIXELS, Y_VEC, Y_INSIDE>(shared.y, y, corner, first_group, first_filter, OUTPUTS);
+    for (int pixel = threadIdx.x; pixel < PIXELS; pixel += THREADS) shared.windows[pixel] = window_or_spare(p, corner, pixel);
     wait_for_planes();
 #pragma unroll 1
     for (int first = 32 * split; first < p.boxes.pixels; first += 32 * SPLITS) {
       const int pixel = first + lane();
-      const Run* window = shared.x[group * X_RUNS + x_run] + shared.windows[pixel];
-      sums.add(window, taps, shared.y[group * Y_RUNS + y_run] + pixel);
+      sums.add(shared.x[group * X_RUNS + x_run], shared.windows[pixel], taps, shared.y[group * Y_RUNS + y_run] + pixel);
     }
     __syncthreads();
   }

@@ -62,7 +62,7 @@ def dense_providers(problem: Problem) -> list[Provider]:
     usual = _OF_DATA_GRADIENT if isinstance(op, ConvBackwardData) else _OF_OTHERS
     size = y.numel * prod(w.shape[1:])
     usual = [each for each in usual if size >= _WORTH_A_RACE or each not in (direct, over_pixels)]
-    first = _favourites(problem) if size > _TINY or op.geometry.groups > 1 else []
+    first = _favourites(problem) if size > (_WORTH_A_RACE if op.geometry.groups > 1 else _TINY) else []
     return [*dict.fromkeys([*(each for each in first if each in usual), *usual]), implicit_gemm]
 
 
