@@ -77,3 +77,16 @@ def test_the_faster_order_is_kept_once_the_device_has_finished(seconds, winner):
     for work in (launch, launch, race.capture(*works)):
         work(None)
     assert runs[10:] == [winner] * 3
+
+
+def test_recurrences_never_run_side_by_side():
+    """Each may wait across its blocks, which then must all be resident."""
+    weights = {"weight_ih_l0": random("cuda", 12, 4), "weight_hh_l0": random("cuda", 12, 3)}
+    compiled = cb.compile(lambda x, y: cb.lstm(x, weights)[0] + cb.lstm(y, weights)[0])
+    with mock.patch.object(schedule, "find_branches", wraps=schedule.find_branches) as spy:
+        compiled(random("cuda", 3, 2, 4), random("cuda", 3, 2, 4, seed=1))
+    (nodes,) = spy.call_args.args
+    beside = [
+        nodes[at].op.name for each in schedule.find_branches(nodes) for at in range(each.start, each.stop)
+    ]
+    assert not any(name.startswith(("Recurrence", "WholeLayer")) for name in beside)

@@ -175,3 +175,19 @@ def test_the_second_derivative_of_cross_entropy():
         lambda x: functional.cross_entropy(x, torch.tensor(target)), torch.tensor(x), torch.tensor(direction)
     )
     np.testing.assert_allclose(pullback(direction)[0], expected, atol=1e-12)
+
+
+@pytest.mark.parametrize("classes", [5, 300])
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+def test_cross_entropy_needs_no_workspace(classes, reduction):
+    logits = np.random.default_rng(0).normal(size=(40, classes)).astype(np.float32)
+
+    def both_ways(device):
+        x, target = cb.asarray(logits, device=device), cb.asarray(np.arange(40) % 5, device=device)
+        loss, pullback = cb.vjp(lambda x: cb.cross_entropy(x, target, ignore_index=3, reduction=reduction), x)
+        return loss, *pullback(cb.ones_like(loss))
+
+    with cb.options(workspace_limit=0):
+        found = both_ways("cuda")
+    for ours, wanted in zip(found, both_ways("cpu"), strict=True):
+        np.testing.assert_allclose(ours.numpy(), wanted.numpy(), 1e-5, 1e-7)

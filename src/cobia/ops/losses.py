@@ -12,6 +12,7 @@ from cobia.core.errors import ArgumentError, ArgumentTypeError
 from cobia.core.interceptor import current_interceptor
 from cobia.core.layout import broadcast_shapes, broadcasts_to
 from cobia.core.op import require_floating
+from cobia.core.options import current_options
 from cobia.core.subgraph import run_fused
 from cobia.core.tensor import Tensor
 from cobia.core.warn import warn
@@ -152,12 +153,15 @@ def _of_classes(
     if current_interceptor.value is not None:  # The gradient reads them, and the caller may overwrite them.
         logits, target = logits.clone(), target.clone()
     inputs, has_few = (logits, target.unsqueeze(dim)), logits.shape[dim] <= FEW_CLASSES
-    if weight is None and reduction != "none":
+    # The op's own reduction keeps the rows' losses, and partial sums of those, in its workspace.
+    limit = current_options.value.workspace_limit
+    if weight is None and reduction != "none" and (limit is None or limit >= 32 * target.numel() + 1024):
         return dispatch.apply(CrossEntropy(dim, ignore_index, reduction, logits.dtype, has_few), *inputs)
     op = CrossEntropy(dim, ignore_index, "none", logits.dtype.accumulator, has_few)
     losses = dispatch.apply(op, *inputs).squeeze(dim)
     if weight is None:
-        return losses
+        counts = ne(target, ignore_index).to(losses.dtype) if reduction == "mean" else None
+        return _reduced(losses, reduction, counts)
     weights = _sample_weights(weight, target, ignore_index)
     return _reduced(losses * weights, reduction, weights)
 
