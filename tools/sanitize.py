@@ -108,7 +108,7 @@ def jobs(pattern: str) -> list[Job]:
                 backward = not alike and dtype in dtypes_of(record, sample, all_that_apply=True)
                 title = f"{record.name}({sample}) as {dtype} {layout or ''}"
                 found.append(Job(title, record.name, file.getvalue(), operands, floating(trial) * backward))
-    return found + [job for job in (*_jobs_with_no_record(), *_tensor_core_jobs()) if pattern in job.name]
+    return found + [job for job in (*_jobs_with_no_record(), *_tensor_core_jobs()) if pattern in job.title]
 
 
 def _jobs_with_no_record() -> Iterator[Job]:
