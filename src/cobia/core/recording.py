@@ -74,9 +74,8 @@ class Recording:
 
     def note_number(self, number: float, operand: Tensor, bits_of: Callable[[Any], int]) -> None:
         if (base := self.position(number)) is not None:
-            self.is_repeatable &= (
-                base not in self.numbers
-            )  # One object was two arguments, which may yet differ.
+            # One object may have been two arguments, which may yet differ.
+            self.is_repeatable &= base not in self.numbers
             self.numbers[base] = operand, bits_of
 
     def note_state(self, buffer: Buffer, guard: Callable[[Callable[[], Any]], Any]) -> None:

@@ -12,6 +12,7 @@ from cobia.cuda.plan.kernel import (
     SHORTEST_PEELED,
     block_size,
     ceil_div,
+    granularity,
     kernel_plan,
     power_of_two,
     run_length,
@@ -79,7 +80,7 @@ class Rows:
                 size = max(size, fewest_members(self.runs), self.length * self._peels)
             size = min(size, largest if self._along else largest // 32)
             reg_runs = max(ceil_div(self.runs, size), 1)
-            reg_runs += 0 if exact else -reg_runs % _step(reg_runs)
+            reg_runs += 0 if exact else -reg_runs % granularity(reg_runs)
             found[size] = Teams(size, reg_runs if reg_runs <= max_reg_runs * scale else 0)
         return iter(found.values())
 
@@ -116,7 +117,7 @@ class Rows:
         epsilon: float = 0,
         params: Params | None = None,
     ) -> Plan:
-        step = _step(teams.reg_runs)
+        step = granularity(teams.reg_runs)
         return kernel_plan(
             self._context,
             file,
@@ -161,11 +162,6 @@ def fewest_members(runs: int) -> int:
 def runs_to_fill(context: Context, total: int, most: int) -> int:
     """A thread's share of so many runs. Where they are few, more threads are what shortens the wait."""
     return min(max(total // (context.sm_count * 512), 1), most)
-
-
-def _step(runs: int) -> int:
-    """Counts of runs that are compiled in are multiples of this, so that few lengths compile anew."""
-    return max(power_of_two(runs) // 4, 1)
 
 
 def _run_length(spec: Spec, first: Spec, dim: int) -> int:

@@ -9,7 +9,7 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from cobia.core.layout import MAX_ALIGN, Shape, Spec
-from cobia.cuda.plan.kernel import ceil_div, power_of_two, run_length
+from cobia.cuda.plan.kernel import ceil_div, even_share, power_of_two, run_length
 from cobia.cuda.plan.params import Constant, Params
 from cobia.cuda.tuning.candidates import Refused
 
@@ -116,7 +116,7 @@ class Tiling:
             prod(self.window.size) * self.filters * self.results[0].dtype.accumulator.itemsize
         )
         most = max(min(count, room, 32), 1)
-        spare = count if count <= min(room, 64) else ceil_div(count, ceil_div(count, most))
+        spare = count if count <= min(room, 64) else even_share(count, most)
         return next((lanes for lanes in range(most, most // 3, -1) if count % lanes == 0), spare)
 
     @property
@@ -272,7 +272,7 @@ def _tiled(tiling: Tiling, height: int, width: int) -> Tiling:
 
 def _fitted(size: int, most: int) -> int:
     """The side of a tile that covers `size` in as few tiles as `most` does, with the least to spare."""
-    return ceil_div(size, ceil_div(size, most)) if size <= _SHORT else most
+    return even_share(size, most) if size <= _SHORT else most
 
 
 def _widest(tiling: Tiling, most: int) -> int:

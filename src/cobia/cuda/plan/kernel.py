@@ -147,5 +147,19 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
+def even_share(count: int, most: int) -> int:
+    """The least share that covers `count` in as few parts as shares of `most` do."""
+    return ceil_div(count, ceil_div(count, most))
+
+
+def even_shares(count: int, most: int) -> set[int]:
+    return {even_share(count, size) for size in range(1, most + 1)}
+
+
+def granularity(count: int) -> int:
+    """A count that is compiled in is rounded up to a multiple of this, so that few sizes compile anew."""
+    return max(power_of_two(count) // 4, 1)
+
+
 def power_of_two(at_least: int) -> int:
     return 1 << max(at_least - 1, 0).bit_length()

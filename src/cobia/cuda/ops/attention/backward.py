@@ -12,7 +12,7 @@ from cobia.core.plan import Plan, concatenate
 from cobia.cuda.ops.attention import resources
 from cobia.cuda.ops.attention.kernels import repacking_for_tensor_cores, suits_tensor_cores
 from cobia.cuda.ops.attention.tiling import GRADIENTS, Matrices
-from cobia.cuda.plan.kernel import THREADS, ceil_div, kernel_plan
+from cobia.cuda.plan.kernel import THREADS, ceil_div, even_share, kernel_plan
 from cobia.cuda.plan.params import Params, temporary
 from cobia.cuda.tuning.candidates import Candidate, Task
 
@@ -90,7 +90,7 @@ def _splits(m: Matrices, launch: _Launch) -> int:
     tiles = ceil_div(m.rows, launch.inner)
     per_sm = 4 if m.op.causal else 2  # Under a causal mask the first keys have most of the work.
     most = min(per_sm * m.context.sm_count // (m.count * _key_blocks(m, launch)), tiles // 4)
-    return ceil_div(tiles, ceil_div(tiles, max(most, 1)))
+    return even_share(tiles, max(most, 1))
 
 
 def _candidate(m: Matrices, launches: tuple[_Launch, ...]) -> Candidate:

@@ -11,7 +11,7 @@ from cobia.core.layout import Spec, collapse
 from cobia.core.op import Op
 from cobia.core.plan import Plan, concatenate
 from cobia.cuda.ops.products import simt_seconds
-from cobia.cuda.plan.kernel import THREADS, ceil_div, kernel_plan, power_of_two, run_length
+from cobia.cuda.plan.kernel import THREADS, ceil_div, even_share, kernel_plan, power_of_two, run_length
 from cobia.cuda.plan.params import Constant, Params, temporary, views
 from cobia.cuda.tuning.candidates import Task
 from cobia.driver.kernel import cluster
@@ -142,7 +142,7 @@ class Matrices:
 
     def _bands(self, tiles: int) -> Params:
         most = max(_BAND_BYTES // max(self.keys * self.key_bytes, 1), 1) if self.op.causal else 1
-        width = ceil_div(self.count, ceil_div(self.count, most))
+        width = even_share(self.count, most)
         full, rest = divmod(self.count, width)
         return {"blocks": width * tiles, "width": width, "last_width": rest, "full": full}
 
@@ -160,7 +160,7 @@ class Matrices:
         """Among how many blocks to split the keys, so that each multiprocessor gets up to `per_sm`."""
         tiles = max(ceil_div(self.max_keys, tiling.keys), 1)
         most = min(max(self.context.sm_count * per_sm // self.blocks(tiling), 1), _MOST_SPLITS)
-        return ceil_div(tiles, ceil_div(tiles, most))
+        return even_share(tiles, most)
 
 
 def attention_plan(name: str, m: Matrices, tiling: Tiling, splits: int) -> Plan:

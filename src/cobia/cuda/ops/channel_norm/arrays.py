@@ -66,16 +66,16 @@ class Arrays:
 
     def is_vector(self, at: int) -> bool:
         """Whether an image's runs are side by side and aligned, as those of x always are."""
-        return self.ragged or self._run_length(at) >= min(
-            self.vec, MAX_ALIGN // self.operands[at].dtype.itemsize
-        )
+        return self.ragged or self._is_aligned(at, self.vec)
 
     def access(self, at: int, vec: int) -> str:
         """How a run of `vec` lies in an operand, image or not."""
         if at >= len(self.operands) or not self.run_step(at):
             return "SPLAT"
-        is_aligned = self._run_length(at) >= min(vec, MAX_ALIGN // self.operands[at].dtype.itemsize)
-        return "VECTOR" if is_aligned else "STRIDED"
+        return "VECTOR" if self._is_aligned(at, vec) else "STRIDED"
+
+    def _is_aligned(self, at: int, vec: int) -> bool:
+        return self._run_length(at) >= min(vec, MAX_ALIGN // self.operands[at].dtype.itemsize)
 
     def run_step(self, at: int) -> int:
         return self.strides[at][1] if self.across else self.steps[at][-1]

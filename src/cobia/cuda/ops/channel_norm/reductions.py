@@ -9,7 +9,7 @@ from math import prod
 from cobia.core.layout import Spec
 from cobia.core.plan import Plan, concatenate
 from cobia.cuda.ops.channel_norm.arrays import MOST_STEPS, WARP, Arrays
-from cobia.cuda.plan.kernel import THREADS, ceil_div, kernel_plan, power_of_two
+from cobia.cuda.plan.kernel import THREADS, ceil_div, even_share, kernel_plan, power_of_two
 from cobia.cuda.tuning.candidates import Candidate, Task
 from cobia.driver.context import Context
 
@@ -38,7 +38,7 @@ def _tiling(arrays: Arrays, blocks: int) -> tuple[int, int, int]:
     runs, columns = arrays.runs, arrays.channels // arrays.run_width
     if arrays.across:
         widest = max(2 * WARP, THREADS // runs)
-        lanes = ceil_div(columns, ceil_div(columns, widest))
+        lanes = even_share(columns, widest)
         rows = THREADS // lanes
     else:
         rows = min(max(power_of_two(runs // _FEWEST_STEPS), WARP), power_of_two(runs), THREADS)

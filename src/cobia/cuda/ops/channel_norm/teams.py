@@ -9,7 +9,7 @@ from cobia.core.backend import Problem
 from cobia.core.plan import Plan
 from cobia.cuda.ops.channel_norm.arrays import WARP, Arrays
 from cobia.cuda.ops.channel_norm.reductions import with_parameter_sums
-from cobia.cuda.plan.kernel import ceil_div, kernel_plan, power_of_two
+from cobia.cuda.plan.kernel import ceil_div, granularity, kernel_plan, power_of_two
 from cobia.driver.context import Context
 
 _FEW_STEPS, _MOST_STEPS = 8, 16
@@ -37,9 +37,8 @@ class Team(NamedTuple):
 
     @property
     def steps(self) -> int:
-        """Rounded up, so that few sizes need a kernel of their own."""
         steps = ceil_div(self.runs, self.size)
-        return steps + -steps % max(power_of_two(steps) // 4, 1)
+        return steps + -steps % granularity(steps)
 
     @property
     def groups(self) -> int:

@@ -8,7 +8,7 @@ from math import gcd, prod
 from typing import NamedTuple
 
 from cobia.core.layout import Shape, Spec, dense_strides
-from cobia.cuda.plan.kernel import ceil_div, run_length
+from cobia.cuda.plan.kernel import ceil_div, even_shares, run_length
 from cobia.cuda.plan.params import Constant, Params
 from cobia.ops.conv import Geometry
 
@@ -99,7 +99,7 @@ def best_boxes(axes: Sequence[Axis], pixels: int, *, is_planar: bool) -> Boxes:
     """Of at most so many pixels, those that waste the least: on halos, and on pixels beyond the edges."""
     sizes: list[Shape] = [()]
     for axis in reversed(axes[1:]):
-        even = {ceil_div(axis.positions, ceil_div(axis.positions, n)) for n in range(1, pixels + 1)}
+        even = even_shares(axis.positions, pixels)
         sizes = [(n, *inner) for inner in sizes for n in even if n * prod(inner) <= pixels]
     spans = [(axis.step, axis.span) for axis in axes]
 
@@ -116,9 +116,8 @@ def best_boxes(axes: Sequence[Axis], pixels: int, *, is_planar: bool) -> Boxes:
         wasted = (16 if is_planar else 2) * (width < axes[-1].positions)
         # Eight pixels that are read together share a bank if a row ends among them.
         conflicts = min((8 - gcd(width, 8)) / width, 1) if pitch > width else 0
-        return boxes.total * (
-            pixels * (2 + conflicts) + prod(boxes.halo[:-1]) * (pitch + wasted)
-        ), boxes.size[0]
+        each = pixels * (2 + conflicts) + prod(boxes.halo[:-1]) * (pitch + wasted)
+        return boxes.total * each, boxes.size[0]
 
     return min(map(boxes, sizes), key=cost)
 

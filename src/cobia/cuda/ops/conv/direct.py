@@ -19,7 +19,7 @@ from cobia.cuda.ops.conv.boxes import Boxes, access, axes_of, best_boxes
 from cobia.cuda.ops.conv.operands import has_channels_inside, is_pointwise, operands_of
 from cobia.cuda.ops.program import bind_epilogue, epilogue_operands
 from cobia.cuda.ops.reduce import stacked, summed_parts
-from cobia.cuda.plan.kernel import blocks_by_shared, ceil_div, kernel_plan
+from cobia.cuda.plan.kernel import blocks_by_shared, ceil_div, even_share, even_shares, kernel_plan
 from cobia.cuda.plan.params import named, temporary
 from cobia.cuda.tuning.candidates import Candidate, Refused, Task
 from cobia.driver.kernel import MAX_GRID
@@ -31,7 +31,7 @@ _PIXELS = 512, 256, 128, 64
 _WARPS = range(4, 9)
 _MOST_BOXES = 1024  # That one block of a filter gradient sums, so that its sums do not drift.
 _LATENCY = 2500  # Cycles, of a box's loads and barriers.
-OFFERED = 2
+_OFFERED = 2
 
 
 class _Block(NamedTuple):
@@ -53,7 +53,7 @@ class _Block(NamedTuple):
     def rows(self, task: Task) -> int:
         """Of a grid that is resident all at once, and whose blocks have about as many boxes each."""
         most = max(task.context.sm_count * self.resident(task) // self.slabs, 1)
-        return ceil_div(self.boxes.total, ceil_div(self.boxes.total, most))
+        return even_share(self.boxes.total, most)
 
     def total_cycles(self, task: Task) -> float:
         rows = self.rows(task)
@@ -80,17 +80,12 @@ def direct(task: Task) -> Iterator[Candidate]:
     found = []
     for pixels in _PIXELS:
         blocks = shares(task, pixels, best_boxes(axes, pixels, is_planar=is_planar))
-        fitting = [each for each in blocks if each.warps in _WARPS and each.resident(task)]
+        fitting = [each for each in blocks if each.resident(task)]
         found += sorted(((each.total_cycles(task), each) for each in fitting), key=lambda pair: pair[0])[:1]
     if not found:
         raise Refused("a group's filters and a box of the image do not fit in shared memory")
-    for _, block in sorted(found, key=lambda pair: pair[0])[: OFFERED if task.thorough else 1]:
+    for _, block in sorted(found, key=lambda pair: pair[0])[: _OFFERED if task.thorough else 1]:
         yield Candidate(block.name, partial(plan, task, block))
-
-
-def _even_shares(count: int, most: int) -> set[int]:
-    """The sizes up to `most` that cover `count` with the least left over."""
-    return {ceil_div(count, ceil_div(count, size)) for size in range(1, most + 1)}
 
 
 def _load_cycles(pixels: int, runs: int, *, inside: bool) -> float:
@@ -111,7 +106,7 @@ def _blocks(task: Task, pixels: int, boxes: Boxes) -> Iterator[_Block]:
     loads = partial(_load_cycles, inside=has_channels_inside(image))
     unit = 8 if w.dtype.is_low_precision else gcd(outputs, 4)
     for units, across, together, blocks in itertools.product(
-        _even_shares(ceil_div(outputs, unit), 32 // unit), (1, 2, 3, 4), (1, 2, 3, 4, 8), (1, 2, 4, 8)
+        even_shares(ceil_div(outputs, unit), 32 // unit), (1, 2, 3, 4), (1, 2, 3, 4, 8), (1, 2, 4, 8)
     ):
         columns = units * unit
         width, warps = across * columns, pixels // (32 * blocks) * across * together
@@ -143,14 +138,14 @@ def _filter_blocks(task: Task, pixels: int, boxes: Boxes) -> Iterator[_Block]:
     depth, in_16_bits = w.shape[1], w.dtype.is_low_precision
     x_runs, y_runs = ceil_div(depth, run), ceil_div(y.shape[1] // groups, run)
     x_loads, y_loads = (partial(_load_cycles, inside=has_channels_inside(spec)) for spec in (x, y))
-    for warp_runs in _even_shares(y_runs, 4):
+    for warp_runs in even_shares(y_runs, 4):
         per_tap = warp_runs * (2 if in_16_bits else run * min(depth, run))
-        warp_taps = max(_even_shares(taps, max(min((80 if in_16_bits else 96) // per_tap, 16), 1)))
+        warp_taps = max(even_shares(taps, max(min((80 if in_16_bits else 96) // per_tap, 16), 1)))
         sums = per_tap * warp_taps
         step = _step_cycles(4 * (warp_taps + warp_runs), sums * (0.8 if in_16_bits else 0.25))
         for down, across, together, splits in itertools.product(
-            _even_shares(x_runs, 8),
-            _even_shares(ceil_div(y_runs, warp_runs), 8),
+            even_shares(x_runs, 8),
+            even_shares(ceil_div(y_runs, warp_runs), 8),
             (1, 2, 3, 4, 8),
             (1, 2, 4, 8),
         ):

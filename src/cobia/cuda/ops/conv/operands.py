@@ -23,6 +23,10 @@ def has_channels_inside(image: Spec) -> bool:
     return image_order(image)[-1] == 1
 
 
+def has_planar_operand(problem: Problem) -> bool:
+    return not all(spec.is_channels_last for spec in operands_of(problem)[1:])
+
+
 def is_pointwise(problem: Problem) -> bool:
     """Whether each pixel of y sees just the same pixel of x."""
     op, _, w, _ = operands_of(problem)

@@ -12,7 +12,7 @@ from cobia.core.backend import Problem
 from cobia.core.layout import channels_last
 from cobia.core.tensor import Tensor
 from cobia.cuda.ops import tensor_cores
-from cobia.cuda.ops.conv.operands import is_pointwise, mirrored, operands_of, with_core
+from cobia.cuda.ops.conv.operands import has_planar_operand, is_pointwise, mirrored, operands_of, with_core
 from cobia.cuda.ops.products import TILE, gemv
 from cobia.cuda.ops.program import epilogue_operands
 from cobia.cuda.plan.composite import composite, finish, is_packed, packed, write_by_way_of
@@ -163,11 +163,11 @@ def as_matmul(task: Task) -> Iterator[Candidate]:
 
 def over_pixels(task: Task) -> Iterator[Candidate]:
     """A filter gradient as products on tensor cores, whose sums run over the pixels of all the images."""
-    op, x, w, y = operands_of(task.problem)
+    op, x, _, _ = operands_of(task.problem)
     if not (isinstance(op, ConvBackwardFilter) and op.geometry.groups == 1 and x.dtype.is_low_precision):
         return
-    is_planar = not all(spec.is_channels_last for spec in (x, w, y))
-    if is_planar == is_pointwise(task.problem):  # The others are for `repacked` and `as_matmul`.
+    # The others are for `repacked` and `as_matmul`.
+    if has_planar_operand(task.problem) == is_pointwise(task.problem):
         yield from tensor_cores.candidates(task)
 
 

@@ -12,7 +12,7 @@ from cobia.core.layout import MAX_ALIGN
 from cobia.cuda.ops.conv.direct import direct
 from cobia.cuda.ops.conv.general import implicit_gemm, narrow
 from cobia.cuda.ops.conv.graphs import cudnn
-from cobia.cuda.ops.conv.operands import is_pointwise, operands_of
+from cobia.cuda.ops.conv.operands import has_planar_operand, is_pointwise, operands_of
 from cobia.cuda.ops.conv.rewrites import (
     as_forward,
     as_gemv,
@@ -68,8 +68,8 @@ def dense_providers(problem: Problem) -> list[Provider]:
 
 def _favourites(problem: Problem) -> list[Provider]:
     """Those that are likely to beat cuDNN's first engine. One that does not suit offers nothing."""
-    op, x, w, y = operands_of(problem)
-    is_planar = not all(spec.is_channels_last for spec in (x, w, y))
+    op, x, _, _ = operands_of(problem)
+    is_planar = has_planar_operand(problem)
     if not (x.dtype.is_low_precision or problem.options.tf32):
         return _in_float32(problem, is_planar)
     if op.geometry.groups > 1:

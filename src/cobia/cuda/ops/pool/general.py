@@ -12,7 +12,15 @@ from cobia.core.backend import Problem
 from cobia.core.layout import MAX_ALIGN, Shape, image_order
 from cobia.core.plan import Plan
 from cobia.cuda.ops.pool.operands import operands_of
-from cobia.cuda.plan.kernel import THREADS, ceil_div, evicts_first, kernel_plan, power_of_two, run_length
+from cobia.cuda.plan.kernel import (
+    THREADS,
+    ceil_div,
+    even_share,
+    evicts_first,
+    kernel_plan,
+    power_of_two,
+    run_length,
+)
 from cobia.cuda.plan.params import Constant, Params, views
 from cobia.cuda.tuning.candidates import Candidate, Task
 from cobia.ops.pool import Adaptive, AvgPool, MaxPool, Sliding
@@ -108,7 +116,7 @@ def _forward_plan(task: Task, team: _Team) -> Plan:
     most = min(
         _LOADS // (team.vec if is_planar else 1), _LOADED_BYTES // (team.vec * team.run * x.dtype.itemsize)
     )
-    batch = ceil_div(steps, ceil_div(steps, max(most, 1)))
+    batch = even_share(steps, max(most, 1))
     if max(extents) > _SHORT:  # So that most new lengths compile nothing.
         batch = min(power_of_two(batch), max(most, 1))
     is_masked = gcd(_spacing(pool.windows[-1], x.shape[-1]), _extents(problem)[-1]) % team.run > 0

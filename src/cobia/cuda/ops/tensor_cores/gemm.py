@@ -217,10 +217,8 @@ def _convolution(op: Convolution, image: View, weights: View, epilogue: Epilogue
     # Backwards, pixels a stride apart form a phase: a convolution of stride 1 by some of the taps.
     if prod(geometry.stride) > _MOST_PHASES:
         raise Refused(f"the strides make over {_MOST_PHASES} phases")
-    found, dims = (
-        [],
-        list(zip(size, geometry.stride, geometry.before, geometry.dilation, kernel, strict=True)),
-    )
+    dims = list(zip(size, geometry.stride, geometry.before, geometry.dilation, kernel, strict=True))
+    found = []
     for phase in itertools.product(*(range(min(n, stride)) for n, stride, *_ in dims)):
         part = epilogue
         for dim, (first, stride) in enumerate(zip(phase, geometry.stride, strict=True), 1):

@@ -13,7 +13,7 @@ from cobia.cuda.ops.tensor_cores.configs import Config, shared_room, stages_with
 from cobia.cuda.ops.tensor_cores.epilogue import Epilogue
 from cobia.cuda.ops.tensor_cores.gemm import TILE_K, Gemm, is_along_k, lies_in_runs
 from cobia.cuda.ops.tensor_cores.tensor_maps import im2col_map, panel_map
-from cobia.cuda.plan.kernel import ceil_div, kernel_plan, power_of_two
+from cobia.cuda.plan.kernel import ceil_div, even_share, kernel_plan, power_of_two
 from cobia.cuda.plan.params import Constant, Params, Value, View
 from cobia.driver.context import Context
 from cobia.driver.kernel import cluster
@@ -131,7 +131,7 @@ def _tiling(gemm: Gemm, config: Config, chunks: Chunks) -> tuple[int, dict[str, 
     width = config.n * config.cluster_n
     down, across = gemm.tiles(config.m * config.cluster_m, width)
     tiles = down * across * gemm.batch * gemm.splits
-    band = ceil_div(across, ceil_div(across, _BAND_COLUMNS // width))
+    band = even_share(across, _BAND_COLUMNS // width)
     scheduler = {
         "count": tiles,
         "per_matrix": down * across,
