@@ -62,6 +62,11 @@ class Spec(NamedTuple):
     def moving_dims(self) -> list[int]:
         return [dim for dim, size in enumerate(self.shape) if size > 1 and self.strides[dim]]
 
+    def has_aligned_rows(self, dim: int, *, ends: bool = False) -> bool:
+        """Whether all rows along `dim` start at multiples of `MAX_ALIGN` and, with `ends`, end at such."""
+        steps = [self.shape[dim] * ends, *(self.strides[other] for other in self.moving_dims if other != dim)]
+        return self.align == MAX_ALIGN and not any(step * self.dtype.itemsize % MAX_ALIGN for step in steps)
+
     @property
     @_remembered
     def is_contiguous(self) -> bool:

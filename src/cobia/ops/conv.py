@@ -45,6 +45,10 @@ class Geometry(NamedTuple):
         if self.groups < 1:
             raise ArgumentError(f"groups must be positive, got {self.groups}")
 
+    def is_pointwise(self, kernel: Shape) -> bool:
+        """Whether each pixel of y sees just the same pixel of x."""
+        return prod(kernel + self.stride) == 1 and not any(self.before + self.after)
+
     def spans(self, kernel: Shape) -> Shape:
         """How much of the image the dilated filter covers."""
         return tuple(dilation * (size - 1) + 1 for size, dilation in zip(kernel, self.dilation, strict=True))
@@ -91,7 +95,7 @@ class Convolution(Op):
         first, second = operands[:2]
         calls = self._gradients(first, second, cotangent)
         # Large 1x1 gradients are both bound by memory, and only get in each other's way.
-        is_pointwise = prod(self.by_role(first, second, cotangent)[1].shape[2:] + self.geometry.stride) == 1
+        is_pointwise = self.geometry.is_pointwise(self.by_role(first, second, cotangent)[1].shape[2:])
         if not all(wanted) or (is_pointwise and first.spec.nbytes + cotangent.spec.nbytes > _BOUND_BY_MEMORY):
             pairs = zip(calls, wanted, strict=True)
             return [dispatch.apply(op, *inputs) if want else None for (op, inputs), want in pairs]

@@ -17,7 +17,6 @@ from cobia.cuda.tuning.candidates import Candidate, Refused, Task
 LARGEST_HEAD = 256  # Whose results a warp can keep in registers.
 _LARGEST_CLUSTER = 8
 _MOST_VECTORS = 16  # Rows, beyond which matrix-vector products are no longer bound by memory.
-_L2_BYTES = 50 << 20
 _TILES_A_LAUNCH = 9  # That a block takes in the time that storing and combining partials does.
 
 # For decoding, from an H200. A second launch costs more between a model's other kernels than it does alone.
@@ -32,7 +31,7 @@ def tensor_cores(task: Task) -> Iterator[Candidate]:
     if m.rows > 32 or not m.q.dtype.is_half:
         return _candidates(m, _for_many_rows(m))
     # A race finds a short cache in L2, which flatters splitting. In a model it would not be there.
-    is_short = m.count * m.max_keys * m.key_bytes <= _L2_BYTES
+    is_short = m.count * m.max_keys * m.key_bytes <= m.context.l2_bytes
     ranked = enumerate(_candidates(m, _for_decoding(m)))
     return (each._replace(last_resort=is_short and rank > 0) for rank, each in ranked)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from math import prod
 
 from cobia.core.backend import Problem
 from cobia.core.layout import Spec, image_order
@@ -28,9 +27,8 @@ def has_planar_operand(problem: Problem) -> bool:
 
 
 def is_pointwise(problem: Problem) -> bool:
-    """Whether each pixel of y sees just the same pixel of x."""
     op, _, w, _ = operands_of(problem)
-    return not any(op.geometry.before + op.geometry.after) and prod(w.shape[2:] + op.geometry.stride) == 1
+    return op.geometry.is_pointwise(w.shape[2:])
 
 
 def mirrored(problem: Problem) -> Geometry | None:

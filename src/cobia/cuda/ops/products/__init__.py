@@ -60,10 +60,10 @@ def _(op: Matmul, problem: Problem) -> Sequence[Provider]:
 
 
 def _has_aligned_rows(matrix: Spec, *, ends: bool = False) -> bool:
-    """Whether they start at aligned addresses and, with `ends`, end at such too."""
-    dims = sorted(matrix.moving_dims, key=lambda dim: abs(matrix.strides[dim]))
-    steps = [*(matrix.shape[dim] for dim in dims[:ends]), *(matrix.strides[dim] for dim in dims[1:])]
-    return matrix.align == MAX_ALIGN and not any(step * matrix.dtype.itemsize % MAX_ALIGN for step in steps)
+    """Its rows lie along the dimension of the least stride."""
+    if not matrix.moving_dims:
+        return matrix.align == MAX_ALIGN
+    return matrix.has_aligned_rows(min(matrix.moving_dims, key=lambda d: abs(matrix.strides[d])), ends=ends)
 
 
 def few_rows(task: Task) -> Iterator[Candidate]:

@@ -127,16 +127,12 @@ def is_along_k(factor: View) -> bool:
 
 def _starts_at_runs(factor: View) -> bool:
     """Whether its rows in memory start at multiples of 16 bytes, which is what TMA and cp.async move."""
-    spec = factor.spec
-    inner = spec.ndim - 2 + is_along_k(factor)
-    steps = [spec.strides[dim] for dim in range(spec.ndim) if dim != inner and spec.shape[dim] > 1]
-    return spec.align == MAX_ALIGN and not any(step * spec.dtype.itemsize % MAX_ALIGN for step in steps)
+    return factor.spec.has_aligned_rows(factor.spec.ndim - 2 + is_along_k(factor))
 
 
 def lies_in_runs(factor: View) -> bool:
     """Whether they also end at such."""
-    length = factor.spec.shape[-1 if is_along_k(factor) else -2]
-    return _starts_at_runs(factor) and not length * factor.spec.dtype.itemsize % MAX_ALIGN
+    return factor.spec.has_aligned_rows(factor.spec.ndim - 2 + is_along_k(factor), ends=True)
 
 
 def product(a: View, b: View, epilogue: Epilogue) -> Gemm:
@@ -171,7 +167,7 @@ def _filter_gradient(op: ConvBackwardFilter, x: View, y: View, epilogue: Epilogu
 
     geometry, (batch, outputs, *size), channels = op.geometry, y.spec.shape, x.spec.shape[1]
     epilogue = epilogue.permute((*range(2, x.spec.ndim), 0, 1))
-    if _is_pointwise(geometry, op.kernel, x.spec.shape[2:], y.spec.shape[2:]):  # So planar images will do.
+    if geometry.is_pointwise(op.kernel):  # So planar images will do.
         a, b = viewed(y, batch, outputs, prod(size)), viewed(x, batch, channels, prod(size))
         return Gemm(a, b, epilogue, sums_batch=True)
     image, taps, pixels = _as_image(x, prod(op.kernel)), prod(op.kernel), batch * prod(size)
@@ -180,10 +176,6 @@ def _filter_gradient(op: ConvBackwardFilter, x: View, y: View, epilogue: Epilogu
     )
     b = View(x.pointer, x.spec.view((taps, channels, pixels), (0, 1, channels)))
     return Gemm(a, b, epilogue, _forward_windows(geometry, size, op.kernel), op.kernel, b_image=image)
-
-
-def _is_pointwise(geometry: Geometry, kernel: Shape, image: Shape, result: Shape) -> bool:
-    return prod(kernel + geometry.stride) == 1 and image == result and not any(geometry.before)
 
 
 def _as_image(view: View, taps: int) -> View:
@@ -208,7 +200,7 @@ def _convolution(op: Convolution, image: View, weights: View, epilogue: Epilogue
     matrix = weights.spec.permute((0, 1) if isinstance(op, Conv) else (1, 0))
     size = epilogue.shape[1:-1]
     is_planar = any(view.spec.strides[-1] != 1 for view in epilogue.operands[-1:])
-    if _is_pointwise(geometry, kernel, image.spec.shape[1:-1], size) and not is_planar:
+    if geometry.is_pointwise(kernel) and not is_planar:
         return [product(image, View(weights.pointer, matrix.permute((1, 0))), epilogue)]
     filters = View(weights.pointer, matrix.view((*taps, *matrix.shape), (*tap_steps, *matrix.strides)))
     if isinstance(op, Conv):
