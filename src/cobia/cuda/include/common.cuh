@@ -208,6 +208,15 @@ INLINE void write_run(T* destination, Index step, const Wide<T>* values) {
   }
 }
 
+// Where the elements are of a run of N that may end in the next row. The first `left` are counted on from its first,
+// at `head`, and the others back from its last, at `tail`.
+template <int N>
+struct TwoRows {
+  Index head, tail, step, left;
+  INLINE bool is_in_first(int i) const { return i < left; }
+  INLINE Index offset(int i) const { return (is_in_first(i) ? head : tail - (N - 1) * step) + i * step; }
+};
+
 // Stores a run at `data + first`, or as much of it as lies before `data + end`.
 template <class T, int N>
 INLINE void store_before(T* data, Index first, Index end, const Vector<T, N, false>& run) {

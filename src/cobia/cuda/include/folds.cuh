@@ -1,5 +1,6 @@
 // The ways in which a program reduces values, each with its identity.
 #pragma once
+#include "lanes.cuh"
 #include "scalar.cuh"
 
 // The value that every other beats or ties with, in a search for the greatest or for the least.
@@ -31,10 +32,5 @@ struct amin {
 
 }  // namespace folds
 
-// A butterfly all-reduce among the lanes that differ only in the bits from LOW up to, but without, HIGH.
-template <class Fold, int LOW = 1, int HIGH = 32, class V>
-INLINE V fold_lanes(V value) {
-#pragma unroll
-  for (int mask = HIGH / 2; mask >= LOW; mask /= 2) value = Fold::combine(value, V(__shfl_xor_sync(~0u, +value, mask)));
-  return value;
-}
+template <class Fold, int HIGH = 32, int LOW = 1, class V>
+INLINE V fold_lanes(V value) { return reduce_lanes<HIGH, LOW>(value, [](V a, V b) { return Fold::combine(a, b); }); }

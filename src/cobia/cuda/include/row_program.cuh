@@ -160,7 +160,7 @@ struct Reduction {
   INLINE void reduce_in_warp() {
 #pragma unroll
     for (int r = 0; r < RESULTS; ++r) {
-      results[r] = fold_lanes<Fold, LANE_STEP, LANE_STEP * LANES>(own[r].total());
+      results[r] = fold_lanes<Fold, LANE_STEP * LANES, LANE_STEP>(own[r].total());
       if constexpr (WARPS > 1) {
         if (member() % LANES == 0) slot(member() / LANES, r) = results[r];
       }
@@ -171,8 +171,7 @@ struct Reduction {
 #pragma unroll
     for (int r = 0; r < RESULTS; ++r) {
       if constexpr (WARPS > 4 && LANES == 32) {
-        const int lane = threadIdx.x % 32;
-        results[r] = fold_lanes<Fold, 1, WARPS>(slot(lane % WARPS, r));
+        results[r] = fold_lanes<Fold, WARPS>(slot(lane() % WARPS, r));
       } else {
         results[r] = slot(0, r);
 #pragma unroll

@@ -11,6 +11,7 @@
 // ALONG: whether a warp lies along a row; if not, it lies across neighbouring rows.
 #pragma once
 #include "compensated.cuh"
+#include "lanes.cuh"
 #include "scalar.cuh"
 
 using Acc = Wide<T>;
@@ -186,10 +187,7 @@ class Row {
   template <int LANES, int N, class Fold>
   INLINE static Pack<Acc, N> among_lanes(Pack<Acc, N> values, Fold fold) {
 #pragma unroll
-    for (int i = 0; i < N; ++i) {
-#pragma unroll
-      for (int mask = LANES / 2; mask; mask /= 2) values[i] = fold(values[i], __shfl_xor_sync(~0u, values[i], mask));
-    }
+    for (int i = 0; i < N; ++i) values[i] = reduce_lanes<LANES>(values[i], fold);
     return values;
   }
 

@@ -1,6 +1,6 @@
 // How far one candidate's output is from another's: adds |a - b|^2 to sums[0] and |b|^2 to sums[1].
 // A NaN or an infinity that the two do not share makes the distance infinite.
-#include "common.cuh"
+#include "lanes.cuh"
 
 KERNEL(THREADS) distance(const T* a, const T* b, double* sums, Index count) {
   pdl_wait();
@@ -14,11 +14,8 @@ KERNEL(THREADS) distance(const T* a, const T* b, double* sums, Index count) {
       error = infinity<double>();
     }
   }
-  for (int mask = 16; mask; mask /= 2) {
-    error += __shfl_xor_sync(~0u, error, mask);
-    norm += __shfl_xor_sync(~0u, norm, mask);
-  }
-  if (threadIdx.x % 32 == 0) {
+  error = sum_lanes(error), norm = sum_lanes(norm);
+  if (lane() == 0) {
     atomicAdd(sums, error);
     atomicAdd(sums + 1, norm);
   }

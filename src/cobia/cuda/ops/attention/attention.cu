@@ -4,6 +4,7 @@
 #include "attention.cuh"
 #include "attention_dropout.cuh"
 #include "attention_panels.cuh"
+#include "lanes.cuh"
 
 constexpr int KEYS = INNER_TILE;
 
@@ -47,7 +48,7 @@ KERNEL(THREADS) attention(const Operands operands, const Params p, const Real sc
         scores[r][j] = block.masked(scores[r][j] * scale, first + member + j * TEAM, visible, mask_row);
         tile_max = max(tile_max, scores[r][j]);
       }
-      const Real factor = states[r].update_max(team_all_reduce(tile_max, [](Real a, Real b) { return max(a, b); }));
+      const Real factor = states[r].update_max(reduce_lanes<TEAM>(tile_max, [](Real a, Real b) { return max(a, b); }));
 #pragma unroll
       for (int c = 0; c < 2 * PANELS; ++c) sums[r][c / 2][c % 2] *= factor;
 #pragma unroll
@@ -69,7 +70,7 @@ KERNEL(THREADS) attention(const Operands operands, const Params p, const Real sc
 
 #pragma unroll
   for (int r = 0; r < TEAM_ROWS; ++r) {
-    states[r].row_sum = team_all_reduce(states[r].row_sum, [](Real a, Real b) { return a + b; });
+    states[r].row_sum = sum_lanes<TEAM>(states[r].row_sum);
     if (!block.is_live(row + r)) continue;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {

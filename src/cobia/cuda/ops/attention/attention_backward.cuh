@@ -13,6 +13,7 @@
 // FOR_MASK: whether the blocks that own rows also write dS, which is the mask's gradient.
 #pragma once
 #include "attention.cuh"
+#include "lanes.cuh"
 
 struct Gradients {
   const T* dout;
@@ -96,9 +97,7 @@ struct BackwardBlock : Matrix, Gradients {
       for (int i = 0; i < RUN; ++i) dot += a[i] * b[i];
       sum += own < columns ? dot : 0;
     }
-#pragma unroll
-    for (int mask = 1; mask < LANES; mask *= 2) sum += __shfl_xor_sync(~0u, sum, mask);
-    return sum;
+    return sum_lanes<LANES>(sum);
   }
 
   INLINE void store_dmask(Index row, Index key, Real ds) const {

@@ -6,6 +6,7 @@
 // RUNS: how many a lane has, of a key and of a value. BATCH: how many keys a team has in flight.
 #include "attention.cuh"
 #include "attention_dropout.cuh"
+#include "lanes.cuh"
 
 constexpr int TEAMS = THREADS / LANES, KEYS = TEAMS * BATCH, COLUMNS = 4 * LANES * RUNS;
 using Share = Pack<float, 4 * RUNS>;
@@ -27,9 +28,7 @@ INLINE float team_dot(const Share& a, const Share& b) {
   float sum = 0;
 #pragma unroll
   for (int i = 0; i < 4 * RUNS; ++i) sum += a[i] * b[i];
-#pragma unroll
-  for (int mask = 1; mask < LANES; mask *= 2) sum += __shfl_xor_sync(~0u, sum, mask);
-  return sum;
+  return sum_lanes<LANES>(sum);
 }
 
 KERNEL(THREADS, 2)

@@ -26,13 +26,6 @@ INLINE void stage(Real (&panel)[COUNT][PANEL + VEC], Rows row_at, Index first, I
   for (int i = 0; i < COUNT / STEP; ++i) panel[row + i * STEP][column] = values[i];
 }
 
-template <class Combine>
-INLINE Real team_all_reduce(Real value, Combine combine) {
-#pragma unroll
-  for (int mask = 1; mask < TEAM; mask *= 2) value = combine(value, __shfl_xor_sync(~0u, value, mask));
-  return value;
-}
-
 // Adds to `dots` those of the team's rows with the member's rows of the right panel.
 INLINE void gemm_nt(Real (&dots)[TEAM_ROWS][INNER_TILE / TEAM], const Panels& panels) {
   const int member = threadIdx.x % TEAM, row = threadIdx.x / TEAM * TEAM_ROWS;

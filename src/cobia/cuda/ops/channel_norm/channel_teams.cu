@@ -6,9 +6,8 @@
 // ACCESS[OPERANDS]: how a run lies in each array. INPUTS: so many come first, and are not written.
 // IS_IMAGE[OPERANDS]: whether each varies by position. SOURCES[]: the operand behind each input of the program.
 #include "channel_norm.cuh"
+#include "lanes.cuh"
 #include "program.cuh"
-
-constexpr int WARPS = TEAM / WARP;
 
 struct Params {
   Number numbers[NUMBERS];
@@ -19,27 +18,6 @@ struct Params {
 };
 
 using Values = Pack<Acc, VEC>;
-
-// Sums over the team, for each of its members. Each call has shared memory of its own.
-template <int CALL, int N>
-INLINE Pack<Acc, N> team_sums(Pack<Acc, N> sums) {
-  const auto add_lanes = [&](int lanes) {
-#pragma unroll
-    for (int distance = 1; distance < lanes; distance *= 2) {
-#pragma unroll
-      for (int i = 0; i < N; ++i) sums[i] += __shfl_xor_sync(~0u, sums[i], distance);
-    }
-  };
-  add_lanes(WARP);
-  if constexpr (WARPS > 1) {
-    __shared__ Pack<Acc, N> of_warps[THREADS / WARP];
-    if (threadIdx.x % WARP == 0) of_warps[threadIdx.x / WARP] = sums;
-    __syncthreads();
-    sums = of_warps[threadIdx.x / TEAM * WARPS + threadIdx.x % WARPS];
-    add_lanes(WARPS);
-  }
-  return sums;
-}
 
 struct Member {
   const Arrays& a;
@@ -98,17 +76,17 @@ struct Member {
 INLINE Moments total_of(const Member& member, Moments) {
   Acc sum = 0;
   member.for_each_element([&](Acc x, Acc) { sum += x; });
-  const Acc centre = team_sums<0, 1>({sum * Acc(member.a.share)})[0];
+  const Acc centre = sum_team<0, THREADS, TEAM>(splat<1>(sum * Acc(member.a.share)))[0];
   Pack<Acc, 2> sums = {};
   member.for_each_element([&](Acc x, Acc) { sums[0] += x - centre, sums[1] += (x - centre) * (x - centre); });
-  sums = team_sums<1>(sums);
+  sums = sum_team<1, THREADS, TEAM>(sums);
   return unshifted(ShiftedSums{Acc(member.p.runs * VEC), sums[0], sums[1]}, centre);
 }
 
 INLINE Sums total_of(const Member& member, Sums) {
   Pack<Acc, 2> sums = {};
   member.for_each_element([&](Acc x, Acc dy) { sums[0] += dy, sums[1] += dy * (x - member.get<MEAN>()); });
-  sums = team_sums<2>(sums);
+  sums = sum_team<2, THREADS, TEAM>(sums);
   const Sums total = {sums[0], sums[1] * member.get<RSTD>()};
   if (member.writes_tables()) hand_in(member.a, member.sample, member.first, total);
   return total.weighted(member.get<WEIGHT>());

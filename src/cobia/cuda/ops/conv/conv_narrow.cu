@@ -3,6 +3,7 @@
 //
 // OUTPUTS: the result's channels. VEC: channels of the image in a load. TEAM: threads that share PIXELS sums.
 #include "conv.cuh"
+#include "lanes.cuh"
 #include "program.cuh"
 
 using Acc = Wide<T>;
@@ -45,9 +46,7 @@ KERNEL(THREADS) conv_narrow(const T* image, const T* filter, const Operands epil
   Acc kept[(SUMS + TEAM - 1) / TEAM] = {};
 #pragma unroll
   for (int i = 0; i < SUMS; ++i) {
-    Acc sum = sums[i / OUTPUTS][i % OUTPUTS];
-#pragma unroll
-    for (int mask = TEAM / 2; mask; mask /= 2) sum += __shfl_xor_sync(~0u, sum, mask);
+    const Acc sum = sum_lanes<TEAM>(sums[i / OUTPUTS][i % OUTPUTS]);
     if (i % TEAM == member) kept[i / TEAM] = sum;
   }
 #pragma unroll

@@ -110,12 +110,11 @@ INLINE void multiply(float (*sums)[4], const unsigned* rows, const unsigned* col
 }
 
 INLINE void store_sums(const Sums& sums, const Operands& epilogue, const Params& p, const Pack<Index, 4>& corner) {
-  const int lane = threadIdx.x % 32;
 #pragma unroll
   for (int n = 0; n < N_TILES * 8; n += RUN) {
-    const int tile = n / 8, first = n % 8, across = lane % 4 * 8 + first;
-    const int pixel = threadIdx.x - lane + (PLANAR ? across : tile % 4 * 8 + lane / 4);
-    const Index filter = Index(blockIdx.y) * OUTPUTS + (PLANAR ? tile * 8 + lane / 4 : tile / 4 * 32 + across);
+    const int tile = n / 8, first = n % 8, across = lane() % 4 * 8 + first;
+    const int pixel = threadIdx.x - lane() + (PLANAR ? across : tile % 4 * 8 + lane() / 4);
+    const Index filter = Index(blockIdx.y) * OUTPUTS + (PLANAR ? tile * 8 + lane() / 4 : tile / 4 * 32 + across);
     const Index row = corner[2] + pixel / TILE_COLUMNS, column = corner[3] + pixel % TILE_COLUMNS;
     Pack<float, RUN> run;
 #pragma unroll
@@ -134,7 +133,7 @@ conv_stem(const T* __restrict__ x, const T* __restrict__ w, const Operands epilo
   TileShare share;
   if (share.AHEAD) share.fetch(x, p, corner_of(p, blockIdx.x));
   load_weights(weights, w, p);
-  const int lane = threadIdx.x % 32, first_pixel = threadIdx.x - lane;
+  const int first_pixel = threadIdx.x - lane();
 
   for (Index index = blockIdx.x; index < p.count; index += gridDim.x) {
     if (!share.AHEAD) share.fetch(x, p, corner_of(p, index));
@@ -145,8 +144,8 @@ conv_stem(const T* __restrict__ x, const T* __restrict__ w, const Operands epilo
     const T* windows[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const int pixel = first_pixel + dealt<PLANAR>(i, lane / 4);
-      windows[i] = &tile[pixel / TILE_COLUMNS * STRIDE[1]][pixel % TILE_COLUMNS * STRIDE[2] * SLOTS + lane % 4 * 2];
+      const int pixel = first_pixel + dealt<PLANAR>(i, lane() / 4);
+      windows[i] = &tile[pixel / TILE_COLUMNS * STRIDE[1]][pixel % TILE_COLUMNS * STRIDE[2] * SLOTS + lane() % 4 * 2];
     }
     Sums sums = {};
 #pragma unroll
@@ -156,7 +155,7 @@ conv_stem(const T* __restrict__ x, const T* __restrict__ w, const Operands epilo
       for (int i = 0; i < 8; ++i) patches[i / 4][i % 4] = patch_pair(windows[i / 2], 2 * step + i % 2);
 #pragma unroll
       for (int n = 0; n < N_TILES; n += 2) {
-        const Weights filters = weights[step][n / 2][lane];
+        const Weights filters = weights[step][n / 2][lane()];
 #pragma unroll
         for (int m = 0; m < 2; ++m) {
           if constexpr (PLANAR) multiply(sums[n / 2] + 2 * m, filters.values, patches[m].values);

@@ -3,6 +3,7 @@
 //
 // SIZE is a band of the kernel, as much of it as fits in registers; other blocks take the other bands.
 // MULTIPLIER: how many filters, and so channels of y, each channel of x has.
+#include "lanes.cuh"
 #include "stencil.cuh"
 
 struct Params {
@@ -79,9 +80,7 @@ depthwise_filter(const T* __restrict__ x, const T* __restrict__ y, Acc* __restri
 #pragma unroll
     for (int i = 0; i < BATCH * VEC; ++i) {
       if (first + i / VEC >= TAPS) break;
-      Acc sum = sums[first + i / VEC][i % VEC];
-#pragma unroll
-      for (int mask = WARP / 2; mask; mask /= 2) sum += __shfl_xor_sync(~0u, sum, mask * LANES);
+      const Acc sum = sum_lanes<WARP * LANES, LANES>(sums[first + i / VEC][i % VEC]);
       if (threadIdx.x / LANES % WARP == 0) {
         partials[threadIdx.x / LANES / WARP][i / VEC * WIDTH + threadIdx.x % LANES * VEC + i % VEC] = sum;
       }

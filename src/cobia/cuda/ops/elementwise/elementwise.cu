@@ -71,24 +71,23 @@ struct Runs {
     return found;
   }
 
-  // Each element is counted on from the run's first, or back from its last.
   template <int I, class T>
   INLINE void read_from_two_rows(int run, Wide<T>* values) const {
     const T* data = static_cast<const T*>(operands.data[I]);
     const Index head = dot(place(run), operands.strides[I]), tail = dot(place(run, N - 1), operands.strides[I]);
-    const Index step = operands.strides[I][LAST], left = p.sizes[LAST].value - place(run)[LAST];
+    const TwoRows<N> rows = {head, tail, operands.strides[I][LAST], p.sizes[LAST].value - place(run)[LAST]};
     if constexpr (ACCESS[I] == SPLAT) {
       const Wide<T> own = widen(data[head]), next = widen(data[tail]);
 #pragma unroll
-      for (int i = 0; i < N; ++i) values[i] = i < left ? own : next;
+      for (int i = 0; i < N; ++i) values[i] = rows.is_in_first(i) ? own : next;
     } else if constexpr (PIECE[I] && !is_same<T, iota>) {
 #pragma unroll
       for (int i = 0; i < N; i += PIECE[I]) {
-        read_run<VECTOR, PIECE[I]>((i < left ? data + head : data + (tail - (N - 1))) + i, 1, values + i);
+        read_run<VECTOR, PIECE[I]>((rows.is_in_first(i) ? data + head : data + (tail - (N - 1))) + i, 1, values + i);
       }
     } else {
 #pragma unroll
-      for (int i = 0; i < N; ++i) values[i] = widen(data[(i < left ? head : tail - (N - 1) * step) + i * step]);
+      for (int i = 0; i < N; ++i) values[i] = widen(data[rows.offset(i)]);
     }
   }
 

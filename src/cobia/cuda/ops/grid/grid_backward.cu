@@ -1,5 +1,6 @@
 // The gradient of sampling by the grid. A team sums over all the channels of one point.
 #include "grid.cuh"
+#include "lanes.cuh"
 
 KERNEL(THREADS)
 grid_backward(const T* __restrict__ x, const Coordinate* __restrict__ grid, const T* __restrict__ dy,
@@ -34,8 +35,7 @@ grid_backward(const T* __restrict__ x, const Coordinate* __restrict__ grid, cons
       }
       sum += term;
     }
-#pragma unroll
-    for (int lanes = TEAM / 2; lanes; lanes /= 2) sum += __shfl_xor_sync(~0u, sum, lanes);
+    sum = sum_lanes<TEAM>(sum);
     if (thread_index() < p.threads && threadIdx.x % TEAM == 0) {
       const Index offset = dot(point, p.dgrid_strides) + (RANK - 1 - dim) * p.dgrid_strides[1 + RANK];
       dgrid[offset] = narrow<Coordinate>(sum);

@@ -20,12 +20,13 @@ struct IndexedAccessor {
 
   template <int I, class T>
   INLINE void read_from_two_rows(int run, Wide<T>* values) const {
-    const Index *strides = operands.strides[I], step = strides[LAST], left = row - at[run][0][LAST];
-    const Index head = dot(at[run][0], strides), tail = dot(at[run][ENDS - 1], strides) - (VEC - 1) * step;
+    const Index* strides = operands.strides[I];
+    const auto &head = at[run][0], &tail = at[run][ENDS - 1];
+    const TwoRows<VEC> rows = {dot(head, strides), dot(tail, strides), strides[LAST], row - head[LAST]};
 #pragma unroll
     for (int i = 0; i < VEC; ++i) {
-      if (I == TABLE && !(i < left ? valid[run][0] : valid[run][ENDS - 1])) continue;
-      values[i] = widen(static_cast<const T*>(operands.data[I])[(i < left ? head : tail) + i * step]);
+      if (I == TABLE && !(rows.is_in_first(i) ? valid[run][0] : valid[run][ENDS - 1])) continue;
+      values[i] = widen(static_cast<const T*>(operands.data[I])[rows.offset(i)]);
     }
   }
 

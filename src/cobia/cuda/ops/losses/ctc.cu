@@ -7,6 +7,7 @@
 //
 // Label, Frames, Length: the types of the targets and of the two lengths. PADDED: each target has a row.
 #include "ctc.cuh"
+#include "lanes.cuh"
 
 constexpr int PREFETCH = 32 / sizeof(Real);  // Steps whose operands are loaded at once, well before their use.
 
@@ -102,9 +103,7 @@ INLINE void sort_labels(const Sequence& s, Entry* sorted) {
 INLINE long long start_of_target(const Length* lengths, const Params& p) {
   unsigned long long start = 0;
   for (Index n = threadIdx.x % 32; n < Index(blockIdx.x); n += 32) start += lengths[n * p.length_stride];
-#pragma unroll
-  for (int bit = 16; bit > 0; bit /= 2) start += __shfl_xor_sync(~0u, start, bit);
-  return start;
+  return sum_lanes(start);
 }
 
 KERNEL(THREADS)

@@ -4,6 +4,7 @@
 // Equal labels are neighbours in the index, so a segmented warp scan adds them up in a fixed order.
 // VEC: classes that one access can take.
 #include "ctc.cuh"
+#include "lanes.cuh"
 
 constexpr int IN_FLIGHT = 4;  // Loads in flight for each lane.
 
@@ -40,7 +41,6 @@ KERNEL(THREADS)
 ctc_backward(const T* x, const Real* cotangent, const Scaled* likelihoods, const Scaled* alpha,
              const Scaled* beta, const Entry* index, T* out, const Params p) {
   pdl_wait();
-  const int lane = threadIdx.x % 32;
   Index t = Index(blockIdx.x) * (THREADS / 32) + threadIdx.x / 32;
   if (t >= p.rows) return;
   const Index n = p.batch.divmod(t);
@@ -64,7 +64,7 @@ ctc_backward(const T* x, const Real* cotangent, const Scaled* likelihoods, const
   alpha += (n * p.frames + t) * p.width, beta += (n * p.frames + frames - 1 - t) * p.width;
   Real carry = 0, all_labels = 0;
   for (Index first = 0; first < length; first += 32) {
-    const Index rank = first + lane;
+    const Index rank = first + lane();
     const Entry entry = index[1 + min(rank, length - 1)];
     const int label = entry.first, following = rank + 1 < length ? index[2 + rank].first : -1;
     const Real own = log_prob(label);
@@ -75,16 +75,15 @@ ctc_backward(const T* x, const Real* cotangent, const Scaled* likelihoods, const
     Real sum = counts ? paths.m / divisor.m * power(paths.e - divisor.e) : 0;
     all_labels += sum;
 
-    if (lane == 0) sum += carry;
+    if (lane() == 0) sum += carry;
 #pragma unroll
     for (int step = 1; step < 32; step *= 2) {
       const Real before = __shfl_up_sync(~0u, sum, step);
-      if (__shfl_up_sync(~0u, label, step) == label && lane >= step) sum += before;
+      if (__shfl_up_sync(~0u, label, step) == label && lane() >= step) sum += before;
     }
     if (rank < length && label != following && label != p.blank) write(label, own, sum);
     carry = __shfl_sync(~0u, label == following ? sum : 0, 31);
   }
-#pragma unroll
-  for (int bit = 16; bit > 0; bit /= 2) all_labels += __shfl_xor_sync(~0u, all_labels, bit);
-  if (lane == 0) write(p.blank, log_prob(p.blank), 1 - all_labels);  // A path is at a label or at a blank.
+  all_labels = sum_lanes(all_labels);
+  if (lane() == 0) write(p.blank, log_prob(p.blank), 1 - all_labels);  // A path is at a label or at a blank.
 }

@@ -53,21 +53,19 @@ INLINE Pack<Index, 2 + RANK> locate(Index thread, const Divisor (&sizes)[2 + RAN
   return at;
 }
 
-// A thread's channels of a pixel, in an array with these strides.
+// A thread's channels of a pixel are a run, in an array with these strides.
+constexpr Access CHANNELS = CHANNELS_LAST ? VECTOR : STRIDED;
+
 template <class E>
 INLINE Pack<Wide<E>, VEC> load_channels(const E* first, const Index* strides) {
-  if constexpr (CHANNELS_LAST) return load<VEC>(first);
-  Pack<Wide<E>, VEC> values;
-#pragma unroll
-  for (int i = 0; i < VEC; ++i) values[i] = widen(first[i * strides[1]]);
-  return values;
+  Pack<Wide<E>, VEC> run;
+  read_run<CHANNELS, VEC>(first, strides[1], run.values);
+  return run;
 }
 
 template <class E>
-INLINE void store_channels(E* first, const Index* strides, const Pack<Wide<E>, VEC>& values) {
-  if constexpr (CHANNELS_LAST) return store(first, values);
-#pragma unroll
-  for (int i = 0; i < VEC; ++i) first[i * strides[1]] = narrow<E>(values[i]);
+INLINE void store_channels(E* first, const Index* strides, const Pack<Wide<E>, VEC>& run) {
+  write_run<CHANNELS, VEC>(first, strides[1], run.values);
 }
 
 // A max pool's argmax: as uint8 the tap in the window, as int64 the position in the image.

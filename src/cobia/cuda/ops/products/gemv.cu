@@ -4,6 +4,7 @@
 // T: the dtype. ROWS: of the result. TEAM: threads that share the sums of COLUMNS columns.
 // VEC: elements a load. IN_FLIGHT: loads of each column that a thread issues before it uses one.
 // TILED: there are more rows, or a batch. The grid's y and z then cover those, and the batch is a coordinate too.
+#include "lanes.cuh"
 #include "program.cuh"
 
 using Acc = Wide<T>;
@@ -63,9 +64,7 @@ gemv(const T* __restrict__ a, const T* __restrict__ b, const Operands epilogue, 
   __shared__ Acc partials[TEAMS][ROWS * COLUMNS][WARPS];
 #pragma unroll
   for (int i = 0; i < ROWS * COLUMNS; ++i) {
-    Acc sum = sums[i / COLUMNS][i % COLUMNS];
-#pragma unroll
-    for (int mask = 16; mask; mask /= 2) sum += __shfl_xor_sync(~0u, sum, mask);
+    const Acc sum = sum_lanes(sums[i / COLUMNS][i % COLUMNS]);
     if (member % 32 == 0) partials[team][i][member / 32] = sum;
   }
   __syncthreads();

@@ -11,6 +11,7 @@
 // runs `only` one stage.
 #pragma once
 #include "cells.cuh"
+#include "lanes.cuh"
 
 constexpr int TEAMS = THREADS / TEAM, PHASES = 1 + PROJECTS;
 
@@ -109,9 +110,7 @@ struct Team {
       Pack<Acc, COUNT> mine = {};
 #pragma unroll
       for (int i = 0; i < ROWS * COUNT; ++i) {
-        Acc sum = sums[i / COUNT][i % COUNT];
-#pragma unroll
-        for (int lane_mask = TEAM / 2; lane_mask; lane_mask /= 2) sum += __shfl_xor_sync(0xffffffffu, sum, lane_mask);
+        const Acc sum = sum_lanes<TEAM>(sums[i / COUNT][i % COUNT]);
         if (member == i / COUNT) mine[i % COUNT] = sum;
       }
       if (own.valid && unit < UNITS) finish(unit, mine);

@@ -9,16 +9,6 @@ using Acc = Wide<T>;
 // The approximation errs by 1e-6, which 16-bit logits cannot show.
 INLINE Acc exponential(Acc x) { return is_16_bit<T> ? fn::approximate::exp(x) : exp(x); }
 
-// In a fixed order. NUMBER gives each call shared memory of its own.
-template <int NUMBER>
-INLINE Acc sum_in_block(Acc value) {
-  __shared__ Acc of_warps[THREADS / 32];
-  value = fold_lanes<folds::sum>(value);
-  if (threadIdx.x % 32 == 0) of_warps[threadIdx.x / 32] = value;
-  __syncthreads();
-  return fold_lanes<folds::sum, 1, THREADS / 32>(of_warps[threadIdx.x % (THREADS / 32)]);
-}
-
 KERNEL(THREADS, BLOCKS)
 cross_entropy_few(const Operands operands, const Params p, const int64 ignore_index, BadIndex* report) {
   pdl_wait();
@@ -62,8 +52,8 @@ cross_entropy_few(const Operands operands, const Params p, const int64 ignore_in
     }
     if constexpr (SUMS) {
       Acc* sums = static_cast<Acc*>(operands.data[2]) + blockIdx.x;
-      total = sum_in_block<0>(total), count = sum_in_block<1>(count);
-      if (threadIdx.x == 0) sums[0] = total, sums[gridDim.x] = count;
+      const auto of_block = sum_team<0, THREADS>(Pack<Acc, 2>{{total, count}});
+      if (threadIdx.x == 0) sums[0] = of_block[0], sums[gridDim.x] = of_block[1];
     }
   });
 }
