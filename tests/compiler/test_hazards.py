@@ -350,7 +350,8 @@ def test_options_inside_and_outside(device, monkeypatch):
     with cb.options(tune=False, tf32=True):
         function(count(device))
     expected = [(True, True, False), (True, False, False), (False, True, True), (False, False, True)]
-    assert [(each.tune, each.deterministic, each.tf32) for each in asked] == expected
+    found = [(each.tune, each.deterministic, each.tf32) for each in asked]
+    assert sorted(found, reverse=True) == expected  # Threads plan a function's steps, in any order.
 
 
 def test_read_only_arguments():

@@ -12,6 +12,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 import cobia as cb
+from cobia.interop.torch import _Pool
 
 
 def block(f, x, w, b):
@@ -64,16 +65,17 @@ def test_saved_memory_is_freed(way, compiled, leaf, monkeypatch):
     def function(x):
         return cb.sum(cb.square(cb.softmax(cb.flip(cb.sin(cb.exp(x)), [0])[::2], 0)))
 
-    def spy(*args, **kwargs):
-        storages.append(weakref.ref((array := allocate(*args, **kwargs)).untyped_storage()))
-        return array
+    def spy(pool, spec):
+        array, address = allocate(pool, spec)
+        storages.append(weakref.ref(array.untyped_storage()))
+        return array, address
 
     def alive():
         return [storage for each in storages if (storage := each()) is not None]
 
-    storages, allocate, x = [], torch.empty_strided, leaf(64)
+    storages, allocate, x = [], _Pool.new_array, leaf(64)
     (expected,) = torch.autograd.grad(function(x), x)
-    monkeypatch.setattr(torch, "empty_strided", spy)
+    monkeypatch.setattr(_Pool, "new_array", spy)
     gc.disable()
     try:
         loss = way(cb.compile(function) if compiled else function, x)
