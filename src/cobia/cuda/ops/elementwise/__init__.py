@@ -29,7 +29,6 @@ from cobia.ops.program import Program
 
 _LONGEST_RUN = 8
 _SHORTEST_RAGGED = 1024  # Below this a second launch costs more than vector stores save.
-_LONG_ROW = 4096  # From here on, most warps meet no end of a row.
 _LINE_BYTES = 128
 _STACKED = 4  # Runs that share their tables.
 
@@ -125,7 +124,6 @@ def _linear(
             "STACK": stack,
             "ROW": _row(sizes, length),
             "RAGGED": is_ragged,
-            "LONG_ROWS": is_ragged and sizes[-1] >= _LONG_ROW,
             "INNER": next((n for n in range(1, len(sizes)) if prod(sizes[-n:]) >= length), len(sizes)),
             "PIECE": pieces,
             "SHARED": shared,

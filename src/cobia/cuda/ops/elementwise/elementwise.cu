@@ -5,7 +5,7 @@
 // SHARED[OPERANDS]: the array does not vary along that coordinate, so one load serves all the runs.
 // ROW: elements of a run that differ only in the last coordinate. The others follow the one before it.
 // SPAN[OPERANDS]: if not 0, a run picks from so many neighbours, by STEP within a row and by ROW_STEP.
-// RAGGED: a run may end in the next row. LONG_ROWS: few do, so the others get code of their own.
+// RAGGED: a run may end in the next row. All are read as if they did: a warp that branched would wait for memory twice.
 // PIECE[OPERANDS]: if not 0, the array's ragged rows are contiguous, and one load takes so many elements.
 // INNER: how many of the last coordinates span a box that is no smaller than a run.
 #include "program.cuh"
@@ -42,7 +42,7 @@ struct Window {
   INLINE Wide<T> get(int i) const { return neighbours.get(i % ROW * STEP[I] + i / ROW * ROW_STEP[I] - LOW); }
 };
 
-template <int N, int COUNT, bool STRADDLES = false>
+template <int N, int COUNT>
 struct Runs {
   static constexpr int WIDTH = N * COUNT;
   const Operands& operands;
@@ -62,13 +62,6 @@ struct Runs {
     auto at = unravel(min(start(run), last) + i, p.sizes);
     if constexpr (STACK >= 0) at[STACK] = min(at[STACK] * COUNT + run, p.height - 1);
     return at;
-  }
-
-  INLINE bool straddles() const {
-    bool found = false;
-#pragma unroll
-    for (int run = 0; run < COUNT; ++run) found |= place(run)[LAST] + N > p.sizes[LAST].value;
-    return found;
   }
 
   template <int I, class T>
@@ -127,7 +120,7 @@ struct Runs {
       for (int i = 0; i < N; ++i) values[i] = widen(source[i % ROW * strides[LAST] + i / ROW * strides[LAST - 1]]);
     } else if constexpr (ACCESS[I] == SCATTERED) {
       read_from_two_boxes<I, T>(run, values);
-    } else if constexpr (STRADDLES) {
+    } else if constexpr (RAGGED && N > 1) {
       read_from_two_rows<I, T>(run, values);
     } else {
       operands.read<I, T, N>(place(run), values);
@@ -169,11 +162,7 @@ KERNEL(THREADS) elementwise(const Operands operands, const Params p) {
   pdl_wait();
   const Index whole = p.count / VEC * VEC;
   const Index first = run_start<THREADS, (STACK < 0 ? RUNS : 1), VEC>(0);
-  if (first < whole) {
-    const Runs<VEC, RUNS> runs = {operands, p, first, whole - VEC};
-    if (RAGGED && (!LONG_ROWS || runs.straddles())) program(Runs<VEC, RUNS, RAGGED>{operands, p, first, whole - VEC});
-    else program(runs);
-  }
+  if (first < whole) program(Runs<VEC, RUNS>{operands, p, first, whole - VEC});
   if constexpr (VEC > 1 && STACK < 0 && ROW == VEC) {
     const Index leftover = whole + Index(threadIdx.x);
     if (blockIdx.x == 0 && leftover < p.count) program(Runs<1, 1>{operands, p, leftover, leftover});
