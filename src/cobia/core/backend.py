@@ -36,6 +36,11 @@ class Problem(NamedTuple):
         return self.inputs + self.outputs
 
     @property
+    def allows_tensor_cores(self) -> bool:
+        """For a product or a convolution: whether its factors have 16 bits, or may be rounded to TF32."""
+        return self.inputs[0].dtype.is_low_precision or self.options.tf32
+
+    @property
     def nbytes(self) -> int:
         """Of its operands, and of the arrays that they stand for between the parts of a compound op."""
         return sum(spec.nbytes for spec in self.operands) + self.op.intermediate_bytes(self.inputs)

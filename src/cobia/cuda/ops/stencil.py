@@ -9,7 +9,7 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from cobia.core.layout import MAX_ALIGN, Shape, Spec
-from cobia.cuda.plan.kernel import ceil_div, even_share, power_of_two, run_length
+from cobia.cuda.plan.kernel import ceil_div, even_share, power_of_two, run_length, stage_room
 from cobia.cuda.plan.params import Constant, Params
 from cobia.cuda.tuning.candidates import Refused
 
@@ -104,7 +104,7 @@ class Tiling:
     @property
     def staged_bytes(self) -> int:
         planes = (prod(spec.shape[2:]) * spec.dtype.itemsize for spec in (*self.inputs, *self.results))
-        return sum(self.block_planes * plane + 2 * MAX_ALIGN for plane in planes) if self.staged else 0
+        return stage_room(self.block_planes * plane for plane in planes) if self.staged else 0
 
     @property
     def lanes(self) -> int:

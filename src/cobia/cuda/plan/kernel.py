@@ -138,6 +138,11 @@ def evicts_first(context: Context, read: int, written: int) -> bool:
     return read >= context.l2_bytes // 4 and read >= 4 * written
 
 
+def stage_room(sizes: Iterable[int]) -> int:
+    """The shared memory of a `Stage` in staging.cuh, for arrays of so many bytes. It rounds each one up."""
+    return sum(nbytes + 2 * MAX_ALIGN for nbytes in sizes)
+
+
 def blocks_by_shared(context: Context, shared: int) -> int:
     """How many blocks an SM has shared memory for, if each asks for so many bytes."""
     return (context.max_shared + RESERVED_SHARED) // (shared + RESERVED_SHARED)

@@ -68,9 +68,8 @@ def dense_providers(problem: Problem) -> list[Provider]:
 
 def _favourites(problem: Problem) -> list[Provider]:
     """Those that are likely to beat cuDNN's first engine. One that does not suit offers nothing."""
-    op, x, _, _ = operands_of(problem)
-    is_planar = has_planar_operand(problem)
-    if not (x.dtype.is_low_precision or problem.options.tf32):
+    op, is_planar = operands_of(problem)[0], has_planar_operand(problem)
+    if not problem.allows_tensor_cores:
         return _in_float32(problem, is_planar)
     if op.geometry.groups > 1:
         return _of_groups(problem, is_planar)

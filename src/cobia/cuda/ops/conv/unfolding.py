@@ -37,7 +37,7 @@ def _may_pay(task: Task, itemsize: int) -> bool:
     if op.geometry.groups > 1 or is_pointwise(task.problem):
         return False
     patches = y.numel // y.shape[1] * prod(w.shape[1:]) * itemsize
-    is_slow = not (x.dtype.is_low_precision or task.problem.options.tf32) and len(w) >= _MANY_FILTERS
+    is_slow = not task.problem.allows_tensor_cores and len(w) >= _MANY_FILTERS
     small = patches <= max(_SMALL_PATCHES * (8 if is_slow else 1), 2 * (x.nbytes + y.nbytes))
     return small or libraries.status(libraries.CUDNN, task.context).fault is not None
 

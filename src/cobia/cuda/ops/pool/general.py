@@ -33,7 +33,7 @@ _LOADED_BYTES = 160  # and their size.
 
 def general(task: Task) -> Iterator[Candidate]:
     _, backward, x, y, argmax = operands_of(task.problem)
-    if _order(task.problem)[-1] == 1:  # An argmax of 8 bytes takes several accesses to a run.
+    if not _is_planar(task.problem):  # An argmax of 8 bytes takes several accesses to a run.
         specs = [spec._replace(dtype=x.dtype) for spec in (x, y, *argmax)]
         vecs = [min(run_length(spec, spec.shape, spec.strides, 1) for spec in specs)]
     else:
@@ -51,6 +51,10 @@ def _order(problem: Problem) -> Shape:
     """In which threads take the results' dimensions."""
     _, _, x, y, _ = operands_of(problem)
     return image_order(problem.outputs[0], x, y)
+
+
+def _is_planar(problem: Problem) -> bool:
+    return _order(problem)[-1] != 1
 
 
 class _Team(NamedTuple):
@@ -91,7 +95,7 @@ def _team(task: Task, vec: int) -> _Team:
     """Threads share a window to coalesce their loads, and then to fill the GPU."""
     problem = task.problem
     pool, _, x, y, _ = operands_of(problem)
-    window, is_planar, width = pool.windows[-1], _order(problem)[-1] != 1, _extents(problem)[-1]
+    window, is_planar, width = pool.windows[-1], _is_planar(problem), _extents(problem)[-1]
     run = 1
     if is_planar and not (isinstance(window, Sliding) and window.dilation > 1):
         run = run_length(x, x.shape, x.strides)
@@ -111,7 +115,7 @@ def _team(task: Task, vec: int) -> _Team:
 def _forward_plan(task: Task, team: _Team) -> Plan:
     problem = task.problem
     pool, _, x, y, _ = operands_of(problem)
-    extents, is_planar = _extents(problem, team.run), _order(problem)[-1] != 1
+    extents, is_planar = _extents(problem, team.run), _is_planar(problem)
     steps = ceil_div(prod(extents), team.size)
     most = min(
         _LOADS // (team.vec if is_planar else 1), _LOADED_BYTES // (team.vec * team.run * x.dtype.itemsize)
@@ -178,7 +182,7 @@ def _shared_constants(problem: Problem, vec: int) -> Mapping[str, Constant]:
         "STRIDE": stride,
         "PADDING": padding,
         "DILATION": dilation,
-        "CHANNELS_LAST": _order(problem)[-1] == 1,
+        "CHANNELS_LAST": not _is_planar(problem),
         "VEC": vec,
         "MAX": isinstance(pool, MaxPool),
         "HAS_ARGMAX": bool(argmax),

@@ -44,7 +44,7 @@ def _(op: Matmul, problem: Problem) -> Sequence[Provider]:
     if not problem.inputs[0].dtype.is_floating_point or not problem.inputs[0].numel:
         return [tiled]
     a, b, *_, out = _matrices(problem)
-    rows, has_tensor_cores = a.shape[-2], a.dtype.is_low_precision or problem.options.tf32
+    rows, has_tensor_cores = a.shape[-2], problem.allows_tensor_cores
     # On rows that are not aligned, cuBLASLt falls back on kernels that are several times slower.
     is_misaligned = has_tensor_cores and out.numel * a.shape[-1] > _WORTH_ALIGNMENT
     is_misaligned &= not all(_has_aligned_rows(spec, ends=True) for spec in (a, b, out))
@@ -205,11 +205,10 @@ def padded(task: Task) -> Iterator[Candidate]:
     problem = task.problem
     a, b, *_ = problem.inputs
     (m, k), n, step = a.shape[-2:], b.shape[-1], MAX_ALIGN // a.dtype.itemsize
-    has_tensor_cores = a.dtype.is_low_precision or problem.options.tf32
     suits_wgmma = has_wgmma(task.context) and column_dim(problem.op, problem.inputs) is not None
     if suits_wgmma and not problem.options.excludes("wgmma"):
         return  # That needs no more than `realigned`.
-    if not has_tensor_cores or min(_matrices(problem)[0].shape[-2], k, n) < _WORTH_PADDING:
+    if not problem.allows_tensor_cores or min(_matrices(problem)[0].shape[-2], k, n) < _WORTH_PADDING:
         return
     a_by_rows, b_by_rows = (abs(spec.strides[-1]) <= abs(spec.strides[-2]) for spec in (a, b))
     extra_m, extra_k, extra_n = (

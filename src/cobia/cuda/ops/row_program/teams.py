@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from cobia.core.layout import MAX_ALIGN, Spec
 from cobia.cuda.ops.rows import fewest_members, runs_to_fill
-from cobia.cuda.plan.kernel import block_size, ceil_div, power_of_two, run_length
+from cobia.cuda.plan.kernel import block_size, ceil_div, power_of_two, run_length, stage_room
 from cobia.driver.context import Context
 from cobia.ops.iota import iota
 from cobia.ops.row_program import COLUMN_SUM, ROW_REDUCTIONS, RowProgram, nodes_of
@@ -92,8 +92,7 @@ def fills_vectors(nbytes: int) -> bool:
 
 
 def staged_bytes(op: RowProgram, teams: Teams, specs: Sequence[Spec]) -> int:
-    """A stage rounds each array's room up."""
-    return sum(teams.threads // teams.size * op.columns * spec.dtype.itemsize + 32 for spec in specs)
+    return stage_room(teams.threads // teams.size * op.columns * spec.dtype.itemsize for spec in specs)
 
 
 def _enlarged(op: RowProgram, teams: Teams, streamed: Sequence[Spec]) -> Teams:

@@ -11,7 +11,7 @@ from cobia.core.layout import MAX_ALIGN, Spec, collapse_dims
 from cobia.core.plan import Plan, concatenate
 from cobia.cuda.ops.reduce import widest_run
 from cobia.cuda.plan.composite import in_input_layout
-from cobia.cuda.plan.kernel import THREADS, ceil_div, kernel_plan, power_of_two, run_length
+from cobia.cuda.plan.kernel import THREADS, ceil_div, kernel_plan, power_of_two, run_length, stage_room
 from cobia.cuda.plan.params import named, temporary
 from cobia.cuda.tuning.candidates import Candidate, Provider, Task, providers
 from cobia.ops.scan import Cumprod, Cumsum, Draw
@@ -43,7 +43,7 @@ def staged_cumsum(task: Task) -> Iterator[Candidate]:
     team = power_of_two(ceil_div(length, _MOST_ITEMS))
     # Few lengths compile anew: a thread has 4 n + 1 elements.
     items, threads = ceil_div(ceil_div(length, team) - 1, 4) * 4 + 1, team if team > 32 else 128
-    shared = sum(threads // team * length * size + 32 for size in {x.dtype.itemsize, y.dtype.itemsize})
+    shared = stage_room(threads // team * length * size for size in {x.dtype.itemsize, y.dtype.itemsize})
     if team > THREADS or shared > task.context.max_shared // 4:
         return
     plan = partial(

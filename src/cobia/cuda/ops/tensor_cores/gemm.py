@@ -85,7 +85,7 @@ class Gemm(NamedTuple):
     @property
     def suits_tma(self) -> bool:
         """TMA needs rows that start at whole runs. It fills in zeros for those that end within one."""
-        return _starts_at_runs(self.a) and _starts_at_runs(self.b)
+        return lies_in_runs(self.a, ends=False) and lies_in_runs(self.b, ends=False)
 
     @property
     def step_depth(self) -> int:
@@ -125,14 +125,9 @@ def is_along_k(factor: View) -> bool:
     return max(inner, key=lambda dim: spec.shape[dim]) == spec.ndim - 1
 
 
-def _starts_at_runs(factor: View) -> bool:
-    """Whether its rows in memory start at multiples of 16 bytes, which is what TMA and cp.async move."""
-    return factor.spec.has_aligned_rows(factor.spec.ndim - 2 + is_along_k(factor))
-
-
-def lies_in_runs(factor: View) -> bool:
-    """Whether they also end at such."""
-    return factor.spec.has_aligned_rows(factor.spec.ndim - 2 + is_along_k(factor), ends=True)
+def lies_in_runs(factor: View, *, ends: bool = True) -> bool:
+    """Whether its rows in memory start, and end, at multiples of 16 bytes, which TMA and cp.async move."""
+    return factor.spec.has_aligned_rows(factor.spec.ndim - 2 + is_along_k(factor), ends=ends)
 
 
 def product(a: View, b: View, epilogue: Epilogue) -> Gemm:
