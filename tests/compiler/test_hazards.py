@@ -336,9 +336,7 @@ def test_layouts_and_alignments_trace_again(device):
 
 def test_options_inside_and_outside(device, monkeypatch):
     asked, plan_for = [], dispatch.plan_for
-    monkeypatch.setattr(
-        dispatch, "plan_for", lambda problem: asked.append(problem.options) or plan_for(problem)
-    )
+    monkeypatch.setattr(dispatch, "plan_for", lambda problem: asked.append(problem) or plan_for(problem))
 
     @cb.compile
     def function(x):
@@ -350,8 +348,13 @@ def test_options_inside_and_outside(device, monkeypatch):
     with cb.options(tune=False, tf32=True):
         function(count(device))
     expected = [(True, True, False), (True, False, False), (False, True, True), (False, False, True)]
-    found = [(each.tune, each.deterministic, each.tf32) for each in asked]
-    assert sorted(found, reverse=True) == expected  # Threads plan a function's steps, in any order.
+    # Threads plan a call's steps in any order. The softmax, which has more results, is to come first.
+    steps = [
+        each.options
+        for call in (asked[:2], asked[2:])
+        for each in sorted(call, key=lambda problem: -problem.outputs[0].numel)
+    ]
+    assert [(each.tune, each.deterministic, each.tf32) for each in steps] == expected
 
 
 def test_read_only_arguments():
