@@ -13,12 +13,13 @@ from cobia.core import forks
 T = TypeVar("T")
 
 _NEVER = 2**31 - 1
-_deferred: list[int] = []  # The threshold to put back.
+_YOUNG = 100_000  # Objects. Most of a trace's are freed before so many pile up, and so never grow old.
+_deferred: list[int] = []  # The thresholds to put back.
 
 
 @contextmanager
 def defer_full_collections() -> Iterator[None]:
-    """They would take a third of a large graph's compile time. The young generations are collected as ever.
+    """They would take a third of a large graph's compile time. The young generations wait longer too.
 
     The threshold belongs to the process, so of several threads only the one that raised it puts it back.
     """
@@ -26,8 +27,8 @@ def defer_full_collections() -> Iterator[None]:
     if full == _NEVER:
         yield
         return
-    _deferred[:] = [full]
-    gc.set_threshold(young[0], young[1], _NEVER)
+    _deferred[:] = [young[0], full]
+    gc.set_threshold(young[0] and max(young[0], _YOUNG), young[1], _NEVER)
     try:
         yield
     finally:
@@ -37,7 +38,7 @@ def defer_full_collections() -> Iterator[None]:
 def _resume() -> None:
     *young, now = gc.get_threshold()
     if now == _NEVER and _deferred:  # Or the traced function has set its own.
-        gc.set_threshold(young[0], young[1], _deferred[0])
+        gc.set_threshold(_deferred[0], young[1], _deferred[1])
 
 
 forks.after_fork(_resume)  # The thread that would have done it is not in the child.

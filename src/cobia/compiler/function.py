@@ -5,27 +5,30 @@ from __future__ import annotations
 import functools
 import types
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import is_dataclass
 from typing import Any, NamedTuple, overload
 
 from cobia.compiler import passes, tracer
+from cobia.compiler.calls import as_calls, describe_call
 from cobia.compiler.collector import defer_full_collections
-from cobia.compiler.executable import Executable, Variant
+from cobia.compiler.executable import Executable, preparing
 from cobia.compiler.freezer import Freezer
 from cobia.compiler.graph import OpGraph
 from cobia.compiler.report import Steps, time_steps
+from cobia.compiler.retracing import History
+from cobia.compiler.traces import Shared, Traces
+from cobia.compiler.variant import Variant
 from cobia.core import dispatch, forks, trees
 from cobia.core.adapter import NeedsGradientError, adapter_for
 from cobia.core.arrays import Marshaller, in_autograd
-from cobia.core.cache import BoundedCache
 from cobia.core.errors import ArgumentTypeError, TraceError
 from cobia.core.interceptor import current_interceptor
 from cobia.core.options import current_options
 from cobia.core.tensor import Tensor
 from cobia.core.value_keys import ValueKeys
 
-_MOST_TRACES = 32  # Each has an arena of its own.
+_Key = tuple[Any, ...]  # It ends in an entry for each leaf of the arguments.
 _ONLY_TENSORS = frozenset([Tensor])
 
 
@@ -47,9 +50,11 @@ class Compiled:
         self._methods: dict[int, _Method] = {}  # By the id of their object.
         self._freezer = Freezer() if freeze else None
         self._thaws_seen = 0
-        self._traces: BoundedCache[Hashable, _Trace | None] = BoundedCache(_MOST_TRACES)
+        self._shared = Shared()
+        self._traces: Traces[_Trace] = Traces(self._shared)
+        self._history = History(getattr(function, "__qualname__", type(function).__name__))
         # Not a method: a cycle would keep the memory of a dropped function until the next collection.
-        self._optimize = functools.partial(_optimize, self._freezer, passes.Folded())
+        self._optimize = functools.partial(_optimize, self._freezer, self._shared.folded)
         self._lock = forks.new_lock()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -85,7 +90,7 @@ class Compiled:
 
     def _variant(self, executable: Executable, arrays: Sequence[Tensor]) -> Variant:
         if self._freezer and (thaws := self._freezer.thaws) != self._thaws_seen:
-            for stale in filter(None, list(self._traces.values())):
+            for stale in self._traces.copy().values():
                 stale.executable.forget()
             self._thaws_seen = thaws
         return executable.variant_for(arrays)
@@ -106,9 +111,25 @@ class Compiled:
     def explain(self, /, *args: Any, **kwargs: Any) -> Steps:
         """The steps of this call, with the kernel chosen and the time of each. Print it. No array changes."""
         with Marshaller() as marshaller:
-            key, arrays, referents = self._cache_key(marshaller, args, kwargs)
-            variant = self._variant(self._trace(key, referents, args, kwargs).executable, arrays)
+            variant = self._prepare(marshaller, args, kwargs)
             return time_steps(variant.schedule, variant.backend)
+
+    def prepare(self, calls: Iterable[Any], /) -> None:
+        """Trace, tune and plan for these calls now, so that none waits later. Nothing runs.
+
+        Each is a tuple of arguments, a dict of keyword arguments, or the only argument. Of its arrays only
+        the layouts count.
+        """
+        self._prepare_each((), calls)
+
+    def _prepare_each(self, bound: tuple[Any, ...], calls: Iterable[Any]) -> None:
+        for args, kwargs in as_calls(calls):
+            with Marshaller() as marshaller, defer_full_collections():
+                preparing.call_with(True, self._prepare, marshaller, (*bound, *args), kwargs)
+
+    def _prepare(self, marshaller: Marshaller, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Variant:
+        key, arrays, referents = self._cache_key(marshaller, args, kwargs)
+        return self._variant(self._trace(key, referents, args, kwargs).executable, arrays)
 
     def _is_dataclass_method(self, args: tuple[Any, ...]) -> bool:
         """A method closes over the arrays of its object, even one that as an argument is taken apart."""
@@ -122,7 +143,7 @@ class Compiled:
 
     def _cache_key(
         self, marshaller: Marshaller, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[Hashable, Sequence[Tensor], Sequence[Any]]:
+    ) -> tuple[_Key, Sequence[Tensor], Sequence[Any]]:
         """The key of this call's trace, the arrays among its arguments, and the objects whose ids it has."""
         if not kwargs and _ONLY_TENSORS.issuperset(map(type, args)):  # The usual call, in half the time.
             return (current_options.value, *[tensor.spec for tensor in args]), args, ()
@@ -147,13 +168,20 @@ class Compiled:
         return (structure, current_options.value, *signature), arrays, keys.referents
 
     def _trace(
-        self, key: Hashable, referents: Sequence[Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, key: _Key, referents: Sequence[Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> _Trace:
         with self._lock:
             if (trace := self._traces.get(key)) is None:
                 _refuse_capture()
                 graph, structure, leaves = tracer.trace(*self._bind(args), kwargs)
-                executable = Executable(passes.drop_dead_code(graph), self._optimize)
+                varies = self._history.note(*describe_call(key, *self._bind(args), kwargs))
+                executable = Executable(
+                    passes.drop_dead_code(graph),
+                    self._optimize,
+                    self._shared,
+                    varies=varies or preparing.value,
+                    may_forget=self._freezer is not None,
+                )
                 drop = functools.partial(_drop_trace, weakref.ref(self._traces), key)
                 held = [_weakly(referent, drop) for referent in referents]
                 weak = {id(each()): each for each in held if type(each) is _Weak}
@@ -174,6 +202,10 @@ class _Method:
     @property
     def explain(self) -> Callable[..., Steps]:
         return functools.partial(self._compiled.explain, _strongly(self._instance))
+
+    @property
+    def prepare(self) -> Callable[[Iterable[Any]], None]:
+        return functools.partial(self._compiled._prepare_each, (_strongly(self._instance),))
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._compiled, name)
@@ -203,10 +235,9 @@ def _is_item(leaf: Any, tree: Any) -> bool:
     return any(leaf is item for item in trees.flatten(tree)[0])
 
 
-def _drop_trace(cache: weakref.ref[BoundedCache[Hashable, _Trace | None]], key: Hashable, _: Any) -> None:
-    # The entry stays: this can run in the middle of any code, which may be iterating over the cache.
-    if (traces := cache()) is not None and key in traces:
-        traces[key] = None
+def _drop_trace(cache: weakref.ref[Traces[_Trace]], key: Hashable, _: Any) -> None:
+    if (traces := cache()) is not None:  # This can run in the middle of any code: iterate only over a copy.
+        traces.pop(key, None)
 
 
 def _refuse_capture() -> None:

@@ -11,7 +11,8 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
-from functools import cached_property
+from functools import cached_property, lru_cache
+from operator import is_
 from typing import NamedTuple
 
 from cobia.core.backend import Problem
@@ -68,7 +69,7 @@ class Ref(NamedTuple):
         return 0 < self.version <= self.storage.pieces
 
     def seen_as(self, spec: Spec) -> Ref:
-        return self._replace(spec=spec)
+        return Ref(self.storage, spec, self.offset, self.version)
 
 
 def temporary(spec: Spec, pieces: int = 0) -> Ref:
@@ -89,21 +90,32 @@ class Node(NamedTuple):
 
     @property
     def problem(self) -> Problem:
-        inputs, outputs = (tuple(ref.spec for ref in refs) for refs in (self.inputs, self.outputs))
+        inputs, outputs = tuple([ref.spec for ref in self.inputs]), tuple([ref.spec for ref in self.outputs])
         return Problem(self.op, inputs, outputs, self.options)
 
     def substitute(self, others: Mapping[Storage, Storage]) -> Node:
         """This node, with some of the storages that it reads swapped for others of the same layout."""
-        inputs = (ref._replace(storage=others.get(ref.storage, ref.storage)) for ref in self.inputs)
-        return self._replace(inputs=tuple(inputs))
+        return self.with_inputs(
+            [Ref(others[x.storage], *x[1:]) if x.storage in others else x for x in self.inputs]
+        )
+
+    def with_inputs(self, inputs: Sequence[Ref]) -> Node:
+        """If they are the same, so is the node."""
+        return self if all(map(is_, inputs, self.inputs)) else Node(self.op, tuple(inputs), *self[2:])
 
 
 def make_node(op: Op, inputs: Sequence[Ref], options: Options) -> Node:
     """A node whose outputs are new temporaries."""
-    specs, pieces = op.infer(*(ref.spec for ref in inputs)), op.pieces if isinstance(op, Empty) else 0
-    return Node(op, tuple(inputs), tuple(temporary(spec, pieces) for spec in specs), options)
+    specs, pieces = outputs_of(op, *[ref.spec for ref in inputs]), op.pieces if isinstance(op, Empty) else 0
+    return Node(op, tuple(inputs), tuple([temporary(spec, pieces) for spec in specs]), options)
 
 
+@lru_cache(1024)  # The layers of a model repeat their ops, and its traces those on weights.
+def outputs_of(op: Op, *inputs: Spec) -> tuple[Spec, ...]:
+    return op.infer(*inputs)
+
+
+@lru_cache(1024)
 def copy_op(spec: Spec) -> Op:
     return Convert(spec.dtype).lower(spec).op
 
@@ -114,12 +126,16 @@ class OpGraph:
     arguments: tuple[Storage, ...]
     results: tuple[Ref, ...]
     guards: tuple[Callable[[], None], ...] = ()  # Those of the buffers that it closes over.
+    local_bytes: int = 0  # Of the arrays that were made while it was traced, and that only it holds.
     # What an importer knows of its calls:
     weights: frozenset[Storage] = frozenset()  # The arguments that stay where they are from call to call.
     saved: int = 0  # So many last results are for a backward pass alone, which takes them in any layout.
 
     def with_nodes(self, nodes: Iterable[Node | None]) -> OpGraph:
-        return replace(self, nodes=tuple(node for node in nodes if node is not None))
+        """If they are the same, so is the graph, with all that is known about it."""
+        kept = tuple(filter(None, nodes))
+        is_same = len(kept) == len(self.nodes) and all(map(is_, kept, self.nodes))
+        return self if is_same else replace(self, nodes=kept)
 
     @cached_property
     def devices(self) -> frozenset[Device]:
@@ -173,8 +189,9 @@ class OpGraph:
 
 
 def _positions(operands: Iterable[Sequence[Ref]]) -> Mapping[Storage, list[int]]:
-    positions = defaultdict(list)
+    positions: defaultdict[Storage, list[int]] = defaultdict(list)
     for position, refs in enumerate(operands):
-        for storage in {ref.storage for ref in refs}:
-            positions[storage].append(position)
+        for ref in refs:
+            if position not in (found := positions[ref.storage])[-1:]:
+                found.append(position)
     return positions

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import lru_cache
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from cobia.compiler.graph import Kind, OpGraph, Ref
 from cobia.core import dispatch
 from cobia.core.backend import Problem
 from cobia.core.device import CPU
+from cobia.core.options import Options, Sizes
 from cobia.core.plan import NULL, WORKSPACE, Plan, Pointer, concatenate
 from cobia.ops.creation import Empty
 
@@ -22,9 +24,17 @@ class Step(NamedTuple):
 
 class Schedule:
     """`plan` has the commands of all `steps`. Its workspace is the arena, and its bases are the storages
-    of `arguments`, of `outputs` and of `fixed`, in that order. `branches` count its commands."""
+    of `arguments` and of `outputs`, and then the buffers in `fixed`. `branches` count its commands."""
 
-    def __init__(self, graph: OpGraph, overlaps: bool, *, has_branches: bool = True) -> None:
+    def __init__(
+        self,
+        graph: OpGraph,
+        overlaps: bool,
+        sizes: Sizes = Sizes.EXACT,
+        plans_for: Callable[[Sequence[Problem]], Mapping[Problem, Plan]] = dispatch.plans_for,
+        *,
+        has_branches: bool = True,
+    ) -> None:
         """With `overlaps`, a write to one of the user's arrays may reach any other."""
         nodes = [node for node in graph.nodes if not isinstance(node.op, Empty)]
         nodes = [node for node in nodes if any(ref.spec.numel for ref in node.outputs)]
@@ -32,20 +42,22 @@ class Schedule:
         self.arguments = [storage for storage in graph.arguments if storage in touched]
         returned = dict.fromkeys(ref.storage for ref in graph.results)
         self.outputs = [storage for storage in returned if storage.kind is Kind.TEMPORARY]
-        self.fixed = [storage for storage in touched if storage.buffer is not None]
-        bases = {storage: index for index, storage in enumerate(self.arguments + self.outputs + self.fixed)}
+        fixed = [storage for storage in touched if storage.buffer is not None]
+        self.fixed = [storage.memory for storage in fixed]
+        bases = {storage: index for index, storage in enumerate(self.arguments + self.outputs + fixed)}
 
-        problems = [_tuned(node.problem) for node in nodes]
-        plans = dispatch.plans_for(problems)
+        problems = [node._replace(options=_tuned(node.options, sizes)).problem for node in nodes]
+        steps = {problem: Step(problem, plan) for problem, plan in plans_for(problems).items()}
+        self.steps = [steps[problem] for problem in problems]
 
-        options = {problem.options for problem in problems}
+        options = {problem.options for problem in steps}
         may_race = has_branches and all(each.tune and each.workspace_limit is None for each in options)
         branches = find_branches(nodes) if may_race and not overlaps and CPU not in graph.devices else []
         uses: list[dict[Hashable, int]] = []
-        for at, (node, problem) in enumerate(zip(nodes, problems, strict=True)):
+        for at, (node, step) in enumerate(zip(nodes, self.steps, strict=True)):
             storages = (ref.storage for ref in (*node.inputs, *node.outputs) if ref.storage not in bases)
-            sizes = {storage: storage.whole.nbytes for storage in storages if storage.kind is Kind.TEMPORARY}
-            uses.append(dict([(at, plans[problem].workspace), *sizes.items()]))
+            blocks = {storage: storage.whole.nbytes for storage in storages if storage.kind is Kind.TEMPORARY}
+            uses.append(dict([(at, step.plan.workspace), *blocks.items()]))
         offsets, arena_bytes = lay_out(uses, branches)
 
         def pointer(ref: Ref) -> Pointer:
@@ -55,7 +67,6 @@ class Schedule:
                 return Pointer(bases[ref.storage], ref.offset)
             return Pointer(WORKSPACE, offsets[ref.storage] + ref.offset)
 
-        self.steps = [Step(problem, plans[problem]) for problem in problems]
         parts = (
             step.plan.rebased([pointer(ref) for ref in (*node.inputs, *node.outputs)], offsets[at])
             for at, (node, step) in enumerate(zip(nodes, self.steps, strict=True))
@@ -71,6 +82,10 @@ class Schedule:
         }
 
 
-def _tuned(problem: Problem) -> Problem:
-    options = problem.options
-    return problem._replace(options=options._replace(tune=options.tune is not False))
+@lru_cache(64)
+def _tuned(options: Options, sizes: Sizes) -> Options:
+    if options.tune:  # As in an eager call, it asks for a race at each size.
+        return options
+    if options.deterministic:  # A provisional plan's successor would give other bits.
+        sizes = min(sizes, Sizes.VARYING)
+    return options._replace(tune=options.tune is None, sizes=sizes)

@@ -47,7 +47,7 @@ def steps(op: Subgraph, inputs: Sequence[Spec], options: Options) -> list[Proble
 
 def plan(op: Subgraph, inputs: Sequence[Spec], options: Options) -> Plan:
     graph = _fused(op, inputs, options)
-    schedule = Schedule(graph, overlaps=False, has_branches=False)
+    schedule = Schedule(graph, False, options.sizes, has_branches=False)
     operands = [*graph.arguments, *(ref.storage for ref in graph.results)]
     bases = [Pointer(operands.index(storage)) for storage in (*schedule.arguments, *schedule.outputs)]
     return replace(schedule.plan.rebased(bases), name=", ".join(step.plan.name for step in schedule.steps))

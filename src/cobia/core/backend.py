@@ -70,6 +70,9 @@ class Backend(Protocol[S]):
 
     def allocate(self, nbytes: int, stream: S) -> Buffer: ...
 
+    def trim_cache(self, nbytes: int) -> None:
+        """So many bytes have been freed, in blocks whose sizes are unlikely to be asked for again."""
+
     def order(self, buffer: Buffer, stream: S, write: bool) -> None:
         """Make `stream` wait for what other streams have yet to do with `buffer`."""
 
@@ -92,6 +95,9 @@ class Backend(Protocol[S]):
 
     def plan_each(self, plan: Callable[[Problem], Plan], problems: Sequence[Problem]) -> list[Plan]:
         """`plan` of each problem, side by side if that saves time."""
+
+    def apart(self) -> AbstractContextManager[None]:
+        """For a thread of our own, whose planning must not disturb the user's streams or captures."""
 
     def explain(self, problem: Problem) -> list[Verdict]: ...
 

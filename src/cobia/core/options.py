@@ -5,11 +5,21 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from enum import IntEnum
 from typing import Any, NamedTuple
 
 from cobia.core.arguments import as_int
 from cobia.core.errors import ArgumentError, ArgumentTypeError
 from cobia.core.thread_local import ThreadLocal
+
+
+class Sizes(IntEnum):
+    """How far a plan may rest on the race of nearby sizes. The compiler says so, and not the user."""
+
+    EXACT = 0  # Not at all.
+    FIRST = 1  # If sizes varied there. These are the first that the function has met.
+    VARYING = 2  # On any. A new race is one for the whole bucket.
+    URGENT = 3  # Likewise, and a call waits: a plan that is slow to build gives way to a provisional one.
 
 
 class Options(NamedTuple):
@@ -19,6 +29,12 @@ class Options(NamedTuple):
     tf32: bool = False
     sum_in_16_bits: bool = False
     exclude: tuple[str, ...] = ()  # Sorted, since options are a part of keys.
+    sizes: Sizes = Sizes.EXACT
+
+    @property
+    def varies(self) -> bool:
+        """Whether a race would be for a whole bucket."""
+        return self.sizes >= Sizes.VARYING
 
     def excludes(self, name: str) -> bool:
         """Whether a candidate's name begins with the words of an exclusion."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from operator import itemgetter
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -23,6 +23,9 @@ class Pointer(NamedTuple):
 
     base: int
     offset: int = 0
+
+
+_pointer = lru_cache(4096)(Pointer)  # A function may keep hundreds of plans, which mostly have the same ones.
 
 
 @dataclass(frozen=True)
@@ -63,17 +66,20 @@ class Plan:
     commands: tuple[Command, ...] = ()
     workspace: int = 0  # Bytes.
     deterministic: bool = True
+    provisional: bool = False  # There is a faster one, which takes longer to build.
 
     def rebased(self, operands: Sequence[Pointer], workspace_offset: int = 0) -> Plan:
         """As a part of a larger plan, in which its operands are these, and its workspace starts there."""
         bases = (*operands, Pointer(NULL), Pointer(WORKSPACE, workspace_offset))
         commands = tuple(
             Command(
-                call, tuple([Pointer(bases[base].base, bases[base].offset + at) for base, at in pointers])
+                call, tuple([_pointer(bases[base].base, bases[base].offset + at) for base, at in pointers])
             )
             for call, pointers in self.commands
         )
-        return Plan(self.name, commands, workspace_offset + self.workspace, self.deterministic)
+        return Plan(
+            self.name, commands, workspace_offset + self.workspace, self.deterministic, self.provisional
+        )
 
     def in_graph(self, read_only: Collection[int]) -> Plan:
         """The plan for a CUDA graph of its own, in which nothing writes these bases."""
@@ -82,21 +88,22 @@ class Plan:
         def specialize(call: Call[Any], flags: tuple[bool, ...]) -> Call[Any]:
             return call.in_graph(flags)
 
-        commands = tuple(
-            Command(specialize(call, tuple([base in read_only for base, _ in pointers])), pointers)
-            for call, pointers in self.commands
-        )
-        return replace(self, commands=commands)
+        def specialized(command: Command) -> Command:
+            call = specialize(command.call, tuple([base in read_only for base, _ in command.operands]))
+            return command if call is command.call else Command(call, command.operands)
+
+        return replace(self, commands=tuple(map(specialized, self.commands)))
 
 
 def concatenate(name: str, plans: Iterable[Plan], workspace: int = 0) -> Plan:
     """Plans on the same bases, in turn. Their commands address `workspace` bytes, if they claim fewer."""
     commands: list[Command] = []
-    deterministic = True
+    deterministic, provisional = True, False
     for plan in plans:
         commands += plan.commands
         workspace, deterministic = max(workspace, plan.workspace), deterministic and plan.deterministic
-    return Plan(name, tuple(commands), workspace, deterministic)
+        provisional |= plan.provisional
+    return Plan(name, tuple(commands), workspace, deterministic, provisional)
 
 
 class Executor:
@@ -115,6 +122,7 @@ class Executor:
             launch(resolve(bases), stream)
 
 
+@lru_cache(4096)
 def _resolver(operands: tuple[Pointer, ...]) -> Callable[[tuple[int, ...]], tuple[int, ...]]:
     if len(operands) > 1 and not any(offset for _, offset in operands):  # Most eager calls: stay in C.
         return itemgetter(*(base for base, _ in operands))

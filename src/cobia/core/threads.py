@@ -15,10 +15,14 @@ CORES = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_coun
 
 
 @contextmanager
-def in_background(jobs: Sequence[Callable[[], Any]], threads: int) -> Iterator[list[Any]]:
+def in_background(
+    jobs: Sequence[Callable[[], Any]], threads: int, patience: float = 0
+) -> Iterator[list[Any]]:
     """Run `jobs` while the block does. Leaving it waits for them, and then the list holds their results.
 
     After a failure no further job starts, and the error of the first in order is raised.
+
+    patience: a further thread starts only when no job has begun for so many seconds.
     """
     pending, results = deque(enumerate(jobs)), [None] * len(jobs)
     errors: dict[int, BaseException] = {}
@@ -40,6 +44,11 @@ def in_background(jobs: Sequence[Callable[[], Any]], threads: int) -> Iterator[l
                 thread = threading.Thread(target=work)
                 thread.start()
                 crew.append(thread)
+                waiting = len(jobs) + 1
+                while patience and waiting > (waiting := len(pending)):
+                    thread.join(patience)
+                if patience and not pending:
+                    break
         yield results
         if not crew:
             work()

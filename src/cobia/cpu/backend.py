@@ -84,6 +84,9 @@ class CpuBackend:
         except (MemoryError, ValueError):
             raise OutOfMemoryError(f"cannot allocate {nbytes:,} bytes of host memory") from None
 
+    def trim_cache(self, nbytes: int) -> None:
+        pass
+
     def order(self, buffer: Buffer, stream: Recording, write: bool) -> None:
         pass
 
@@ -109,6 +112,9 @@ class CpuBackend:
 
     def plan_each(self, plan: Callable[[Problem], Plan], problems: Sequence[Problem]) -> list[Plan]:
         return [plan(problem) for problem in problems]
+
+    def apart(self) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def explain(self, problem: Problem) -> list[Verdict]:
         plan = self.plan(problem)

@@ -10,7 +10,9 @@ from cobia.core import dispatch, threads
 from cobia.core.adapter import external_allocator
 from cobia.core.backend import Backend, Problem, Verdict
 from cobia.core.device import Device
+from cobia.core.options import Sizes
 from cobia.core.plan import Call, Plan
+from cobia.core.thread_local import ThreadLocal
 from cobia.cuda.plan.commands import Memcpy
 from cobia.cuda.tuning.scratch import Scratch
 from cobia.cuda.tuning.tuner import Tuner
@@ -20,7 +22,8 @@ from cobia.driver.context import get_context
 from cobia.driver.streams import Event, Stream, current_stream, fork, outside_capture
 
 _MOST_PLANNERS = 8
-_MOST_CACHED = 32 << 20  # Bytes that trials may leave in our cache, when the work is in another's memory.
+_MOST_CACHED = 32 << 20  # Bytes that may lie in our cache with no use in sight.
+_PATIENCE = 0.02  # Seconds. A plan that takes longer is being compiled or raced.
 
 
 class CudaBackend:
@@ -30,6 +33,8 @@ class CudaBackend:
         self.device = device
         self.context = get_context(device.ordinal)
         self._tuner = Tuner(self.context)
+        self._unwanted_bytes = 0
+        self._may_trim = ThreadLocal(True)
         # These are on the path of every call, so they are bound here and not wrapped in methods.
         self.allocate = allocator_for(self.context).allocate
         self.order = allocator_for(self.context).order
@@ -53,7 +58,7 @@ class CudaBackend:
     def plan(self, problem: Problem) -> Plan:
         if dispatch.is_in_foreign_capture():  # A race's threads would ruin it.
             problem = problem._replace(options=problem.options._replace(tune=False))
-        with self._trimming_cache(), self.context, self.outside_capture():
+        with self._trimming_cache(problem), self.context, self.outside_capture():
             return self._tuner.plan(problem)
 
     def plan_each(self, plan: Callable[[Problem], Plan], problems: Sequence[Problem]) -> list[Plan]:
@@ -67,21 +72,41 @@ class CudaBackend:
 
         def on_stream(problem: Problem) -> Plan:
             with stream:
-                return plan(problem)
+                return self._may_trim.call_with(False, plan, problem)
 
         jobs = [partial(on_stream, problem) for problem in problems]
-        with self._trimming_cache(), threads.in_background(jobs, max(planners, 1)) as plans:
+        # At a new size most plans are carried over. That is all Python, and threads would only contend.
+        patience = _PATIENCE if problems[0].options.sizes is Sizes.URGENT else 0
+        planning = threads.in_background(jobs, max(planners, 1), patience)
+        with self._trimming_cache(problems[0]), planning as plans:
             pass
         return plans
 
     @contextmanager
-    def _trimming_cache(self) -> Iterator[None]:
+    def apart(self) -> Iterator[None]:
+        with (
+            self.context,
+            api.relaxed_capture_mode(),
+            self._may_trim.override(False),
+            Stream(device=self.context.ordinal),
+        ):
+            yield
+
+    def trim_cache(self, nbytes: int) -> None:
+        self._unwanted_bytes += nbytes
+        if self._unwanted_bytes > _MOST_CACHED and not dispatch.is_in_foreign_capture():
+            self._unwanted_bytes = 0
+            allocator_for(self.context).empty_cache()
+
+    @contextmanager
+    def _trimming_cache(self, problem: Problem) -> Iterator[None]:
+        """Trials leave their scratch behind. It is of no use if the work is in another library's memory, or
+        if the sizes keep changing."""
         allocator = allocator_for(self.context)
         reserved = allocator.reserved
         yield
-        external = external_allocator.value
-        if external and not external.capturing and allocator.reserved - reserved > _MOST_CACHED:
-            allocator.empty_cache()
+        if self._may_trim.value and (external_allocator.value or problem.options.varies):
+            self.trim_cache(max(allocator.reserved - reserved, 0))
 
     def plans(self, problem: Problem) -> Iterator[Plan]:
         """Every candidate that takes the problem, for tests to try in turn."""

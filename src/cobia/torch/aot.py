@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -37,7 +39,7 @@ def backend(
     freeze: in inference, take parameters and buffers for constants, to fold and repack.
     fallback: if False, an op that cobia cannot run is an error. By default PyTorch runs it, with a warning.
     """
-    compiler = _Compiler(_config(options or {}, mode))
+    compiler = _Compiler(replace(_config(options or {}, mode), sources=_sources(graph)))
     patterns.recompose(graph)
     compile_graphs = aot_autograd(
         inference_compiler=compiler.inference,
@@ -60,6 +62,15 @@ def _config(options: Mapping[str, bool], mode: str | None) -> Config:
         if not isinstance(value, bool):
             raise ArgumentTypeError(f"the option {name} must be True or False, got {value!r}")
     return Config(options.get("fallback", True), options.get("freeze", False))
+
+
+def _sources(graph: fx.GraphModule) -> list[str]:
+    """Dynamo spells a local variable as L['name']."""
+    inputs = graph.graph.find_nodes(op="placeholder")
+    sources = (
+        getattr(getattr(node.meta.get("grapharg"), "source", node), "name", node.name) for node in inputs
+    )
+    return [re.sub(r"^[LG]\['(\w+)'\]", r"\1", name) for name in sources]
 
 
 def _written_inputs(graph: fx.Graph) -> set[fx.Node]:

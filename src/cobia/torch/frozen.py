@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from operator import attrgetter, itemgetter
 from typing import Any
@@ -12,13 +12,11 @@ import torch
 from torch import fx
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from cobia.compiler.passes import Folded
-from cobia.core.cache import BoundedCache
+from cobia.compiler.traces import Shared, Traces
 from cobia.core.tensor import Tensor
 from cobia.interop.torch import ADAPTER
 from cobia.torch.nodes import is_tensor
 
-_MOST_TRACES = 32  # Each has an arena of its own.
 _address_of, _version_of = torch.Tensor.data_ptr, attrgetter("_version")
 
 
@@ -33,13 +31,12 @@ class Constants:
     """Some inputs as constants, and the traces that were made with them."""
 
     def __init__(
-        self, nodes: Sequence[fx.Node], inputs: Sequence[Any], frozen: list[int], device: Any
+        self, nodes: Sequence[fx.Node], inputs: Sequence[Any], frozen: list[int], device: Any, shared: Shared
     ) -> None:
         fixed = {at for at, node in enumerate(nodes) if node.op == "get_attr"}.union(frozen)
         self.tensors = {nodes[at]: _constant(inputs[at].detach().to(device)) for at in fixed}
         self.others = picker([at for at, node in enumerate(nodes) if is_tensor(node) and at not in fixed])
-        self.traces: BoundedCache[Hashable, Any] = BoundedCache(_MOST_TRACES)
-        self.folded = Folded()
+        self.traces: Traces[Any] = Traces(shared)
         self._frozen, self._counted = frozen, [at for at in frozen if not inputs[at].is_inference()]
         self._pick_frozen, self._pick_counted = picker(frozen), picker(self._counted)
         self._state = self._state_of(inputs)
@@ -98,8 +95,8 @@ class FrozenWeights:
     One graph may serve many modules, such as the layers of a model, and each has its own constants.
     """
 
-    def __init__(self, nodes: Sequence[fx.Node], weights: list[int], device: Any) -> None:
-        self._nodes, self._weights, self._device = nodes, weights, device
+    def __init__(self, nodes: Sequence[fx.Node], weights: list[int], device: Any, shared: Shared) -> None:
+        self._nodes, self._weights, self._device, self._shared = nodes, weights, device, shared
         self._modules: dict[int, Constants] = {}  # By the id of their first parameter.
 
     def constants_for(self, inputs: Sequence[Any]) -> Constants:
@@ -115,7 +112,9 @@ class FrozenWeights:
             return known
         else:
             frozen = remaining
-        self._modules[id(first)] = constants = Constants(self._nodes, inputs, frozen, self._device)
+        self._modules[id(first)] = constants = Constants(
+            self._nodes, inputs, frozen, self._device, self._shared
+        )
         return constants
 
 

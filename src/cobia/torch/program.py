@@ -37,7 +37,7 @@ class PyTorchOp:
 
 Part = Segment | PyTorchOp
 
-# While `explain` is at work, this runs each part of a program.
+# In a `Rehearsal`, this runs each part of a program.
 observer: ThreadLocal[Callable[[Program, Part, Sequence[Any]], list[Any]] | None] = ThreadLocal(None)
 
 

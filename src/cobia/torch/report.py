@@ -9,14 +9,13 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils import _pytree as pytree
 
 from cobia.compiler.report import Steps
 from cobia.core.errors import ArgumentTypeError
 from cobia.torch.aot import backend
-from cobia.torch.program import Part, Program, name_of, observer
+from cobia.torch.program import Part, Program, name_of
+from cobia.torch.rehearsal import Rehearsal, is_compiled
 from cobia.torch.segment import Segment
-from cobia.torch.split import is_write
 
 
 class LeftToPyTorch(NamedTuple):
@@ -60,18 +59,14 @@ class Explanation:
     __repr__ = __str__
 
 
-class _Observer:
+class _Observer(Rehearsal):
     def __init__(self) -> None:
+        super().__init__()
         self.graphs: dict[Program, Graph] = {}
         self._seen: set[Part] = set()
-        self._overwritten: list[tuple[Any, Any]] = []
 
-    def __call__(self, program: Program, part: Part, inputs: Sequence[Any]) -> list[Any]:
+    def run_part(self, program: Program, part: Part, inputs: Sequence[Any]) -> list[Any]:
         graph = self.graphs.setdefault(program, Graph(program.boundary.kind, []))
-        written = {node.args[0] for node in part.nodes if is_write(node)}
-        self._overwritten += [
-            (x, x.clone()) for node, x in zip(part.inputs, inputs, strict=True) if node in written
-        ]
         start = _now()
         results = part(inputs)
         seconds = _now() - start
@@ -82,11 +77,6 @@ class _Observer:
             else:
                 graph.parts.append(LeftToPyTorch(name_of(part.nodes[0]), part.reason, seconds))
         return results
-
-    def undo_writes(self) -> None:
-        for array, before in reversed(self._overwritten):
-            with torch.inference_mode(array.is_inference()), torch.no_grad():
-                array.copy_(before)
 
 
 def _now() -> float:
@@ -103,24 +93,6 @@ def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanat
     """
     if not callable(model):
         raise ArgumentTypeError(f"explain: expected a module or a function, got {type(model).__name__}")
-    if not hasattr(model, "_torchdynamo_orig_callable") and not hasattr(model, "_orig_mod"):
-        model = torch.compile(model, backend=backend)
     watching = _Observer()
-    devices = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
-    try:
-        with torch.random.fork_rng(devices), torch.autograd.set_multithreading_enabled(False):
-            observer.call_with(watching, lambda: _pull_back(model(*args, **kwargs)))
-    finally:
-        watching.undo_writes()
+    watching.call(model if is_compiled(model) else torch.compile(model, backend=backend), args, kwargs)
     return Explanation(list(watching.graphs.values()))
-
-
-def _pull_back(result: Any) -> None:
-    outputs = [x for x in pytree.tree_leaves(result) if isinstance(x, torch.Tensor) and x.grad_fn]
-    nodes, waiting = set(), [x.grad_fn for x in outputs]
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in nodes:
-            nodes.add(node)
-            waiting += [earlier for earlier, _ in node.next_functions]
-    if leaves := [node.variable for node in nodes if hasattr(node, "variable")]:
-        torch.autograd.grad(outputs, leaves, [torch.ones_like(x) for x in outputs], allow_unused=True)

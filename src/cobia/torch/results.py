@@ -11,9 +11,9 @@ from typing import Any, ClassVar
 import torch
 
 from cobia.compiler.arena import ALIGNMENT
-from cobia.compiler.executable import Variant
 from cobia.compiler.graph import Kind, Ref
 from cobia.compiler.replay import MOST_GRAPHS
+from cobia.compiler.variant import Variant
 from cobia.core import dispatch, forks
 from cobia.core.layout import Shape
 from cobia.interop.torch import TORCH_DTYPES
@@ -77,7 +77,7 @@ class Results:
         self, strides: Sequence[Shape | None], numbers: Sequence[Any], blocks: SavedBlocks, variant: Variant
     ) -> None:
         """`strides` are PyTorch's for the first results, which it will see. `numbers` come after them all."""
-        graph, storages = variant.graph, variant.schedule.outputs
+        graph, storages = variant.boundary, variant.schedule.outputs
         self._numbers, self._blocks, device = numbers, blocks, blocks.device
         self._empty, self._ordinal = (
             _EMPTY_STRIDED[device.type],

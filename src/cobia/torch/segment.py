@@ -18,8 +18,11 @@ from torch._C._dynamo.guards import TensorGuards
 
 from cobia.compiler import passes, tracer
 from cobia.compiler.collector import defer_full_collections
-from cobia.compiler.executable import Executable, Variant
+from cobia.compiler.executable import Executable
 from cobia.compiler.report import Steps, time_steps
+from cobia.compiler.retracing import History
+from cobia.compiler.traces import Shared
+from cobia.compiler.variant import Variant
 from cobia.core import dispatch, forks
 from cobia.core.device import as_device
 from cobia.core.errors import TraceError
@@ -28,7 +31,7 @@ from cobia.core.tensor import Tensor
 from cobia.interop.torch import ADAPTER
 from cobia.torch.frozen import Constants, FrozenWeights, picker
 from cobia.torch.interpreter import Interpreter
-from cobia.torch.nodes import Boundary, Sizes, is_tensor, traced
+from cobia.torch.nodes import Boundary, Sizes, is_tensor, symbols_of, traced
 from cobia.torch.results import Results, SavedBlocks
 from cobia.torch.settings import Config
 from cobia.torch.split import Group
@@ -90,7 +93,9 @@ class Segment:
         self._unguarded = picker(positions(lambda node: is_tensor(node) and not self._is_guarded(node)))
         self._on_host = positions(lambda node: _is_variable(node) and traced(node).device != self.device)
         frozen = positions(lambda node: node in boundary.frozen and traced(node).device == self.device)
-        self._weights = FrozenWeights(inputs, frozen, self.device)
+        self._shared, self._history = Shared(), History("a graph of PyTorch's")
+        self._weights = FrozenWeights(inputs, frozen, self.device, self._shared)
+        self._is_symbolic = any(map(symbols_of, inputs))
         self._layouts, self._blocks = _Layouts(), SavedBlocks(self.device)
         self._lock = forks.new_lock()
 
@@ -161,11 +166,15 @@ class Segment:
             for storage, node, x in zip(graph.arguments, nodes, arguments, strict=True)
             if node in self._boundary.weights or SavedBlocks.holds(x)
         )
-        graph = replace(graph, weights=steady, saved=len(self._tensors) - len(self._exposed))
+        graph = replace(graph, local_bytes=0, weights=steady, saved=len(self._tensors) - len(self._exposed))
         exposed = zip(self._exposed, graph.results, strict=False)
         strides = [sizes.strides(node, ref.spec.shape) for node, ref in exposed]
+        if self._boundary.kind != "backward":  # Its numbers are the forward pass's.
+            given = {self._config.name_of(node): repr(x) for node, x in known.items() if not is_tensor(node)}
+            self._history.note(self._config.settings, tuple(specs), given)
+        optimize = partial(passes.optimize, folded=self._shared.folded)
         executable = Executable(
-            passes.drop_dead_code(graph), partial(passes.optimize, folded=constants.folded)
+            passes.drop_dead_code(graph), optimize, self._shared, varies=self._is_symbolic
         )
         return _Trace(executable, partial(Results, strides, numbers, self._blocks))
 

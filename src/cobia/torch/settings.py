@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
+from torch import fx
 
 from cobia.core.errors import TraceError
 from cobia.core.options import Options, current_options
@@ -42,9 +44,14 @@ class Config:
 
     fallback: bool
     freeze: bool
+    sources: Sequence[str] = ()  # Of the inputs of Dynamo's graph, as the user's code names them.
     # The last forward pass's. The backward one runs on a thread of PyTorch's, where `cb.options` is not set.
     settings: Settings = field(default_factory=Settings.current)
     _announced: set[str] = field(default_factory=set)
+
+    def name_of(self, number: fx.Node) -> str:
+        position = getattr(number.meta.get("desc"), "idx", None) if number.op == "placeholder" else None
+        return f"{number.name}, a value from item()" if position is None else self.sources[position]
 
     def leave_to_pytorch(self, op: str, reason: str) -> None:
         if not self.fallback:

@@ -8,7 +8,7 @@ from cobia.compiler.passes.alignment import align_rows
 from cobia.compiler.passes.assemblies import distribute_readers, store_in_place
 from cobia.compiler.passes.casts import fuse_casts
 from cobia.compiler.passes.chains import fuse_chains
-from cobia.compiler.passes.constants import Folded, fold_constants
+from cobia.compiler.passes.constants import Folded, Folding
 from cobia.compiler.passes.epilogues import fuse_biases, fuse_epilogues
 from cobia.compiler.passes.indices import compute_from_indices
 from cobia.compiler.passes.layout import prefer_channels_last
@@ -28,17 +28,20 @@ __all__ = ["Folded", "drop_dead_code", "fuse_generally", "optimize"]
 def optimize(graph: OpGraph, folded: Folded) -> OpGraph:
     """No array from outside that the graph writes into may overlap another."""
     graph = drop_common_subexpressions(drop_dead_code(fuse_padding(scatter_in_place(split_norms(graph)))))
-    graph = fold_constants(graph, folded)  # So that the next pass sees which operands are constant.
-    graph = fold_constants(fold_norms_into_weights(graph), folded)
-    graph = drop_dead_code(fold_scales_into_weights(graph))
-    graph = fold_constants(prefer_channels_last(graph), folded)
+    folding = Folding(folded)
+    graph = folding.fold(graph)  # So that the next pass sees which operands are constant.
+    graph = folding.fold(fold_norms_into_weights(graph, folding))
+    graph = drop_dead_code(fold_scales_into_weights(graph, folding))
+    graph = folding.fold(prefer_channels_last(graph))
     # Biases go first: in a chain they would all end up behind one of the products that feed it.
     graph = fuse_chains(fuse_biases(graph))
-    graph = fold_constants(join_sibling_products(distribute_readers(graph)), folded)
+    graph = folding.fold(join_sibling_products(distribute_readers(graph)))
     # Products take what they can, since there it is free. The rest is left to the general kernels.
     graph = drop_dead_code(fuse_prologues(fuse_epilogues(fuse_casts(graph))))
     graph = fuse_into_products(expose_norms_sums(graph))
-    return batch_independent_steps(join_norms(align_rows(_fuse_programs(graph))))
+    graph = batch_independent_steps(join_norms(align_rows(_fuse_programs(graph))))
+    folding.evaluate(graph.readers)
+    return graph
 
 
 def fuse_generally(graph: OpGraph) -> OpGraph:

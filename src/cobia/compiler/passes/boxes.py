@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from cobia.compiler.graph import Node, Ref
 from cobia.compiler.passes.chains import MOST_STEPS, Composer
+from cobia.compiler.passes.memo import memoized
 from cobia.core.layout import Shape, broadcast_shapes
 from cobia.core.options import Options
 from cobia.ops.iota import iota
@@ -34,6 +35,7 @@ _CHEAP = 8  # Nodes, which may be computed again for each element that they are 
 _CACHED = 1 << 16  # Elements, up to which reading an array against its grain costs less than a launch.
 
 
+@memoized
 def boxed(node: Node) -> Node | None:
     """The node as a `RowProgram`, if it can be one."""
     if isinstance(node.op, RowProgram):

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from cobia.compiler.graph import Node, OpGraph, Ref, Storage
+from cobia.compiler.passes.memo import memoized
 from cobia.compiler.passes.views import map_view, may_overlap
 from cobia.core.layout import Spec
 from cobia.ops.elementwise import Elementwise
@@ -53,7 +54,7 @@ def fuse_chains(graph: OpGraph, most_repeated: int = _MOST_REPEATED) -> OpGraph:
             if any(ref.storage in storages and ref not in producer.outputs for ref in node.inputs):
                 return None
         try:
-            return _merged(producer, node, kept, most_repeated)
+            return _merged(producer, node, tuple(map(producer.outputs.index, kept)), most_repeated)
         except _TooLongError:  # The rest of the chain only adds to `node`, so it need not try again.
             for ref in producer.outputs:
                 del producers[ref.storage]
@@ -85,16 +86,17 @@ def fuse_chains(graph: OpGraph, most_repeated: int = _MOST_REPEATED) -> OpGraph:
 def inlined(producer: Node, node: Node) -> Node | None:
     """`node`, computing for itself what it reads from `producer`."""
     try:
-        return _merged(producer, node, [], _MOST_REPEATED)
+        return _merged(producer, node, (), _MOST_REPEATED)
     except _TooLongError:
         return None
 
 
-def _merged(producer: Node, node: Node, kept: Sequence[Ref], most_repeated: int) -> Node | None:
-    """`node` with `producer` inside it. Those of the producer's outputs in `kept` stay outputs."""
+@memoized
+def _merged(producer: Node, node: Node, keeps: tuple[int, ...], most_repeated: int) -> Node | None:
+    """`node` with `producer` inside it. The producer's outputs at the positions `keeps` stay outputs."""
     assert isinstance(producer.op, Elementwise) and isinstance(node.op, Elementwise)
     produced = {ref.storage: index for index, ref in enumerate(producer.outputs)}
-    first = node.outputs[0].spec
+    first, kept = node.outputs[0].spec, [producer.outputs[at] for at in keeps]
     if any((ref.spec.shape, ref.spec.strides) != (first.shape, first.strides) for ref in kept):
         return None
     if not {ref.storage for ref in kept}.isdisjoint(ref.storage for ref in node.outputs):
@@ -112,7 +114,7 @@ def _merged(producer: Node, node: Node, kept: Sequence[Ref], most_repeated: int)
             return None
         if sources is None:
             unmerged = _by_coordinates_of(output, ref, node)
-            return unmerged and _merged(producer, unmerged, kept, most_repeated)
+            return unmerged and _merged(producer, unmerged, keeps, most_repeated)
         values.append(composer.run(producer.op.program, sources)[produced[ref.storage]])
     results = composer.builder.inline(node.op.program, values)
     if kept:

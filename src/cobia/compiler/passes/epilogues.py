@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from cobia.compiler.graph import Node, OpGraph, Storage
 from cobia.compiler.passes.chains import MOST_STEPS, Composer
+from cobia.compiler.passes.memo import memoized
 from cobia.compiler.passes.redundancy import is_copy
 from cobia.compiler.passes.rows import is_better_in_rows
 from cobia.compiler.passes.views import map_view
@@ -52,6 +53,7 @@ def _fuse(graph: OpGraph, qualifies: Callable[[Node], bool]) -> OpGraph:
     return graph.with_nodes(nodes)
 
 
+@memoized
 def _merged(producer: Node, node: Node) -> Node | None:
     assert isinstance(node.op, Elementwise)
     (result,), (out,) = producer.outputs, node.outputs

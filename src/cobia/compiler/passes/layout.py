@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import lru_cache
 
-from cobia.compiler.graph import Kind, Node, OpGraph, Ref, Storage, copy_op, temporary
+from cobia.compiler.graph import Kind, Node, OpGraph, Ref, Storage, copy_op, outputs_of, temporary
 from cobia.compiler.passes.views import map_view
 from cobia.core.layout import Spec, channels_last
 from cobia.ops import fused
@@ -12,6 +13,8 @@ from cobia.ops import fused
 
 def prefer_channels_last(graph: OpGraph) -> OpGraph:
     """Changes only temporaries and constants. Whether to copy anything else is for the tuner to find out."""
+    if not any(map(_preferring, graph.nodes)):
+        return graph
     fixed = graph.exposed | graph.written - graph.assembled
     wanted = _wanted(graph, fixed)
     moved: dict[Storage, Ref] = {}
@@ -35,7 +38,7 @@ def prefer_channels_last(graph: OpGraph) -> OpGraph:
             if any(ref.storage in wanted for ref in outputs):
                 specs = [_channels_last(spec) for spec in specs]
             elif tuple(inputs) != node.inputs:
-                specs = list(node.op.infer(*(ref.spec for ref in inputs)))
+                specs = list(outputs_of(node.op, *[ref.spec for ref in inputs]))
             if specs != [ref.spec for ref in outputs]:
                 outputs = tuple(
                     temporary(spec, ref.storage.pieces) for spec, ref in zip(specs, outputs, strict=True)
@@ -74,6 +77,7 @@ def _preferring(node: Node) -> tuple[int, ...]:
     return fused.split(node.op, node.inputs).op.channels_last_inputs
 
 
+@lru_cache(1024)
 def _channels_last(spec: Spec) -> Spec:
     return spec.fresh(order=channels_last(spec.ndim))
 

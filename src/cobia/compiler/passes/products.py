@@ -8,6 +8,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from cobia.compiler.graph import Node, OpGraph, Ref, Storage
+from cobia.compiler.passes.memo import memoized
 from cobia.compiler.passes.rows import is_better_in_rows
 from cobia.compiler.passes.views import map_view
 from cobia.core.dtypes import float32
@@ -71,6 +72,7 @@ def _fuse_readers(graph: OpGraph) -> OpGraph:
     return graph.with_nodes(nodes)
 
 
+@memoized
 def _with_reader(product: Node, dim: int, reader: Node, keeps: bool) -> Node | None:
     assert isinstance(reader.op, Elementwise)
     (result,), shape = product.outputs, reader.outputs[0].spec.shape

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import lru_cache
 
 from cobia.compiler.graph import Node, OpGraph, Ref, Storage
-from cobia.core.layout import alignment, collapse
+from cobia.core.layout import Spec, alignment, collapse
 
 
 def may_overlap(a: Ref, b: Ref) -> bool:
@@ -22,17 +23,25 @@ def map_view(view: Ref, base: Ref, others: Sequence[Ref]) -> list[Ref] | None:
 
     `others` broadcast to the base's shape. Returns None if strides cannot express that for them all.
     """
-    shape, order = base.spec.shape, base.spec.order
-    if view.spec.dtype is not base.spec.dtype or not base.spec.is_dense or not base.spec.numel:
+    found = _mapped(view.spec, view.offset - base.offset, base.spec, *[ref.spec for ref in others])
+    if found is None:
         return None
-    specs = [ref.spec.broadcast(shape).permute(order) for ref in (base, *others)]
+    pairs = zip(others, found, strict=True)
+    return [Ref(ref.storage, spec, ref.offset + shift, ref.version) for ref, (spec, shift) in pairs]
+
+
+@lru_cache(1024)
+def _mapped(view: Spec, offset: int, base: Spec, *others: Spec) -> list[tuple[Spec, int]] | None:
+    """Each one's layout, and how many bytes further on it starts."""
+    if view.dtype is not base.dtype or not base.is_dense or not base.numel:
+        return None
+    specs = [spec.broadcast(base.shape).permute(base.order) for spec in (base, *others)]
     sizes, (steps, *strides) = collapse(specs[0].shape, [spec.strides for spec in specs])
-    first = (view.offset - base.offset) // view.spec.dtype.itemsize
-    start = [first // step % size for size, step in zip(sizes, steps, strict=True)]
+    start = [offset // view.dtype.itemsize // step % size for size, step in zip(sizes, steps, strict=True)]
 
     # Each of the view's dimensions must move along one of the base's, and stay within it.
     moves, low, high = [], start.copy(), start.copy()
-    for size, stride in zip(view.spec.shape, view.spec.strides, strict=True):
+    for size, stride in zip(view.shape, view.strides, strict=True):
         stride *= size > 1
         dim = next((dim for dim, step in enumerate(steps) if step <= abs(stride)), 0)
         multiple, remainder = divmod(stride, steps[dim])
@@ -42,12 +51,10 @@ def map_view(view: Ref, base: Ref, others: Sequence[Ref]) -> list[Ref] | None:
         moves.append((dim, multiple))
 
     mapped = []
-    for ref, each in zip(others, strides, strict=True):
-        shift = sum(map(int.__mul__, start, each)) * ref.spec.dtype.itemsize
-        spec = ref.spec.view(view.spec.shape, [multiple * each[dim] for dim, multiple in moves])
-        mapped.append(
-            ref._replace(spec=spec._replace(align=alignment(spec.align | shift)), offset=ref.offset + shift)
-        )
+    for other, each in zip(others, strides, strict=True):
+        shift = sum(map(int.__mul__, start, each)) * other.dtype.itemsize
+        spec = other.view(view.shape, [multiple * each[dim] for dim, multiple in moves])
+        mapped.append((spec._replace(align=alignment(spec.align | shift)), shift))
     return mapped
 
 
@@ -62,10 +69,10 @@ class Relocation:
         self._places[storage] = place
 
     def of_node(self, node: Node) -> Node:
-        return node._replace(inputs=tuple(map(self._of_ref, node.inputs)))
+        return node.with_inputs([*map(self._of_ref, node.inputs)]) if self._places else node
 
     def of_results(self, graph: OpGraph) -> OpGraph:
-        return replace(graph, results=tuple(map(self._of_ref, graph.results)))
+        return replace(graph, results=tuple(map(self._of_ref, graph.results))) if self._places else graph
 
     def _of_ref(self, ref: Ref) -> Ref:
         if (place := self._places.get(ref.storage)) is None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
@@ -14,12 +15,13 @@ from cobia.core.errors import CudaError, LibraryError
 from cobia.core.plan import WORKSPACE, Call, Command, Launcher, Plan, Pointer
 from cobia.cuda import libraries
 from cobia.cuda.tuning import errata
-from cobia.cuda.tuning.candidates import EXCLUDED, Candidate, Task
+from cobia.cuda.tuning.candidates import EXCLUDED, Candidate, Refused, Task
 from cobia.driver.context import get_context
 from cobia.driver.streams import Stream
 
 if TYPE_CHECKING:
     from cobia.cudnn.description import GraphDescription
+    from cobia.cudnn.engines import Engine
     from cobia.cudnn.graph import GraphBuilder
     from cobia.cudnn.plan import ExecutionPlan
 
@@ -73,6 +75,8 @@ def candidates(
     from cobia.cudnn.handle import handle_for
 
     handle, describe = handle_for(task.context.ordinal), cache(partial(description_of, graph))
+    finalized = cache(partial(graph.finalize, handle))
+    options, versions = task.problem.options, partial(libraries.version_of, task.context)
 
     def candidate(name: str, build: Callable[[], ExecutionPlan], deterministic: bool) -> Candidate:
         def plan() -> Plan:
@@ -85,31 +89,54 @@ def candidates(
 
         return Candidate(name, plan, save_engine=lambda: build().serialize())
 
+    def judged(engine: Engine) -> Candidate:
+        name, build = f"cuDNN {engine.name}", cache(engine.build)
+        ruling = errata.of_engine(engine, task.problem, versions, partial(_has_room, build, float32_result))
+        return candidate(name, build, ruling.deterministic)._replace(
+            refused=EXCLUDED if options.excludes(name) else ruling.refused,
+            family=f"cuDNN eng{engine.index}",
+            settings=(engine.index, json.dumps(engine.knobs)),
+            is_slow_to_build="runtime_compilation" in engine.behaviors,
+        )
+
+    def carried_over(index: int, knobs: str) -> Plan:
+        found = judged(finalized().engine(index, json.loads(knobs)))
+        if found.refused:
+            raise Refused(found.refused)
+        return found.build()
+
     if winner := task.winner:
         yield candidate(winner.name, partial(graph.load_plan, handle, winner.engine), winner.deterministic)
         return
-    compiled = _MOST_COMPILED if worth_compiling else -(-_MOST_COMPILED // 2) * task.thorough
-    left = {False: _MOST_PRECOMPILED, True: compiled}
+    if task.standings:  # The heuristics would take longer than all the rest of planning.
+        for each in task.standings:
+            yield Candidate(
+                each.name, partial(carried_over, *each.identity), save_engine=str, settings=each.identity
+            )
+        return
+    left = {
+        False: _MOST_PRECOMPILED,
+        True: _MOST_COMPILED if worth_compiling else _MOST_COMPILED // 2 * task.thorough,
+    }
+    if options.varies:  # A function may take a race for each of a dozen buckets.
+        left = {False: _MOST_PRECOMPILED // 2, True: _MOST_COMPILED // 2 * worth_compiling}
     # A race looks at all, to say why it refuses them. A plain call would spend 10 ms on that.
-    options, versions = task.problem.options, partial(libraries.version_of, task.context)
     exact = task.problem.inputs[0].dtype is dtypes.float32 and not options.tf32
     limit, without = (None, []) if task.thorough or options.exclude or first else (8, ["tensor_core"] * exact)
     if not task.thorough:  # The heuristics can name an FFT engine that is ten times slower than the rest.
         without.append("fft")
     refusals = set()
-    found = graph.finalize(handle).engines(limit=limit, without=without)
+    found = finalized().engines(limit=limit, without=without)
     favourites = [engine for index in first for engine in islice((e for e in found if e.index == index), 1)]
     for engine in dict.fromkeys([*favourites, *found]):
-        name, family, build = f"cuDNN {engine.name}", f"cuDNN eng{engine.index}", cache(engine.build)
-        ruling = errata.of_engine(engine, task.problem, versions, partial(_has_room, build, float32_result))
-        compiles = "runtime_compilation" in engine.behaviors
-        if reason := EXCLUDED if options.excludes(name) else ruling.refused:
-            if (family, reason) not in refusals:  # Once will do for all its settings.
-                refusals.add((family, reason))
-                yield Candidate(family, Plan, refused=reason)
-        elif left[compiles] > 0 or engine in favourites:
-            left[compiles] -= 1
-            yield candidate(name, build, ruling.deterministic)._replace(family=family)
+        offer = judged(engine)
+        if offer.refused:
+            if (offer.family, offer.refused) not in refusals:  # Once will do for all its settings.
+                refusals.add((offer.family, offer.refused))
+                yield Candidate(offer.family, Plan, refused=offer.refused)
+        elif left[offer.is_slow_to_build] > 0 or engine in favourites:
+            left[offer.is_slow_to_build] -= 1
+            yield offer
 
 
 def _has_room(build: Callable[[], ExecutionPlan], nbytes: int | None) -> bool:

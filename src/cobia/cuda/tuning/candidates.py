@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterable, Sequence
 from functools import singledispatch
 from typing import NamedTuple
@@ -13,10 +14,11 @@ from cobia.core.layout import Spec
 from cobia.core.op import Op
 from cobia.core.options import Options
 from cobia.core.plan import Plan
-from cobia.cuda.tuning.winners import Winner
+from cobia.cuda.tuning.winners import Identity, Standing, Winner
 from cobia.driver.context import Context
 
 COMPARISON_SECONDS = 1e-12  # Of a whole GPU, in a kernel that compares all pairs.
+_COUNT_OF_PARTS = re.compile(r"\d+(?= parts)")
 
 
 class Refused(Exception):
@@ -40,6 +42,8 @@ class Task(NamedTuple):
     thorough: bool  # There will be a race: offer also what is slow to build, or seldom best.
     winner: Winner | None = None  # One that was stored, and alone is wanted.
     is_part: bool = False  # Of a composite, which is itself only a candidate.
+    # The provider's, from the bucket's race. Other candidates are wanted only if none of these suits.
+    standings: Sequence[Standing] = ()
 
     def plan_op(self, op: Op, inputs: Sequence[Spec], outputs: Sequence[Spec]) -> Plan:
         """`plan`, for an op that is yet to be lowered, under the same options."""
@@ -58,6 +62,14 @@ class Candidate(NamedTuple):
     # A library's candidate has this, which gives the text from which a later process restores its engine.
     # Such a plan may build and yet fail, so it is launched once before it is chosen.
     save_engine: Callable[[], str] | None = None
+    settings: Identity = ()  # What it is known by at other sizes, where its name will not do.
+    estimate: float = 1  # Its time by its provider's model, in any unit. That scales a time to other sizes.
+    is_slow_to_build: bool = False  # Even once its code is cached, and again for each size.
+
+    @property
+    def identity(self) -> Identity:
+        """It holds no size, and so no number of parts."""
+        return self.settings or (_COUNT_OF_PARTS.sub("", self.name),)
 
 
 # Gives its candidates, the likely fastest first, or raises `Refused`.

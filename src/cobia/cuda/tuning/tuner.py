@@ -1,23 +1,27 @@
-"""Choosing a plan: the stored winner if there is one, else a race if asked for, else the first that works."""
+"""Choosing a plan: the stored winner, the bucket's ranking, a race, or else the first that works."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from functools import cached_property
+from collections.abc import Container, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import cached_property, partial
+from itertools import islice
+from math import inf
 
 from cobia.core.backend import Problem, Verdict
 from cobia.core.errors import CudaError, Error, OutOfMemoryError
+from cobia.core.options import Sizes
 from cobia.core.plan import Executor, Plan
 from cobia.cuda import libraries
 from cobia.cuda.ops import families
 from cobia.cuda.plan.commands import KernelError
-from cobia.cuda.tuning import budget, race, winners
+from cobia.cuda.tuning import buckets, budget, race, winners
 from cobia.cuda.tuning.budget import Clock
 from cobia.cuda.tuning.candidates import Candidate, Refused, Task, providers, refuse_if_excluded
 from cobia.cuda.tuning.entry import FAULTS, Entry
 from cobia.cuda.tuning.scratch import try_out
-from cobia.cuda.tuning.winners import Winner
+from cobia.cuda.tuning.winners import Ranking, Standing, Winner
 from cobia.driver.context import Context
 from cobia.ops import fused
 
@@ -49,18 +53,22 @@ class _Search:
         if problem in waiting:
             raise Refused("it leads back to the problem that it was to solve")
         self._problem, self._context = problem, context
+        self._varies = problem.options.varies
         self._chain: tuple[Problem, ...] = (*waiting, problem)
         self._clock: Clock = parent._clock if parent else Clock()
         self._providers = providers(fused.split(problem.op, problem.inputs).op, problem)
 
     def plan(self) -> Plan:
-        plan = self._recall()
+        plan = self._recall() or self._carry_over()
         if plan is None and self._problem.options.tune:
-            entries = list(self._entries(thorough=True))
+            losers = buckets.losers_near(self._problem, self._machine) if self._varies else frozenset()
+            entries = list(self._entries(thorough=True, without=losers))
             if race.is_open(entries) and not self._clock.cuts_short(budget.BUILD_SECONDS):
                 with suppress(OutOfMemoryError):  # With no room for scratch operands, go without a race.
                     race.run(entries, self._problem, self._context, self._build, self._clock, everyone=False)
-                    plan = self._store_winner(entries)
+                    plan = self._store_results(entries)
+                    if plan and not losers and self._problem.options.sizes > Sizes.EXACT:
+                        buckets.note_losers(self._problem, self._machine, self._standings_of(entries))
         return plan or self._first_that_works()
 
     def plans(self) -> Iterator[Plan]:
@@ -74,19 +82,24 @@ class _Search:
         race.run(entries, self._problem, self._context, self._build, self._clock, everyone=True)
         plan = self._recall()
         if plan is None and self._problem.options.tune and race.is_open(entries):
-            plan = self._store_winner(entries)
+            plan = self._store_results(entries)
         chosen = (plan or self._first_that_works()).name
         return [entry.verdict(chosen) for entry in entries]
 
-    def _task(self, thorough: bool, winner: Winner | None = None) -> Task:
+    def _task(self, thorough: bool, winner: Winner | None = None, standings: Sequence[Standing] = ()) -> Task:
         def plan_part(part: Problem) -> Plan:
             return _Search(part, self._context, self).plan()
 
-        return Task(self._problem, self._context, plan_part, thorough, winner, is_part=len(self._chain) > 1)
+        return Task(
+            self._problem, self._context, plan_part, thorough, winner, len(self._chain) > 1, standings
+        )
 
-    def _entries(self, *, thorough: bool) -> Iterator[Entry]:
+    def _entries(self, *, thorough: bool, without: Container[str] = ()) -> Iterator[Entry]:
+        """`without` names providers. The last is a race's reference, and always takes part."""
         task = self._task(thorough)
         for position, provider in enumerate(self._providers):
+            if provider.__name__ in without and provider is not self._providers[-1]:
+                continue
             try:
                 for candidate in provider(task):
                     yield Entry(position, candidate, refused=candidate.refused)
@@ -129,37 +142,113 @@ class _Search:
         kind = OutOfMemoryError if out_of_memory else CudaError
         raise kind("\n".join([f"no candidate can run {self._problem}", *reasons]))
 
-    def _store_winner(self, entries: Sequence[Entry]) -> Plan | None:
-        finishers = [entry for entry in entries if entry.finished]
-        if not finishers:
+    def _store_results(self, entries: Sequence[Entry]) -> Plan | None:
+        """Gives the fastest plan."""
+        fastest = min((entry for entry in entries if entry.finished), key=_seconds, default=None)
+        if fastest is None:
             return None
-        fastest = min(finishers, key=lambda entry: entry.seconds or 0)
         plan, save_engine = fastest.plan, fastest.candidate.save_engine
         assert plan is not None
-        engine = save_engine() if save_engine else ""
-        winner = Winner(fastest.provider, fastest.candidate.name, engine, plan.deterministic)
         # A process with more memory free, or more time, should give the others their turn.
         is_whole = not self._clock.has_cut_short and not any(entry.out_of_memory for entry in entries)
-        winners.remember(self._key, winner, lasting=is_whole)
+        if not self._varies:
+            engine = save_engine() if save_engine else ""
+            winner = Winner(fastest.provider, fastest.candidate.name, engine, plan.deterministic)
+            winners.remember(self._key, winner, lasting=is_whole)
+        if self._problem.options.sizes > Sizes.EXACT:
+            ranking = Ranking(self._standings_of(entries), self._varies, is_whole)
+            winners.remember(self._bucket_key, ranking, lasting=is_whole)
         return plan
 
+    def _standings_of(self, entries: Sequence[Entry]) -> tuple[Standing, ...]:
+        def standing(entry: Entry) -> Standing:
+            provider, each = self._providers[entry.provider].__name__, entry.candidate
+            return Standing(
+                provider, each.name, _seconds(entry), each.identity, each.estimate, each.is_slow_to_build
+            )
+
+        return tuple(map(standing, sorted((entry for entry in entries if entry.finished), key=_seconds)))
+
     def _recall(self) -> Plan | None:
-        winner = None if self._problem.op.pointwise else winners.recall(self._key)
+        winner = None if self._problem.op.pointwise else winners.recall(self._key, Winner)
         if winner is None or winner.provider not in range(len(self._providers)):
             return None
-        try:
-            for candidate in self._providers[winner.provider](self._task(True, winner)):
-                if candidate.name == winner.name and not candidate.refused:
-                    return self._build_and_try(Entry(winner.provider, candidate))
-        except KernelError:
-            raise
-        except (Refused, Error):
-            pass  # A winner that no longer loads or fits is as good as none.
+        offered = self._offered(winner.provider, self._task(True, winner))
+        return self._first_of(islice((e for e in offered if e.candidate.name == winner.name), 1))
+
+    def _carry_over(self) -> Plan | None:
+        """The providers go in the order of their best times. One with nothing for these sizes gives way."""
+        standings, positions = (
+            self._stored_standings(),
+            {each.__name__: at for at, each in enumerate(self._providers)},
+        )
+        is_urgent = self._problem.options.sizes is Sizes.URGENT
+        ready = [each for each in standings if not (is_urgent and each.is_slow_to_build)]
+        for name in dict.fromkeys(each.provider for each in ready if each.provider in positions):
+            own = [each for each in ready if each.provider == name]
+            offered = self._offered(positions[name], self._task(True, standings=own))
+            if plan := self._first_of(sorted(offered, key=partial(_expected_rank, own))):
+                return plan if ready[0] is standings[0] else replace(plan, provisional=True)
+        return None
+
+    def _stored_standings(self) -> Sequence[Standing]:
+        if self._problem.options.sizes is Sizes.EXACT or self._problem.op.pointwise:
+            return ()
+        ranking = winners.recall(self._bucket_key, Ranking)
+        if ranking is None or not (ranking.varies or self._varies):
+            return ()
+        if not ranking.varies:
+            winners.remember(self._bucket_key, ranking._replace(varies=True), lasting=ranking.is_whole)
+        return ranking.standings
+
+    def _offered(self, position: int, task: Task) -> Iterator[Entry]:
+        with _unless_stale():
+            for candidate in self._providers[position](task):
+                if not candidate.refused:
+                    yield Entry(position, candidate)
+
+    def _first_of(self, entries: Iterable[Entry]) -> Plan | None:
+        for entry in entries:
+            with _unless_stale():
+                return self._build_and_try(entry)
         return None
 
     @cached_property
-    def _key(self) -> str:
+    def _machine(self) -> str:
         context = self._context
-        used = filter(None, map(families.LIBRARY_OF.get, self._providers))
-        versions = [libraries.status(library, context).version for library in used]
-        return winners.key_for(self._problem, f"{context.name} {context.sm_count} {versions}")
+        used = sorted(filter(None, map(families.LIBRARY_OF.get, self._providers)))
+        return (
+            f"{context.name} {context.sm_count} {[libraries.status(each, context).version for each in used]}"
+        )
+
+    @cached_property
+    def _key(self) -> str:
+        return winners.key_for(self._problem, self._machine)
+
+    @cached_property
+    def _bucket_key(self) -> str:
+        return (
+            f"{self._machine} {buckets.key_for(self._problem)} {winners.options_key(self._problem.options)}"
+        )
+
+
+def _seconds(entry: Entry) -> float:
+    return entry.seconds or 0
+
+
+def _expected_rank(standings: Sequence[Standing], entry: Entry) -> tuple[bool, float]:
+    """Candidates that were not in the race come last, since they may have to be compiled."""
+    candidate = entry.candidate
+    times = (each.seconds / each.estimate for each in standings if each.identity == candidate.identity)
+    return candidate.last_resort, min(times, default=inf) * candidate.estimate
+
+
+@contextmanager
+def _unless_stale() -> Iterator[None]:
+    """A stored result that no longer loads or fits is as good as none."""
+    try:
+        yield
+    except KernelError:
+        raise
+    except (Refused, Error):
+        pass

@@ -1,18 +1,21 @@
-"""The winners of races, kept on disk."""
+"""The results of races, kept on disk: a problem's winner, and a bucket's ranking."""
 
 from __future__ import annotations
 
 import hashlib
 import json
-from functools import cache
-from typing import NamedTuple
+from functools import cache, lru_cache
+from typing import Any, NamedTuple, TypeVar
 
 from cobia.core.backend import Problem
 from cobia.core.cache import BoundedCache
+from cobia.core.options import Options, Sizes
 from cobia.cuda.plan.sources import source_files
 from cobia.driver import disk_cache
 
-_memory: BoundedCache[tuple[object, str], Winner] = BoundedCache(4096)  # For when the disk is read-only.
+Identity = tuple[Any, ...]  # Of numbers and strings.
+
+_memory: BoundedCache[tuple[object, str], Any] = BoundedCache(4096)  # Also for when the disk is read-only.
 
 
 class Winner(NamedTuple):
@@ -20,6 +23,39 @@ class Winner(NamedTuple):
     name: str
     engine: str  # What `Candidate.save_engine` gave, if anything.
     deterministic: bool
+
+    @staticmethod
+    def parse(data: Any) -> Winner:
+        return Winner(*data)
+
+
+class Standing(NamedTuple):
+    """How a candidate did at one size of a bucket. The last three fields are the candidate's own."""
+
+    provider: str  # Its name, since the providers' order may change within a bucket.
+    name: str
+    seconds: float
+    identity: Identity
+    estimate: float
+    is_slow_to_build: bool
+
+
+class Ranking(NamedTuple):
+    standings: tuple[Standing, ...]  # The fastest first.
+    varies: bool  # A function has had several sizes here. Until then, it is worth tuning each for itself.
+    is_whole: bool  # The race was not cut short.
+
+    @staticmethod
+    def parse(data: Any) -> Ranking:
+        rows, varies, is_whole = data
+        standings = (
+            Standing(str(provider), str(name), float(seconds), tuple(identity), float(estimate), bool(slow))
+            for provider, name, seconds, identity, estimate, slow in rows
+        )
+        return Ranking(tuple(standings), varies, is_whole)
+
+
+Result = TypeVar("Result", Winner, Ranking)
 
 
 @cache
@@ -33,21 +69,27 @@ def _disk() -> disk_cache.DiskCache:
 
 def key_for(problem: Problem, machine: str) -> str:
     operands = [(spec.shape, spec.strides, spec.dtype, spec.align) for spec in problem.operands]
-    return f"{machine} {problem.op!r} {operands} {problem.options._replace(tune=None)}"
+    return f"{machine} {problem.op!r} {operands} {options_key(problem.options)}"
 
 
-def recall(key: str) -> Winner | None:
-    if winner := _memory.get((disk_cache.root(), key)):
-        return winner
+@lru_cache(64)
+def options_key(options: Options) -> str:
+    """Of those that bear on who wins."""
+    return str(options._replace(tune=None, sizes=Sizes.EXACT))
+
+
+def recall(key: str, kind: type[Result]) -> Result | None:
+    if isinstance(known := _memory.get(place := (disk_cache.root(), key)), kind):
+        return known
     data = _disk().get(key)
     try:
-        return None if data is None else Winner(*json.loads(data))
+        return None if data is None else _memory.put(place, kind.parse(json.loads(data)))
     except (ValueError, TypeError):  # A whole file, but not of our fields.
         return None
 
 
-def remember(key: str, winner: Winner, *, lasting: bool = True) -> None:
+def remember(key: str, result: Winner | Ranking, *, lasting: bool = True) -> None:
     """Keep it for this process and, if `lasting`, for later ones."""
-    _memory.put((disk_cache.root(), key), winner)
+    _memory.put((disk_cache.root(), key), result)
     if lasting:
-        _disk().put(key, json.dumps(winner).encode())
+        _disk().put(key, json.dumps(result).encode())

@@ -51,11 +51,12 @@ class Boxes(NamedTuple):
     size: Shape
     halo: Shape
     total: int  # How many there are.
+    least_capacity: int = 0
 
     @property
     def capacity(self) -> int:
         """The pixels of a halo, rounded up so that few sizes need a kernel of their own."""
-        return 32 * ceil_div(prod(self.halo), 32)
+        return max(32 * ceil_div(prod(self.halo), 32), self.least_capacity)
 
     def phases(self) -> list[list[tuple[Shape, int]]]:
         """The taps of each: their coordinates in the filter, and their offsets from a window's start."""
@@ -95,8 +96,11 @@ class Boxes(NamedTuple):
         return self._replace(axes=[Axis(axis.positions) for axis in self.axes], halo=self.size)
 
 
-def best_boxes(axes: Sequence[Axis], pixels: int, *, is_planar: bool) -> Boxes:
-    """Of at most so many pixels, those that waste the least: on halos, and on pixels beyond the edges."""
+def best_boxes(axes: Sequence[Axis], pixels: int, *, is_planar: bool, capacity: int = 0) -> Boxes:
+    """Of at most so many pixels, those that waste the least: on halos, and on pixels beyond the edges.
+
+    capacity: that of a kernel which is compiled already, and which they are to suit if they can.
+    """
     sizes: list[Shape] = [()]
     for axis in reversed(axes[1:]):
         even = even_shares(axis.positions, pixels)
@@ -106,18 +110,17 @@ def best_boxes(axes: Sequence[Axis], pixels: int, *, is_planar: bool) -> Boxes:
     def boxes(plane: Shape) -> Boxes:
         size = (min(pixels // prod(plane), axes[0].positions), *plane)
         halo = tuple((n - 1) * step + span for n, (step, span) in zip(size, spans, strict=True))
-        return Boxes(
-            axes, size, halo, prod(ceil_div(a.positions, n) for a, n in zip(axes, size, strict=True))
-        )
+        total = prod(ceil_div(a.positions, n) for a, n in zip(axes, size, strict=True))
+        return Boxes(axes, size, halo, total, capacity)
 
-    def cost(boxes: Boxes) -> tuple[float, int]:
+    def cost(boxes: Boxes) -> tuple[bool, float, int]:
         width, pitch = boxes.size[-1], boxes.halo[-1]
         # A piece of a row starts and ends within a line of the cache.
         wasted = (16 if is_planar else 2) * (width < axes[-1].positions)
         # Eight pixels that are read together share a bank if a row ends among them.
         conflicts = min((8 - gcd(width, 8)) / width, 1) if pitch > width else 0
         each = pixels * (2 + conflicts) + prod(boxes.halo[:-1]) * (pitch + wasted)
-        return boxes.total * each, boxes.size[0]
+        return boxes.capacity != capacity, boxes.total * each, boxes.size[0]
 
     return min(map(boxes, sizes), key=cost)
 

@@ -9,7 +9,7 @@ import itertools
 from collections.abc import Iterator
 from functools import partial
 from math import gcd, prod
-from operator import mul
+from operator import methodcaller, mul
 from typing import NamedTuple
 
 from cobia.core.dtypes import float32
@@ -47,6 +47,10 @@ class _Block(NamedTuple):
     cycles: float  # For which a box keeps an SM busy.
     once: float  # Likewise, before the first box and after the last.
 
+    @property
+    def settings(self) -> tuple[int, ...]:
+        return self.constants["PIXELS"], self.boxes.capacity, *self.constants.values()
+
     def resident(self, task: Task) -> int:
         return min(blocks_by_shared(task.context, self.shared), (24 if self.sums <= 32 else 16) // self.warps)
 
@@ -77,15 +81,23 @@ def direct(task: Task) -> Iterator[Candidate]:
     axes = axes_of(geometry, w.shape[2:], x if transposed else y, transposed=transposed)
     is_planar = not (has_channels_inside(x) and has_channels_inside(y))
     shares, plan = (_filter_blocks, _filter_plan) if isinstance(op, ConvBackwardFilter) else (_blocks, _plan)
-    found = []
-    for pixels in _PIXELS:
-        blocks = shares(task, pixels, best_boxes(axes, pixels, is_planar=is_planar))
-        fitting = [each for each in blocks if each.resident(task)]
-        found += sorted(((each.total_cycles(task), each) for each in fitting), key=lambda pair: pair[0])[:1]
-    if not found:
+
+    def fitting(pixels: int, capacity: int = 0) -> list[_Block]:
+        boxes = best_boxes(axes, pixels, is_planar=is_planar, capacity=capacity)
+        return [each for each in shares(task, pixels, boxes) if each.resident(task)]
+
+    cycles = methodcaller("total_cycles", task)
+    raced = [each.identity for each in task.standings]
+    blocks = [block for each in raced for block in fitting(*each[:2]) if block.settings == each]
+    if not blocks:
+        best = [block for pixels in _PIXELS for block in sorted(fitting(pixels), key=cycles)[:1]]
+        blocks = sorted(best, key=cycles)[: _OFFERED if task.thorough else 1]
+    if not blocks:
         raise Refused("a group's filters and a box of the image do not fit in shared memory")
-    for _, block in sorted(found, key=lambda pair: pair[0])[: _OFFERED if task.thorough else 1]:
-        yield Candidate(block.name, partial(plan, task, block))
+    for block in blocks:
+        yield Candidate(
+            block.name, partial(plan, task, block), settings=block.settings, estimate=cycles(block)
+        )
 
 
 def _load_cycles(pixels: int, runs: int, *, inside: bool) -> float:

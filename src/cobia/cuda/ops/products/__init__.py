@@ -141,7 +141,7 @@ def cublaslt(task: Task) -> Iterator[Candidate]:
         return reason
 
     limit = _WORKSPACE if options.workspace_limit is None else min(options.workspace_limit, _WORKSPACE)
-    left = 16 if task.thorough else 4
+    left = 4 if not task.thorough else 8 if options.varies else 16
     algorithms = [gemm.algorithm(task.winner.engine)] if task.winner else gemm.algorithms(limit, left)
     # The heuristics may name nothing but settings of one algorithm. With less alignment they name older ones.
     for align in (MAX_ALIGN, MAX_ALIGN // 2):
@@ -149,6 +149,8 @@ def cublaslt(task: Task) -> Iterator[Candidate]:
             algorithms = [algorithms[0], *gemm.algorithms(limit, _MOST_ALGORITHMS, align)]
     if not algorithms:
         raise Refused("it has no algorithm for these operands")
+    # Its tiles suit only some sizes of a bucket. At those, the heuristics name the race's winner too.
+    algorithms.sort(key=lambda each: f"cuBLASLt {each.name}" not in [won.name for won in task.standings[:1]])
 
     for name, algorithm in {f"cuBLASLt {each.name}": each for each in algorithms}.items():
         if reason := reason_to_refuse(algorithm):
@@ -159,7 +161,7 @@ def cublaslt(task: Task) -> Iterator[Candidate]:
             plan = partial(
                 Plan, name, (Command(call, operands),), algorithm.workspace, algorithm.deterministic
             )
-            yield Candidate(name, plan, save_engine=algorithm.serialize)
+            yield Candidate(name, plan, save_engine=algorithm.serialize, settings=("cuBLASLt",))
 
 
 def repacked(task: Task) -> Iterator[Candidate]:

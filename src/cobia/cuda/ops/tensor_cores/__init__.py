@@ -43,13 +43,17 @@ def candidates(task: Task) -> Iterator[Candidate]:
     on_hopper = has_wgmma(context) and all(suits_im2col(g) if g.windows else g.suits_tma for g in gemms)
     if has_wgmma(context) and not (gemm.suits_tma or gemm.sums_batch) and gemm.intensity > _WORTH_A_COPY:
         raise Refused(f"{UNALIGNED}, and the product is large enough for wgmma to be worth a copy")
-    configs = selection.shortlist(gemm, WGMMA if on_hopper else MMA, context.sm_count)
-    for config in configs[:1] if task.is_part and not task.winner else configs:  # Each is a compile.
+    tiles, sms = WGMMA if on_hopper else MMA, context.sm_count
+    if raced := selection.among(gemm, [Config(*each.identity) for each in task.standings], tiles, sms):
+        yield from (candidate(task, gemms, config) for config in raced)
+        return
+    configs = selection.shortlist(gemm, tiles, sms)
+    configs = configs[:1] if task.is_part and not task.winner else configs  # Each is a compile.
+    for config in selection.covering(gemm, configs, tiles, sms) if task.problem.options.varies else configs:
         yield candidate(task, gemms, config)
     # It never wins there, but so the tests on Hopper run it.
     if on_hopper:
-        config = selection.shortlist(gemm, MMA, context.sm_count)[0]
-        yield candidate(task, gemms, config)._replace(last_resort=True)
+        yield candidate(task, gemms, selection.shortlist(gemm, MMA, sms)[0])._replace(last_resort=True)
 
 
 def gemms_for(problem: Problem) -> list[Gemm]:
@@ -72,7 +76,13 @@ def gemms_for(problem: Problem) -> list[Gemm]:
 
 
 def candidate(task: Task, gemms: Sequence[Gemm], config: Config) -> Candidate:
-    return Candidate(str(config), partial(_plan, task, gemms, config), composite=bool(gemms[0].epilogue.sums))
+    return Candidate(
+        str(config),
+        partial(_plan, task, gemms, config),
+        composite=bool(gemms[0].epilogue.sums),
+        settings=config.compiled,
+        estimate=selection.estimate(gemms[0], task.context.sm_count, config),
+    )
 
 
 def _plan(task: Task, gemms: Sequence[Gemm], config: Config) -> Plan:

@@ -26,6 +26,11 @@ class Config(NamedTuple):
         return self.teams > 0
 
     @property
+    def compiled(self) -> Config:
+        """What its kernels depend on. They are given the number of splits at run time."""
+        return self._replace(splits=min(self.splits, 2))
+
+    @property
     def stage_bytes(self) -> int:
         return (self.m + self.n) * TILE_K * 2
 

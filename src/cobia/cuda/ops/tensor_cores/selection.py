@@ -8,13 +8,16 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from functools import partial
-from math import prod
+from math import inf, prod
 
 from cobia.cuda.ops.tensor_cores.configs import Config, fits
 from cobia.cuda.ops.tensor_cores.gemm import TILE_K, Gemm
 from cobia.cuda.plan.kernel import ceil_div
+from cobia.cuda.tuning.buckets import bucket_sizes
 
 _MOST_TILES, _SLOWEST = 2, 1.15  # The latter is beside the first, and is about the model's error.
+_SAMPLES, _WORTH_A_KERNEL = 4, 1.06  # Sizes of a bucket; and how much slower than the best is too slow.
+_LAUNCH_CYCLES = 2500
 _RESIDENT = {128 * 128: 2, 128 * 64: 3, 64 * 64: 4}  # Blocks on mma that an SM holds, by their results.
 _CHEAP = frozenset(
     {"add", "sub", "mul", "neg", "relu", "where", "lt", "le", "maximum", "minimum", "clamp_min", "clamp_max"}
@@ -34,6 +37,33 @@ def shortlist(gemm: Gemm, tiles: Sequence[Config], sms: int) -> list[Config]:
     # Whether multicast pays depends on L2 in ways that the model misses.
     paired = best[0]._replace(cluster_m=2, cluster_n=1)
     return close + [paired] * (paired != best[0] and paired in _variants(best[0], gemm, sms))
+
+
+def covering(gemm: Gemm, configs: Sequence[Config], tiles: Sequence[Config], sms: int) -> list[Config]:
+    """`configs`, and others for the rest of the bucket: a few more rows may cost a whole wave."""
+    found = list(configs)
+    for rows in bucket_sizes(gemm.rows, _SAMPLES):
+        nearby = gemm._replace(epilogue=gemm.epilogue._replace(shape=(gemm.batch, rows, gemm.columns)))
+        best, time = shortlist(nearby, tiles, sms)[0], partial(estimate, nearby, sms)
+        if min(map(time, among(nearby, found, tiles, sms)), default=inf) > _WORTH_A_KERNEL * time(best):
+            found += among(gemm, [best], tiles, sms)
+    return list(dict.fromkeys(found))
+
+
+def among(gemm: Gemm, configs: Sequence[Config], tiles: Sequence[Config], sms: int) -> list[Config]:
+    """Those of `configs` that suit the problem, each with the best number of splits for it."""
+    found = []
+    for config in configs:
+        tile = config._replace(cluster_m=1, cluster_n=1, splits=1)
+        variants = _variants(tile, gemm, sms) if tile in tiles and fits(tile, gemm) else ()
+        if alike := [each for each in variants if each.compiled == config.compiled]:
+            found.append(min(alike, key=partial(_cycles, gemm, sms)))
+    return found
+
+
+def estimate(gemm: Gemm, sms: int, config: Config) -> float:
+    """In proportion to a launch's whole time."""
+    return _LAUNCH_CYCLES + _cycles(gemm, sms, config)
 
 
 def _variants(tile: Config, gemm: Gemm, sms: int) -> Iterator[Config]:

@@ -1,0 +1,50 @@
+"""Building in the background the plans that provisional ones stand in for, such as cuDNN's attention."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from time import perf_counter
+
+from cobia.compiler.schedule import Step
+from cobia.compiler.traces import Shared
+from cobia.core.backend import Backend, Problem, Stream
+from cobia.core.errors import Error
+from cobia.core.options import Sizes
+from cobia.core.plan import Plan
+
+_builder = threading.Semaphore()  # One at a time, so that they take one core and hold up no exit for long.
+
+
+class Successor:
+    def __init__(self, steps: Sequence[Step], shared: Shared, backend: Backend[Stream]) -> None:
+        problems = dict.fromkeys(step.problem for step in steps if step.plan.provisional)
+        self._problems = [
+            each._replace(options=each.options._replace(sizes=Sizes.VARYING)) for each in problems
+        ]
+        self._shared, self._backend = shared, backend
+        self._plans: dict[Problem, Plan] = {}  # `shared` has them while this does.
+        self._thread: threading.Thread | None = None
+        self.seconds = 0.0
+
+    def is_ready(self) -> bool:
+        """Asking starts the work, so a size that comes only once costs none."""
+        if self._thread is None and _builder.acquire(blocking=False):
+            self._thread = threading.Thread(target=self._build)
+            try:
+                self._thread.start()
+            except RuntimeError:  # Python may start no thread while it shuts down.
+                _builder.release()
+            return False
+        return self._thread is not None and not self._thread.is_alive()
+
+    def _build(self) -> None:
+        began = perf_counter()
+        try:
+            with suppress(Error), self._backend.apart():  # The call that needs these plans meets it again.
+                for problem in self._problems:
+                    self._plans |= self._shared.plans_for([problem])
+        finally:
+            self.seconds = perf_counter() - began
+            _builder.release()

@@ -1,0 +1,95 @@
+"""The traces of one function: what they share, and which are kept."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import Generic, Protocol, TypeVar
+from weakref import WeakValueDictionary
+
+from cobia.compiler.passes import Folded
+from cobia.compiler.shared_arena import SharedArena
+from cobia.core import dispatch, forks
+from cobia.core.backend import Backend, Problem, Stream
+from cobia.core.device import Device
+from cobia.core.plan import Plan
+
+MOST_BYTES = 512 << 20  # That a function's traces hold of their own, on the host and the device together.
+_FEWEST = 8  # So many stay however large they are, lest a few calls in turn each trace again.
+_MOST_CREDITED = 8  # Calls, so that a trace which was once in demand does not stay for ever.
+
+
+class Shared:
+    """Each of these lives as long as a trace uses it."""
+
+    def __init__(self) -> None:
+        self.folded = Folded()
+        self._plans: WeakValueDictionary[Problem, Plan] = WeakValueDictionary()
+        self._arenas: WeakValueDictionary[Device, SharedArena] = WeakValueDictionary()
+        self.age = 0.0  # The priority of the last trace that was dropped.
+
+    @property
+    def has_traces(self) -> bool:
+        return bool(self._arenas)
+
+    def arena(self, backend: Backend[Stream]) -> SharedArena:
+        return self._arenas.setdefault(backend.device, SharedArena(backend))
+
+    def plans_for(self, problems: Sequence[Problem]) -> dict[Problem, Plan]:
+        known = {problem: plan for problem in set(problems) if (plan := self._plans.get(problem))}
+        new = dispatch.plans_for([problem for problem in problems if problem not in known])
+        self._plans.update(new)
+        return known | new
+
+
+class Usage:
+    """What a trace holds, and what it would cost to lose it."""
+
+    nbytes = 1
+    seconds = 0.0  # That it took to build.
+    calls = 0
+    age = 0.0  # `Shared.age` at the last of them.
+
+    @property
+    def priority(self) -> float:
+        return self.age + min(self.calls, _MOST_CREDITED) * self.seconds / self.nbytes
+
+
+class _Evictable(Protocol):
+    @property
+    def usage(self) -> Usage: ...
+
+    @property
+    def is_captured(self) -> bool: ...
+
+
+class _Trace(Protocol):
+    @property
+    def executable(self) -> _Evictable: ...
+
+
+T = TypeVar("T", bound=_Trace)
+
+
+class Traces(dict[Hashable, T], Generic[T]):
+    """Read it as a dict and fill it with `put`.
+
+    It evicts by Greedy-Dual-Size-Frequency (Cherkasova, 1998): a trace stays the longer, the more building
+    each of its bytes saves.
+    """
+
+    def __init__(self, shared: Shared) -> None:
+        super().__init__()
+        self._shared, self._lock = shared, forks.new_lock()
+
+    def put(self, key: Hashable, trace: T) -> T:
+        with self._lock:
+            # Those in another library's CUDA graph must stay, since we cannot see its end.
+            others = [(k, t.executable.usage) for k, t in self.copy().items() if not t.executable.is_captured]
+            excess = sum(usage.nbytes for _, usage in others) - MOST_BYTES
+            for other, usage in sorted(others, key=lambda pair: pair[1].priority)[: 1 - _FEWEST]:
+                if excess <= 0:
+                    break
+                self.pop(other, None)
+                self._shared.age, excess = max(self._shared.age, usage.priority), excess - usage.nbytes
+            self[key] = trace
+        return trace

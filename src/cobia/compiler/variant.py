@@ -1,0 +1,110 @@
+"""A graph with its plans and its memory, and a call of it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+
+from cobia.compiler.graph import OpGraph
+from cobia.compiler.replay import Replayer
+from cobia.compiler.schedule import Schedule
+from cobia.compiler.traces import Shared
+from cobia.core import dispatch
+from cobia.core.backend import Stream, backend_for
+from cobia.core.buffer import Buffer
+from cobia.core.device import CPU
+from cobia.core.errors import ArgumentError
+from cobia.core.options import Sizes
+from cobia.core.tensor import Tensor
+from cobia.ops.random import generator
+
+# Roughly what a command holds: in Python, and in the driver for each CUDA graph that it is in.
+_COMMAND_BYTES, _CAPTURED_BYTES = 4 << 10, 4 << 10
+
+
+class Variant:
+    """Whatever need not be done at each call is done here once.
+
+    Of the graph it keeps only the boundary. Hundreds of whole ones would slow Python's garbage collector.
+    """
+
+    def __init__(self, graph: OpGraph, overlaps: bool, shared: Shared, sizes: Sizes) -> None:
+        self.boundary = graph.with_nodes(())
+        self.schedule = schedule = Schedule(graph, overlaps, sizes, shared.plans_for)
+        in_place = (frozenset(graph.arguments) if overlaps else graph.written) | graph.weights | graph.private
+        self.backend = backend_for(next(iter(graph.devices), CPU))
+        arena = shared.arena(self.backend)
+        self._replayer = Replayer(schedule, arena, in_place, may_be_one_off=sizes is Sizes.URGENT)
+        self._constant_bytes = sum(map(shared.folded.own_bytes, schedule.fixed))
+        slots = {storage: slot for slot, storage in enumerate((*graph.arguments, *schedule.outputs))}
+        self.used = [slots[storage] for storage in schedule.arguments]
+        self._written = [slots[storage] for storage in schedule.arguments if storage in graph.written]
+        self._fixed = schedule.fixed
+        written = {storage.buffer for storage in graph.written}
+        self._fixed_written = [buffer for buffer in schedule.fixed if buffer in written]
+        self._outputs = [(storage.whole, storage.whole.nbytes) for storage in schedule.outputs]
+        self._results = [(slots.get(ref.storage), ref.is_whole, ref) for ref in graph.results]
+        self._writes = bool(self._written or self._fixed_written)
+
+    @property
+    def is_captured(self) -> bool:
+        return self._replayer.is_captured
+
+    @property
+    def nbytes(self) -> int:
+        """Roughly, without what it shares with other traces."""
+        each = _COMMAND_BYTES + _CAPTURED_BYTES * self._replayer.graphs
+        return len(self.schedule.plan.commands) * each + self._constant_bytes
+
+    def _changed(self, arguments: Sequence[Tensor]) -> list[Buffer]:
+        """The user's memory that a call changes."""
+        for position in self._written:
+            if not arguments[position].buffer.writable:
+                raise ArgumentError(
+                    f"compile: the function writes into its array argument {position} "
+                    f"({arguments[position].spec}), which is read-only"
+                )
+        return [arguments[position].buffer.root for position in self._written] + self._fixed_written
+
+    def launch(self, addresses: Sequence[int], stream: Stream) -> None:
+        """On the arguments that are `used`, and then the schedule's outputs. All are ready for `stream`."""
+        for buffer in self._fixed:
+            if buffer.stream is not stream and stream not in buffer.readers:
+                dispatch.acquire(buffer, self.backend, stream)
+        if self.schedule.steps:
+            self._replayer.run(addresses, stream)
+
+    def __call__(self, arguments: Sequence[Tensor]) -> list[Tensor]:
+        backend = self.backend
+        stream = backend.current_stream()
+        addresses = []
+        for position in self.used:
+            tensor = arguments[position]
+            if tensor.buffer.stream is not stream:
+                dispatch.acquire(tensor.buffer, backend, stream)
+            addresses.append(tensor.address)
+        if self._writes:
+            for buffer in self._changed(arguments):
+                dispatch.acquire(buffer, backend, stream, write=True)
+                buffer.version += 1
+        bases = list(arguments)
+        for spec, nbytes in self._outputs:
+            buffer = dispatch.allocate(backend, stream, nbytes, spec)
+            bases.append(Tensor(buffer, buffer.address, spec))
+            addresses.append(buffer.address)
+        self.launch(addresses, stream)
+        results = []
+        for slot, is_whole, (storage, spec, offset, _) in self._results:
+            if slot is None:
+                results.append(Tensor(storage.memory, storage.memory.address + offset, spec))
+            else:
+                base = bases[slot]
+                results.append(base if is_whole else Tensor(base.buffer, base.address + offset, spec))
+        return results
+
+
+class DrawingVariant(Variant):
+    """One that draws random numbers, and so takes turns with other threads' draws."""
+
+    def __call__(self, arguments: Sequence[Tensor]) -> list[Tensor]:
+        return generator.replay(partial(super().__call__, arguments))
