@@ -106,13 +106,8 @@ class Node(NamedTuple):
 
 def make_node(op: Op, inputs: Sequence[Ref], options: Options) -> Node:
     """A node whose outputs are new temporaries."""
-    specs, pieces = outputs_of(op, *[ref.spec for ref in inputs]), op.pieces if isinstance(op, Empty) else 0
+    specs, pieces = op.infer(*[ref.spec for ref in inputs]), op.pieces if isinstance(op, Empty) else 0
     return Node(op, tuple(inputs), tuple([temporary(spec, pieces) for spec in specs]), options)
-
-
-@lru_cache(1024)  # The layers of a model repeat their ops, and its traces those on weights.
-def outputs_of(op: Op, *inputs: Spec) -> tuple[Spec, ...]:
-    return op.infer(*inputs)
 
 
 @lru_cache(1024)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import ClassVar, NamedTuple
 
 from cobia.core import dtypes
@@ -29,6 +30,11 @@ class Op:
     strided_outputs: ClassVar[int] = 0  # So many of its first outputs may be slices of wider arrays.
     waits_across_blocks: ClassVar[bool] = False  # Its kernels may, so two side by side could deadlock.
     channels_last_inputs: ClassVar[tuple[int, ...]] = ()  # The inputs it runs fastest with channels-last.
+
+    def __init_subclass__(cls) -> None:
+        """Tracing, the passes and planning ask the same shape rule many times, and so do a model's layers."""
+        if "infer" in vars(cls):
+            cls.infer = lru_cache(256)(cls.infer)  # type: ignore[method-assign]
 
     @property
     def name(self) -> str:

@@ -7,10 +7,12 @@ import os
 import re
 import sys
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 
 SECTIONS = {"kernels": "compiled by NVRTC", "tuning": "winners of races"}  # Those that `cobia cache` knows.
 
+_path = lru_cache(16)(Path)  # Each plan asks for it.
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 _NAME = re.compile(r"(?P<digest>[0-9a-f]{64})(?P<temporary>\.[0-9a-f]{16}\.tmp)?")
 
@@ -24,7 +26,7 @@ def root() -> Path:
         folder = "~/Library/Caches/cobia"
     else:
         folder = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "cobia")
-    return Path(os.path.expanduser(folder))
+    return _path(os.path.expanduser(folder))
 
 
 def files(section: str) -> dict[Path, int]:

@@ -66,7 +66,7 @@ class Elementwise(Op):
         return [found.get(position) for position in range(len(wanted))]
 
 
-@lru_cache(1024)  # The layers of a traced model repeat their operands.
+@lru_cache(1024)
 def _following(*inputs: Spec) -> Spec:
     shape = broadcast_shapes(*(spec.shape for spec in inputs))
     return inputs[0].fresh(shape, order=elementwise_order([spec.broadcast(shape) for spec in inputs]))
@@ -150,7 +150,9 @@ class Formula:
     def promoted(self, operands: Sequence[Spec | Number]) -> DType:
         for condition in operands[: self.conditions]:
             if not isinstance(condition, Spec) or condition.dtype is not dtypes.bool:
-                raise ArgumentTypeError(f"the condition must be a bool array, got {condition}")
+                raise ArgumentTypeError(
+                    f"the condition must be a bool array, got {getattr(condition, 'dtype', condition)}"
+                )
         dtype = result_type(operands[self.conditions :])
         if self.to_float and not dtype.is_floating_point:
             dtype = dtypes.float32
@@ -186,26 +188,31 @@ class Apply(Pointwise):
     numbers: tuple[str | None, ...] = ()  # One entry an operand, None for a tensor. Empty if all are tensors.
 
     def lower(self, *inputs: Spec) -> Lowered:
-        formula = self.formula
-        specs = iter(inputs)
-        operands = [next(specs) if text is None else parse(text) for text in self.numbers] or list(inputs)
-        dtype = formula.promoted(operands)
-        builder = Builder()
-        positions = iter(range(len(inputs)))
-        values = []
-        for place, operand in enumerate(operands):
-            if isinstance(operand, Spec):
-                value = builder.input(next(positions), operand.dtype)
-            else:
-                formula.require_fits(operand, dtype)
-                value = builder.number(operand, dtype)
-            if place >= formula.conditions:
-                value = (value.to(dtype) if formula.selects else value).to(dtype.accumulator)
-            values.append(value)
-        result = formula.body(*values)
-        given = {"promoted": dtype, "accumulator": dtype.accumulator, "first": inputs[0].dtype}[formula.gives]
-        program = builder.finish([result if result.dtype is dtypes.bool else result.to(given)])
-        return Lowered(Elementwise(program), inputs)
+        kinds = [spec.fresh((1,) if spec.ndim else ()) for spec in inputs]
+        return Lowered(_applied(self, *kinds), inputs)
+
+
+@lru_cache(1024)
+def _applied(op: Apply, *inputs: Spec) -> Elementwise:
+    """No size matters to it."""
+    formula, specs = op.formula, iter(inputs)
+    operands = [next(specs) if text is None else parse(text) for text in op.numbers] or list(inputs)
+    dtype = formula.promoted(operands)
+    builder = Builder()
+    positions = iter(range(len(inputs)))
+    values = []
+    for place, operand in enumerate(operands):
+        if isinstance(operand, Spec):
+            value = builder.input(next(positions), operand.dtype)
+        else:
+            formula.require_fits(operand, dtype)
+            value = builder.number(operand, dtype)
+        if place >= formula.conditions:
+            value = (value.to(dtype) if formula.selects else value).to(dtype.accumulator)
+        values.append(value)
+    result = formula.body(*values)
+    given = {"promoted": dtype, "accumulator": dtype.accumulator, "first": inputs[0].dtype}[formula.gives]
+    return Elementwise(builder.finish([result if result.dtype is dtypes.bool else result.to(given)]))
 
 
 class _OnTensors(Apply):

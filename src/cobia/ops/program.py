@@ -40,6 +40,9 @@ class Node(NamedTuple):
     args: tuple[int, ...] = ()  # Earlier nodes.
     text: str = ""
 
+    def on(self, args: Sequence[int]) -> Node:
+        return Node(self.function, self.dtype, tuple(args), self.text)
+
 
 class Program(NamedTuple):
     nodes: tuple[Node, ...]
@@ -147,10 +150,9 @@ class Builder:
         self._indices: dict[Node, int] = {}
 
     def add(self, node: Node) -> Value:
-        if node not in self._indices:
-            self._indices[node] = len(self.nodes)
+        if (index := self._indices.setdefault(node, len(self.nodes))) == len(self.nodes):
             self.nodes.append(node)
-        return Value(self, self._indices[node])
+        return Value(self, index)
 
     def input(self, position: int, dtype: DType) -> Value:
         return self.add(Node("input", dtype, text=str(position)))
@@ -171,7 +173,7 @@ class Builder:
             elif node.function == "cast":
                 values.append(values[node.args[0]].to(node.dtype))
             else:
-                values.append(self.add(node._replace(args=tuple(values[arg].index for arg in node.args))))
+                values.append(self.add(node.on([values[arg].index for arg in node.args])))
         return [values[result] for result in program.results]
 
     def inputs_of(self, results: Sequence[Value]) -> list[int]:
@@ -187,7 +189,7 @@ class Builder:
             node = self.nodes[index]
             if node.function == "input" and inputs is not None:
                 node = node._replace(text=str(inputs.index(int(node.text))))
-            nodes.append(node._replace(args=tuple(places[arg] for arg in node.args)))
+            nodes.append(node.on([places[arg] for arg in node.args]))
         return Program(tuple(nodes), tuple(places[result.index] for result in results))
 
     def _needed(self, results: Sequence[Value]) -> list[int]:

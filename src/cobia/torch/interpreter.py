@@ -5,16 +5,17 @@ from __future__ import annotations
 import math
 import operator
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from enum import Enum, auto
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 
 from cobia.core.buffer import Buffer
 from cobia.core.device import as_device
-from cobia.core.dtypes import Kind, as_dtype
+from cobia.core.dtypes import DType, Kind, as_dtype
 from cobia.core.errors import ArgumentError, CudaError, Error, LibraryError, OutOfMemoryError
 from cobia.core.options import current_options
 from cobia.core.tensor import Tensor
@@ -22,7 +23,7 @@ from cobia.ops.conversion import convert
 from cobia.ops.creation import uninitialized
 from cobia.torch.lowerings import TABLE, Context
 from cobia.torch.nodes import Sizes, base_of, is_residual, is_tensor, tensors_of, traced
-from cobia.torch.settings import Settings
+from cobia.torch.settings import FAMILIES, Settings
 from cobia.torch.split import Group, addresses_by_strides, is_write
 
 aten = torch.ops.aten
@@ -46,6 +47,18 @@ class RefusedError(Exception):
         self.node, self.reason = node, reason
 
 
+class _Step(NamedTuple):
+    """What is known of a node at any size."""
+
+    node: fx.Node
+    function: Callable[..., Any]
+    family: str | None = None
+    context: Context | None = None
+    widens_integers: bool = False
+    is_new_array: bool = False
+    dtype: DType | None = None  # Of a new array, unless it keeps the one that cobia gives it.
+
+
 class Interpreter:
     """Layouts are cobia's to choose: `clone` copies nothing, and `view` copies if it must. Only the memory
     that PyTorch will see is a value's own, and has the strides that PyTorch traced."""
@@ -59,28 +72,56 @@ class Interpreter:
     def run(self, inputs: Mapping[fx.Node, Any], sizes: Sizes, settings: Settings) -> dict[fx.Node, Any]:
         values = dict(inputs)
         uses = {value.buffer.root: _Use.INPUT for value in inputs.values() if isinstance(value, Tensor)}
-        for node in self._nodes:
+        options = {family: settings.options_for(family) for family in (None, *FAMILIES)}
+        for step in self._steps:
+            node = step.node
             try:
-                value = self._call(node, values, settings)
+                value = current_options.call_with(options[step.family], _call, step, values)
                 if node in self._in_place:  # The compiler makes one write of the two.
                     value = values[node.args[0]].copy_(value)
-                elif is_tensor(node) and base_of(node) is node and not (is_write(node) or is_residual(node)):
+                elif step.is_new_array:
+                    value = value if step.dtype in (None, value.dtype) else value.to(step.dtype)
                     value = self._as_new_array(node, value, sizes, uses)
             except (CudaError, LibraryError, OutOfMemoryError):
                 raise
             except Error as error:
-                source = node.args[0] if node.target is operator.getitem else node
-                raise RefusedError(source, str(error)) from None
+                raise _refusal(node, error) from None
             values[node] = value
         return values
 
+    @cached_property
+    def _steps(self) -> list[_Step]:
+        steps = []
+        for node in self._nodes:
+            try:
+                steps.append(self._step(node))
+            except Error as error:
+                raise _refusal(node, error) from None
+        return steps
+
+    def _step(self, node: fx.Node) -> _Step:
+        step = _Step(node, node.target)  # It picks a result, or computes a size.
+        if is_tensor(node) and base_of(node) is node and not (is_write(node) or is_residual(node)):
+            # A norm's statistics keep their digits, whatever PyTorch would round them to.
+            is_rounded = node in self._exposed or not (node.target is operator.getitem and node.args[1])
+            step = step._replace(
+                is_new_array=True, dtype=as_dtype(traced(node).dtype) if is_rounded else None
+            )
+        if (lowering := TABLE.get(node.target)) is None:
+            return step
+        if lowering.takes_context:
+            used = frozenset(user.args[1] for user in node.users if user.target is operator.getitem)
+            offset = self._storage_offset(node.args[0]) if addresses_by_strides(node) else None
+            dtype, in_place = as_dtype(tensors_of(node)[0].dtype), node in self._in_place
+            step = step._replace(context=Context(dtype, self._device, used, offset, in_place))
+        # That may be PyTorch's default dtype, where cobia would take integers to float32.
+        gives_float64 = is_tensor(node) and traced(node).dtype is torch.float64
+        widens = gives_float64 and torch.Tag.pointwise in node.target.tags
+        return step._replace(function=lowering.function, family=lowering.family, widens_integers=widens)
+
     def _as_new_array(self, node: fx.Node, value: Tensor, sizes: Sizes, uses: dict[Buffer, _Use]) -> Tensor:
         """To PyTorch it is one. It may share memory only where no one can write through either name."""
-        is_exposed = node in self._exposed
-        # A norm's statistics keep their digits, whatever PyTorch would round them to.
-        if is_exposed or not (node.target is operator.getitem and node.args[1]):
-            value = value.to(as_dtype(traced(node).dtype))
-        use = uses.get(value.buffer.root)
+        is_exposed, use = node in self._exposed, uses.get(value.buffer.root)
         if is_exposed:
             value = _with_strides(value, sizes.strides(node, value.shape), copy=use is not None)
         elif use is _Use.INPUT or (use is _Use.EXPOSED and node in self._saved):
@@ -89,27 +130,26 @@ class Interpreter:
             uses[value.buffer.root] = _Use.EXPOSED if is_exposed else _Use.SAVED
         return value
 
-    def _call(self, node: fx.Node, values: Mapping[fx.Node, Any], settings: Settings) -> Any:
-        args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
-        if (lowering := TABLE.get(node.target)) is None:  # It picks a result, or computes a size.
-            return node.target(*args, **kwargs)
-        gives_float64 = is_tensor(node) and traced(node).dtype is torch.float64
-        if gives_float64 and torch.Tag.pointwise in node.target.tags:
-            # That may be PyTorch's default dtype, where cobia would take integers to float32.
-            args = [x.double() if isinstance(x, Tensor) and x.dtype.kind is Kind.INTEGER else x for x in args]
-        if lowering.takes_context:
-            used = frozenset(user.args[1] for user in node.users if user.target is operator.getitem)
-            offset = self._storage_offset(node.args[0]) if addresses_by_strides(node) else None
-            dtype, in_place = as_dtype(tensors_of(node)[0].dtype), node in self._in_place
-            kwargs = {**kwargs, "context": Context(dtype, self._device, used, offset, in_place)}
-        options = settings.options_for(lowering.family)
-        return current_options.call_with(options, lowering.function, *args, **kwargs)
-
     def _storage_offset(self, node: fx.Node) -> int | None:
         """An input's may change from call to call."""
         offset, base = traced(node).storage_offset(), base_of(node)
         is_known = type(offset) is int and base in self._nodes and not traced(base).storage_offset()
         return offset if is_known else None
+
+
+def _call(step: _Step, values: Mapping[fx.Node, Any]) -> Any:
+    args, kwargs = fx.node.map_arg((step.node.args, step.node.kwargs), values.__getitem__)
+    if step.widens_integers:
+        args = [x.double() if isinstance(x, Tensor) and x.dtype.kind is Kind.INTEGER else x for x in args]
+    return (
+        step.function(*args, **kwargs, context=step.context)
+        if step.context
+        else step.function(*args, **kwargs)
+    )
+
+
+def _refusal(node: fx.Node, error: Error) -> RefusedError:
+    return RefusedError(node.args[0] if node.target is operator.getitem else node, str(error))
 
 
 def _updates_in_place(nodes: Sequence[fx.Node]) -> set[fx.Node]:

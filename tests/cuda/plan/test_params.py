@@ -9,6 +9,7 @@ import cobia as cb
 from cobia.core.plan import NULL, Pointer
 from cobia.cuda.plan import declarations
 from cobia.cuda.plan.commands import KernelError
+from cobia.cuda.plan.parameter_layout import Layout
 from cobia.cuda.plan.params import Arguments, views
 from tests.cuda.tools import rows
 
@@ -35,7 +36,7 @@ def source(monkeypatch):
 
 
 def arguments(**changes):
-    return Arguments("sample", {"RANK": 1, "T": cb.float16}, {"x": X, "out": None, "p": P, **changes})
+    return Arguments(Layout("sample", {"RANK": 1, "T": cb.float16}), {"x": X, "out": None, "p": P, **changes})
 
 
 @pytest.mark.parametrize(("wide", "layout"), [(False, "=3i4x?7xdf4x"), (True, "=3q?7xdf4x")])

@@ -50,7 +50,7 @@ def extended(form: Form, program: Program, *inputs: DType | None) -> Form | None
         if node.function == "input":
             found = given[int(node.text)]
         elif not any(slope for slope, _ in args):
-            found = None, builder.add(node._replace(args=tuple(value.index for _, value in args)))
+            found = None, builder.add(node.on([value.index for _, value in args]))
         elif node.function == "cast":  # Rounding is what folding leaves out.
             found = args[0] if node.dtype.accumulator is first_slope.dtype else None
         else:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import lru_cache
 
-from cobia.compiler.graph import Kind, Node, OpGraph, Ref, Storage, copy_op, outputs_of, temporary
+from cobia.compiler.graph import Kind, Node, OpGraph, Ref, Storage, copy_op, temporary
 from cobia.compiler.passes.views import map_view
 from cobia.core.layout import Spec, channels_last
 from cobia.ops import fused
@@ -38,7 +38,7 @@ def prefer_channels_last(graph: OpGraph) -> OpGraph:
             if any(ref.storage in wanted for ref in outputs):
                 specs = [_channels_last(spec) for spec in specs]
             elif tuple(inputs) != node.inputs:
-                specs = list(outputs_of(node.op, *[ref.spec for ref in inputs]))
+                specs = list(node.op.infer(*[ref.spec for ref in inputs]))
             if specs != [ref.spec for ref in outputs]:
                 outputs = tuple(
                     temporary(spec, ref.storage.pieces) for spec, ref in zip(specs, outputs, strict=True)

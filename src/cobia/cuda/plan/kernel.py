@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import sys
+from collections.abc import Iterable, Mapping, Sequence, Set
+from functools import lru_cache
+from itertools import starmap
 from typing import NamedTuple
 
+from cobia.core.cache import BoundedCache
 from cobia.core.dtypes import DType
 from cobia.core.errors import ArgumentError
 from cobia.core.layout import MAX_ALIGN, Spec
 from cobia.core.plan import Command, Plan
 from cobia.cuda.plan.commands import KernelLaunch
+from cobia.cuda.plan.parameter_layout import Layout
 from cobia.cuda.plan.params import Arguments, Constant, Params
 from cobia.driver.context import Context
 from cobia.driver.kernel import COOPERATIVE, PROGRAMMATIC_DEPENDENT_LAUNCH, Attribute
@@ -44,17 +49,16 @@ def kernel_plan(
     code: generated definitions, which follow the file.
     name: the plan's, where the file's would not tell it from other candidates.
     """
-    arguments = Arguments(file, constants, params)
-    largest = max([arguments.largest, *_magnitudes([*arguments.specs, *offsets_into], constants.values())])
+    variant = _variant(file, {"THREADS": threads, **constants})
+    arguments = Arguments(variant.layout, params)
+    largest = max(variant.largest, arguments.largest, *map(_reach, [*arguments.specs, *offsets_into]))
     if largest >= 2**63:
         raise ArgumentError(f"sizes and strides must be below 2^63, but one is {largest}")
     wide = largest >= NARROW_LIMIT
-    lines = [f"using Index = {'long long' if wide else 'int'};", '#include "common.cuh"']
-    lines += [_define(name, value) for name, value in {"THREADS": threads, **constants}.items()]
     is_early = context.capability >= (9, 0) and COOPERATIVE not in attributes  # It needs the SMs to itself.
     launch = KernelLaunch(
         file,
-        "\n".join([*lines, f'#include "{file}.cu"', code]),
+        sys.intern(f"using Index = {'long long' if wide else 'int'};\n{variant.source}\n{code}"),
         tuple(grid) if isinstance(grid, Sequence) else (grid,),
         (threads,),
         shared,
@@ -63,6 +67,25 @@ def kernel_plan(
         *arguments.pack(wide=wide),
     )
     return Plan(name or file, (Command(launch, tuple(arguments.operands)),))
+
+
+class _Variant(NamedTuple):
+    """What follows from a kernel's constants alone."""
+
+    source: str
+    layout: Layout
+    largest: int  # It must fit in the kernel's `Index`.
+
+
+_variants: BoundedCache[tuple[str, str], _Variant] = BoundedCache(2048)
+
+
+def _variant(file: str, constants: Mapping[str, Constant]) -> _Variant:
+    if known := _variants.get(key := (file, repr(constants))):
+        return known
+    lines = ['#include "common.cuh"', *starmap(_define, constants.items()), f'#include "{file}.cu"']
+    largest = max(size for value in constants.values() for size in _sizes_in(value))
+    return _variants.put(key, _Variant("\n".join(lines), Layout(file, constants), largest))
 
 
 def _define(name: str, value: Constant) -> str:
@@ -81,13 +104,9 @@ def _sizes_in(value: Constant) -> list[int]:
     return [abs(item) for item in items if isinstance(item, int)]
 
 
-def _magnitudes(operands: Sequence[Spec], constants: Iterable[Constant]) -> Iterator[int]:
-    """What must fit in the kernel's `Index`, besides its parameters."""
-    for constant in constants:
-        yield from _sizes_in(constant)
-    for spec in operands:
-        low, high = spec.extent
-        yield max(spec.numel, (high - low) // spec.dtype.itemsize)
+def _reach(spec: Spec) -> int:
+    low, high = spec.extent
+    return max(spec.numel, (high - low) // spec.dtype.itemsize)
 
 
 def run_length(spec: Spec, shape: Sequence[int], strides: Sequence[int], dim: int = -1) -> int:
@@ -157,7 +176,8 @@ def even_share(count: int, most: int) -> int:
     return ceil_div(count, ceil_div(count, most))
 
 
-def even_shares(count: int, most: int) -> set[int]:
+@lru_cache(256)
+def even_shares(count: int, most: int) -> Set[int]:
     return {even_share(count, size) for size in range(1, most + 1)}
 
 

@@ -22,11 +22,11 @@ Ints = Sequence[int]
 
 # Views
 
-lower("view _unsafe_view")(lambda x, shape: x.reshape(shape))
-lower("permute")(lambda x, dims: x.permute(dims))
+lower("view _unsafe_view")(lambda x, shape: x.reshape(tuple(shape)))
+lower("permute")(lambda x, dims: x.permute(tuple(dims)))
 lower("transpose.int")(lambda x, a, b: x.transpose(a, b) if x.ndim else x)
 lower("t")(Tensor.t)
-lower("expand")(lambda x, shape, implicit=False: x.expand(shape))
+lower("expand")(lambda x, shape, implicit=False: x.expand(tuple(shape)))
 lower("squeeze squeeze.dim squeeze.dims")(Tensor.squeeze)
 lower("unsqueeze")(Tensor.unsqueeze)
 lower("split.Tensor split_with_sizes")(cb.split)

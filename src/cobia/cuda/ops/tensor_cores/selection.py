@@ -57,7 +57,7 @@ def among(gemm: Gemm, configs: Sequence[Config], tiles: Sequence[Config], sms: i
         tile = config._replace(cluster_m=1, cluster_n=1, splits=1)
         variants = _variants(tile, gemm, sms) if tile in tiles and fits(tile, gemm) else ()
         if alike := [each for each in variants if each.compiled == config.compiled]:
-            found.append(min(alike, key=partial(_cycles, gemm, sms)))
+            found.append(min(alike, key=partial(_cycles, gemm, sms)) if alike[1:] else alike[0])
     return found
 
 
