@@ -45,6 +45,10 @@ class Clock:
     def synchronize(self) -> None:
         """Work on the CPU is done when the call returns."""
 
+    def free_bytes(self) -> int:
+        """On the GPU."""
+        return 0
+
     def device_time(self, calls: Sequence[Call]) -> list[float]:
         return self.wall_time(calls)
 
@@ -120,6 +124,9 @@ class GpuClock(Clock):
 
     def synchronize(self) -> None:
         _check(self._driver.cuCtxSynchronize())
+
+    def free_bytes(self) -> int:
+        return int(_check(self._driver.cuMemGetInfo()[:2]))  # The total comes last.
 
     def device_time(self, calls: Sequence[Call]) -> list[float]:
         """Between two events, from a cold L2 cache."""

@@ -27,6 +27,10 @@ ZOO_HEADER = _ZOO_ROW.format(
 
 _SWEEP_ROW = "{:<70}{:>9}{:>9}{:>9} {:<9}{:>7}{:>6}"
 SWEEP_HEADER = _SWEEP_ROW.format("case, in us", "untuned", "tuned", "PyTorch", "", "ratio", "floor")
+
+_SHAPES_COLUMNS = ("cobia", "alone", "Inductor", "eager")
+_SHAPES_ROW = "{:<44}" + "{:>11}" * len(_SHAPES_COLUMNS)
+SHAPES_HEADER = _SHAPES_ROW.format("", *_SHAPES_COLUMNS)
 _LEVEL = 0.95  # A lower ratio counts as a loss.
 
 
@@ -56,6 +60,8 @@ def format_result(result: Result) -> str:
     if UNTUNED in result.seconds:
         format_row = _format_sweep_row
     lines = [format_row(row) for row in rows(result)] if result.seconds else []
+    if result.table:
+        lines = _format_table(result)
     if result.error:
         lines += [f"{result.name:<32}{'FAILED':>12}", wrap(result.error, "    ")]
     return "\n".join(lines + [wrap(note, "    ") for note in result.notes])
@@ -90,6 +96,17 @@ def _format_sweep_row(result: Result) -> str:
     )
 
 
+def _format_table(result: Result) -> list[str]:
+    def show(figure: float | None) -> str:
+        return "" if figure is None else f"{figure:,.0f}" if figure >= 100 else f"{figure:#.3g}"
+
+    ratio = f": the second half is {result.ratio:.2f}x as fast as PyTorch's" if result.ratio else ""
+    return [result.name + ratio] + [
+        _SHAPES_ROW.format(f"  {row}", *map(show, map(cells.get, _SHAPES_COLUMNS))).rstrip()
+        for row, cells in result.table.items()
+    ]
+
+
 def _format_zoo_row(result: Result) -> str:
     def both(figures: list[float | None], unit: float, digits: int) -> str:
         return " ".join(f"{figure / unit:7.{digits}f}" if figure else f"{'-':>7}" for figure in figures)
@@ -115,6 +132,7 @@ class Report:
     gemm_rates: dict[str, float]
     results: list[Result] = field(default_factory=list)
     is_sweep: bool = False
+    is_shapes: bool = False
 
     @property
     def op_ratios(self) -> dict[str, list[float]]:
@@ -141,7 +159,9 @@ class Report:
     def opening(self) -> str:
         versions = "; ".join(f"{name} {version}" for name, version in self.versions.items())
         header = SWEEP_HEADER if self.is_sweep else ZOO_HEADER if self.is_zoo else HEADER
-        return "\n".join([*map(wrap, [versions, *self.notes]), "", header])
+        return "\n".join(
+            [*map(wrap, [versions, *self.notes]), "", SHAPES_HEADER if self.is_shapes else header]
+        )
 
     def closing(self) -> str:
         rates = "".join(f", {rate / 1e9:,.0f} GFLOP/s in {dtype}" for dtype, rate in self.gemm_rates.items())

@@ -44,6 +44,7 @@ class Result:
     traffic: int | None = None  # The bytes that an op must move.
     peak_bytes: dict[str, dict[str, int]] = field(default_factory=dict)  # Of one call; keyed as `seconds` is.
     compile_seconds: dict[str, float] = field(default_factory=dict)  # By side, with empty caches.
+    table: dict[str, dict[str, float]] = field(default_factory=dict)  # Of changing shapes, by row and column.
 
     def best(self, side: str) -> tuple[str, float] | None:
         return min(self.seconds.get(side, {}).items(), key=lambda item: item[1], default=None)

@@ -18,12 +18,18 @@ from cobia.core.errors import ArgumentError, LibraryError
 
 if TYPE_CHECKING:
     from cobia.bench.cases import Case
+    from cobia.bench.clocks import Clock
     from cobia.bench.report import Report
     from cobia.bench.runner import Result
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("filters", nargs="*", metavar="FILTER", help="run the cases whose names contain this")
+    parser.add_argument(
+        "filters",
+        nargs="*",
+        metavar="FILTER",
+        help='run the cases whose names contain this. After "shapes", models whose inputs change size',
+    )
     parser.add_argument(
         "--skip", action="append", default=[], metavar="TEXT", help="leave out those whose names contain this"
     )
@@ -40,7 +46,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="time your own model so. The function returns (module, args) or (module, args, kwargs)",
     )
     parser.add_argument(
-        "--jobs", type=int, default=1, metavar="N", help="compile so many of the zoo's models at a time"
+        "--jobs", type=int, default=1, metavar="N", help="compile in so many processes at a time"
     )
     parser.add_argument(
         "--max-autotune",
@@ -58,26 +64,36 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from cobia.bench import cases, chart
+    from cobia.bench.shapes.cases import SHAPES
     from cobia.bench.zoo.cases import ZOO, ZooCase
 
     if arguments.jobs < 1:
         raise ArgumentError(f"--jobs must be at least 1, got {arguments.jobs}")
     own = [] if arguments.torch is None else [ZooCase(arguments.torch, arguments.torch)]
     is_zoo = bool(arguments.zoo or own)
+    is_shapes = arguments.filters[:1] == ["shapes"] and not own
+    arguments.filters = arguments.filters[is_shapes:]
+    if is_shapes and (is_zoo or _is_sweep(arguments) or arguments.max_autotune):
+        raise ArgumentError("shapes does not go with --zoo, --sweep, --zoo-ops or --max-autotune")
     if _is_sweep(arguments) and (is_zoo or arguments.cpu):
         raise ArgumentError(
             "--sweep and --zoo-ops time single ops, and do not go with --zoo, --torch or --cpu"
         )
     _require(*["torch", "transformers"] * arguments.zoo_ops)
-    suite: Sequence[Any] = ZOO * arguments.zoo + own if is_zoo else _suite(arguments)
+    suite: Sequence[Any] = SHAPES if is_shapes else ZOO * arguments.zoo + own or _suite(arguments)
     chosen = cases.select(arguments.filters, arguments.skip, suite)
     if arguments.list:
         for case in chosen:
-            operands = "" if is_zoo else f"{case.dtype:<10}{', '.join(str(x.shape) for x in case.inputs)}"
+            operands = (
+                ""
+                if is_zoo or is_shapes
+                else f"{case.dtype:<10}{', '.join(str(x.shape) for x in case.inputs)}"
+            )
             print(f"{case.name:<31} {operands}".rstrip())
         return 0
     _check_outputs(arguments.json, arguments.plot)
-    report = (_load_report if arguments.saved else _measure_zoo if is_zoo else _measure)(arguments, chosen)
+    measure = _measure_shapes if is_shapes else _measure_zoo if is_zoo else _measure
+    report = (_load_report if arguments.saved else measure)(arguments, chosen)
     print(report.closing())
     if arguments.plot:
         chart.draw(report, arguments.plot)
@@ -158,28 +174,52 @@ def _measure(arguments: argparse.Namespace, chosen: list[Case]) -> Report:
 
 
 def _measure_zoo(arguments: argparse.Namespace, chosen: list[Any]) -> Report:
-    from cobia.bench import clocks
-    from cobia.bench.report import Report
     from cobia.bench.zoo import runner
 
+    report, _ = _report_on_models(arguments, needs_transformers=arguments.zoo)
+    compiles = report.device == "cuda" and not arguments.quick
+    mode = "max-autotune" if arguments.max_autotune else "reduce-overhead"
+    if compiles and arguments.max_autotune:
+        report.notes.append(f'Inductor has mode="{mode}".')
+    if arguments.jobs > 1:
+        report.notes.append(
+            f"Up to {arguments.jobs} models compile at a time, which slows them and their tuning."
+        )
+    results = runner.run(chosen, report.device, mode if compiles else None, arguments.jobs)
+    return _collect(report, results, arguments.json)
+
+
+def _measure_shapes(arguments: argparse.Namespace, chosen: list[Any]) -> Report:
+    from cobia.bench.shapes import runner
+
+    report, clock = _report_on_models(arguments, needs_transformers=True)
+    report.is_shapes, on_gpu = True, report.device == "cuda"
+    report.notes.append('"alone" is cobia, tuned for one shape alone: for memory, the largest.')
+    if arguments.jobs > 1:
+        report.notes.append(
+            f"Up to {arguments.jobs} processes work at a time, which slows all but repeated shapes and the "
+            "second halves with warm caches."
+        )
+    cases = chosen if on_gpu else [case.small() for case in chosen]
+    results = runner.run(cases, report.device, clock, on_gpu and not arguments.quick, arguments.jobs)
+    return _collect(report, results, arguments.json)
+
+
+def _report_on_models(arguments: argparse.Namespace, *, needs_transformers: bool) -> tuple[Report, Clock]:
+    from cobia.bench import clocks
+    from cobia.bench.report import Report
+
     versions = {"cobia": cb.__version__}
-    for package in ("torch", "transformers")[: 1 + arguments.zoo]:
+    for package in ("torch", "transformers")[: 1 + needs_transformers]:
         _require(package)
         versions[package] = importlib.metadata.version(package)
-    on_gpu = not arguments.cpu and cb.cuda.is_available()
-    notes, mode = [], "max-autotune" if arguments.max_autotune else "reduce-overhead"
-    if not on_gpu:
-        notes.append("On the CPU, in float32 and against eager PyTorch. The zoo's models are small versions.")
-    elif arguments.quick:
-        notes.append("A quick run: Inductor is left out, so PyTorch is not at its best.")
-    elif arguments.max_autotune:
-        notes.append(f'Inductor has mode="{mode}".')
-    if arguments.jobs > 1:
-        notes.append(f"Up to {arguments.jobs} models compile at a time, which slows them and their tuning.")
-    machine = clocks.GpuClock().describe() | info.library_versions() if on_gpu else clocks.Clock().describe()
-    device = "cuda" if on_gpu else "cpu"
-    results = runner.run(chosen, device, mode if on_gpu and not arguments.quick else None, arguments.jobs)
-    return _collect(Report(device, machine | versions, notes, 0, {}), results, arguments.json)
+    if arguments.cpu or not cb.cuda.is_available():
+        clock = clocks.Clock()
+        notes = ["On the CPU, in float32 and against eager PyTorch. The zoo's models are small versions."]
+        return Report("cpu", clock.describe() | versions, notes, 0, {}), clock
+    clock = clocks.GpuClock()
+    notes = ["A quick run: Inductor is left out, so PyTorch is not at its best."] * arguments.quick
+    return Report("cuda", clock.describe() | info.library_versions() | versions, notes, 0, {}), clock
 
 
 def _collect(report: Report, results: Iterable[Result], json: Path | None) -> Report:

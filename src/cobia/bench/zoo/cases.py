@@ -25,6 +25,11 @@ class ZooCase(NamedTuple):
         return function
 
 
+def in_inference(function: str) -> ZooCase:
+    """One of `models.py`, for a caller that sets the sizes of its inputs."""
+    return ZooCase(function, f"{__package__}.models:{function}", (8, False))
+
+
 # Each model's function in `models.py`, its batches in inference, and its batch in training.
 _MODELS = {
     "resnet-50": ("resnet", (1, 64), 64),

@@ -75,6 +75,12 @@ def bert(batch: int, trains: bool, small: bool) -> Call:
     return hf.BertModel(config), (), inputs
 
 
+def bert_layer(*case: Any) -> Call:
+    call = bert(*case)
+    del call[0].encoder.layer[1:]
+    return call
+
+
 def gpt2(batch: int, trains: bool, small: bool) -> Call:
     tiny = {"n_embd": 16, "n_layer": 1, "n_head": 2, "vocab_size": 99, "bos_token_id": 0, "eos_token_id": 0}
     config = hf.GPT2Config(use_cache=False, **(tiny if small else {}))

@@ -127,15 +127,20 @@ def build(case: ZooCase, device: str) -> str:
 
 def compile_model(side: str, mode: str | None = None) -> tuple[float, bool]:
     """The seconds that the first calls take, and whether the model is one graph. `mode` is Inductor's."""
-    freezes = not _workload.trains
-    settings: dict[str, Any] = {"backend": cobia.torch.backend, "options": {"freeze": freezes}}
-    if side == "torch":
-        torch._inductor.config.freezing, settings = freezes, {"mode": mode}
+    settings = settings_for(side, not _workload.trains, mode)
     try:
         return _first_calls(fullgraph=True, **settings), True
     except torch._dynamo.exc.Unsupported:
         torch.compiler.reset()
         return _first_calls(**settings), False
+
+
+def settings_for(side: str, freezes: bool, mode: str | None = None) -> dict[str, Any]:
+    """The arguments of `torch.compile`."""
+    if side == "cobia":
+        return {"backend": cobia.torch.backend, "options": {"freeze": freezes}}
+    torch._inductor.config.freezing = freezes
+    return {"mode": mode}
 
 
 def _first_calls(**settings: Any) -> float:
@@ -152,7 +157,7 @@ def _first_calls(**settings: Any) -> float:
 def measure(variant: str) -> tuple[str, float, int | None]:
     """One round: the seconds that a step takes, and the most GPU memory that it holds."""
     count = _warm_up(variant)
-    return variant, _workload.time_steps(_variants[variant], count), _peak_memory()
+    return variant, _workload.time_steps(_variants[variant], count), peak_memory(_workload.device)
 
 
 @cache
@@ -171,11 +176,15 @@ def _warm_up(variant: str) -> int:
 
 
 def check() -> float:
+    return error_of(_variants["compiled"], _workload)
+
+
+def error_of(compiled: Any, workload: Workload) -> float:
     """The relative error of the compiled model's worst result or gradient, against eager float32.
 
     It may be three times eager PyTorch's own error. A model that draws random numbers is checked in `eval()`.
     """
-    workload, model = _workload, _workload.model
+    model = workload.model
     torch.backends.cudnn.benchmark = False
 
     def values(model: Any, *arguments: Any) -> list[Any]:
@@ -191,7 +200,7 @@ def check() -> float:
     state = module.get_rng_state()
     values(model)
     model.train(workload.trains and torch.equal(state, module.get_rng_state()))
-    found, eager = values(_variants["compiled"]), values(model)
+    found, eager = values(compiled), values(model)
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         exact = values(*_as(torch.float32, copy.deepcopy(model), workload.inputs), False)
     model.train(workload.trains)
@@ -204,8 +213,8 @@ def check() -> float:
     return worst
 
 
-def _peak_memory() -> int | None:
+def peak_memory(device: str) -> int | None:
     """What is reserved, since a CUDA graph's pool does not count as allocated while it replays."""
-    if _workload.device != "cuda":
+    if device != "cuda":
         return None
     return int(torch.cuda.max_memory_reserved()) + cb.cuda.memory_stats()["reserved_bytes"]

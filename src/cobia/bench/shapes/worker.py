@@ -1,0 +1,66 @@
+"""One side of one model whose inputs change size, in a process of its own."""
+
+from __future__ import annotations
+
+import resource
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from cobia.bench.data import Shape
+from cobia.bench.zoo.cases import ZooCase
+from cobia.bench.zoo.worker import Workload, error_of, peak_memory, settings_for
+
+_ROUND_SECONDS = 0.1
+
+_workload: Workload
+_example: Any  # The inputs that the zoo gives it.
+_model: Any
+
+
+def build(case: ZooCase, device: str, side: str | None, dynamic: bool) -> None:
+    """With no side it is eager. `cudnn.benchmark` stays off, since it would race at each new shape."""
+    global _workload, _example, _model
+    _workload = Workload(case, device)
+    _example, _model = _workload.inputs, _workload.model
+    if side:
+        _model = torch.compile(_model, dynamic=dynamic, **settings_for(side, freezes=True))
+    if device == "cuda":
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+
+
+def serve(calls: Sequence[Shape]) -> tuple[list[float], int | None, int]:
+    """The seconds until each call's result is there, and then the peak bytes on the GPU and on the host."""
+    seconds = []
+    for shape in calls:
+        _resize_inputs(shape)
+        seconds.append(_workload.time_steps(_model, 1))
+    return seconds, peak_memory(_workload.device), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
+
+
+def repeat(shape: Shape) -> tuple[Shape, float]:
+    """One round of calls back to back, and the seconds of each."""
+    _resize_inputs(shape)
+    return shape, _workload.time_steps(
+        _model, max(round(_ROUND_SECONDS / _workload.time_steps(_model, 3)), 1)
+    )
+
+
+def check(shape: Shape) -> float:
+    _resize_inputs(shape)
+    return error_of(_model, _workload)
+
+
+def _resize_inputs(shape: Shape) -> None:
+    """By the nearest neighbour, so that tokens stay tokens, and padding stays at the end."""
+
+    def resized(x: Any) -> Any:
+        layout = torch.channels_last if x.ndim == 4 else torch.contiguous_format
+        for dim, size in enumerate(shape):
+            x = x.index_select(dim, torch.arange(size, device=x.device) * x.shape[dim] // size)
+        return x.contiguous(memory_format=layout)
+
+    _workload.inputs = pytree.tree_map_only(torch.Tensor, resized, _example)
