@@ -60,7 +60,7 @@ ADDED = {
     """,
     "cobia.cuda": "reset_peak_memory_stats",
     "cobia.models": "save_weights",
-    "cobia.torch": "backend explain",
+    "cobia.torch": "backend explain prepare",
 }
 
 

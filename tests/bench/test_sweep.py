@@ -35,7 +35,7 @@ def test_a_sweep_on_the_cpu(run_python, tmp_path, capsys):
 
 def test_the_untuned_side_sees_no_winner(monkeypatch):
     recalled, recall = [], winners.recall
-    monkeypatch.setattr(winners, "recall", lambda key: recalled.append(recall(key)) or recalled[-1])
+    monkeypatch.setattr(winners, "recall", lambda *key: recalled.append(recall(*key)) or recalled[-1])
     case = next(case for case in sweep.draw_cases(0, small=True) if case.name.startswith("layer_norm"))
 
     def finds_a_winner(side):

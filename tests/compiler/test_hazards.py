@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 
 import cobia as cb
-from cobia.compiler import function as compiler
 from cobia.compiler import replay
 from cobia.core import dispatch
 from cobia.core.errors import ArgumentError, ArgumentTypeError, CudaError, TraceError
@@ -318,14 +317,6 @@ def test_python_values_trace_again():
     for factor in factors * 2:
         assert repr(compiled(x, factor)) == repr(cb.mul(x, factor))
     assert len(runs) == len(factors)
-
-
-def test_the_cache_of_traces_is_bounded():
-    function, runs = counted(lambda x, n: x + n)
-    compiled, most = cb.compile(function), compiler._MOST_TRACES
-    for n in [*range(most + 1), most, 0]:
-        assert compiled(np.zeros(1), n)[0] == n
-    assert len(runs) == most + 2
 
 
 def test_layouts_and_alignments_trace_again(device):

@@ -13,7 +13,7 @@ from cobia.core.op import Op
 from cobia.core.options import Options, current_options
 from cobia.core.plan import Call, Command, Plan, Pointer
 from cobia.cuda.plan.commands import Memcpy
-from cobia.cuda.tuning.candidates import Candidate, providers
+from cobia.cuda.tuning.candidates import Candidate, Refused, providers
 from cobia.cuda.tuning.scratch import Scratch
 from cobia.ops.conv import Conv, Geometry
 from cobia.ops.fused import Fused
@@ -68,13 +68,18 @@ class Copier:
     launches: int = 0
     family: str = ""
     skipped: int = 0  # Bytes at the end that it leaves unwritten.
+    sizes: range = range(1 << 62)  # Those that it takes.
+    is_slow_to_build: bool = False
 
     def __call__(self, task):
+        if task.problem.outputs[0].numel not in self.sizes:
+            raise Refused("not at this size")
         nbytes = task.problem.outputs[0].nbytes - self.skipped
         commands = [Command(Memcpy(nbytes), (Pointer(1), Pointer(0)))]
         commands += [Command(_Flaw(self.flaw), (Pointer(1),))] * bool(self.flaw)
         plan = Plan(self.name, tuple(commands), self.workspace, self.deterministic)
         hints = {"seconds": self.estimate, "launches": self.launches, "family": self.family}
+        hints["is_slow_to_build"] = self.is_slow_to_build
         yield Candidate(
             self.name, lambda: plan, last_resort=self.last_resort, save_engine=lambda: self.name, **hints
         )

@@ -7,6 +7,8 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+import cobia as cb
+import cobia.torch
 from tests.torch.tools import (
     assert_close,
     assert_matches_eager,
@@ -53,6 +55,37 @@ def test_a_float_that_changes_traces_nothing(device, traces):
     compiled, x = strict(lambda x, rate: x * rate + 1, dynamic=True), torch.ones(3, device=device)
     assert [compiled(x, rate)[0].item() for rate in (0.5, 0.25, 2.0, 3.0)] == [1.5, 1.25, 3, 4]
     assert len(traces) <= 2
+
+
+def test_a_hundred_lengths_seen_three_times_are_traced_once(device, traces):
+    model = perceptron(device).eval()
+    compiled = strict(model, dynamic=True, freeze=True)
+    with torch.no_grad():
+        for length in [*range(2, 102)] * 3:
+            assert_close(compiled(x := torch.randn(length, 4, device=device)), model(x))
+    assert len(traces) == 100
+
+
+def test_an_integer_that_keeps_changing_is_named_once(device):
+    compiled, x = strict(lambda x, step: x + step), torch.ones(3, device=device)
+    with pytest.warns(UserWarning, match="a Python number changes: step\\.") as log:
+        assert [compiled(x, step)[0].item() for step in range(2, 30)] == [*range(3, 31)]
+    assert sum("Python number" in str(each.message) for each in log) == 1
+
+
+def test_prepare_traces_both_passes_and_changes_nothing(device, traces):
+    model = convolutions(device)
+    compiled, eager = strict(model, dynamic=True), copy.deepcopy(model)
+    batches = [torch.randn(2, 3, height, 9, device=device) for height in (7, 8, 10)]
+    cobia.torch.prepare(compiled, batches)
+    assert_same_state(model, eager, 0)
+    count = len(traces)
+    for x in batches:
+        pull_back(compiled(x)), pull_back(eager(x))
+    assert_same_state(model, eager)
+    assert len(traces) == count >= 6
+    with pytest.raises(cb.Error, match=r"expected what torch\.compile returns, got Sequential"):
+        cobia.torch.prepare(model, batches)
 
 
 def test_sizes_that_depend_on_data(device):

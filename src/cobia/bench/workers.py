@@ -38,8 +38,6 @@ class Worker:
 
     def end(self) -> None:
         """Returns once the process is gone, and its memory free."""
-        if not self.error:
-            self._pool.submit(os._exit, 0)
         self._pool.shutdown()
 
     @property

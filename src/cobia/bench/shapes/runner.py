@@ -127,7 +127,7 @@ class _Trial:
             for column, worker in [("cobia", self._ours), ("alone", self._tuned[shape])]:
                 rounds = [seconds for each, seconds in worker.results("repeat") if each == shape]
                 table[f"{shape} repeated, ms"][column] = 1e3 * statistics.median(rounds)
-        result.table = table | self._memory()
+        result.table = dict(table) | self._memory()
         return result
 
     def _figures(self, seconds: Sequence[float]) -> dict[str, float]:

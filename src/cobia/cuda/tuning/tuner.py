@@ -63,7 +63,7 @@ class _Search:
         if plan is None and self._problem.options.tune:
             losers = buckets.losers_near(self._problem, self._machine) if self._varies else frozenset()
             entries = list(self._entries(thorough=True, without=losers))
-            if race.is_open(entries) and not self._clock.cuts_short(budget.BUILD_SECONDS):
+            if (losers or race.is_open(entries)) and not self._clock.cuts_short(budget.BUILD_SECONDS):
                 with suppress(OutOfMemoryError):  # With no room for scratch operands, go without a race.
                     race.run(entries, self._problem, self._context, self._build, self._clock, everyone=False)
                     plan = self._store_results(entries)
@@ -178,10 +178,8 @@ class _Search:
 
     def _carry_over(self) -> Plan | None:
         """The providers go in the order of their best times. One with nothing for these sizes gives way."""
-        standings, positions = (
-            self._stored_standings(),
-            {each.__name__: at for at, each in enumerate(self._providers)},
-        )
+        standings = self._stored_standings()
+        positions = {each.__name__: at for at, each in enumerate(self._providers)}
         is_urgent = self._problem.options.sizes is Sizes.URGENT
         ready = [each for each in standings if not (is_urgent and each.is_slow_to_build)]
         for name in dict.fromkeys(each.provider for each in ready if each.provider in positions):

@@ -1,0 +1,166 @@
+"""One function at many sizes: what its traces share, which are kept, and preparing them."""
+
+import gc
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import cobia as cb
+from cobia.compiler import traces
+from cobia.compiler.passes import constants
+from tests.compiler.tools import assert_close, counted, random
+
+
+def allocated():
+    gc.collect()
+    return cb.cuda.memory_stats()["allocated_bytes"]
+
+
+def perceptron(device):
+    first, second = random(device, 256, 8), random(device, 8, 256)
+    return lambda x: cb.linear(cb.relu(cb.linear(x, first * 0.5)), second * 0.1)
+
+
+def test_a_hundred_lengths_seen_three_times_are_traced_once():
+    function, runs = counted(model := perceptron("cpu"))
+    compiled = cb.compile(function)
+    for length in np.random.default_rng(0).permutation([*range(1, 101)] * 3).tolist():
+        x = random("cpu", length, 8)
+        assert_close(compiled(x), model(x))
+    assert len(runs) == 100
+
+
+@pytest.mark.parametrize("lengths", [range(40, 65), range(64, 39, -1)], ids=["rising", "falling"])
+def test_all_sizes_take_little_more_memory_than_the_largest(lengths):
+    def memory_after(lengths):
+        before, compiled = allocated(), cb.compile(model, freeze=True)
+        with cb.options(tune=False):
+            for length in [*lengths] * 2:
+                x = random("cuda", length, 8)
+                assert_close(compiled(x), model(x), 1e-4)
+        del x
+        return allocated() - before
+
+    model = perceptron("cuda")
+    assert memory_after(lengths) <= 1.25 * memory_after([64])
+
+
+def test_a_graph_is_not_replayed_in_memory_that_was_outgrown(device):
+    compiled, small = cb.compile(model := perceptron(device)), random(device, 4, 8)
+    with cb.options(tune=False):
+        for length in (4, 4, 4, 16, 64):
+            compiled(random(device, length, 8))
+            others = [cb.full((size, 256), 7.0, device=device) for size in (4, 16)]
+            assert_close(compiled(small), model(small), 1e-4)
+            assert all((each.numpy() == 7).all() for each in others)
+
+
+def test_threads_at_different_sizes_take_turns(device):
+    def serve(length):
+        x = random(device, length, 8)
+        with cb.options(tune=False):
+            for _ in range(5):
+                assert_close(compiled(x), model(x), 1e-4)
+
+    compiled = cb.compile(model := perceptron(device))
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(serve, range(9, 17)))
+
+
+def test_constants_of_one_size_each_are_folded_only_up_to_a_limit(monkeypatch):
+    def function(x):
+        return x + cb.cumsum(table[: len(x)], 0)
+
+    monkeypatch.setattr(constants, "_MOST_SIZED", 200 << 10)
+    table = random("cuda", 100, 256)
+    before, compiled = allocated(), cb.compile(function, freeze=True)
+    with cb.options(tune=False):
+        for length in range(60, 100, 2):
+            x = random("cuda", length, 256)
+            assert_close(compiled(x), function(x), 1e-4)
+    assert allocated() - before < 600 << 10  # All of them would take 1.6 MB.
+
+
+@pytest.fixture
+def heavy(monkeypatch):
+    """A function of which 12 traces fit, since each holds an array of its own."""
+    monkeypatch.setattr(traces, "MOST_BYTES", 12_500_000)
+    function, runs = counted(lambda x: x + cb.asarray(np.ones((1000, 250), np.float32))[0, : len(x)])
+    return cb.compile(function), runs
+
+
+def test_traces_are_bounded_by_their_bytes(heavy):
+    compiled, runs = heavy
+    for length in [*range(1, 13)] * 2:
+        assert compiled(cb.zeros(length, device="cpu")).tolist() == [1] * length
+    assert len(runs) == 12
+    for length in [*range(1, 31)] * 2:
+        assert compiled(cb.zeros(length, device="cpu")).tolist() == [1] * length
+    assert len(runs) > 30 + 16 and len(compiled._traces) <= 13
+
+
+def test_a_trace_in_demand_outlasts_those_that_come_once(heavy, monkeypatch):
+    compiled, runs = heavy
+    ticks = iter(range(10**6))
+    monkeypatch.setattr("cobia.compiler.executable.perf_counter", lambda: next(ticks))  # All cost the same.
+    for length in [100] * 8 + [*range(1, 31), 100]:
+        compiled(cb.zeros(length, device="cpu"))
+    assert len(runs) == 31
+
+
+def test_a_number_that_keeps_changing_is_named_once():
+    def update(w, steps, *, rate):
+        return w * rate + steps
+
+    compiled, w = cb.compile(update), random("cpu", 3)
+    with pytest.warns(
+        UserWarning, match=r"update 9 times .* number changes: rate\. Pass it as an array"
+    ) as log:
+        for step in range(30):
+            assert_close(compiled(w, 2, rate=step / 10), update(w, 2, rate=step / 10))
+    assert [each.filename for each in log] == [__file__]
+
+
+def test_a_few_values_or_a_number_that_follows_the_shape_do_not_warn():
+    compiled = cb.compile(lambda x, count: x / count)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        for length, count in [*((n, n) for n in range(1, 30)), *((40, n % 8 + 1) for n in range(30))]:
+            assert_close(compiled(cb.ones(length), count), np.full(length, 1 / count))
+
+
+def test_prepare_traces_ahead_and_changes_nothing(device):
+    total = cb.zeros((), device=device)
+
+    def accumulate(x, scale=1):
+        total.add_(x.sum() * scale)
+        return x * scale
+
+    function, runs = counted(accumulate)
+    compiled, (a, b, c) = cb.compile(function), (cb.ones(size, device=device) for size in (2, 3, 4))
+    compiled.prepare(iter([a, (b, 2), {"x": c, "scale": 3}]))
+    assert (len(runs), total.item()) == (3, 0)
+    compiled(a), compiled(b, 2), compiled(x=c, scale=3)
+    assert (len(runs), total.item()) == (3, 20)
+
+
+def test_a_method_can_be_prepared():
+    class Layer:
+        runs = 0
+
+        @cb.compile
+        def forward(self, x):
+            Layer.runs += 1
+            return x + 1
+
+    layer = Layer()
+    layer.forward.prepare([np.zeros(2), np.zeros(3)])
+    assert layer.forward(np.ones(3)).tolist() == [2] * 3 and Layer.runs == 2
+
+
+@pytest.mark.parametrize("calls", [np.zeros((2, 3)), cb.zeros(2, device="cpu"), {"x": 1}, 3])
+def test_prepare_wants_a_list_of_calls(calls):
+    with pytest.raises(cb.Error, match="prepare: expected a list of calls"):
+        cb.compile(cb.relu).prepare(calls)
