@@ -70,6 +70,6 @@ def test_full_collections_wait_for_the_trace_even_if_it_fails():
 
     with pytest.raises(cb.Error):
         cb.compile(function)(cb.zeros(()))
-    assert during[0] == before[0]
+    assert during[:2] == [100_000, before[1]]  # The young generations are still collected.
     assert during[2] > before[2]
     assert gc.get_threshold() == before

@@ -10,6 +10,8 @@ import pytest
 import cobia as cb
 from cobia.compiler import traces
 from cobia.compiler.passes import constants
+from cobia.compiler.replay import HOT_CALLS
+from tests import emulator
 from tests.compiler.tools import assert_close, counted, random
 
 
@@ -55,6 +57,28 @@ def test_a_graph_is_not_replayed_in_memory_that_was_outgrown(device):
             others = [cb.full((size, 256), 7.0, device=device) for size in (4, 16)]
             assert_close(compiled(small), model(small), 1e-4)
             assert all((each.numpy() == 7).all() for each in others)
+
+
+@pytest.mark.emulator
+def test_a_size_takes_one_graph_until_it_is_hot():
+    def function(x):
+        for _ in range(20):
+            x = cb.cumsum(x, 0) * 0.1
+        return x
+
+    def calls_of(driver_call, inputs):
+        before = emulator.counters[driver_call]
+        with cb.options(tune=False):
+            results = [compiled(x).numpy() if inputs[0] is inputs[-1] else compiled(x) for x in inputs]
+        count = emulator.counters[driver_call] - before
+        assert_close(results[-1], function(inputs[-1]))
+        return count
+
+    compiled, inputs = cb.compile(function), [random("cuda", 6, seed=seed) for seed in range(HOT_CALLS)]
+    calls_of("cuGraphLaunch", [random("cuda", 5)])
+    assert calls_of("cuGraphLaunch", inputs[:1]) == 0
+    assert calls_of("cuGraphInstantiate", inputs[1:-1]) == 1
+    assert calls_of("cuMemcpyAsync", inputs[:1] * 8) == 8  # Only those that read the results.
 
 
 def test_threads_at_different_sizes_take_turns(device):

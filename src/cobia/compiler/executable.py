@@ -8,6 +8,7 @@ from time import perf_counter
 from typing import NamedTuple
 
 from cobia.compiler.graph import OpGraph
+from cobia.compiler.replay import HOT_CALLS
 from cobia.compiler.successor import Successor
 from cobia.compiler.traces import Shared, Usage
 from cobia.compiler.variant import DrawingVariant, Variant
@@ -90,7 +91,8 @@ class Executable:
                 return variant
             began, sizes = perf_counter(), self._sizes
             if waiting := self._provisional.get(overlaps):
-                if dispatch.is_in_foreign_capture() or not (preparing.value or waiting.successor.is_ready()):
+                is_due = preparing.value or (self._usage.calls >= HOT_CALLS and waiting.successor.is_ready())
+                if not is_due or dispatch.is_in_foreign_capture():
                     return waiting.variant
                 graph, sizes = waiting.graph, Sizes.VARYING
                 self._captured += [waiting.variant] * waiting.variant.is_captured

@@ -5,7 +5,8 @@ kept, by address: in a steady loop the allocator hands out the same few, and not
 whose addresses keep changing are then copied through staging buffers. Whatever is left is launched directly,
 until its addresses come again, as they do when one function serves all the layers of a model.
 
-Where sizes vary, many come only once. So the first call at each is launched directly.
+Where sizes vary, most come too seldom to repay several captures. So the first call at each is launched
+directly. Until it is *hot* the others share one serial graph, with the operands staged if that costs little.
 """
 
 from __future__ import annotations
@@ -25,9 +26,11 @@ from cobia.core.cache import BoundedCache
 from cobia.core.layout import MAX_ALIGN
 from cobia.core.plan import Command, Executor, Plan, Pointer
 
+HOT_CALLS = 32  # From then on a size is worth building for again.
 _EAGER_GRAPHS = 4  # So many are captured at first sight.
 MOST_GRAPHS = 128
 _SMALL = 2 << 20  # Bytes, which take about as long to copy as a launch does.
+_COMMANDS_A_COPY = 8  # With so many for each small copy, the copies hardly show.
 _EVICT_AFTER = 64  # Misses. Capturing costs about as much as a few direct launches.
 
 
@@ -43,10 +46,10 @@ class Replayer:
     is_captured = False  # By another library, into a graph whose end we cannot see.
 
     def __init__(
-        self, schedule: Schedule, arena: SharedArena, in_place: frozenset[Storage], *, may_be_one_off: bool
+        self, schedule: Schedule, arena: SharedArena, in_place: frozenset[Storage], *, varies: bool
     ) -> None:
         """The storages that are `in_place` are never copied."""
-        self._schedule, self._arena, self._may_be_one_off = schedule, arena, may_be_one_off
+        self._schedule, self._arena = schedule, arena
         self._backend = backend = arena.backend
         self._storages = schedule.arguments + schedule.outputs
         self._movable = [slot for slot, storage in enumerate(self._storages) if storage not in in_place]
@@ -59,6 +62,10 @@ class Replayer:
         self._misses = 0
         self._seen_once: BoundedCache[int, None] = BoundedCache(2 * MOST_GRAPHS)  # The hashes of keys.
         self._moves = -1
+        self._calls_until_hot = HOT_CALLS if varies else 0
+        copies = sum(1 + _span(self._storages[slot]) / _SMALL for slot in self._movable)
+        if varies and copies * _COMMANDS_A_COPY <= len(schedule.plan.commands):
+            self._stage(self._movable)
         with arena.lock:
             self._take_place(backend.current_stream())
 
@@ -80,6 +87,13 @@ class Replayer:
                 self.is_captured = True
                 arena.pin()
                 return self._direct.run((*addresses, *self._fixed), self._workspace, stream)
+            if self._calls_until_hot:
+                self._calls_until_hot -= 1
+                if self._calls_until_hot == HOT_CALLS - 1:
+                    return self._direct.run((*addresses, *self._fixed), self._workspace, stream)
+                if not self._calls_until_hot and (self._stages or self._schedule.branches):
+                    self._moves, self._stages = -1, {}
+                    self._take_place(stream)
             work = self._graphs.get(self._key(addresses)) or self._miss(addresses, stream)
             if not self._stages:
                 return work(stream)
@@ -106,54 +120,56 @@ class Replayer:
         return tuple(key)
 
     @cached_property
-    def _orders(self) -> list[Executor | BranchedExecutor]:
-        """The ways to record it."""
-        schedule, backend = self._schedule, self._backend
-        serial = Executor(schedule.plan.in_graph(schedule.read_only), backend.device)
-        return (
-            [serial, BranchedExecutor(serial.plan, schedule.branches, backend)]
-            if schedule.branches
-            else [serial]
-        )
+    def _serial(self) -> Executor:
+        return Executor(self._schedule.plan.in_graph(self._schedule.read_only), self._backend.device)
+
+    @cached_property
+    def _branched(self) -> BranchedExecutor:
+        return BranchedExecutor(self._serial.plan, self._schedule.branches, self._backend)
+
+    def _capture(self, bases: Sequence[int]) -> Callable[[Stream], None]:
+        serial = partial(self._serial.run, bases, self._workspace)
+        if self._calls_until_hot or not self._schedule.branches:
+            return self._backend.capture(serial)
+        return self._race.capture(serial, partial(self._branched.run, bases, self._workspace))
 
     def _miss(self, addresses: Sequence[int], stream: Stream) -> Callable[[Stream], None]:
-        if self._may_be_one_off:
-            self._may_be_one_off = False
-            return partial(self._direct.run, (*addresses, *self._fixed), self._workspace)
         key = self._key(addresses)
         capacity = MOST_GRAPHS if hash(key) in self._seen_once else _EAGER_GRAPHS
         if len(self._graphs) >= capacity:
             self._misses += 1
             self._seen_once.put(hash(key), None)
-            if self._stage_changing_operands(key):
+            if changing := self._changing_operands(key):
+                self._stage(changing)
                 self._take_place(stream)
             elif self._misses % _EVICT_AFTER == 0:
                 del self._graphs[next(iter(self._graphs))]
         key = self._key(addresses)
         bases = (*key, *self._fixed)
         if len(self._graphs) < capacity:
-            orders = [partial(each.run, bases, self._workspace) for each in self._orders]
-            self._graphs[key] = (
-                self._race.capture(*orders) if len(orders) > 1 else self._backend.capture(*orders)
-            )
+            self._graphs[key] = self._capture(bases)
         return self._graphs.get(key) or partial(self._direct.run, bases, self._workspace)
 
-    def _stage_changing_operands(self, key: tuple[int, ...]) -> bool:
-        """Returns whether it found any."""
+    def _changing_operands(self, key: tuple[int, ...]) -> list[int]:
+        """The small ones that are yet to be staged."""
+        return [
+            slot
+            for slot in self._movable
+            if slot not in self._stages
+            and 0 < _span(self._storages[slot]) <= _SMALL
+            and any(other[slot] != key[slot] for other in self._graphs)
+        ]
+
+    def _stage(self, slots: Sequence[int]) -> None:
         stages = dict(self._stages)
-        for slot in self._movable:
+        for slot in slots:
             whole = self._storages[slot].whole
-            low, high = whole.extent
-            may_move = 0 < high - low <= _SMALL and slot not in stages
-            if may_move and any(other[slot] != key[slot] for other in self._graphs):
-                start = _end_of(stages) - low + (whole.align + low) % MAX_ALIGN
-                stages[slot] = _Stage(start, low, high - low)
-        if stages == self._stages:
-            return False
+            if nbytes := _span(self._storages[slot]):
+                low = whole.extent[0]
+                stages[slot] = _Stage(_end_of(stages) - low + (whole.align + low) % MAX_ALIGN, low, nbytes)
         # Set together, lest Ctrl-C leave an operand staged but not copied.
         copies = self._copies(stages, inwards=True), self._copies(stages, inwards=False)
         self._moves, self._stages, (self._copy_in, self._copy_out) = -1, stages, copies
-        return True
 
     def _copies(self, stages: Mapping[int, _Stage], *, inwards: bool) -> Executor:
         """Its bases are the call's addresses, and then those that the graph has in their place."""
@@ -165,6 +181,11 @@ class Replayer:
                     Command(self._backend.memcpy(nbytes), (staged, own) if inwards else (own, staged))
                 )
         return Executor(Plan("staging", tuple(commands)), self._backend.device)
+
+
+def _span(storage: Storage) -> int:
+    low, high = storage.whole.extent
+    return high - low
 
 
 def _end_of(stages: Mapping[int, _Stage]) -> int:

@@ -29,7 +29,7 @@ class Successor:
         self.seconds = 0.0
 
     def is_ready(self) -> bool:
-        """Asking starts the work, so a size that comes only once costs none."""
+        """Asking starts the work."""
         if self._thread is None and _builder.acquire(blocking=False):
             self._thread = threading.Thread(target=self._build)
             try:

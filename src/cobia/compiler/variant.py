@@ -34,7 +34,7 @@ class Variant:
         in_place = (frozenset(graph.arguments) if overlaps else graph.written) | graph.weights | graph.private
         self.backend = backend_for(next(iter(graph.devices), CPU))
         arena = shared.arena(self.backend)
-        self._replayer = Replayer(schedule, arena, in_place, may_be_one_off=sizes is Sizes.URGENT)
+        self._replayer = Replayer(schedule, arena, in_place, varies=sizes >= Sizes.VARYING)
         self._constant_bytes = sum(map(shared.folded.own_bytes, schedule.fixed))
         slots = {storage: slot for slot, storage in enumerate((*graph.arguments, *schedule.outputs))}
         self.used = [slots[storage] for storage in schedule.arguments]

@@ -11,6 +11,7 @@ from dataclasses import replace
 from functools import partial
 from math import gcd
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import fx
@@ -42,13 +43,13 @@ _address_of = torch.Tensor.data_ptr
 class _Trace:
     def __init__(self, executable: Executable, results: Callable[[Variant], Results]) -> None:
         self.executable, self._make_results = executable, results
-        self._prepared: dict[Variant, tuple[Callable[[Sequence[int]], Any], Results]] = {}
+        self._prepared = WeakKeyDictionary[Variant, tuple[Callable[[Sequence[int]], Any], Results]]()
 
     def run(self, arguments: Sequence[Any], addresses: list[int], stream: Any) -> list[Any]:
         variant = self.executable.variant_at(addresses)
-        if variant not in self._prepared:
-            self._prepared[variant] = picker(variant.used), self._make_results(variant)
-        used, results = self._prepared[variant]
+        if (prepared := self._prepared.get(variant)) is None:
+            prepared = self._prepared[variant] = picker(variant.used), self._make_results(variant)
+        used, results = prepared
         outputs, places = results.allocate(stream)
         variant.launch([*used(addresses), *places], stream)
         return results.views(arguments, outputs)

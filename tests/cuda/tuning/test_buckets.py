@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import cobia as cb
+from cobia.compiler.replay import HOT_CALLS
 from cobia.core.errors import CudaError
 from cobia.cuda.tuning import buckets, winners
 from cobia.cuda.tuning.winners import Standing
@@ -138,9 +139,9 @@ def join_other_threads(known):
 
 def test_a_plan_that_is_slow_to_build_takes_over_when_it_is_ready(slow_winner):
     (compiled, runs), x, threads = slow_winner, random(404), set(threading.enumerate())
-    first = compiled(x)
+    first, *_ = (compiled(x) for _ in range(HOT_CALLS - 1))
     join_other_threads(threads)
-    assert {name for name, _ in runs} == {"quick"}  # The size may never come again.
+    assert {name for name, _ in runs} == {"quick"}  # So few calls would not repay the other.
     second = compiled(x)
     join_other_threads(threads)
     assert {thread for name, thread in runs if name == "slow to build"}.isdisjoint(threads)
