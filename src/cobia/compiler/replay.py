@@ -63,8 +63,8 @@ class Replayer:
         self._seen_once: BoundedCache[int, None] = BoundedCache(2 * MOST_GRAPHS)  # The hashes of keys.
         self._moves = -1
         self._calls_until_hot = HOT_CALLS if varies else 0
-        copies = sum(1 + _span(self._storages[slot]) / _SMALL for slot in self._movable)
-        if varies and copies * _COMMANDS_A_COPY <= len(schedule.plan.commands):
+        costs = (_SMALL + _span(self._storages[slot]) for slot in self._movable)  # A launch, and the bytes.
+        if varies and sum(costs) * _COMMANDS_A_COPY <= len(schedule.plan.commands) * _SMALL:
             self._stage(self._movable)
         with arena.lock:
             self._take_place(backend.current_stream())
