@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 
+from cobia.compiler.passes import constants
 from tests.torch.tools import (
     assert_close,
     convolutions,
@@ -67,6 +68,31 @@ def test_freezing_folds_a_norm_into_the_weights(device):
     model, x = convolutions(device).eval(), torch.randn(2, 3, 8, 8, device=device)
     live, frozen = (steps(strict(model, freeze=freeze), x)[0].partition("(")[0] for freeze in (False, True))
     assert "rsqrt" in live and frozen == "Conv[add, relu]"
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_dynamo_s_graphs_share_folded_weights_until_those_change(device, fused, monkeypatch):
+    folds, compute = [], constants._compute
+    monkeypatch.setattr(constants, "_compute", lambda *args: folds.append(None) or compute(*args))
+
+    @torch.no_grad()
+    def folds_at(size):
+        folds.clear()
+        assert_close(compiled(x := torch.randn(2, 3, size, 8, device=device)), model(x))
+        return bool(folds)
+
+    model = convolutions(device).eval()
+    compiled, optimizer = (
+        strict(model, False, freeze=True),
+        torch.optim.AdamW(model.parameters(), fused=fused),
+    )
+    assert [folds_at(8), folds_at(9)] == [True, False]
+    model(torch.randn(2, 3, 8, 8, device=device)).sum().backward()
+    optimizer.step()
+    assert [folds_at(10), folds_at(11)] == [True, False]
+    model[0].weight.data.mul_(2)  # PyTorch does not count it.
+    torch.compiler.reset()
+    assert [folds_at(10), folds_at(12)] == [True, False]
 
 
 @torch.no_grad()

@@ -29,7 +29,7 @@ _SWEEP_ROW = "{:<70}{:>9}{:>9}{:>9} {:<9}{:>7}{:>6}"
 SWEEP_HEADER = _SWEEP_ROW.format("case, in us", "untuned", "tuned", "PyTorch", "", "ratio", "floor")
 
 _SHAPES_COLUMNS = ("cobia", "alone", "Inductor", "eager")
-_SHAPES_ROW = "{:<44}" + "{:>11}" * len(_SHAPES_COLUMNS)
+_SHAPES_ROW = "{:<48}" + "{:>11}" * len(_SHAPES_COLUMNS)
 SHAPES_HEADER = _SHAPES_ROW.format("", *_SHAPES_COLUMNS)
 _LEVEL = 0.95  # A lower ratio counts as a loss.
 
@@ -98,7 +98,13 @@ def _format_sweep_row(result: Result) -> str:
 
 def _format_table(result: Result) -> list[str]:
     def show(figure: float | None) -> str:
-        return "" if figure is None else f"{figure:,.0f}" if figure >= 100 else f"{figure:#.3g}"
+        return (
+            ""
+            if figure is None
+            else f"{figure:,.0f}"
+            if figure >= 100 or figure % 1 == 0
+            else f"{figure:#.3g}"
+        )
 
     ratio = f": the second half is {result.ratio:.2f}x as fast as PyTorch's" if result.ratio else ""
     return [result.name + ratio] + [

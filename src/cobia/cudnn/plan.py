@@ -39,7 +39,7 @@ class ExecutionPlan:
         self.index, self.knobs = index, knobs  # The engine's.
         self._descriptor = descriptor
         self._handle = handle
-        self._compiled = compiled
+        self.is_compiled = compiled
         self._packs = VariantPacks(signature)
         self._execute = _bare("cudnnBackendExecute")
 
@@ -60,7 +60,7 @@ class ExecutionPlan:
     def serialize(self) -> str:
         """Text for `load_plan`: the engine and its knobs, and any kernels that were compiled for it."""
         saved: dict[str, object] = {"index": self.index, "knobs": self.knobs}
-        if self._compiled:
+        if self.is_compiled:
             # cuDNN does not serialise every engine. The rest are built again from their knobs.
             with suppress(raw.CudnnError), self._handle.lock:
                 saved["plan"] = self._descriptor.text("json_representation")

@@ -43,7 +43,8 @@ class Context:
         self.local = threading.local()  # Each thread's current stream, and whether it is bound.
         self.stream_pool: list[int] = []
         self.event_pools: dict[bool, list[Any]] = {False: [], True: []}  # By whether they keep time.
-        self.retired: deque[tuple[str, Any]] = deque()  # Handles, after the functions that destroy them.
+        # Handles, after the functions that destroy them. With none, an object that need only be dropped.
+        self.retired: deque[tuple[str | None, Any]] = deque()
         self.bad_index = BadIndex(self.device, self, self.synchronize)
         self._raw = check(driver.cuDevicePrimaryCtxRetain(device))
         self._is_only_gpu = device_count() == 1
@@ -94,7 +95,8 @@ class Context:
             check(driver.cuCtxSynchronize())
             for _ in range(unused):
                 destroy, handle = self.retired.popleft()
-                check(getattr(driver, destroy)(handle))
+                if destroy:
+                    check(getattr(driver, destroy)(handle))
 
     def tidy(self) -> None:
         """Keep retired handles from piling up in a program that never synchronises."""

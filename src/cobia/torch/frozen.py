@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections import ChainMap
+from collections.abc import Callable, Hashable, Sequence
 from functools import cache
 from operator import attrgetter, itemgetter
 from typing import Any
@@ -41,8 +42,22 @@ class Constants:
         self._pick_frozen, self._pick_counted = picker(frozen), picker(self._counted)
         self._state = self._state_of(inputs)
         self._ids, self._is_trained = {id(inputs[at]) for at in frozen}, False
+        self._shared = shared
+        self._by_contents: dict[Hashable, Tensor] = {}
         if frozen:
+            self._use_tensors_of_siblings({nodes[at]: inputs[at] for at in frozen})
             _watch_optimizers().add(self)
+
+    def _use_tensors_of_siblings(self, weights: dict[fx.Node, Any]) -> None:
+        """Those for Dynamo's other graphs of the function. What was folded from them then serves here too."""
+        others = (each for each in list(_watch_optimizers()) if not self._ids.isdisjoint(each._ids))
+        known = ChainMap(
+            *(each._by_contents for each in others if each._shared is self._shared and not each._is_trained)
+        )
+        for node, weight in weights.items():
+            tensor = self.tensors[node]
+            contents = tensor.address, tensor.spec, weight.is_inference() or weight._version
+            self.tensors[node] = self._by_contents[contents] = known.get(contents, tensor)
 
     def _state_of(self, inputs: Sequence[Any]) -> list[int]:
         """The addresses of those that are frozen, and then the versions of those whose writes are counted."""

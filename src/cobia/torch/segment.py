@@ -22,7 +22,6 @@ from cobia.compiler.collector import defer_full_collections
 from cobia.compiler.executable import Executable
 from cobia.compiler.report import Steps, time_steps
 from cobia.compiler.retracing import History
-from cobia.compiler.traces import Shared
 from cobia.compiler.variant import Variant
 from cobia.core import dispatch, forks
 from cobia.core.device import as_device
@@ -94,7 +93,7 @@ class Segment:
         self._unguarded = picker(positions(lambda node: is_tensor(node) and not self._is_guarded(node)))
         self._on_host = positions(lambda node: _is_variable(node) and traced(node).device != self.device)
         frozen = positions(lambda node: node in boundary.frozen and traced(node).device == self.device)
-        self._shared, self._history = Shared(), History("a graph of PyTorch's")
+        self._shared, self._history = config.shared[boundary.kind], History("a graph of PyTorch's")
         self._weights = FrozenWeights(inputs, frozen, self.device, self._shared)
         self._is_symbolic = any(map(symbols_of, inputs))
         self._layouts, self._blocks = _Layouts(), SavedBlocks(self.device)

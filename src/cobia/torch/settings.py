@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import warnings
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
+from weakref import WeakValueDictionary
 
 import torch
 from torch import fx
 
+from cobia.compiler.traces import Shared
 from cobia.core.errors import TraceError
 from cobia.core.options import Options, current_options
 
@@ -38,6 +41,21 @@ class Settings(NamedTuple):
 FAMILIES = ("matmul", "conv", "rnn")
 
 
+class SharedByPass(defaultdict[str, Shared]):
+    """What all the graphs that Dynamo makes of one function share, for each kind of pass."""
+
+    _by_function: ClassVar[WeakValueDictionary[int | None, SharedByPass]] = WeakValueDictionary()
+
+    @classmethod
+    def of_this_function(cls) -> SharedByPass:
+        """Dynamo numbers functions and their graphs, and starts again when it is reset."""
+        numbers = torch._guards.CompileContext.current_compile_id()
+        function, earlier = (numbers.frame_id, numbers.frame_compile_id) if numbers else (None, 0)
+        if not earlier or (shared := cls._by_function.get(function)) is None:
+            shared = cls._by_function[function] = cls(Shared)
+        return shared
+
+
 @dataclass
 class Config:
     """What the forward and backward programs of one graph share."""
@@ -47,6 +65,7 @@ class Config:
     sources: Sequence[str] = ()  # Of the inputs of Dynamo's graph, as the user's code names them.
     # The last forward pass's. The backward one runs on a thread of PyTorch's, where `cb.options` is not set.
     settings: Settings = field(default_factory=Settings.current)
+    shared: SharedByPass = field(default_factory=SharedByPass.of_this_function)
     _announced: set[str] = field(default_factory=set)
 
     def name_of(self, number: fx.Node) -> str:

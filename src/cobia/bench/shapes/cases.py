@@ -38,6 +38,15 @@ class ShapesCase(NamedTuple):
         return [shape for shape in shapes for _ in range(self.repeats if self.is_soak else 1)]
 
 
+class Served(NamedTuple):
+    """What some calls took."""
+
+    seconds: list[float]  # Until each one's result was there.
+    compiling: list[bool]  # Whether Dynamo made a graph in it.
+    on_gpu: int | None  # The peak bytes so far, of the allocators,
+    on_host: int  # and of the process.
+
+
 _SIDES = range(192, 641)
 SHAPES = [
     ShapesCase("bert-base, 200 lengths", in_inference("bert"), ([8], range(8, 513)), 200, 10),

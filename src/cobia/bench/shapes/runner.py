@@ -10,11 +10,12 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 from cobia.bench.clocks import Clock
 from cobia.bench.runner import Result
-from cobia.bench.shapes.cases import ShapesCase
+from cobia.bench.shapes.cases import Served, ShapesCase
 from cobia.bench.workers import Worker
 
 _PARTS = 4  # Memory is read after each.
@@ -118,7 +119,7 @@ class _Trial:
                 if worker.error:
                     result.notes.append(f"{column} with {state} caches was left out: {worker.error}")
                     continue
-                for row, figure in self._figures(_seconds_of(worker)).items():
+                for row, figure in self._figures(worker.results("serve")).items():
                     table[f"{state} caches: {row}"][column] = figure
         for column, seconds in table.get("warm caches: second half, s", {}).items():
             side = result.seconds.setdefault("cobia" if column == "cobia" else "torch", {})
@@ -130,12 +131,16 @@ class _Trial:
         result.table = dict(table) | self._memory()
         return result
 
-    def _figures(self, seconds: Sequence[float]) -> dict[str, float]:
-        _, *new = (seconds[self._calls.index(shape)] for shape in dict.fromkeys(self._calls))
+    def _figures(self, parts: Sequence[Served]) -> dict[str, float]:
+        seconds = [each for part in parts for each in part.seconds]
+        compiling = [each for part in parts for each in part.compiling]
+        firsts = {shape: at for at, shape in reversed([*enumerate(self._calls)])}.values()
+        new = [seconds[at] for at in firsts if at and not compiling[at]] or [0]
         return {
             "whole run, s": sum(seconds),
             "second half, s": sum(seconds[len(seconds) // 2 :]),
-            "first call, s": seconds[0],
+            "calls that Dynamo compiles": sum(compiling),
+            "those together, s": sum(itertools.compress(seconds, compiling)),
             "a new shape, median ms": 1e3 * statistics.median(new),
             "a new shape, worst ms": 1e3 * max(new),
         }
@@ -144,17 +149,13 @@ class _Trial:
         workers = {"cobia": self._ours, "alone": self._largest} | self._warm
         parts = {column: worker.results("serve") for column, worker in workers.items() if not worker.error}
         table = {}
-        for name, field in [("GPU allocators", 1), ("host", 2)]:
-            for part in range(0 if self._case.is_soak else _PARTS - 1, _PARTS - 1):
-                table[f"{name} after {(part + 1) / _PARTS:.0%}, MB"] = {"cobia": parts["cobia"][part][field]}
-            table[f"{name}, MB"] = {column: each[-1][field] for column, each in parts.items()}
+        for name, peak in [("GPU allocators", attrgetter("on_gpu")), ("host", attrgetter("on_host"))]:
+            for done, part in enumerate(parts["cobia"][:-1] if self._case.is_soak else (), 1):
+                table[f"{name} after {done / _PARTS:.0%}, MB"] = {"cobia": peak(part)}
+            table[f"{name}, MB"] = {column: peak(each[-1]) for column, each in parts.items()}
         table["GPU, the whole process, MB"] = self._freed
         return {
             row: {column: nbytes / 1e6 for column, nbytes in cells.items()}
             for row, cells in table.items()
             if all(cells.values())
         }
-
-
-def _seconds_of(worker: Worker) -> list[float]:
-    return [each for seconds, *_ in worker.results("serve") for each in seconds]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import resource
 from collections.abc import Sequence
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from cobia.bench.data import Shape
+from cobia.bench.shapes.cases import Served
 from cobia.bench.zoo.cases import ZooCase
 from cobia.bench.zoo.worker import Workload, error_of, peak_memory, settings_for
 
@@ -32,13 +34,17 @@ def build(case: ZooCase, device: str, side: str | None, dynamic: bool) -> None:
         torch.cuda.reset_peak_memory_stats()
 
 
-def serve(calls: Sequence[Shape]) -> tuple[list[float], int | None, int]:
-    """The seconds until each call's result is there, and then the peak bytes on the GPU and on the host."""
-    seconds = []
+def serve(calls: Sequence[Shape]) -> Served:
+    seconds, compiling, stats = [], [], torch._dynamo.utils.counters["stats"]
     for shape in calls:
         _resize_inputs(shape)
+        graphs = stats["unique_graphs"]
         seconds.append(_workload.time_steps(_model, 1))
-    return seconds, peak_memory(_workload.device), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
+        compiling.append(stats["unique_graphs"] > graphs)
+        if compiling[-1]:
+            gc.freeze()  # As servers do. Or a full collection would scan all that compiling left behind.
+    on_host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
+    return Served(seconds, compiling, peak_memory(_workload.device), on_host)
 
 
 def repeat(shape: Shape) -> tuple[Shape, float]:

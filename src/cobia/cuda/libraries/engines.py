@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
@@ -16,7 +17,7 @@ from cobia.core.plan import WORKSPACE, Call, Command, Launcher, Plan, Pointer
 from cobia.cuda import libraries
 from cobia.cuda.tuning import errata
 from cobia.cuda.tuning.candidates import EXCLUDED, Candidate, Refused, Task
-from cobia.driver.context import get_context
+from cobia.driver.context import Context, get_context
 from cobia.driver.streams import Stream
 
 if TYPE_CHECKING:
@@ -53,7 +54,14 @@ class CudnnExecute(Call[Stream]):
                 f"cuDNN's engine {self.engine} needs a workspace of {built.workspace:,} bytes here, "
                 f"but was planned with {self.workspace:,}"
             )
-        return context.guard(built.launch)
+        return _launcher(built, context)
+
+
+def _launcher(built: ExecutionPlan, context: Context) -> Launcher[Stream]:
+    launch = context.guard(built.launch)
+    if built.is_compiled:  # Its end unloads a module, which a graph may be running or a capture may forbid.
+        weakref.finalize(launch, context.retired.append, (None, built))
+    return launch
 
 
 def candidates(
@@ -83,7 +91,7 @@ def candidates(
             built, description = build(), describe()
             knobs = tuple((int(knob_type(name)), value) for name, value in built.knobs.items())
             call = CudnnExecute(description, built.index, knobs, built.workspace)
-            call.preload(task.context.device, task.context.guard(built.launch))
+            call.preload(task.context.device, _launcher(built, task.context))
             operands = tuple(map(Pointer, (*range(len(description.signature.operands)), WORKSPACE)))
             return Plan(name, (Command(call, operands),), built.workspace, deterministic)
 
