@@ -70,6 +70,7 @@ class Copier:
     skipped: int = 0  # Bytes at the end that it leaves unwritten.
     sizes: range = range(1 << 62)  # Those that it takes.
     is_slow_to_build: bool = False
+    is_library: bool = True
 
     def __call__(self, task):
         if task.problem.outputs[0].numel not in self.sizes:
@@ -79,10 +80,11 @@ class Copier:
         commands += [Command(_Flaw(self.flaw), (Pointer(1),))] * bool(self.flaw)
         plan = Plan(self.name, tuple(commands), self.workspace, self.deterministic)
         hints = {"seconds": self.estimate, "launches": self.launches, "family": self.family}
-        hints["is_slow_to_build"] = self.is_slow_to_build
-        yield Candidate(
-            self.name, lambda: plan, last_resort=self.last_resort, save_engine=lambda: self.name, **hints
-        )
+        hints |= {
+            "is_slow_to_build": self.is_slow_to_build,
+            "save_engine": self.name.__str__ if self.is_library else None,
+        }
+        yield Candidate(self.name, lambda: plan, last_resort=self.last_resort, **hints)
 
     def __post_init__(self):
         self.__name__ = self.name  # It is its own provider.

@@ -1,4 +1,4 @@
-"""Building in the background the plans that provisional ones stand in for, such as cuDNN's attention."""
+"""Building in the background the plans that provisional ones stand in for: cuDNN's attention above all."""
 
 from __future__ import annotations
 
@@ -19,11 +19,7 @@ _builder = threading.Semaphore()  # One at a time, so that they take one core an
 
 class Successor:
     def __init__(self, steps: Sequence[Step], shared: Shared, backend: Backend[Stream]) -> None:
-        problems = dict.fromkeys(step.problem for step in steps if step.plan.provisional)
-        self._problems = [
-            each._replace(options=each.options._replace(sizes=Sizes.VARYING)) for each in problems
-        ]
-        self._shared, self._backend = shared, backend
+        self._steps, self._shared, self._backend = steps, shared, backend
         self._plans: dict[Problem, Plan] = {}  # `shared` has them while this does.
         self._thread: threading.Thread | None = None
         self.seconds = 0.0
@@ -43,8 +39,12 @@ class Successor:
         began = perf_counter()
         try:
             with suppress(Error), self._backend.apart():  # The call that needs these plans meets it again.
-                for problem in self._problems:
-                    self._plans |= self._shared.plans_for([problem])
+                for problem, plan in dict(self._steps).items():
+                    if problem.options.sizes is Sizes.URGENT:
+                        later = problem._replace(options=problem.options._replace(sizes=Sizes.VARYING))
+                        if not plan.provisional:
+                            self._shared.offer(later, plan)
+                        self._plans |= self._shared.plans_for([later])
         finally:
             self.seconds = perf_counter() - began
             _builder.release()

@@ -34,6 +34,9 @@ class Shared:
     def arena(self, backend: Backend[Stream]) -> SharedArena:
         return self._arenas.setdefault(backend.device, SharedArena(backend))
 
+    def offer(self, problem: Problem, plan: Plan) -> None:
+        self._plans.setdefault(problem, plan)
+
     def plans_for(self, problems: Sequence[Problem]) -> dict[Problem, Plan]:
         known = {problem: plan for problem in set(problems) if (plan := self._plans.get(problem))}
         new = dispatch.plans_for([problem for problem in problems if problem not in known])

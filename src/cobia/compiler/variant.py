@@ -19,7 +19,7 @@ from cobia.core.tensor import Tensor
 from cobia.ops.random import generator
 
 # Roughly what a command holds: in Python, and in the driver for each CUDA graph that it is in.
-_COMMAND_BYTES, _CAPTURED_BYTES = 4 << 10, 4 << 10
+_COMMAND_BYTES, _CAPTURED_BYTES = 8 << 10, 4 << 10
 
 
 class Variant:

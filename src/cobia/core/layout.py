@@ -109,7 +109,7 @@ class Spec(NamedTuple):
         return dense(self.shape if shape is None else shape, dtype or self.dtype, self.device, order)
 
     def permute(self, dims: Sequence[int]) -> Spec:
-        return self.view((self.shape[dim] for dim in dims), (self.strides[dim] for dim in dims))
+        return self.view([self.shape[dim] for dim in dims], [self.strides[dim] for dim in dims])
 
     def unsqueeze(self, dim: int) -> Spec:
         return self.view(

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 from cobia.core import dispatch
 from cobia.core.arguments import as_float, as_int
 from cobia.core.arrays import Array, T, public
 from cobia.core.backend import backend_for
+from cobia.core.dtypes import DType
 from cobia.core.errors import ArgumentError
 from cobia.core.interceptor import current_interceptor
 from cobia.core.layout import Spec
@@ -25,7 +27,7 @@ from cobia.ops.channel_norm import (
     require_channels,
 )
 from cobia.ops.elementwise import Elementwise, Pointwise, like_in_order
-from cobia.ops.program import Builder, call
+from cobia.ops.program import Builder, Program, call
 from cobia.ops.strides import memory_format
 
 _BATCH, _INSTANCE = Groups(1, per_sample=False), Groups(1, per_sample=True)
@@ -41,21 +43,25 @@ class BatchNormInference(Pointwise):
     def lower(self, *inputs: Spec) -> Lowered:
         x, *parameters = inputs
         check_input(x, self.eps)
-        builder, wide = Builder(), x.dtype.accumulator
-        views, values = [x], {}
-        for name, spec in zip(("running_mean", "running_var", *self.affine), parameters, strict=True):
-            views.append(parameter(name, spec, x))
-            values[name] = builder.input(len(views) - 1, spec.dtype).to(wide)
+        names = ("running_mean", "running_var", *self.affine)
+        views = [x, *(parameter(name, spec, x) for name, spec in zip(names, parameters, strict=True))]
+        program = _normalization(self, *(spec.dtype for spec in inputs))
+        return Lowered(Elementwise(program, like_in_order(views, memory_format(x))), tuple(views))
 
-        scale = call("rsqrt", values["running_var"] + builder.number(self.eps, wide))
-        if "weight" in values:
-            scale = scale * values["weight"]
-        # The mean comes off first: folded into the bias, a large one would cancel digits away.
-        y = (builder.input(0, x.dtype).to(wide) - values["running_mean"]) * scale
-        if "bias" in values:
-            y = y + values["bias"]
-        like = like_in_order(views, memory_format(x))
-        return Lowered(Elementwise(builder.finish([y.to(x.dtype)]), like), tuple(views))
+
+@lru_cache(64)
+def _normalization(op: BatchNormInference, dtype: DType, *parameters: DType) -> Program:
+    builder, wide = Builder(), dtype.accumulator
+    mean, variance, *rest = (builder.input(at, each).to(wide) for at, each in enumerate(parameters, 1))
+    affine = dict(zip(op.affine, rest, strict=True))
+    scale = call("rsqrt", variance + builder.number(op.eps, wide))
+    if "weight" in affine:
+        scale = scale * affine["weight"]
+    # The mean comes off first: folded into the bias, a large one would cancel digits away.
+    y = (builder.input(0, dtype).to(wide) - mean) * scale
+    if "bias" in affine:
+        y = y + affine["bias"]
+    return builder.finish([y.to(dtype)])
 
 
 @dataclass(frozen=True)

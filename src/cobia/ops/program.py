@@ -7,6 +7,7 @@ Rounding is therefore spelled out, and a fused chain gives the very bits of its 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from cobia.core import dtypes
@@ -190,7 +191,7 @@ class Builder:
             if node.function == "input" and inputs is not None:
                 node = node._replace(text=str(inputs.index(int(node.text))))
             nodes.append(node.on([places[arg] for arg in node.args]))
-        return Program(tuple(nodes), tuple(places[result.index] for result in results))
+        return _interned(Program(tuple(nodes), tuple(places[result.index] for result in results)))
 
     def _needed(self, results: Sequence[Value]) -> list[int]:
         needed = {result.index for result in results}
@@ -198,6 +199,12 @@ class Builder:
             if index in needed:
                 needed.update(self.nodes[index].args)
         return sorted(needed)
+
+
+@lru_cache(1024)
+def _interned(program: Program) -> Program:
+    """A function's traces at each size have the same programs. One copy takes less to keep and to compare."""
+    return program
 
 
 def integer_range(dtype: DType) -> range:

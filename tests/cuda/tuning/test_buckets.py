@@ -149,6 +149,15 @@ def test_a_plan_that_is_slow_to_build_takes_over_when_it_is_ready(slow_winner):
     assert first.tolist() == second.tolist() == x.tolist()
 
 
+@pytest.mark.parametrize(("seconds", "at_first"), [(1.1e-5, "ours"), (1.5e-5, "library")])
+def test_a_close_kernel_of_ours_stands_in_for_a_library(enter, seconds, at_first):
+    enter(Copier("library", 1e-5), Copier("ours", seconds, is_library=False))
+    compiled = varying()
+    assert [kernel_at(compiled, size) for size in (400, 404)] == ["library", at_first]
+    compiled.prepare([random(404)])
+    assert kernel_at(compiled, 404) == "library"
+
+
 def test_prepare_builds_the_best_plans_at_once(slow_winner):
     compiled, _ = slow_winner
     compiled(random(404))

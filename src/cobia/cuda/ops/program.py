@@ -66,7 +66,8 @@ def operands_of(
     return sizes, {"data": data, "numbers": numbers, "strides": strides}
 
 
-def numbers_of(program: Program) -> list[Params]:
+@lru_cache(1024)
+def numbers_of(program: Program) -> Sequence[Params]:
     with np.errstate(over="ignore"):
         return [
             {f"as_{node.dtype}": np.array(parse(node.text), node.dtype.numpy).item()}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterable, Sequence
 from functools import singledispatch
+from math import inf
 from typing import NamedTuple
 
 from cobia.core import dispatch
@@ -18,6 +19,7 @@ from cobia.cuda.tuning.winners import Identity, Standing, Winner
 from cobia.driver.context import Context
 
 COMPARISON_SECONDS = 1e-12  # Of a whole GPU, in a kernel that compares all pairs.
+_HANDICAP = 1.25
 _COUNT_OF_PARTS = re.compile(r"\d+(?= parts)")
 
 
@@ -65,6 +67,14 @@ class Candidate(NamedTuple):
     settings: Identity = ()  # What it is known by at other sizes, where its name will not do.
     estimate: float = 1  # Its time by its provider's model, in any unit. That scales a time to other sizes.
     is_slow_to_build: bool = False  # Even once its code is cached, and again for each size.
+
+    @property
+    def handicap(self) -> float:
+        """How many times as slow a candidate that is quicker to build may be, and stand in for it at first.
+
+        A library's plan or a composite takes milliseconds more than a kernel of ours.
+        """
+        return inf if self.is_slow_to_build else _HANDICAP if self.save_engine or self.composite else 1
 
     @property
     def identity(self) -> Identity:

@@ -53,13 +53,16 @@ class _Search:
         if problem in waiting:
             raise Refused("it leads back to the problem that it was to solve")
         self._problem, self._context = problem, context
-        self._varies = problem.options.varies
+        self._varies, self._is_urgent = problem.options.varies, problem.options.sizes is Sizes.URGENT
         self._chain: tuple[Problem, ...] = (*waiting, problem)
         self._clock: Clock = parent._clock if parent else Clock()
         self._providers = providers(fused.split(problem.op, problem.inputs).op, problem)
 
     def plan(self) -> Plan:
-        plan = self._recall() or self._carry_over()
+        first, second = (
+            (self._carry_over, self._recall) if self._is_urgent else (self._recall, self._carry_over)
+        )
+        plan = first() or second()
         if plan is None and self._problem.options.tune:
             losers = buckets.losers_near(self._problem, self._machine) if self._varies else frozenset()
             entries = list(self._entries(thorough=True, without=losers))
@@ -163,9 +166,7 @@ class _Search:
     def _standings_of(self, entries: Sequence[Entry]) -> tuple[Standing, ...]:
         def standing(entry: Entry) -> Standing:
             provider, each = self._providers[entry.provider].__name__, entry.candidate
-            return Standing(
-                provider, each.name, _seconds(entry), each.identity, each.estimate, each.is_slow_to_build
-            )
+            return Standing(provider, each.name, _seconds(entry), each.identity, each.estimate, each.handicap)
 
         return tuple(map(standing, sorted((entry for entry in entries if entry.finished), key=_seconds)))
 
@@ -180,8 +181,9 @@ class _Search:
         """The providers go in the order of their best times. One with nothing for these sizes gives way."""
         standings = self._stored_standings()
         positions = {each.__name__: at for at, each in enumerate(self._providers)}
-        is_urgent = self._problem.options.sizes is Sizes.URGENT
-        ready = [each for each in standings if not (is_urgent and each.is_slow_to_build)]
+        ready = [each for each in standings if not self._is_urgent or each.handicap < inf]
+        if self._is_urgent:
+            ready.sort(key=lambda each: each.seconds * each.handicap)
         for name in dict.fromkeys(each.provider for each in ready if each.provider in positions):
             own = [each for each in ready if each.provider == name]
             offered = self._offered(positions[name], self._task(True, standings=own))

@@ -37,7 +37,7 @@ class Standing(NamedTuple):
     seconds: float
     identity: Identity
     estimate: float
-    is_slow_to_build: bool
+    handicap: float
 
 
 class Ranking(NamedTuple):
@@ -49,8 +49,8 @@ class Ranking(NamedTuple):
     def parse(data: Any) -> Ranking:
         rows, varies, is_whole = data
         standings = (
-            Standing(str(provider), str(name), float(seconds), tuple(identity), float(estimate), bool(slow))
-            for provider, name, seconds, identity, estimate, slow in rows
+            Standing(str(provider), str(name), float(seconds), tuple(identity), float(estimate), float(last))
+            for provider, name, seconds, identity, estimate, last in rows
         )
         return Ranking(tuple(standings), varies, is_whole)
 

@@ -116,6 +116,13 @@ lower("_native_batch_norm_legit.no_stats")(
 
 
 @lower("_native_batch_norm_legit_no_training")
+def _frozen_batch_norm(x: Tensor, weight: Optional, bias: Optional, *rest: Any, context: Context) -> Any:
+    if context.used <= {0}:
+        mean, variance, _, eps = rest
+        return cb.batch_norm(x, mean, variance, weight, bias, eps=eps), None, None
+    return _batch_norm_inference(x, weight, bias, *rest)
+
+
 def _batch_norm_inference(
     x: Tensor, weight: Optional, bias: Optional, mean: Tensor, variance: Tensor, momentum: float, eps: float
 ) -> Any:

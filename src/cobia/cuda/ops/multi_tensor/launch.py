@@ -139,7 +139,7 @@ class _Table:
         numbers, missing = numbers_of(work.program), self._rank - len(work.sizes)
         strides = [[0] * missing + steps for steps in work.strides]
         return {
-            "numbers": numbers + [{"as_int64": 0}] * (self._numbers - len(numbers)),
+            "numbers": [*numbers, *[{"as_int64": 0}] * (self._numbers - len(numbers))],
             "kind": self._kinds.index(work.kind),
             "count": work.numel,
             "rounds": work.rounds,

@@ -28,7 +28,7 @@ class Config(NamedTuple):
     @property
     def compiled(self) -> Config:
         """What its kernels depend on. They are given the number of splits at run time."""
-        return self._replace(splits=min(self.splits, 2))
+        return self._replace(splits=2) if self.splits > 2 else self
 
     @property
     def stage_bytes(self) -> int:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from functools import lru_cache
 from math import gcd, prod
 from typing import NamedTuple
 
-from cobia.core.layout import MAX_ALIGN, Shape, channels_last, collapse
+from cobia.core.layout import MAX_ALIGN, Shape, Spec, channels_last, collapse
 from cobia.core.op import Op
 from cobia.cuda.ops.tensor_cores.epilogue import Epilogue, broadcast, permuted
 from cobia.cuda.plan.kernel import NARROW_LIMIT, ceil_div
@@ -117,7 +118,11 @@ def gemms_of(op: Op, factors: Sequence[View], epilogue: Epilogue) -> list[Gemm]:
 
 def is_along_k(factor: View) -> bool:
     """Whether its depth is contiguous, and not its rows."""
-    spec = factor.spec
+    return _is_along_k(factor.spec)
+
+
+@lru_cache(256)
+def _is_along_k(spec: Spec) -> bool:
     inner = [dim for dim in (spec.ndim - 1, spec.ndim - 2) if spec.strides[dim] == 1]
     is_forwards = all(spec.strides[dim] > 0 or spec.shape[dim] == 1 for dim in range(1, spec.ndim))
     if not inner or not is_forwards or spec.strides[0] < 0:
