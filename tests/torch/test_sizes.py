@@ -66,6 +66,21 @@ def test_a_hundred_lengths_seen_three_times_are_traced_once(device, traces):
     assert len(traces) == 100
 
 
+@pytest.mark.gpu
+def test_training_in_16_bits_over_many_lengths():
+    layer = nn.TransformerEncoderLayer(128, 2, 256, dropout=0, batch_first=True, device="cuda")
+    model = perturbed(layer).bfloat16()
+    compiled, exact = strict(model, dynamic=True), copy.deepcopy(model).float()
+    for length in [*range(130, 192, 7)] * 2:
+        x = torch.randn(4, length, 128, device="cuda").bfloat16()
+        model.zero_grad(), exact.zero_grad()
+        found, expected = compiled(x), exact(x.float())
+        pull_back(found), pull_back(expected)
+        assert_close(found.float(), expected, 0.03)
+        for ours, theirs in zip(model.parameters(), exact.parameters(), strict=True):
+            assert (ours.grad - theirs.grad).norm() < 0.1 * theirs.grad.norm()
+
+
 def test_an_integer_that_keeps_changing_is_named_once(device):
     compiled, x = strict(lambda x, step: x + step), torch.ones(3, device=device)
     with pytest.warns(UserWarning, match="a Python number changes: step\\.") as log:

@@ -34,7 +34,7 @@ class CudaBackend:
         self.context = get_context(device.ordinal)
         self._tuner = Tuner(self.context)
         self._unwanted_bytes = 0
-        self._may_trim = ThreadLocal(True)
+        self._may_trim, self._may_race = ThreadLocal(True), ThreadLocal(True)
         # These are on the path of every call, so they are bound here and not wrapped in methods.
         self.allocate = allocator_for(self.context).allocate
         self.order = allocator_for(self.context).order
@@ -56,7 +56,8 @@ class CudaBackend:
         return outside_capture(self.context)
 
     def plan(self, problem: Problem) -> Plan:
-        if dispatch.is_in_foreign_capture():  # A race's threads would ruin it.
+        # A race's threads would ruin a capture.
+        if dispatch.is_in_foreign_capture() or not self._may_race.value:
             problem = problem._replace(options=problem.options._replace(tune=False))
         with self._trimming_cache(problem), self.context, self.outside_capture():
             return self._tuner.plan(problem)
@@ -88,6 +89,7 @@ class CudaBackend:
             self.context,
             api.relaxed_capture_mode(),
             self._may_trim.override(False),
+            self._may_race.override(False),  # It captures, and meanwhile no thread may wait for the device.
             Stream(device=self.context.ordinal),
         ):
             yield

@@ -165,6 +165,40 @@ def test_prepare_builds_the_best_plans_at_once(slow_winner):
     assert kernel_at(compiled, 404) == kernel_at(compiled, 408) == "slow to build"
 
 
+def test_nothing_is_raced_in_the_background(slow_winner, races, monkeypatch):
+    (compiled, _), x, threads = slow_winner, random(404), set(threading.enumerate())
+    compiled(x)
+    monkeypatch.setattr(winners, "recall", lambda *_: None)
+    races.clear()
+    for _ in range(HOT_CALLS + 2):
+        assert compiled(x).tolist() == x.tolist()
+        join_other_threads(threads)
+    assert not races
+
+
+@pytest.mark.gpu
+def test_libraries_and_tensor_cores_are_carried_over():
+    """Each length is called until its best plans have taken over, such as cuDNN's attention."""
+    filters, projection = (random(*shape, dtype=cb.bfloat16) * 0.04 for shape in [(256, 256, 3), (768, 256)])
+
+    def model(x):
+        x = x + cb.relu(cb.conv1d(x.mT, filters, padding=1)).mT
+        q, k, v = (
+            each.reshape(4, -1, 4, 64).transpose(1, 2) for each in cb.split(cb.linear(x, projection), 256, -1)
+        )
+        return cb.scaled_dot_product_attention(q, k, v)
+
+    compiled, threads = cb.compile(model, freeze=True), set(threading.enumerate())
+    for length in (1000, 1024, 769, 901, 1001):
+        x = random(4, length, 256, dtype=cb.bfloat16)
+        expected = model(x).float().numpy()
+        for call in range(2 * HOT_CALLS + 4):
+            found = compiled(x).float().numpy()
+            assert np.linalg.norm(found - expected) < 0.02 * np.linalg.norm(expected), (length, call)
+            if call > HOT_CALLS + 2:
+                join_other_threads(threads)
+
+
 def test_a_deterministic_call_never_changes_its_plan(slow_winner):
     compiled, runs = slow_winner
     with cb.options(deterministic=True):
