@@ -28,6 +28,7 @@ def build(case: ZooCase, device: str, side: str | None, dynamic: bool) -> None:
     _workload = Workload(case, device)
     _example, _model = _workload.inputs, _workload.model
     if side:
+        torch._dynamo.config.specialize_float = True  # Or at each call a guard makes a tensor of each `eps`.
         _model = torch.compile(_model, dynamic=dynamic, **settings_for(side, freezes=True))
     if device == "cuda":
         torch.cuda.empty_cache()
