@@ -1,6 +1,7 @@
 """One function at many sizes: what its traces share, which are kept, and preparing them."""
 
 import gc
+import itertools
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,6 +12,8 @@ import cobia as cb
 from cobia.compiler import traces
 from cobia.compiler.passes import constants
 from cobia.compiler.replay import HOT_CALLS
+from cobia.core.plan import Executor
+from cobia.driver import api
 from tests import emulator
 from tests.compiler.tools import assert_close, counted, random
 
@@ -122,7 +125,71 @@ def test_traces_are_bounded_by_their_bytes(heavy):
     assert len(runs) == 12
     for length in [*range(1, 31)] * 2:
         assert compiled(cb.zeros(length, device="cpu")).tolist() == [1] * length
-    assert len(runs) > 30 + 16 and len(compiled._traces) <= 13
+    assert len(runs) > 30 + 16 and len(compiled._traces) <= 14
+
+
+@pytest.mark.parametrize("owner", ["function", "objects"])
+def test_the_user_s_arrays_are_not_counted(monkeypatch, owner):
+    class Layer:
+        table = np.ones(1 << 20, np.float32)
+
+    monkeypatch.setattr(traces, "MOST_BYTES", 2 << 20)
+    layers = [Layer() for _ in range(12)]
+    for layer in layers if owner == "objects" else ():
+        layer.table = layer.table.copy()
+    function, runs = counted(lambda layer, x: cb.add(x, layer.table)[:3])
+    compiled = cb.compile(function)
+    for _, layer, rows in itertools.product(range(2), layers, (1, 2)):
+        compiled(layer, np.ones((rows, 1), np.float32))
+    assert len(runs) == 24
+
+
+@pytest.mark.filterwarnings("ignore:cobia has traced")
+def test_weights_that_are_folded_for_one_trace_are_counted(monkeypatch):
+    monkeypatch.setattr(traces, "MOST_BYTES", 3 << 20)
+    w, x = random("cuda", 256, 256), random("cuda", 256, 1)
+    before, compiled = allocated(), cb.compile(lambda x, scale: x + (w * scale + w), freeze=True)
+    for scale in range(40):
+        compiled(x, scale)
+    assert allocated() - before < 4 << 20  # All of them would take 10 MB.
+
+
+def test_the_arena_shrinks_once_its_largest_trace_is_gone():
+    class Layer:
+        @cb.compile
+        def forward(self, x):
+            return cb.cumsum(cb.cumsum(x, 1), 1)[-1] + 1
+
+    small, large, x = Layer(), Layer(), cb.ones((2, 4), device="cuda")
+    small.forward(x)
+    before = allocated()
+    large.forward(cb.ones((1 << 14, 4), device="cuda"))
+    del large
+    assert small.forward(x).tolist() == [2, 4, 7, 11]
+    assert allocated() == before
+
+
+def test_captured_sizes_do_not_share_their_temporaries(monkeypatch):
+    def function(x):
+        return cb.cumsum(cb.cumsum(x, 0), 0) + 1
+
+    compiled, arenas, run, driver = cb.compile(function), [], Executor.run, api.load()
+    with cb.cuda.Stream() as stream:
+        inputs = [random("cuda", 64), random("cuda", 32)]
+        expected = [compiled(x).numpy() for x in inputs]
+        monkeypatch.setattr(Executor, "run", lambda *args: arenas.append(args[2]) or run(*args))
+        for x, wanted in zip(inputs, expected, strict=True):
+            api.check(
+                driver.cuStreamBeginCapture(
+                    stream.raw, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL
+                )
+            )
+            found = compiled(x)
+            graph = api.check(driver.cuStreamEndCapture(stream.raw))
+            api.check(driver.cuGraphLaunch(api.check(driver.cuGraphInstantiate(graph, 0)), stream.raw))
+            assert_close(found, wanted)
+        compiled(inputs[1])
+    assert len(set(arenas)) == len(arenas) == 3
 
 
 def test_a_trace_in_demand_outlasts_those_that_come_once(heavy, monkeypatch):
@@ -139,9 +206,7 @@ def test_a_number_that_keeps_changing_is_named_once():
         return w * rate + steps
 
     compiled, w = cb.compile(update), random("cpu", 3)
-    with pytest.warns(
-        UserWarning, match=r"update 9 times .* number changes: rate\. Pass it as an array"
-    ) as log:
+    with pytest.warns(UserWarning, match=r"update 9 times .* number changes: rate\. Unless") as log:
         for step in range(30):
             assert_close(compiled(w, 2, rate=step / 10), update(w, 2, rate=step / 10))
     assert [each.filename for each in log] == [__file__]
@@ -153,6 +218,7 @@ def test_a_few_values_or_a_number_that_follows_the_shape_do_not_warn():
         warnings.simplefilter("error")
         for length, count in [*((n, n) for n in range(1, 30)), *((40, n % 8 + 1) for n in range(30))]:
             assert_close(compiled(cb.ones(length), count), np.full(length, 1 / count))
+        compiled.prepare([(cb.ones(50), count) for count in range(1, 20)])
 
 
 def test_prepare_traces_ahead_and_changes_nothing(device):
@@ -184,7 +250,7 @@ def test_a_method_can_be_prepared():
     assert layer.forward(np.ones(3)).tolist() == [2] * 3 and Layer.runs == 2
 
 
-@pytest.mark.parametrize("calls", [np.zeros((2, 3)), cb.zeros(2, device="cpu"), {"x": 1}, 3])
+@pytest.mark.parametrize("calls", [np.zeros((2, 3)), cb.zeros(2, device="cpu"), {"x": 1}, 3, "abc"])
 def test_prepare_wants_a_list_of_calls(calls):
     with pytest.raises(cb.Error, match="prepare: expected a list of calls"):
         cb.compile(cb.relu).prepare(calls)

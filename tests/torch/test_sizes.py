@@ -91,12 +91,13 @@ def test_an_integer_that_keeps_changing_is_named_once(device):
 def test_prepare_traces_both_passes_and_changes_nothing(device, traces):
     model = convolutions(device)
     compiled, eager = strict(model, dynamic=True), copy.deepcopy(model)
-    batches = [torch.randn(2, 3, height, 9, device=device) for height in (7, 8, 10)]
+    scale = torch.zeros((), device=device, requires_grad=True)
+    batches = [torch.randn(2, 3, height, 9, device=device) * scale.exp() for height in (7, 8, 10)]
     cobia.torch.prepare(compiled, batches)
     assert_same_state(model, eager, 0)
     count = len(traces)
     for x in batches:
-        pull_back(compiled(x)), pull_back(eager(x))
+        pull_back(compiled(x)), pull_back(eager(x.detach()))
     assert_same_state(model, eager)
     assert len(traces) == count >= 6
     with pytest.raises(cb.Error, match=r"expected what torch\.compile returns, got Sequential"):

@@ -96,6 +96,16 @@ def test_dynamo_s_graphs_share_folded_weights_until_those_change(device, fused, 
 
 
 @torch.no_grad()
+def test_a_new_graph_sees_statistics_that_moved_with_the_parameters(device):
+    model = nn.Sequential(nn.Conv2d(3, 4, 3, bias=False), nn.BatchNorm2d(4, affine=False)).to(device)
+    compiled = strict(model, freeze=True)
+    for size in (8, 10):
+        assert_close(compiled.eval()(x := torch.randn(2, 3, size, size, device=device)), model(x))
+        model.train()(x + 3)
+        model[0].weight.mul_(0.9)
+
+
+@torch.no_grad()
 def test_frozen_modules_share_a_graph_but_not_their_weights(device):
     x, call = torch.randn(2, 3, 8, 8, device=device), strict(lambda model, x: model(x), freeze=True)
     models = [convolutions(device).eval() for _ in range(3)]

@@ -17,7 +17,7 @@ from cobia.core.layout import Spec
 
 def as_calls(calls: Iterable[Any]) -> Iterator[tuple[tuple[Any, ...], dict[str, Any]]]:
     """Each is a tuple of arguments, a dict of keyword arguments, or the only argument."""
-    if not isinstance(calls, Iterable) or isinstance(calls, Mapping) or adapter_for(calls):
+    if not isinstance(calls, Iterable) or isinstance(calls, Mapping | str | bytes) or adapter_for(calls):
         raise ArgumentTypeError(f"prepare: expected a list of calls, got {type(calls).__name__}")
     for call in calls:
         yield (

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from operator import attrgetter
 from time import perf_counter
 from typing import NamedTuple
@@ -10,17 +11,16 @@ from typing import NamedTuple
 from cobia.compiler.graph import OpGraph
 from cobia.compiler.replay import HOT_CALLS
 from cobia.compiler.successor import Successor
-from cobia.compiler.traces import Shared, Usage
+from cobia.compiler.traces import Held, Shared, Usage, preparing
 from cobia.compiler.variant import DrawingVariant, Variant
 from cobia.core import dispatch, forks
 from cobia.core.cache import BoundedCache
+from cobia.core.errors import OutOfMemoryError
 from cobia.core.options import Sizes
 from cobia.core.tensor import Tensor
-from cobia.core.thread_local import ThreadLocal
 from cobia.ops.random import generator
 
 _address_of = attrgetter("address")
-preparing = ThreadLocal(False)  # Ahead of serving, when there is time to build the best plans.
 
 _NODE_BYTES = 2 << 10  # Roughly.
 
@@ -36,9 +36,12 @@ class Executable:
         shared: Shared,
         *,
         varies: bool,
+        has_weights: bool,
         may_forget: bool = False,
     ) -> None:
-        """varies: whether the function has, or is expected to have, traces of other sizes."""
+        """varies: whether the function has, or is expected to have, traces of other sizes.
+        has_weights: it is the first trace of a function or an object, whose arrays are the user's to count.
+        """
         self._graph: OpGraph | None = graph
         self._optimize, self._shared = optimize, shared
         # The first trace has waited for all its kernels anyway.
@@ -51,7 +54,8 @@ class Executable:
         self._captured: list[Variant] = []  # Out of date, but another library's graph reads their constants.
         self._variants: dict[bool, Variant] = {}
         self._provisional: dict[bool, _Provisional] = {}
-        self._usage, self._local_bytes = Usage(), graph.local_bytes
+        self._usage, self._has_weights = Usage(), has_weights
+        self._arrays: dict[Held, int] = {}  # With their bytes, if no earlier trace had them.
         self._lock = forks.new_lock()
 
     def _all(self) -> list[Variant]:
@@ -65,7 +69,7 @@ class Executable:
     def usage(self) -> Usage:
         nodes = len(self._graph.nodes) if self._graph else 0
         of_variants = sum(variant.nbytes for variant in self._all())
-        self._usage.nbytes = _NODE_BYTES * (nodes + 1) + self._local_bytes + of_variants
+        self._usage.nbytes = _NODE_BYTES * (nodes + 1) + sum(self._arrays.values()) + of_variants
         return self._usage
 
     def variant_for(self, arguments: Sequence[Tensor]) -> Variant:
@@ -89,28 +93,48 @@ class Executable:
         with self._lock:
             if variant := self._variants.get(overlaps):
                 return variant
-            began, sizes = perf_counter(), self._sizes
             if waiting := self._provisional.get(overlaps):
-                is_due = preparing.value or (self._usage.calls >= HOT_CALLS and waiting.successor.is_ready())
-                if not is_due or dispatch.is_in_foreign_capture():
-                    return waiting.variant
-                graph, sizes = waiting.graph, Sizes.VARYING
-                self._captured += [waiting.variant] * waiting.variant.is_captured
-            else:
-                assert self._graph is not None
-                graph = self._graph if overlaps else self._optimize(self._graph)
-                sizes = min(sizes, Sizes.VARYING) if preparing.value else sizes
-            draws = any(generator.is_state(storage.memory) for storage in graph.closed_over)
-            variant = (DrawingVariant if draws else Variant)(graph, overlaps, self._shared, sizes)
+                return self._replace(waiting, overlaps)
+            assert self._graph is not None
+            began, sizes = perf_counter(), min(self._sizes, Sizes.VARYING) if preparing.value else self._sizes
+            graph = self._graph if overlaps else self._optimize(self._graph)
+            variant = self._new_variant(graph, overlaps, sizes)
             if variant.schedule.plan.provisional:
                 successor = Successor(variant.schedule.steps, self._shared, variant.backend)
                 self._provisional[overlaps] = _Provisional(variant, graph, successor)
             else:
                 self._variants[overlaps] = variant
-                self._provisional.pop(overlaps, None)
             self._graph = self._graph if self._keeps_graph else None
-            self._usage.seconds += perf_counter() - began + (waiting.successor.seconds if waiting else 0)
+            self._count_arrays()
+            self._usage.seconds += perf_counter() - began
             return variant
+
+    def _new_variant(self, graph: OpGraph, overlaps: bool, sizes: Sizes) -> Variant:
+        draws = any(generator.is_state(storage.memory) for storage in graph.closed_over)
+        return (DrawingVariant if draws else Variant)(graph, overlaps, self._shared, sizes)
+
+    def _replace(self, waiting: _Provisional, overlaps: bool) -> Variant:
+        """A provisional variant, once that is due."""
+        variant, graph, successor = waiting
+        is_due = preparing.value or (self._usage.calls >= HOT_CALLS and successor.is_ready())
+        if not is_due or dispatch.is_in_foreign_capture():
+            return variant
+        with suppress(OutOfMemoryError):  # With no room for the best plans, those that work stay.
+            variant = self._new_variant(graph, overlaps, Sizes.VARYING)
+            self._captured += [waiting.variant] * waiting.variant.is_captured
+        self._variants[overlaps] = variant
+        del self._provisional[overlaps]
+        self._usage.seconds += successor.seconds
+        return variant
+
+    def _count_arrays(self) -> None:
+        buffers = [buffer for variant in self._all() for buffer in variant.schedule.fixed]
+        nodes = self._graph.nodes if self._graph else ()
+        buffers += [ref.storage.buffer for node in nodes for ref in node.inputs if ref.storage.buffer]
+        self._arrays = {
+            held: self._arrays.get(held, 0 if self._has_weights else new_bytes)
+            for held, new_bytes in self._shared.hold(buffers).items()
+        }
 
     def _overlap(self, addresses: tuple[int, ...]) -> bool:
         assert self._graph is not None

@@ -12,12 +12,12 @@ from typing import Any, NamedTuple, overload
 from cobia.compiler import passes, tracer
 from cobia.compiler.calls import as_calls, describe_call
 from cobia.compiler.collector import defer_full_collections
-from cobia.compiler.executable import Executable, preparing
+from cobia.compiler.executable import Executable
 from cobia.compiler.freezer import Freezer
 from cobia.compiler.graph import OpGraph
 from cobia.compiler.report import Steps, time_steps
 from cobia.compiler.retracing import History
-from cobia.compiler.traces import Shared, Traces
+from cobia.compiler.traces import Shared, Traces, preparing
 from cobia.compiler.variant import Variant
 from cobia.core import dispatch, forks, trees
 from cobia.core.adapter import NeedsGradientError, adapter_for
@@ -180,6 +180,7 @@ class Compiled:
                     self._optimize,
                     self._shared,
                     varies=varies or preparing.value,
+                    has_weights=not self._traces or (bool(referents) and not varies),
                     may_forget=self._freezer is not None,
                 )
                 drop = functools.partial(_drop_trace, weakref.ref(self._traces), key)

@@ -121,7 +121,6 @@ class OpGraph:
     arguments: tuple[Storage, ...]
     results: tuple[Ref, ...]
     guards: tuple[Callable[[], None], ...] = ()  # Those of the buffers that it closes over.
-    local_bytes: int = 0  # Of the arrays that were made while it was traced, and that only it holds.
     # What an importer knows of its calls:
     weights: frozenset[Storage] = frozenset()  # The arguments that stay where they are from call to call.
     saved: int = 0  # So many last results are for a backward pass alone, which takes them in any layout.

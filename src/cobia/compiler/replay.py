@@ -12,6 +12,7 @@ directly. Until it is *hot* the others share one serial graph, with the operands
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property, partial
 from typing import NamedTuple
 
@@ -22,6 +23,7 @@ from cobia.compiler.schedule import Schedule
 from cobia.compiler.shared_arena import STAGING, TEMPORARIES, SharedArena
 from cobia.core import dispatch
 from cobia.core.backend import Stream
+from cobia.core.buffer import Buffer
 from cobia.core.cache import BoundedCache
 from cobia.core.layout import MAX_ALIGN
 from cobia.core.plan import Command, Executor, Plan, Pointer
@@ -69,6 +71,15 @@ class Replayer:
         with arena.lock:
             self._take_place(backend.current_stream())
 
+    def __del__(self) -> None:
+        with suppress(AttributeError):  # Ctrl-C may have cut `__init__` short.
+            self._arena.has_lost_a_user = True
+
+    @cached_property
+    def _own_arena(self) -> Buffer:
+        with self._backend.outside_capture():
+            return self._backend.allocate(self._direct.workspace, self._backend.current_stream())
+
     @property
     def graphs(self) -> int:
         return len(self._graphs)
@@ -80,13 +91,14 @@ class Replayer:
             own = dispatch.allocate(backend, stream, self._direct.workspace)
             return self._direct.run((*addresses, *self._fixed), own.address, stream)
         with arena.lock:
+            if backend.is_capturing(stream):  # Likewise, with no pool of the graph's to take it from.
+                self.is_captured = True
+                return self._direct.run((*addresses, *self._fixed), self._own_arena.address, stream)
+            if arena.has_lost_a_user:
+                arena.shrink()
             if self._moves != arena.moves:
                 self._take_place(stream)
             arena.acquire(stream)
-            if backend.is_capturing(stream):
-                self.is_captured = True
-                arena.pin()
-                return self._direct.run((*addresses, *self._fixed), self._workspace, stream)
             if self._calls_until_hot:
                 self._calls_until_hot -= 1
                 if self._calls_until_hot == HOT_CALLS - 1:
@@ -106,9 +118,9 @@ class Replayer:
         """In the arena, which another trace may have moved."""
         self._moves = -1
         self._graphs.clear()
-        self._workspace = self._arena.reserve(TEMPORARIES, self._direct.workspace, stream)
+        self._workspace = self._arena.reserve(TEMPORARIES, self._direct.workspace, self, stream)
         if self._stages:
-            self._staging = self._arena.reserve(STAGING, _end_of(self._stages), stream)
+            self._staging = self._arena.reserve(STAGING, _end_of(self._stages), self, stream)
         self._moves = self._arena.moves
 
     def _key(self, addresses: Sequence[int]) -> tuple[int, ...]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Mapping
 from typing import NamedTuple
 
+from cobia.compiler.traces import preparing
 from cobia.core.cache import BoundedCache
 from cobia.core.warn import warn
 
@@ -33,13 +34,14 @@ class History:
         """
         length, before = self._runs.get((kind, layouts), _Run(0, numbers))
         changed = [name for name, value in numbers.items() if value != before.get(name)]
-        length += bool(changed) or not length
+        length += (bool(changed) or not length) and not preparing.value
         self._runs.put((kind, layouts), _Run(length, numbers))
         if length > _MOST_VALUES and not self._has_warned:
             self._has_warned = True
             warn(
                 f"cobia has traced {self._name} {length} times on arrays of the same shapes, because a "
-                f"Python number changes: {' and '.join(changed)}. Pass it as an array with no dimensions"
+                f"Python number changes: {' and '.join(changed)}. "
+                "Unless it is a size or an index, pass it as an array with no dimensions"
             )
         if kind not in self._firsts:
             self._firsts.put(kind, (layouts, numbers))

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import gc
 import weakref
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -101,13 +100,7 @@ def trace(
         raise TraceError(
             f"a compiled function must work on one device, not on {' and '.join(sorted(graph.devices))}"
         )
-    storages = {ref.storage for node in graph.nodes for ref in node.inputs if ref.storage.buffer}
-    local = (s for s in storages if s.kind is Kind.CONSTANT or (s in imports and _are_dead(imports[s])))
-    return replace(graph, local_bytes=sum(each.memory.nbytes for each in local)), result_structure, results
-
-
-def _are_dead(references: Iterable[Callable[[], object]]) -> bool:
-    return all(reference() is None for reference in references)
+    return graph, result_structure, results
 
 
 ARRAY = object()

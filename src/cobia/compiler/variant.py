@@ -35,7 +35,6 @@ class Variant:
         self.backend = backend_for(next(iter(graph.devices), CPU))
         arena = shared.arena(self.backend)
         self._replayer = Replayer(schedule, arena, in_place, varies=sizes >= Sizes.VARYING)
-        self._constant_bytes = sum(map(shared.folded.own_bytes, schedule.fixed))
         slots = {storage: slot for slot, storage in enumerate((*graph.arguments, *schedule.outputs))}
         self.used = [slots[storage] for storage in schedule.arguments]
         self._written = [slots[storage] for storage in schedule.arguments if storage in graph.written]
@@ -52,9 +51,9 @@ class Variant:
 
     @property
     def nbytes(self) -> int:
-        """Roughly, without what it shares with other traces."""
+        """Roughly, without any arrays."""
         each = _COMMAND_BYTES + _CAPTURED_BYTES * self._replayer.graphs
-        return len(self.schedule.plan.commands) * each + self._constant_bytes
+        return len(self.schedule.plan.commands) * each
 
     def _changed(self, arguments: Sequence[Tensor]) -> list[Buffer]:
         """The user's memory that a call changes."""

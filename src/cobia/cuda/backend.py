@@ -96,7 +96,7 @@ class CudaBackend:
 
     def trim_cache(self, nbytes: int) -> None:
         self._unwanted_bytes += nbytes
-        if self._unwanted_bytes > _MOST_CACHED and not dispatch.is_in_foreign_capture():
+        if self._unwanted_bytes > _MOST_CACHED and not current_stream(self.context).is_capturing():
             self._unwanted_bytes = 0
             allocator_for(self.context).empty_cache()
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import weakref
-from collections import ChainMap
 from collections.abc import Callable, Hashable, Sequence
 from functools import cache
 from operator import attrgetter, itemgetter
@@ -41,23 +40,21 @@ class Constants:
         self._frozen, self._counted = frozen, [at for at in frozen if not inputs[at].is_inference()]
         self._pick_frozen, self._pick_counted = picker(frozen), picker(self._counted)
         self._state = self._state_of(inputs)
-        self._ids, self._is_trained = {id(inputs[at]) for at in frozen}, False
-        self._shared = shared
-        self._by_contents: dict[Hashable, Tensor] = {}
+        self._shared, self._is_trained = shared, False
+        self._contents = {id(inputs[at]): _contents_of(inputs[at]) for at in frozen}
+        self._by_id = {id(inputs[at]): self.tensors[nodes[at]] for at in frozen}
         if frozen:
-            self._use_tensors_of_siblings({nodes[at]: inputs[at] for at in frozen})
+            # With the tensors of Dynamo's other graphs, what was folded for those serves here too.
+            for other in filter(self._agrees_with, list(_watch_optimizers())):
+                self._by_id |= {key: other._by_id[key] for key in self._by_id.keys() & other._by_id.keys()}
+            self.tensors |= {nodes[at]: self._by_id[id(inputs[at])] for at in frozen}
             _watch_optimizers().add(self)
 
-    def _use_tensors_of_siblings(self, weights: dict[fx.Node, Any]) -> None:
-        """Those for Dynamo's other graphs of the function. What was folded from them then serves here too."""
-        others = (each for each in list(_watch_optimizers()) if not self._ids.isdisjoint(each._ids))
-        known = ChainMap(
-            *(each._by_contents for each in others if each._shared is self._shared and not each._is_trained)
-        )
-        for node, weight in weights.items():
-            tensor = self.tensors[node]
-            contents = tensor.address, tensor.spec, weight.is_inference() or weight._version
-            self.tensors[node] = self._by_contents[contents] = known.get(contents, tensor)
+    def _agrees_with(self, other: Constants) -> bool:
+        """If any weight has changed since `other` was made, others may have in ways that are not counted."""
+        if other._shared is not self._shared or other._is_trained:
+            return False
+        return all(other._contents.get(key, contents) == contents for key, contents in self._contents.items())
 
     def _state_of(self, inputs: Sequence[Any]) -> list[int]:
         """The addresses of those that are frozen, and then the versions of those whose writes are counted."""
@@ -65,7 +62,7 @@ class Constants:
 
     def note_step(self, stepped: set[int]) -> None:
         """Of an optimiser, whose parameters have these ids."""
-        self._is_trained |= not self._ids.isdisjoint(stepped)
+        self._is_trained |= not stepped.isdisjoint(self._by_id)
 
     def still_frozen(self, inputs: Sequence[Any]) -> list[int] | None:
         """None if nothing has changed. Else the inputs that can stay frozen."""
@@ -83,6 +80,11 @@ def _constant(array: Any) -> Tensor:
     tensor = ADAPTER.wrap(array, lasting=False)
     tensor.buffer.constant = True  # The buffer is new, so no other function takes this memory for a constant.
     return tensor
+
+
+def _contents_of(array: Any) -> Hashable:
+    version = None if array.is_inference() else array._version
+    return array.data_ptr(), array.shape, array.stride(), array.dtype, version
 
 
 def _is_parameter(array: Any) -> bool:

@@ -9,7 +9,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from cobia.compiler.calls import as_calls
-from cobia.compiler.executable import preparing
+from cobia.compiler.traces import preparing
 from cobia.core.errors import ArgumentTypeError
 from cobia.torch.program import Part, Program, observer
 from cobia.torch.split import is_write
@@ -65,4 +65,6 @@ def _pull_back(result: Any) -> None:
             nodes.add(node)
             waiting += [earlier for earlier, _ in node.next_functions]
     if leaves := [node.variable for node in nodes if hasattr(node, "variable")]:
-        torch.autograd.grad(outputs, leaves, [torch.ones_like(x) for x in outputs], allow_unused=True)
+        ones = [torch.ones_like(x) for x in outputs]
+        # The graph is kept, since a part of it may be the caller's.
+        torch.autograd.grad(outputs, leaves, ones, retain_graph=True, allow_unused=True)

@@ -166,7 +166,7 @@ class Segment:
             for storage, node, x in zip(graph.arguments, nodes, arguments, strict=True)
             if node in self._boundary.weights or SavedBlocks.holds(x)
         )
-        graph = replace(graph, local_bytes=0, weights=steady, saved=len(self._tensors) - len(self._exposed))
+        graph = replace(graph, weights=steady, saved=len(self._tensors) - len(self._exposed))
         exposed = zip(self._exposed, graph.results, strict=False)
         strides = [sizes.strides(node, ref.spec.shape) for node, ref in exposed]
         if self._boundary.kind != "backward":  # Its numbers are the forward pass's.
@@ -174,7 +174,11 @@ class Segment:
             self._history.note(self._config.settings, tuple(specs), given)
         optimize = partial(passes.optimize, folded=self._shared.folded)
         executable = Executable(
-            passes.drop_dead_code(graph), optimize, self._shared, varies=self._is_symbolic
+            passes.drop_dead_code(graph),
+            optimize,
+            self._shared,
+            varies=self._is_symbolic,
+            has_weights=not constants.traces,
         )
         return _Trace(executable, partial(Results, strides, numbers, self._blocks))
 

@@ -165,6 +165,20 @@ def test_prepare_builds_the_best_plans_at_once(slow_winner):
     assert kernel_at(compiled, 404) == kernel_at(compiled, 408) == "slow to build"
 
 
+@pytest.mark.emulator
+def test_a_provisional_plan_stays_if_the_best_has_no_room(enter):
+    enter(Copier("quick", 2e-5), large := Copier("large", 1e-5, is_slow_to_build=True))
+    compiled, x, threads = varying(), random(404), set(threading.enumerate())
+    compiled(random(400))
+    large.workspace = 64 << 20
+    for _ in range(HOT_CALLS):
+        compiled(x)
+    join_other_threads(threads)
+    cb.cuda.empty_cache()
+    with emulator.limit_memory(16 << 20):
+        assert [kernel_at(compiled, 404) for _ in range(2)] == ["quick"] * 2
+
+
 def test_nothing_is_raced_in_the_background(slow_winner, races, monkeypatch):
     (compiled, _), x, threads = slow_winner, random(404), set(threading.enumerate())
     compiled(x)

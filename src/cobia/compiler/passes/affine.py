@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from functools import lru_cache
@@ -11,6 +12,7 @@ from cobia.compiler.graph import Kind, Node, OpGraph, Ref, make_node
 from cobia.compiler.passes import affine_forms
 from cobia.compiler.passes.constants import Folding, identity_of
 from cobia.core import dispatch
+from cobia.core.cache import BoundedCache
 from cobia.core.layout import Shape, Spec
 from cobia.core.options import Options, current_options
 from cobia.core.tensor import Tensor
@@ -118,8 +120,8 @@ class _Check(NamedTuple):
 
     @property
     def key(self) -> Hashable:
-        """Among the checks of these weights, in any trace."""
-        constants = [(identity_of(ref.storage), ref.spec, ref.offset) for ref in self.constants]
+        """Among the checks of these weights, in any trace. It keeps no array alive."""
+        constants = [(weakref.ref(identity_of(ref.storage)), ref.spec, ref.offset) for ref in self.constants]
         return self.program, self.weights.spec, self.weights.offset, self.dim, *constants
 
     def run(self) -> Tensor:
@@ -130,17 +132,17 @@ class _Check(NamedTuple):
 
 
 def _passing(checks: Sequence[_Check], folding: Folding) -> set[_Check]:
-    verdicts = {
-        each: folding.folded.verdicts.setdefault(identity_of(each.weights.storage), {}) for each in checks
-    }
-    new = [check for check, known in verdicts.items() if check.key not in known]
+    def known(check: _Check) -> BoundedCache[Hashable, bool]:
+        return folding.folded.verdicts.setdefault(identity_of(check.weights.storage), BoundedCache(16))
+
+    verdicts = {check: known(check).get(check.key) for check in checks}
+    new = [check for check, verdict in verdicts.items() if verdict is None]
     folding.evaluate(ref.storage for check in new for ref in (check.weights, *check.constants))
     results = [current_options.call_with(check.options._replace(tune=False), check.run) for check in new]
-    for check, result in zip(
-        new, results, strict=True
-    ):  # Read only now, so that the host waits for a GPU once.
-        verdicts[check][check.key] = bool(result.numpy().all())
-    return {check for check, known in verdicts.items() if known[check.key]}
+    # They are read only now, so that the host waits for a GPU once.
+    for check, result in zip(new, results, strict=True):
+        verdicts[check] = known(check).put(check.key, bool(result.numpy().all()))
+    return {check for check, passes in verdicts.items() if passes}
 
 
 class _Chain:

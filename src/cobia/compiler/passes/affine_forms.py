@@ -15,9 +15,8 @@ Affine = tuple[Value | None, Value]  # Slope and intercept. A constant has no sl
 
 
 class Form(NamedTuple):
-    program: (
-        Program  # Gives the slope, the intercept, and the conditions that no slope on the way underflows.
-    )
+    # It gives the slope, the intercept, and the conditions that no slope on the way underflows.
+    program: Program
     constants: tuple[DType, ...]  # Its inputs.
     scales: bool
 

@@ -10,6 +10,7 @@ from cobia.compiler.graph import Kind, Node, OpGraph, Storage
 from cobia.core import dispatch
 from cobia.core.backend import Problem, backend_for
 from cobia.core.buffer import Buffer
+from cobia.core.cache import BoundedCache
 from cobia.core.plan import Executor, Plan
 
 _MOST_SIZED = 16 << 20  # Bytes of a function's constants that serve one size each. The rest are not folded.
@@ -42,15 +43,15 @@ class Folded:
         self.lineages: weakref.WeakValueDictionary[Hashable, _Lineage] = weakref.WeakValueDictionary()
         self.values: weakref.WeakKeyDictionary[Buffer, _Origin] = weakref.WeakKeyDictionary()
         # By the weights that they are about.
-        self.verdicts: weakref.WeakKeyDictionary[Hashable, dict[Hashable, bool]] = weakref.WeakKeyDictionary()
+        self.verdicts: weakref.WeakKeyDictionary[Hashable, BoundedCache[Hashable, bool]] = (
+            weakref.WeakKeyDictionary()
+        )
 
     @property
     def sized_bytes(self) -> int:
-        return sum(self.own_bytes(buffer) for reference in self.values.keyrefs() if (buffer := reference()))
-
-    def own_bytes(self, buffer: Buffer) -> int:
-        """Its size, if it is a constant that other traces are unlikely to share."""
-        return buffer.nbytes if (origin := self.values.get(buffer)) and origin.is_sized else 0
+        """Of the constants that other traces are unlikely to share."""
+        buffers = filter(None, (reference() for reference in self.values.keyrefs()))
+        return sum(buffer.nbytes for buffer in buffers if self.values[buffer].is_sized)
 
 
 def identity_of(constant: Storage) -> Hashable:

@@ -116,7 +116,9 @@ lower("_native_batch_norm_legit.no_stats")(
 
 
 @lower("_native_batch_norm_legit_no_training")
-def _frozen_batch_norm(x: Tensor, weight: Optional, bias: Optional, *rest: Any, context: Context) -> Any:
+def _batch_norm_without_training(
+    x: Tensor, weight: Optional, bias: Optional, *rest: Any, context: Context
+) -> Any:
     if context.used <= {0}:
         mean, variance, _, eps = rest
         return cb.batch_norm(x, mean, variance, weight, bias, eps=eps), None, None
