@@ -184,7 +184,7 @@ def test_plans_build_on_threads_and_load(described, whole):
     with ThreadPoolExecutor(3) as pool:
         plans = list(pool.map(lambda engine: engine.build(), engines))
     for plan in plans:
-        plan._compiled = whole  # Engines that do compile need a driver.
+        plan.is_compiled = whole  # Engines that do compile need a driver.
         text = plan.serialize()
         assert ("plan" in json.loads(text)) == whole
         assert conv_bias_relu(float32).load_plan(described, text).workspace == plan.workspace
