@@ -109,9 +109,9 @@ class Executable:
             self._usage.seconds += perf_counter() - began
             return variant
 
-    def _new_variant(self, graph: OpGraph, overlaps: bool, sizes: Sizes) -> Variant:
+    def _new_variant(self, graph: OpGraph, overlaps: bool, sizes: Sizes, calls: int = 0) -> Variant:
         draws = any(generator.is_state(storage.memory) for storage in graph.closed_over)
-        return (DrawingVariant if draws else Variant)(graph, overlaps, self._shared, sizes)
+        return (DrawingVariant if draws else Variant)(graph, overlaps, self._shared, sizes, calls)
 
     def _replace(self, waiting: _Provisional, overlaps: bool) -> Variant:
         """A provisional variant, once that is due."""
@@ -120,11 +120,12 @@ class Executable:
         if not is_due or dispatch.is_in_foreign_capture():
             return variant
         with suppress(OutOfMemoryError):  # With no room for the best plans, those that work stay.
-            variant = self._new_variant(graph, overlaps, Sizes.VARYING)
+            variant = self._new_variant(graph, overlaps, Sizes.VARYING, self._usage.calls)
             self._captured += [waiting.variant] * waiting.variant.is_captured
         self._variants[overlaps] = variant
         del self._provisional[overlaps]
         self._usage.seconds += successor.seconds
+        variant.backend.trim_cache(0)  # Of the successor's scratch, which its own thread must not wait for.
         return variant
 
     def _count_arrays(self) -> None:

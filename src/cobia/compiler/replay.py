@@ -28,7 +28,8 @@ from cobia.core.cache import BoundedCache
 from cobia.core.layout import MAX_ALIGN
 from cobia.core.plan import Command, Executor, Plan, Pointer
 
-HOT_CALLS = 32  # From then on a size is worth building for again.
+# Building again for a size takes about 35 ms, and may save a few tenths of a millisecond a call.
+HOT_CALLS = 128
 _EAGER_GRAPHS = 4  # So many are captured at first sight.
 MOST_GRAPHS = 128
 _SMALL = 2 << 20  # Bytes, which take about as long to copy as a launch does.
@@ -48,9 +49,9 @@ class Replayer:
     is_captured = False  # By another library, into a graph whose end we cannot see.
 
     def __init__(
-        self, schedule: Schedule, arena: SharedArena, in_place: frozenset[Storage], *, varies: bool
+        self, schedule: Schedule, arena: SharedArena, in_place: frozenset[Storage], calls: int
     ) -> None:
-        """The storages that are `in_place` are never copied."""
+        """The storages that are `in_place` are never copied. It counts `calls` as made already."""
         self._schedule, self._arena = schedule, arena
         self._backend = backend = arena.backend
         self._storages = schedule.arguments + schedule.outputs
@@ -64,9 +65,9 @@ class Replayer:
         self._misses = 0
         self._seen_once: BoundedCache[int, None] = BoundedCache(2 * MOST_GRAPHS)  # The hashes of keys.
         self._moves = -1
-        self._calls_until_hot = HOT_CALLS if varies else 0
+        self._calls = calls
         costs = (_SMALL + _span(self._storages[slot]) for slot in self._movable)  # A launch, and the bytes.
-        if varies and sum(costs) * _COMMANDS_A_COPY <= len(schedule.plan.commands) * _SMALL:
+        if calls < HOT_CALLS and sum(costs) * _COMMANDS_A_COPY <= len(schedule.plan.commands) * _SMALL:
             self._stage(self._movable)
         with arena.lock:
             self._take_place(backend.current_stream())
@@ -99,11 +100,11 @@ class Replayer:
             if self._moves != arena.moves:
                 self._take_place(stream)
             arena.acquire(stream)
-            if self._calls_until_hot:
-                self._calls_until_hot -= 1
-                if self._calls_until_hot == HOT_CALLS - 1:
+            if self._calls < HOT_CALLS - self._schedule.plan.provisional:  # Its successor will be hot.
+                self._calls += 1
+                if self._calls == 1:
                     return self._direct.run((*addresses, *self._fixed), self._workspace, stream)
-                if not self._calls_until_hot and (self._stages or self._schedule.branches):
+                if self._calls == HOT_CALLS and (self._stages or self._schedule.branches):
                     self._moves, self._stages = -1, {}
                     self._take_place(stream)
             work = self._graphs.get(self._key(addresses)) or self._miss(addresses, stream)
@@ -141,7 +142,7 @@ class Replayer:
 
     def _capture(self, bases: Sequence[int]) -> Callable[[Stream], None]:
         serial = partial(self._serial.run, bases, self._workspace)
-        if self._calls_until_hot or not self._schedule.branches:
+        if self._calls < HOT_CALLS or not self._schedule.branches:
             return self._backend.capture(serial)
         return self._race.capture(serial, partial(self._branched.run, bases, self._workspace))
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from cobia.compiler.graph import OpGraph
-from cobia.compiler.replay import Replayer
+from cobia.compiler.replay import HOT_CALLS, Replayer
 from cobia.compiler.schedule import Schedule
 from cobia.compiler.traces import Shared
 from cobia.core import dispatch
@@ -18,8 +18,8 @@ from cobia.core.options import Sizes
 from cobia.core.tensor import Tensor
 from cobia.ops.random import generator
 
-# Roughly what a command holds: in Python, and in the driver for each CUDA graph that it is in.
-_COMMAND_BYTES, _CAPTURED_BYTES = 8 << 10, 4 << 10
+# Roughly what these hold on the host: a distinct plan, a command, and a command in each CUDA graph.
+_PLAN_BYTES, _COMMAND_BYTES, _CAPTURED_BYTES = 13 << 10, 2 << 10, 4 << 10
 
 
 class Variant:
@@ -28,13 +28,15 @@ class Variant:
     Of the graph it keeps only the boundary. Hundreds of whole ones would slow Python's garbage collector.
     """
 
-    def __init__(self, graph: OpGraph, overlaps: bool, shared: Shared, sizes: Sizes) -> None:
+    def __init__(self, graph: OpGraph, overlaps: bool, shared: Shared, sizes: Sizes, calls: int) -> None:
+        """calls: those of the variant that it takes over from."""
         self.boundary = graph.with_nodes(())
         self.schedule = schedule = Schedule(graph, overlaps, sizes, shared.plans_for)
         in_place = (frozenset(graph.arguments) if overlaps else graph.written) | graph.weights | graph.private
         self.backend = backend_for(next(iter(graph.devices), CPU))
         arena = shared.arena(self.backend)
-        self._replayer = Replayer(schedule, arena, in_place, varies=sizes >= Sizes.VARYING)
+        self._replayer = Replayer(schedule, arena, in_place, calls if sizes >= Sizes.VARYING else HOT_CALLS)
+        self._plan_bytes = _PLAN_BYTES * len(set(map(id, schedule.steps)))
         slots = {storage: slot for slot, storage in enumerate((*graph.arguments, *schedule.outputs))}
         self.used = [slots[storage] for storage in schedule.arguments]
         self._written = [slots[storage] for storage in schedule.arguments if storage in graph.written]
@@ -53,7 +55,7 @@ class Variant:
     def nbytes(self) -> int:
         """Roughly, without any arrays."""
         each = _COMMAND_BYTES + _CAPTURED_BYTES * self._replayer.graphs
-        return len(self.schedule.plan.commands) * each
+        return self._plan_bytes + len(self.schedule.plan.commands) * each
 
     def _changed(self, arguments: Sequence[Tensor]) -> list[Buffer]:
         """The user's memory that a call changes."""

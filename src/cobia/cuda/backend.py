@@ -34,7 +34,7 @@ class CudaBackend:
         self.context = get_context(device.ordinal)
         self._tuner = Tuner(self.context)
         self._unwanted_bytes = 0
-        self._may_trim, self._may_race = ThreadLocal(True), ThreadLocal(True)
+        self._may_trim, self._is_apart = ThreadLocal(True), ThreadLocal(False)
         # These are on the path of every call, so they are bound here and not wrapped in methods.
         self.allocate = allocator_for(self.context).allocate
         self.order = allocator_for(self.context).order
@@ -56,8 +56,8 @@ class CudaBackend:
         return outside_capture(self.context)
 
     def plan(self, problem: Problem) -> Plan:
-        # A race's threads would ruin a capture.
-        if dispatch.is_in_foreign_capture() or not self._may_race.value:
+        # A race's threads would ruin a capture, and a user's wait for the device would ruin the race's own.
+        if dispatch.is_in_foreign_capture() or self._is_apart.value:
             problem = problem._replace(options=problem.options._replace(tune=False))
         with self._trimming_cache(problem), self.context, self.outside_capture():
             return self._tuner.plan(problem)
@@ -88,8 +88,7 @@ class CudaBackend:
         with (
             self.context,
             api.relaxed_capture_mode(),
-            self._may_trim.override(False),
-            self._may_race.override(False),  # It captures, and meanwhile no thread may wait for the device.
+            self._is_apart.override(True),
             Stream(device=self.context.ordinal),
         ):
             yield
@@ -107,8 +106,11 @@ class CudaBackend:
         allocator = allocator_for(self.context)
         reserved = allocator.reserved
         yield
-        if self._may_trim.value and (external_allocator.value or problem.options.varies):
-            self.trim_cache(max(allocator.reserved - reserved, 0))
+        grown = max(allocator.reserved - reserved, 0)
+        if self._is_apart.value:
+            self._unwanted_bytes += grown
+        elif self._may_trim.value and (external_allocator.value or problem.options.varies):
+            self.trim_cache(grown)
 
     def plans(self, problem: Problem) -> Iterator[Plan]:
         """Every candidate that takes the problem, for tests to try in turn."""

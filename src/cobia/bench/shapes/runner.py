@@ -106,16 +106,18 @@ class _Trial:
 
     def result(self) -> Result:
         """A failure of cobia's fails the case. A peer's only leaves it out."""
-        errors = (each.error for each in (self._cold["cobia"], self._ours, *self._tuned.values()))
+        workers = [("with empty caches", self._cold["cobia"]), ("with warm caches", self._ours)]
+        workers += [("tuned for one shape", each) for each in self._tuned.values()]
+        errors = (f"cobia, {name}: {each.error}" for name, each in workers if each.error)
         dtype = "bfloat16" if self._device == "cuda" else "float32"
         result = Result(self._case.name, "shapes", dtype, [self._shapes[0], self._shapes[-1]])
-        result.error, result.elapsed = next(filter(None, errors), None), time.perf_counter() - self._began
+        result.error, result.elapsed = next(errors, None), time.perf_counter() - self._began
         if result.error:
             return result
         result.difference = max(self._cold["cobia"].results("check"))
         table = defaultdict[str, dict[str, float]](dict)
-        for state, workers in [("empty", self._cold), ("warm", self._warm)]:
-            for column, worker in workers.items():
+        for state, columns in [("empty", self._cold), ("warm", self._warm)]:
+            for column, worker in columns.items():
                 if worker.error:
                     result.notes.append(f"{column} with {state} caches was left out: {worker.error}")
                     continue

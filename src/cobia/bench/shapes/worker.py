@@ -16,10 +16,12 @@ from cobia.bench.zoo.cases import ZooCase
 from cobia.bench.zoo.worker import Workload, error_of, peak_memory, settings_for
 
 _ROUND_SECONDS = 0.1
+_WARM_UP_CALLS = 300  # By then a shape has its final plans.
 
 _workload: Workload
 _example: Any  # The inputs that the zoo gives it.
 _model: Any
+_repeated: set[Shape] = set()
 
 
 def build(case: ZooCase, device: str, side: str | None, dynamic: bool) -> None:
@@ -51,6 +53,9 @@ def serve(calls: Sequence[Shape]) -> Served:
 def repeat(shape: Shape) -> tuple[Shape, float]:
     """One round of calls back to back, and the seconds of each."""
     _resize_inputs(shape)
+    if shape not in _repeated:
+        _repeated.add(shape)
+        _workload.time_steps(_model, _WARM_UP_CALLS if _workload.device == "cuda" else 1)
     return shape, _workload.time_steps(
         _model, max(round(_ROUND_SECONDS / _workload.time_steps(_model, 3)), 1)
     )

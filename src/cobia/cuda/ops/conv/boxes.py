@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from math import gcd, prod
+from math import gcd, inf, prod
 from typing import NamedTuple
 
 from cobia.core.layout import Shape, Spec, dense_strides
@@ -105,10 +105,10 @@ def best_boxes(axes: Sequence[Axis], pixels: int, *, is_planar: bool, capacity: 
     for axis in reversed(axes[1:]):
         even = even_shares(axis.positions, pixels)
         sizes = [(n, *inner) for inner in sizes for n in even if n * prod(inner) <= pixels]
+    sizes = [(min(pixels // prod(plane), axes[0].positions), *plane) for plane in sizes]
     spans = [(axis.step, axis.span) for axis in axes]
 
-    def boxes(plane: Shape) -> Boxes:
-        size = (min(pixels // prod(plane), axes[0].positions), *plane)
+    def boxes(size: Shape) -> Boxes:
         halo = tuple((n - 1) * step + span for n, (step, span) in zip(size, spans, strict=True))
         total = prod(ceil_div(a.positions, n) for a, n in zip(axes, size, strict=True))
         return Boxes(axes, size, halo, total, capacity)
@@ -120,9 +120,16 @@ def best_boxes(axes: Sequence[Axis], pixels: int, *, is_planar: bool, capacity: 
         # Eight pixels that are read together share a bank if a row ends among them.
         conflicts = min((8 - gcd(width, 8)) / width, 1) if pitch > width else 0
         each = pixels * (2 + conflicts) + prod(boxes.halo[:-1]) * (pitch + wasted)
-        return boxes.capacity != capacity, boxes.total * each, boxes.size[0]
+        return capacity not in (0, boxes.capacity), boxes.total * each, boxes.size[0]
 
-    return min(map(boxes, sizes), key=cost)
+    # Branch and bound: smaller boxes are more in number, and their halos cover all positions at the least.
+    positions, costs, least = prod(axis.positions for axis in axes), {}, (True, inf)
+    for size in sorted(sizes, key=prod, reverse=True):
+        if (False, positions * (2 * pixels / prod(size) + 1)) > least:
+            break
+        costs[size] = cost(boxes(size))
+        least = min(least, costs[size][:2])
+    return boxes(min((size for size in sizes if size in costs), key=costs.__getitem__))
 
 
 def access(name: str, spec: Spec, groups: int = 1) -> dict[str, Constant]:
