@@ -59,9 +59,10 @@ def format_result(result: Result) -> str:
     format_row = _format_zoo_row if result.kind == "zoo" else _format_row
     if UNTUNED in result.seconds:
         format_row = _format_sweep_row
-    lines = [format_row(row) for row in rows(result)] if result.seconds else []
     if result.table:
         lines = _format_table(result)
+    else:
+        lines = [format_row(row) for row in rows(result)] if result.seconds else []
     if result.error:
         lines += [f"{result.name:<32}{'FAILED':>12}", wrap(result.error, "    ")]
     return "\n".join(lines + [wrap(note, "    ") for note in result.notes])
@@ -98,13 +99,9 @@ def _format_sweep_row(result: Result) -> str:
 
 def _format_table(result: Result) -> list[str]:
     def show(figure: float | None) -> str:
-        return (
-            ""
-            if figure is None
-            else f"{figure:,.0f}"
-            if figure >= 100 or figure % 1 == 0
-            else f"{figure:#.3g}"
-        )
+        if figure is None:
+            return ""
+        return f"{figure:,.0f}" if figure >= 100 or figure % 1 == 0 else f"{figure:#.3g}"
 
     ratio = f": the second half is {result.ratio:.2f}x as fast as PyTorch's" if result.ratio else ""
     return [result.name + ratio] + [

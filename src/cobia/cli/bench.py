@@ -71,7 +71,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise ArgumentError(f"--jobs must be at least 1, got {arguments.jobs}")
     own = [] if arguments.torch is None else [ZooCase(arguments.torch, arguments.torch)]
     is_zoo = bool(arguments.zoo or own)
-    is_shapes = arguments.filters[:1] == ["shapes"] and not own
+    is_shapes = arguments.filters[:1] == ["shapes"] and not own  # With --torch it may be in a name.
     arguments.filters = arguments.filters[is_shapes:]
     if is_shapes and (is_zoo or _is_sweep(arguments) or arguments.max_autotune):
         raise ArgumentError("shapes does not go with --zoo, --sweep, --zoo-ops or --max-autotune")
@@ -80,15 +80,11 @@ def run(arguments: argparse.Namespace) -> int:
             "--sweep and --zoo-ops time single ops, and do not go with --zoo, --torch or --cpu"
         )
     _require(*["torch", "transformers"] * arguments.zoo_ops)
-    suite: Sequence[Any] = SHAPES if is_shapes else ZOO * arguments.zoo + own or _suite(arguments)
-    chosen = cases.select(arguments.filters, arguments.skip, suite)
+    models: Sequence[Any] = SHAPES if is_shapes else ZOO * arguments.zoo + own
+    chosen = cases.select(arguments.filters, arguments.skip, models or _suite(arguments))
     if arguments.list:
         for case in chosen:
-            operands = (
-                ""
-                if is_zoo or is_shapes
-                else f"{case.dtype:<10}{', '.join(str(x.shape) for x in case.inputs)}"
-            )
+            operands = "" if models else f"{case.dtype:<10}{', '.join(str(x.shape) for x in case.inputs)}"
             print(f"{case.name:<31} {operands}".rstrip())
         return 0
     _check_outputs(arguments.json, arguments.plot)

@@ -86,15 +86,14 @@ class Replayer:
         return len(self._graphs)
 
     def run(self, addresses: Sequence[int], stream: Stream) -> None:
-        backend, arena = self._backend, self._arena
+        arena = self._arena
         if dispatch.is_in_foreign_capture():  # Its replays would not take turns, so it gets its own arena.
-            self.is_captured = True
-            own = dispatch.allocate(backend, stream, self._direct.workspace)
-            return self._direct.run((*addresses, *self._fixed), own.address, stream)
+            return self._record(
+                addresses, dispatch.allocate(self._backend, stream, self._direct.workspace), stream
+            )
         with arena.lock:
-            if backend.is_capturing(stream):  # Likewise, with no pool of the graph's to take it from.
-                self.is_captured = True
-                return self._direct.run((*addresses, *self._fixed), self._own_arena.address, stream)
+            if self._backend.is_capturing(stream):  # Likewise, with no pool of the graph's to take it from.
+                return self._record(addresses, self._own_arena, stream)
             if arena.has_lost_a_user:
                 arena.shrink()
             if self._moves != arena.moves:
@@ -114,6 +113,11 @@ class Replayer:
             self._copy_in.run(bases, 0, stream)
             work(stream)
             self._copy_out.run(bases, 0, stream)
+
+    def _record(self, addresses: Sequence[int], arena: Buffer, stream: Stream) -> None:
+        """Into another library's graph."""
+        self.is_captured = True
+        self._direct.run((*addresses, *self._fixed), arena.address, stream)
 
     def _take_place(self, stream: Stream) -> None:
         """In the arena, which another trace may have moved."""

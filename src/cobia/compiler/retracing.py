@@ -32,10 +32,17 @@ class History:
         kind: all that is neither a size nor a number.
         numbers: by the name of their argument.
         """
-        length, before = self._runs.get((kind, layouts), _Run(0, numbers))
+        if not preparing.value:  # There the user lists the values on purpose.
+            self._count_numbers((kind, layouts), numbers)
+        if kind not in self._firsts:
+            self._firsts.put(kind, (layouts, numbers))
+        return self._firsts.get(kind) != (layouts, numbers)
+
+    def _count_numbers(self, key: Hashable, numbers: Mapping[str, object]) -> None:
+        length, before = self._runs.get(key, _Run(1, numbers))
         changed = [name for name, value in numbers.items() if value != before.get(name)]
-        length += (bool(changed) or not length) and not preparing.value
-        self._runs.put((kind, layouts), _Run(length, numbers))
+        length += bool(changed)
+        self._runs.put(key, _Run(length, numbers))
         if length > _MOST_VALUES and not self._has_warned:
             self._has_warned = True
             warn(
@@ -43,6 +50,3 @@ class History:
                 f"Python number changes: {' and '.join(changed)}. "
                 "Unless it is a size or an index, pass it as an array with no dimensions"
             )
-        if kind not in self._firsts:
-            self._firsts.put(kind, (layouts, numbers))
-        return self._firsts.get(kind) != (layouts, numbers)

@@ -141,11 +141,9 @@ def _call(step: _Step, values: Mapping[fx.Node, Any]) -> Any:
     args, kwargs = fx.node.map_arg((step.node.args, step.node.kwargs), values.__getitem__)
     if step.widens_integers:
         args = [x.double() if isinstance(x, Tensor) and x.dtype.kind is Kind.INTEGER else x for x in args]
-    return (
-        step.function(*args, **kwargs, context=step.context)
-        if step.context
-        else step.function(*args, **kwargs)
-    )
+    if step.context:
+        kwargs = {**kwargs, "context": step.context}
+    return step.function(*args, **kwargs)
 
 
 def _refusal(node: fx.Node, error: Error) -> RefusedError:

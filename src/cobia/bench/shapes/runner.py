@@ -49,7 +49,6 @@ class _Trial:
     def __init__(self, case: ShapesCase, device: str, compiles: bool, stack: ExitStack) -> None:
         self._case, self._device, self._began = case, device, time.perf_counter()
         self._shapes, self._calls = case.shapes(), case.calls()
-        self._repeated = [self._shapes[len(self._shapes) * eighth // 8] for eighth in (1, 3, 5)]
         self.builds: list[Future[Any]] = []
 
         def start(side: str | None, *, dynamic: bool = True, follows: Worker | None = None) -> Worker:
@@ -64,7 +63,8 @@ class _Trial:
         if not case.is_soak:
             self._warm = {column: start(side, follows=self._cold[column]) for column, side in sides.items()}
             self._warm["eager"] = start(None)
-            self._tuned |= dict.fromkeys(self._repeated, start("cobia", dynamic=False, follows=largest))
+            others = [self._shapes[len(self._shapes) * eighth // 8] for eighth in (1, 3, 5)]
+            self._tuned |= dict.fromkeys(others, start("cobia", dynamic=False, follows=largest))
         self._ours, self._largest = self._warm.get("cobia", self._cold["cobia"]), largest
         self._freed: dict[str, int] = {}
 

@@ -15,7 +15,6 @@ from cobia.bench.shapes.cases import Served
 from cobia.bench.zoo.cases import ZooCase
 from cobia.bench.zoo.worker import Workload, error_of, peak_memory, settings_for
 
-_ROUND_SECONDS = 0.1
 _WARM_UP_CALLS = 300  # By then a shape has its final plans.
 
 _workload: Workload
@@ -56,9 +55,7 @@ def repeat(shape: Shape) -> tuple[Shape, float]:
     if shape not in _repeated:
         _repeated.add(shape)
         _workload.time_steps(_model, _WARM_UP_CALLS if _workload.device == "cuda" else 1)
-    return shape, _workload.time_steps(
-        _model, max(round(_ROUND_SECONDS / _workload.time_steps(_model, 3)), 1)
-    )
+    return shape, _workload.time_steps(_model, _workload.steps_in_a_round(_model))
 
 
 def check(shape: Shape) -> float:

@@ -89,6 +89,9 @@ class Workload:
         self.synchronize()
         return (time.perf_counter() - began) / count
 
+    def steps_in_a_round(self, model: Any) -> int:
+        return max(round(_ROUND_SECONDS / self.time_steps(model, _WARM_UP_CALLS)), 1)
+
     @cached_property
     def _optimizer(self) -> Any:
         """It does all its work and learns nothing: a fitted batch would leave only rounding to check."""
@@ -172,7 +175,7 @@ def _warm_up(variant: str) -> int:
         library.empty_cache()
         library.reset_peak_memory_stats()
     _workload.time_steps(_variants[variant], _WARM_UP_CALLS)
-    return max(round(_ROUND_SECONDS / _workload.time_steps(_variants[variant], _WARM_UP_CALLS)), 1)
+    return _workload.steps_in_a_round(_variants[variant])
 
 
 def check() -> float:

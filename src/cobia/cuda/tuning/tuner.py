@@ -181,9 +181,7 @@ class _Search:
         """The providers go in the order of their best times. One with nothing for these sizes gives way."""
         standings = self._stored_standings()
         positions = {each.__name__: at for at, each in enumerate(self._providers)}
-        ready = [each for each in standings if not self._is_urgent or each.handicap < inf]
-        if self._is_urgent:
-            ready.sort(key=lambda each: each.seconds * each.handicap)
+        ready = _by_handicap(standings) if self._is_urgent else standings
         for name in dict.fromkeys(each.provider for each in ready if each.provider in positions):
             own = [each for each in ready if each.provider == name]
             offered = self._offered(positions[name], self._task(True, standings=own))
@@ -234,6 +232,12 @@ class _Search:
 
 def _seconds(entry: Entry) -> float:
     return entry.seconds or 0
+
+
+def _by_handicap(standings: Sequence[Standing]) -> list[Standing]:
+    """For a call that waits."""
+    quick = (each for each in standings if each.handicap < inf)
+    return sorted(quick, key=lambda each: each.seconds * each.handicap)
 
 
 def _expected_rank(standings: Sequence[Standing], entry: Entry) -> tuple[bool, float]:

@@ -49,8 +49,10 @@ class Ranking(NamedTuple):
     def parse(data: Any) -> Ranking:
         rows, varies, is_whole = data
         standings = (
-            Standing(str(provider), str(name), float(seconds), tuple(identity), float(estimate), float(last))
-            for provider, name, seconds, identity, estimate, last in rows
+            Standing(
+                str(provider), str(name), float(seconds), tuple(identity), float(estimate), float(handicap)
+            )
+            for provider, name, seconds, identity, estimate, handicap in rows
         )
         return Ranking(tuple(standings), varies, is_whole)
 
