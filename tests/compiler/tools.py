@@ -8,6 +8,10 @@ def random(device, *shape, seed=0, dtype=cb.float32):
     return cb.asarray(values.astype(dtype.numpy), device=device)
 
 
+def count(device, n=8):
+    return cb.asarray(np.arange(n, dtype=np.float32), device=device)
+
+
 def assert_close(got, expected, tolerance=1e-5):
     got, expected = (x.numpy() if isinstance(x, cb.Tensor) else np.asarray(x) for x in (got, expected))
     assert got.shape == expected.shape

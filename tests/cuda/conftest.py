@@ -1,9 +1,11 @@
 import math
+from functools import partial
 
 import pytest
 
 from cobia.core import dispatch
 from cobia.cuda.tuning import budget, race, winners
+from tests.cuda import tools
 
 
 @pytest.fixture
@@ -20,6 +22,11 @@ def restart(tmp_path, monkeypatch):
     forget()
     yield forget
     forget()
+
+
+@pytest.fixture
+def enter(monkeypatch):
+    return partial(tools.enter, monkeypatch)
 
 
 @pytest.fixture

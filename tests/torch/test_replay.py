@@ -8,7 +8,7 @@ from torch import nn
 
 import cobia as cb
 from cobia.torch import results
-from tests.compiler.test_hazards import replays  # noqa: F401
+from tests.compiler.test_replay import replays  # noqa: F401
 from tests.torch.tools import assert_close, assert_same_state, perturbed, strict
 
 

@@ -1,7 +1,6 @@
 """A compiled function's races, carried over to nearby sizes."""
 
 import threading
-from functools import partial
 
 import numpy as np
 import pytest
@@ -14,15 +13,9 @@ from cobia.cuda.tuning.winners import Standing
 from cobia.ops.products import Matmul
 from tests import emulator
 from tests.compiler.tools import assert_close, counted
-from tests.cuda import tools
 from tests.cuda.tools import Copier, chosen, conv, copy, image, problem_of, random, rows
 
 pytestmark = pytest.mark.usefixtures("restart")
-
-
-@pytest.fixture
-def enter(monkeypatch):
-    return partial(tools.enter, monkeypatch)
 
 
 def varying():

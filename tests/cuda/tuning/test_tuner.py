@@ -2,7 +2,6 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 import pytest
@@ -22,11 +21,6 @@ from tests.cuda import tools
 from tests.cuda.tools import Copier, chosen, copy, random, verdicts
 
 pytestmark = pytest.mark.usefixtures("restart")
-
-
-@pytest.fixture
-def enter(monkeypatch):
-    return partial(tools.enter, monkeypatch)
 
 
 @pytest.fixture
