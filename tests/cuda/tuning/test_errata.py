@@ -1,5 +1,6 @@
 """Each row of the table of refused engines, on made-up engines. The C library's build checks its names."""
 
+import re
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -7,12 +8,15 @@ import pytest
 import torch
 
 import cobia as cb
-from cobia.core.backend import Problem
+from cobia.core.backend import Problem, backend_for
+from cobia.core.device import as_device
 from cobia.core.options import Options
 from cobia.cuda.libraries.cublaslt.gemm import Product
 from cobia.cuda.tuning import errata
 from cobia.ops.attention import Attention, AttentionBackward
 from cobia.ops.conv import ConvBackwardData, ConvBackwardFilter
+from cobia.ops.fused import Fused, add_bias
+from cobia.ops.products import Matmul
 from tests.cuda.tools import conv, image, problem_of, rows
 from tests.ops.candidates import on_every_candidate
 
@@ -154,11 +158,12 @@ def test_the_gradient_of_attention():
     assert "9.6" in errata.of_engine(engine, problem, machine(cudnn=90500), bool).refused
 
 
-def algorithm_is_refused(index, on, a=None, n=64, adds=False):
+def algorithm_is_refused(index, on, a=None, n=64, adds=False, has_large_clusters=False):
     a = a or rows(1, 2, 64)
     d = rows(1, a.shape[1], n)
     product = Product.of(a, rows(1, 64, n), d, addend=d if adds else None)
-    return errata.of_algorithm(index, product, 2, on).refused is not None
+    algorithm = SimpleNamespace(index=index, has_large_clusters=has_large_clusters)
+    return errata.of_algorithm(algorithm, product, 2, on).refused is not None
 
 
 FAULTY, PATCHED = (120804, 120901, 130100, 130201), (120805, 120902, 130101, 130202)
@@ -174,9 +179,27 @@ def test_algorithm_66_before_its_patches(version):
     assert not algorithm_is_refused(67, machine(100, cublas=version), far_apart)
 
 
+def test_algorithm_66_in_large_clusters():
+    assert algorithm_is_refused(66, machine(), adds=True, has_large_clusters=True)
+    assert not algorithm_is_refused(66, machine(), adds=True)
+    assert not algorithm_is_refused(66, machine(), has_large_clusters=True)
+
+
 def test_a_long_gemv_in_one_version():
     vector, there = rows(1, 1, 64), machine(120, cublas=130600)
     assert algorithm_is_refused(13, there, vector, 4_000_000, adds=True)
     assert not algorithm_is_refused(13, there, vector, 4_000_000)
     assert not algorithm_is_refused(13, there, vector, 3_000_000, adds=True)
     assert not algorithm_is_refused(13, machine(120, cublas=130601), vector, 4_000_000, adds=True)
+
+
+@pytest.mark.gpu
+def test_no_large_clusters_take_an_addend():
+    """At the size of BERT's second product for 8 by 213 tokens, the heuristics name several."""
+    backend = backend_for(as_device("cuda"))
+    if backend.context.capability != (9, 0):
+        pytest.skip("the fault is Hopper's")
+    operands = rows(1704, 3072), rows(768, 3072).permute((1, 0)), rows(1704, 768)
+    problem = Problem(Fused(Matmul(), 2, add_bias(cb.bfloat16)), operands, operands[-1:], Options())
+    names = [plan.name for plan in backend.plans(problem) if plan.name.startswith("cuBLASLt algo66")]
+    assert names and not [name for name in names if re.search(r"cluster=[79]\b", name)]  # 4x2 and 2x4.

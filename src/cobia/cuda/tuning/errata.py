@@ -17,7 +17,7 @@ from cobia.ops.attention import AttentionBackward
 from cobia.ops.conv import Conv, ConvBackwardData, ConvBackwardFilter, Convolution
 
 if TYPE_CHECKING:
-    from cobia.cuda.libraries.cublaslt.gemm import Product
+    from cobia.cuda.libraries.cublaslt.gemm import Algorithm, Product
     from cobia.cudnn.engines import Engine
 
 Versions = Callable[[str], int]  # Of "cudnn", "cublas" and "sm". Asking may load a library.
@@ -61,14 +61,16 @@ def of_engine(
     return _apply(facts, knobs, versions, {"float32_partials()": float32_partials})
 
 
-def of_algorithm(index: int, product: Product, itemsize: int, versions: Versions) -> Ruling:
+def of_algorithm(algorithm: Algorithm, product: Product, itemsize: int, versions: Versions) -> Ruling:
     """`itemsize` is that of the widest operand."""
     shorter, longer = sorted((product.matrices[3].rows, product.matrices[3].columns))
     questions = {
         "long_rows": lambda: max(matrix.leading for matrix in product.matrices) * itemsize >= 2**31,
-        "long_gemv_with_addend": lambda: bool(product.beta) and shorter == 1 and longer > _LONGEST_GEMV,
+        "long_gemv": lambda: shorter == 1 and longer > _LONGEST_GEMV,
+        "addend": lambda: bool(product.beta),
+        "large_clusters": lambda: algorithm.has_large_clusters,
     }
-    return _apply([f"algorithm({index})"], {}, versions, questions)
+    return _apply([f"algorithm({algorithm.index})"], {}, versions, questions)
 
 
 @cache

@@ -53,6 +53,9 @@ CUBLASLT_ALGO_CONFIG_CUSTOM_OPTION = 5
 CUBLASLT_ALGO_CONFIG_STAGES_ID = 6
 CUBLASLT_ALGO_CONFIG_CLUSTER_SHAPE_ID = 8
 
+# The cluster shapes of up to four blocks: automatic, 1x1, 2x1, 4x1, 1x2, 2x2, 1x4, 3x1 and 1x3.
+SMALL_CLUSTERS = frozenset({0, 2, 3, 4, 5, 6, 8, 17, 32})
+
 DATA_TYPES = {float16: CUDA_R_16F, bfloat16: CUDA_R_16BF, float32: CUDA_R_32F, float64: CUDA_R_64F}
 
 cublasLtMatmulAlgo_t = c_uint64 * 8

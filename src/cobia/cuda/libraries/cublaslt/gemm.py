@@ -48,6 +48,7 @@ class Algorithm:
         }
         words = [f"{name}={value}" for name, value in settings.items() if value]
         self.index = setting(api.CUBLASLT_ALGO_CONFIG_ID, c_int)
+        self.has_large_clusters = settings["cluster"] not in api.SMALL_CLUSTERS
         self.name = " ".join([f"algo{self.index}", *words])
 
     def serialize(self) -> str:

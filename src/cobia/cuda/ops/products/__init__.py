@@ -136,7 +136,8 @@ def cublaslt(task: Task) -> Iterator[Candidate]:
     def reason_to_refuse(algorithm: Algorithm) -> str | None:
         if options.excludes(f"cuBLASLt {algorithm.name}"):
             return EXCLUDED
-        if reason := errata.of_algorithm(algorithm.index, product, itemsize, versions).refused:
+        reason = errata.of_algorithm(algorithm, product, itemsize, versions).refused
+        if reason and not algorithm.has_large_clusters:  # Those have close rivals, and no patch to install.
             libraries.warn(f"cobia avoids cuBLASLt's algo{algorithm.index}, and so may be slower: {reason}")
         return reason
 
