@@ -62,6 +62,7 @@ class Spec(NamedTuple):
     def moving_dims(self) -> list[int]:
         return [dim for dim, size in enumerate(self.shape) if size > 1 and self.strides[dim]]
 
+    @_remembered
     def has_aligned_rows(self, dim: int, *, ends: bool = False) -> bool:
         """Whether all rows along `dim` start at multiples of `MAX_ALIGN` and, with `ends`, end at such."""
         steps = [self.shape[dim] * ends, *(self.strides[other] for other in self.moving_dims if other != dim)]
@@ -73,6 +74,7 @@ class Spec(NamedTuple):
         return self.is_dense_in(range(self.ndim))
 
     @property
+    @_remembered
     def is_channels_last(self) -> bool:
         return self.ndim > 2 and self.is_dense_in(channels_last(self.ndim))
 
@@ -109,7 +111,7 @@ class Spec(NamedTuple):
         return dense(self.shape if shape is None else shape, dtype or self.dtype, self.device, order)
 
     def permute(self, dims: Sequence[int]) -> Spec:
-        return self.view([self.shape[dim] for dim in dims], [self.strides[dim] for dim in dims])
+        return _permuted(self, tuple(dims))
 
     def unsqueeze(self, dim: int) -> Spec:
         return self.view(
@@ -150,6 +152,11 @@ def strided(shape: Iterable[int], strides: Iterable[int], dtype: DType, device: 
     if len(shape) > MAX_DIMS:  # Spares each view a call.
         require_ndim(len(shape))
     return Spec(shape, _normalized(shape, strides), dtype, device, align)
+
+
+@_remembered
+def _permuted(spec: Spec, dims: Shape) -> Spec:
+    return spec.view([spec.shape[dim] for dim in dims], [spec.strides[dim] for dim in dims])
 
 
 def require_ndim(ndim: int) -> None:

@@ -25,7 +25,7 @@ class Pointer(NamedTuple):
     offset: int = 0
 
 
-_pointer = lru_cache(4096)(Pointer)  # A function may keep hundreds of plans, which mostly have the same ones.
+pointer_to = lru_cache(4096)(Pointer)  # A function may keep hundreds of plans, with mostly the same ones.
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ class Plan:
         bases = (*operands, Pointer(NULL), Pointer(WORKSPACE, workspace_offset))
         commands = tuple(
             Command(
-                call, tuple([_pointer(bases[base].base, bases[base].offset + at) for base, at in pointers])
+                call, tuple([pointer_to(bases[base].base, bases[base].offset + at) for base, at in pointers])
             )
             for call, pointers in self.commands
         )

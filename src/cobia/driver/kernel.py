@@ -7,7 +7,8 @@ import itertools
 import math
 import struct
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 from cobia.core.cache import BoundedCache
@@ -17,7 +18,7 @@ from cobia.driver.api import check
 from cobia.driver.context import Context
 from cobia.driver.nvrtc import Source
 from cobia.driver.streams import Stream
-from cobia.driver.tensor_map import NBYTES, MovableMap, TensorMap
+from cobia.driver.tensor_map import ALIGNMENT, NBYTES, MovableMaps, TensorMap
 
 MAX_GRID = (2**31 - 1, 65535, 65535)
 MAX_BLOCK = (1024, 1024, 64)
@@ -134,29 +135,25 @@ class Launch:
         before_maps = ends[-2 if tensor_maps else -1]  # The driver says how that array is aligned.
         if (given := 8 * pointers + len(scalars)) != before_maps:
             raise CudaError(f"the kernel {kernel.name} takes {before_maps} bytes of parameters, not {given}")
-        self._parameters = (bytes(8 * pointers) + scalars).ljust(ends[-1], b"\0")
-        starts = itertools.count(_CONFIG.size + ends[-1] - NBYTES * len(tensor_maps), NBYTES)
         with kernel.context:
-            self._maps = [
-                (slice(start, start + NBYTES), position, each.encode())
-                for start, (position, each) in zip(starts, tensor_maps, strict=False)
-            ]
-        # The stream, the rest of the configuration as it is, and the addresses.
-        self._pack = struct.Struct(f"Q{_CONFIG.size - _AFTER_STREAM}s{pointers}Q").pack_into
+            maps = b"".join([each.encode() for _, each in tensor_maps])
+        self._parameters = (bytes(8 * pointers) + scalars).ljust(ends[-1] - len(maps), b"\0") + maps
+        self._mapped = tuple([position for position, _ in tensor_maps])
+        self._pack = _packer(pointers)
         self._shared, self._attributes = shared, attributes
         self._launch, self._function = kernel.context.guard(api.load().cuLaunchKernelEx), kernel.function
         self._local = threading.local()  # The driver reads the parameters with the GIL released.
 
-    def __call__(self, addresses: Sequence[int], stream: Stream) -> None:
+    def __call__(self, addresses: tuple[int, ...], stream: Stream) -> None:
         if api.forked:
             api.refuse_fork()
         try:
-            packet, rest, config, each, extra, maps = self._local.packet
+            memory, at, rest, config, each, extra, move_maps = self._local.packet
         except AttributeError:
-            packet, rest, config, each, extra, maps = self._local.packet = self._new_packet()
-        self._pack(packet, _STREAM_OFFSET, stream.handle, rest, *addresses)
-        for place, position, encoded_at in maps:
-            packet[place] = encoded_at(addresses[position])
+            memory, at, rest, config, each, extra, move_maps = self._local.packet = self._new_packet()
+        self._pack(memory, at, stream.handle, rest, *addresses)
+        if move_maps:
+            move_maps(addresses)
         (status,) = self._launch(config, self._function, each, extra)
         if status:
             raise CudaError(
@@ -164,32 +161,43 @@ class Launch:
                 f"{api.describe(api.load(), status)}"
             )
 
-    def _new_packet(self) -> tuple[bytearray, bytes, Any, int, int, list[Any]]:
-        """This thread's configuration, parameters, attributes and `extra` as one piece, pointers and maps."""
-        self.kernel.context.bind()
-        size = len(self._parameters)
+    def _new_packet(self) -> tuple[bytearray, int, bytes, Any, int, int, Any]:
+        """This thread's configuration, parameters, attributes and `extra` as one piece, and ways into it."""
+        context, size = self.kernel.context, len(self._parameters)
+        context.bind()
+        maps_at = _CONFIG.size + size - NBYTES * len(self._mapped)
         attributes_at = _CONFIG.size + size + -size % 8
-        packet = bytearray((bytes(_CONFIG.size) + self._parameters).ljust(attributes_at, b"\0"))
+        extra_at = attributes_at + _ATTRIBUTE.size * len(self._attributes)
+        # A graph refuses a cooperative launch with `extra`: it needs a pointer to each parameter.
+        starts = self.kernel.parameter_starts if COOPERATIVE in self._attributes else []
+        memory = bytearray(ALIGNMENT + extra_at + _EXTRA.size + 8 * len(starts))
+        address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+        lead = -(address + maps_at) % ALIGNMENT if self._mapped else 0
+        start = address + lead
+        extra, parameters = start + extra_at, start + _CONFIG.size
+        attributes = start + attributes_at, len(self._attributes)
+        packet = _CONFIG.pack(*self.grid, *self.block, self._shared, 0, *attributes) + self._parameters
+        packet = packet.ljust(attributes_at, b"\0")
         for code, words in self._attributes:
             packet += _ATTRIBUTE.pack(code, *words, *[0] * (16 - len(words)))
-        extra_at = len(packet)
-        starts = self.kernel.parameter_starts if COOPERATIVE in self._attributes else []
-        packet += bytes(_EXTRA.size + 8 * len(starts))
-        start = ctypes.addressof(ctypes.c_char.from_buffer(packet))
-        attributes = start + attributes_at, len(self._attributes)
-        _CONFIG.pack_into(packet, 0, *self.grid, *self.block, self._shared, 0, *attributes)
-        extra, parameters = start + extra_at, start + _CONFIG.size
-        _EXTRA.pack_into(packet, extra_at, _BUFFER_POINTER, parameters, _BUFFER_SIZE, extra + 40, _END, size)
-        guard = self.kernel.context.guard
-        maps = [(place, position, guard(MovableMap(encoded).at)) for place, position, encoded in self._maps]
-        rest = bytes(packet[_AFTER_STREAM : _CONFIG.size])
-        config = api.load().CUlaunchConfig(_ptr=start)
-        if starts:  # A graph refuses a cooperative launch with `extra`: it needs a pointer to each parameter.
-            struct.pack_into(
-                f"{len(starts)}Q", packet, extra_at + _EXTRA.size, *(parameters + at for at in starts)
-            )
-            return packet, rest, config, extra + _EXTRA.size, 0, maps
-        return packet, rest, config, 0, extra if size else 0, maps
+        packet += _EXTRA.pack(_BUFFER_POINTER, parameters, _BUFFER_SIZE, extra + 40, _END, size)
+        packet += struct.pack(f"{len(starts)}Q", *[parameters + at for at in starts])
+        memory[lead : lead + len(packet)] = packet
+        return (
+            memory,
+            lead + _STREAM_OFFSET,
+            packet[_AFTER_STREAM : _CONFIG.size],
+            api.load().CUlaunchConfig(_ptr=start),
+            extra + _EXTRA.size if starts else 0,
+            extra if size and not starts else 0,
+            self._mapped and context.guard(MovableMaps(start + maps_at, self._mapped).move),
+        )
+
+
+@cache
+def _packer(pointers: int) -> Callable[..., None]:
+    """For the stream, the rest of the configuration as it is, and the addresses."""
+    return struct.Struct(f"Q{_CONFIG.size - _AFTER_STREAM}s{pointers}Q").pack_into
 
 
 _kernels: BoundedCache[tuple[Context, Source], Kernel] = BoundedCache(2048)

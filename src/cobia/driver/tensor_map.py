@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import ctypes
+from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from cobia.driver import api
 from cobia.driver.api import check
 
-NBYTES, _ALIGNMENT = 128, 64
+NBYTES, ALIGNMENT = 128, 64
 _SOME_ADDRESS = 1 << 32  # Encoding reads nothing there.
 
 
@@ -27,6 +29,7 @@ class TensorMap(NamedTuple):
     upper: tuple[int, ...] = ()
     steps: tuple[int, ...] = ()
 
+    @lru_cache(1024)  # noqa: B019  # Layers share their arrays' layouts, and sizes share their weights.
     def encode(self) -> bytes:
         driver = api.load()
         sizes, strides = ([driver.cuuint64_t(n) for n in each] for each in (self.sizes, self.strides))
@@ -47,18 +50,20 @@ class TensorMap(NamedTuple):
         return ctypes.string_at(check(result).getPtr(), NBYTES)
 
 
-class MovableMap:
-    """An encoded map in aligned host memory, where its address can be replaced. It is for one thread."""
+class MovableMaps:
+    """Encoded maps, one after another in a launch's parameters, whose addresses are replaced in place."""
 
-    def __init__(self, encoded: bytes) -> None:
-        memory = bytearray(NBYTES + _ALIGNMENT)
-        start = ctypes.addressof(ctypes.c_char.from_buffer(memory))
-        self._bytes = memoryview(memory)[-start % _ALIGNMENT :][:NBYTES]
-        self._bytes[:] = encoded
-        self._map, self._address = api.load().CUtensorMap(_ptr=start + -start % _ALIGNMENT), _SOME_ADDRESS
+    __slots__ = ("_addresses", "_maps", "_positions")
 
-    def at(self, address: int) -> memoryview:
-        if address != self._address:
-            check(api.load().cuTensorMapReplaceAddress(self._map, address))
-            self._address = address
-        return self._bytes
+    def __init__(self, start: int, positions: Sequence[int]) -> None:
+        """`start` must be aligned. `positions` are those of the maps' arrays among a launch's addresses."""
+        self._maps = [api.load().CUtensorMap(_ptr=start + NBYTES * at) for at in range(len(positions))]
+        self._positions = positions
+        self._addresses: tuple[int, ...] = ()
+
+    def move(self, addresses: tuple[int, ...]) -> None:
+        if addresses != self._addresses:
+            self._addresses, replace = (), api.load().cuTensorMapReplaceAddress  # Ctrl-C may come midway.
+            for each, position in zip(self._maps, self._positions, strict=True):
+                check(replace(each, addresses[position]))
+            self._addresses = addresses

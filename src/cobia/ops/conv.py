@@ -81,8 +81,8 @@ class Convolution(Op):
 
     def by_role(self, first: T, second: T, output: T) -> tuple[T, T, T]:
         """The operands as x, w and y."""
-        x, w, y = ((first, second, output)[self.roles.index(role)] for role in "xwy")
-        return x, w, y
+        by_role = dict(zip(self.roles, (first, second, output), strict=True))
+        return by_role["x"], by_role["w"], by_role["y"]
 
     def saves(self, wanted: Sequence[bool]) -> Iterable[int]:
         return [1 - position for position in (0, 1) if wanted[position]]

@@ -11,7 +11,8 @@ from math import prod
 from typing import NamedTuple
 
 from cobia.compiler.graph import Node, Ref
-from cobia.compiler.passes.chains import MOST_STEPS, Composer
+from cobia.compiler.passes.chains import MOST_STEPS
+from cobia.compiler.passes.composer import Composer
 from cobia.compiler.passes.memo import memoized
 from cobia.core.layout import Shape, broadcast_shapes
 from cobia.core.options import Options
@@ -99,7 +100,7 @@ def merged(first: Node, second: Node, link: tuple[Ref, Ref], is_needed: Callable
         return None
     given = [values[_place(ref)] if ref.storage in made else composer.input(ref) for ref in b.inputs]
     kept = [ref for ref in a.outputs if is_needed(ref)]
-    results = [*(values[_place(ref)] for ref in kept), *composer.builder.inline(b.program, given)]
+    results = [*(values[_place(ref)] for ref in kept), *composer.inline(b.program, given)]
     program, inputs = composer.finish(results)
     outputs = [*kept, *b.outputs]
     if not _is_valid(program, shape, reduced, inputs, outputs, first.options):

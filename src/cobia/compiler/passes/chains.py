@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
 
 from cobia.compiler.graph import Node, OpGraph, Ref, Storage
+from cobia.compiler.passes.composer import Composer
 from cobia.compiler.passes.memo import memoized
 from cobia.compiler.passes.views import map_view, may_overlap
 from cobia.core.layout import Spec
 from cobia.ops.elementwise import Elementwise
-from cobia.ops.program import Builder, Program, Value
 
 # Beyond these a kernel runs out of registers, or takes long to compile.
 _MOST_OPERANDS = 16
@@ -116,7 +115,7 @@ def _merged(producer: Node, node: Node, keeps: tuple[int, ...], most_repeated: i
             unmerged = _by_coordinates_of(output, ref, node)
             return unmerged and _merged(producer, unmerged, keeps, most_repeated)
         values.append(composer.run(producer.op.program, sources)[produced[ref.storage]])
-    results = composer.builder.inline(node.op.program, values)
+    results = composer.inline(node.op.program, values)
     if kept:
         results += [composer.run(producer.op.program, producer.inputs)[produced[ref.storage]] for ref in kept]
     program, inputs = composer.finish(results)
@@ -158,22 +157,3 @@ def _clobbers(out: Ref, ref: Ref) -> bool:
     if (out.offset, out.spec.strides) == (ref.offset, ref.spec.broadcast(out.spec.shape).strides):
         return out.spec.dtype is not ref.spec.dtype
     return may_overlap(out, ref)
-
-
-class Composer:
-    """A program put together from others, whose inputs are refs."""
-
-    def __init__(self) -> None:
-        self.builder = Builder()
-        self._refs: dict[Ref, int] = {}
-
-    def input(self, ref: Ref) -> Value:
-        return self.builder.input(self._refs.setdefault(ref, len(self._refs)), ref.spec.dtype)
-
-    def run(self, program: Program, inputs: Sequence[Ref]) -> list[Value]:
-        return self.builder.inline(program, [self.input(ref) for ref in inputs])
-
-    def finish(self, results: Sequence[Value]) -> tuple[Program, tuple[Ref, ...]]:
-        """The program and the refs that it reads, in the order in which they came."""
-        refs, used = list(self._refs), self.builder.inputs_of(results)
-        return self.builder.finish(results, used), tuple(refs[position] for position in used)

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from cobia.compiler.graph import Node, OpGraph, Storage
-from cobia.compiler.passes.chains import MOST_STEPS, Composer
+from cobia.compiler.passes.chains import MOST_STEPS
+from cobia.compiler.passes.composer import Composer
 from cobia.compiler.passes.memo import memoized
 from cobia.compiler.passes.redundancy import is_copy
 from cobia.compiler.passes.rows import is_better_in_rows
@@ -83,7 +84,7 @@ def _merged(producer: Node, node: Node) -> Node | None:
     value = composer.input(product) if epilogue is None else composer.run(epilogue, [product, *earlier])[0]
     remaining = iter(extras)
     values = [value if ref == view else composer.input(next(remaining)) for ref in node.inputs]
-    program, (first, *rest) = composer.finish(composer.builder.inline(node.op.program, values))
+    program, (first, *rest) = composer.finish(composer.inline(node.op.program, values))
     if first != product:
         return None
     return Node(fused.Fused(op, len(inputs), program), (*inputs, *rest), (out,), producer.options)

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from cobia.compiler.graph import Kind, Node, OpGraph, Ref, Storage
-from cobia.compiler.passes.chains import Composer
+from cobia.compiler.passes.composer import Composer
 from cobia.compiler.passes.views import map_view
 from cobia.core.layout import Spec, alignment
 from cobia.ops.creation import Arange
 from cobia.ops.dropout import Dropout
 from cobia.ops.elementwise import Elementwise
 from cobia.ops.iota import arange_program, dropout_program, iota
-from cobia.ops.program import Value
 
 _IOTA = Storage(Kind.IOTA)
 
@@ -44,7 +43,7 @@ def _without_aranges(node: Node) -> Node:
         return node
     composer = Composer()
 
-    def value_of(ref: Ref) -> Value:
+    def value_of(ref: Ref) -> int:
         op = ref.storage.made_by
         if (
             isinstance(op, Arange)
@@ -54,6 +53,6 @@ def _without_aranges(node: Node) -> Node:
             return composer.run(program, numbers)[0]
         return composer.input(ref)
 
-    program, inputs = composer.finish(composer.builder.inline(node.op.program, [*map(value_of, node.inputs)]))
+    program, inputs = composer.finish(composer.inline(node.op.program, [*map(value_of, node.inputs)]))
     out = node.outputs[0].spec
     return node._replace(op=Elementwise(program, out.fresh(order=out.order)), inputs=inputs)

@@ -6,7 +6,8 @@ from collections.abc import Iterable
 from math import prod
 
 from cobia.compiler.graph import Node, OpGraph, Ref
-from cobia.compiler.passes.chains import Composer, inlined
+from cobia.compiler.passes.chains import inlined
+from cobia.compiler.passes.composer import Composer
 from cobia.ops.elementwise import Elementwise
 from cobia.ops.iota import iota
 

@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
+from operator import attrgetter
 
 from cobia.compiler.graph import Kind, Node, OpGraph
 from cobia.compiler.passes.views import Relocation
 from cobia.ops.elementwise import Elementwise
+
+_storage_of = attrgetter("storage")
 
 
 def drop_dead_code(graph: OpGraph) -> OpGraph:
     needed = {ref.storage for ref in graph.results}
     kept = []
     for node in reversed(graph.nodes):
-        live = (ref.storage in needed or ref.storage.kind is not Kind.TEMPORARY for ref in node.outputs)
-        if any(live) and any(ref.spec.numel or not ref.version for ref in node.outputs):
-            kept.append(node)
-            needed.update(ref.storage for ref in node.inputs)
+        for storage, spec, _, version in node.outputs:
+            if (storage in needed or storage.kind is not Kind.TEMPORARY) and (not version or spec.numel):
+                kept.append(node)
+                needed.update(map(_storage_of, node.inputs))
+                break
     return graph.with_nodes(reversed(kept))
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from cobia.compiler.graph import Node, OpGraph, Ref, Storage, copy_op, temporary
-from cobia.compiler.passes.chains import Composer
+from cobia.compiler.passes.composer import Composer
 from cobia.compiler.passes.redundancy import is_copy
 from cobia.compiler.passes.views import map_view, may_overlap
 from cobia.ops.elementwise import Elementwise
@@ -77,7 +77,7 @@ def _merged(producer: Node, node: Node) -> Node | None:
         op = replace(op, lookup=op.lookup._replace(dims=tuple(range(len(indices)))))
     composer = Composer()
     values = composer.run(producer.op.program, sources)
-    program, inputs = composer.finish(composer.builder.inline(op.program, values))
+    program, inputs = composer.finish(composer.inline(op.program, values))
     return Node(replace(op, program=program), (table, *indices, *inputs), (out,), node.options)
 
 

@@ -43,6 +43,7 @@ class Layout:
         self.leaves: list[Leaf] = []
         self.sizes: list[int] = []  # The positions of the leaves that decide how wide `Index` must be.
         self.flatten = self._fields(kernel, declarations.parameters(kernel))
+        self.usual_types = [leaf.usual for leaf in self.leaves]
 
     def _fields(self, path: str, fields: Sequence[Field]) -> Flatten:
         parts = {name: self._of(f"{path}.{name}", kind, sizes) for name, kind, sizes in fields}
@@ -107,11 +108,16 @@ class Layout:
 
     def _divisor(self, path: str, definition: Struct) -> Flatten:
         first, fields = len(self.leaves), self._struct(path, definition)
-        multiplier = first + [field.name for field in definition.fields].index("multiplier")
-        self.sizes = [at for at in self.sizes if at != multiplier]  # It is 32 bits, and no size.
-        return lambda given, values: fields(
-            _magic_numbers(given) if isinstance(given, int) else given, values
-        )
+        assert [field.name for field in definition.fields] == ["value", "multiplier", "shift"]
+        self.sizes.remove(first + 1)  # The multiplier has 32 bits, and is no size.
+
+        def flatten(given: Any, values: list[Any]) -> None:
+            if isinstance(given, int):
+                values += _magic_numbers(given)
+            else:
+                fields(given, values)
+
+        return flatten
 
     def _add(self, leaf: Leaf) -> None:
         self.sizes += [len(self.leaves)] * (leaf.code == INDEX)
@@ -131,9 +137,9 @@ def _scalar(path: str, kind: str) -> Leaf:
 
 
 @lru_cache(1024)
-def _magic_numbers(divisor: int) -> dict[str, int]:
+def _magic_numbers(divisor: int) -> tuple[int, int, int]:
     """Granlund and Montgomery's division: n // d == (n * multiplier // 2**32 + n) >> shift, for n < 2**31."""
     value = max(divisor, 1)
     shift = (value - 1).bit_length()
     multiplier = (1 << 32) * ((1 << shift) - value) // value + 1
-    return {"value": value, "multiplier": ctypes.c_int32(multiplier).value, "shift": shift}
+    return value, ctypes.c_int32(multiplier).value, shift

@@ -6,11 +6,12 @@ import ctypes
 import struct
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, compress, count
+from operator import is_not
 from typing import Any, NamedTuple, TypeAlias
 
 from cobia.core.layout import Spec
-from cobia.core.plan import NULL, WORKSPACE, Pointer
+from cobia.core.plan import NULL, WORKSPACE, Pointer, pointer_to
 from cobia.cuda.plan.commands import KernelError
 from cobia.cuda.plan.declarations import POINTER
 from cobia.cuda.plan.parameter_layout import INDEX, Layout, Leaf
@@ -29,7 +30,7 @@ class View:
 
 def views(operands: Iterable[Spec]) -> list[View]:
     """Of a plan's bases, in their order."""
-    return [View(Pointer(base), spec) for base, spec in enumerate(operands)]
+    return [View(pointer_to(base), spec) for base, spec in enumerate(operands)]
 
 
 def named(operands: Sequence[Spec], names: str) -> dict[str, View]:
@@ -93,15 +94,14 @@ class Arguments:
         self._filled_later: list[tuple[int, IsReadOnly | BadIndexReport]] = []  # By position in `_values`.
         self._maps: list[tuple[int, TensorMap]] = []
         layout.flatten(params, self._values)
-        for at, (value, leaf) in enumerate(zip(self._values, layout.leaves, strict=True)):
-            if type(value) is not leaf.usual:
-                self._values[at] = self._convert(at, leaf, value)
+        for at in compress(count(), map(is_not, map(type, self._values), layout.usual_types)):
+            self._values[at] = self._convert(at, layout.leaves[at], self._values[at])
         # Of the values that `Index` must hold.
         self.largest = max(map(abs, map(self._values.__getitem__, layout.sizes)), default=0)
 
     def pack(self, *, wide: bool) -> Packed:
-        def layout(count: int | None = None) -> str:
-            return "".join(self._layout.formats[:count]).replace(INDEX, "q" if wide else "i")
+        def layout(end: int | None = None) -> str:
+            return "".join(self._layout.formats[:end]).replace(INDEX, "q" if wide else "i")
 
         start, bad_index_at, flags = 8 * len(self.operands), None, []
         for position, value in self._filled_later:

@@ -69,7 +69,7 @@ def gemms_for(problem: Problem) -> list[Gemm]:
         (ceil_div(prod(epilogue.shape) // columns, CHUNK_ROWS), columns), float32
     )
     offsets, _ = workspace_layout([partials.nbytes] * len(op.sums))
-    gemms = gemms_of(core, factors, epilogue._replace(sums=[temporary(partials, at) for at in offsets]))
+    gemms = gemms_of(core, factors, epilogue._replace(sums=tuple(temporary(partials, at) for at in offsets)))
     if op.sums and (len(gemms) > 1 or gemms[0].batch > 1):
         raise Refused("it sums the columns of one matrix only")
     return gemms

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import lru_cache
 from math import gcd, prod
 from typing import NamedTuple
 
@@ -30,6 +31,7 @@ class Chunks(NamedTuple):
     maps: list[MapOf]  # Of the outputs that TMA stores.
 
 
+@lru_cache(256)  # Layers that differ in their filters may not in their epilogues.
 def bind_chunks(
     epilogue: Epilogue,
     rows: int,

@@ -17,19 +17,19 @@ from cobia.ops.program import Builder, Program, Value
 
 class Epilogue(NamedTuple):
     program: Program  # On the product's result, or its two halves, and then on `operands`.
-    operands: Sequence[View]  # Further inputs, and then stored outputs.
+    operands: tuple[View, ...]  # Further inputs, and then stored outputs.
     shape: tuple[int, ...]  # Of them all.
     halves: bool = False
-    sums: Sequence[View] = ()  # For the last results: a row for each chunk's rows, in float32.
+    sums: tuple[View, ...] = ()  # For the last results: a row for each chunk's rows, in float32.
     in_fragments: bool = False  # The output is split-K's, and has the accumulators' layout.
 
     def permute(self, dims: Sequence[int]) -> Epilogue:
-        operands = [permuted(view, dims) for view in self.operands]
+        operands = tuple([permuted(view, dims) for view in self.operands])
         return self._replace(operands=operands, shape=tuple(self.shape[dim] for dim in dims))
 
     def select(self, dim: int, part: slice) -> Epilogue:
         shape = (*self.shape[:dim], len(range(self.shape[dim])[part]), *self.shape[dim + 1 :])
-        return self._replace(operands=[sliced(view, dim, part) for view in self.operands], shape=shape)
+        return self._replace(operands=tuple([sliced(view, dim, part) for view in self.operands]), shape=shape)
 
 
 def permuted(view: View, dims: Sequence[int]) -> View:
@@ -58,7 +58,7 @@ def flattened(op: Op, inputs: Sequence[View], outputs: Sequence[View]) -> tuple[
     (result,) = product.infer(*(view.spec for view in inputs[:arity]))
     program, extras = program or identity(result.dtype), [broadcast(view, result.shape) for view in extras]
     if not outer:
-        return core, factors, Epilogue(program, [*extras, *outputs], result.shape)
+        return core, factors, Epilogue(program, (*extras, *outputs), result.shape)
 
     # The first epilogue runs once on each half.
     builder, parts = Builder(), 1 + outer.halves
@@ -83,5 +83,5 @@ def flattened(op: Op, inputs: Sequence[View], outputs: Sequence[View]) -> tuple[
     return (
         core,
         factors,
-        Epilogue(builder.finish(values * outer.keeps + results), operands, shape, outer.halves),
+        Epilogue(builder.finish(values * outer.keeps + results), tuple(operands), shape, outer.halves),
     )

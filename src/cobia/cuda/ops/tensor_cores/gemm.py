@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from functools import lru_cache
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from math import gcd, prod
 from typing import NamedTuple
 
@@ -32,7 +33,8 @@ class Window(NamedTuple):
     taps: range
 
 
-class Gemm(NamedTuple):
+@dataclass(frozen=True)
+class Gemm:
     """Each result is the dot product of a row of `a` with a row of `b`.
 
     Both are (batch, rows, depth). For a convolution `a` is (images, pixels..., channels), each of its windows
@@ -59,11 +61,11 @@ class Gemm(NamedTuple):
     def gathers_a(self) -> bool:
         return bool(self.windows) and not self.b_image
 
-    @property
+    @cached_property
     def batch(self) -> int:
         return 1 if self.gathers_a or self.sums_batch else self.a.spec.shape[0]
 
-    @property
+    @cached_property
     def rows(self) -> int:
         """Of one matrix."""
         return prod(self.epilogue.shape[:-1]) // (self.batch * self.splits)
@@ -72,7 +74,7 @@ class Gemm(NamedTuple):
     def columns(self) -> int:
         return self.epilogue.shape[-1]
 
-    @property
+    @cached_property
     def steps(self) -> list[int]:
         """The taps in each dimension, or the products that are summed, and the steps that one takes."""
         taps = [len(window.taps) for window in self.windows if self.gathers_a]

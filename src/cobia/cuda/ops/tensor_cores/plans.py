@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from math import prod
 
 from cobia.core.dtypes import float32
@@ -36,8 +37,8 @@ def gemm_plan(context: Context, gemm: Gemm, config: Config, workspace_offset: in
         (*shape[:2], shape[2] + -shape[2] % CHUNK_ROWS, shape[3] + -shape[3] % RUN), float32
     )
     partials = View(Pointer(WORKSPACE, workspace_offset), spec)
-    first = gemm._replace(
-        epilogue=Epilogue(identity(float32), [partials], shape, in_fragments=True), splits=splits
+    first = replace(
+        gemm, epilogue=Epilogue(identity(float32), (partials,), shape, in_fragments=True), splits=splits
     )
     parts = multiply(context, first, config), _sum_splits(context, gemm, partials)
     return concatenate("split-K", parts, workspace_offset + spec.nbytes)

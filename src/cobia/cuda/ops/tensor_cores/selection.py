@@ -7,6 +7,7 @@ convolutions. The main loop on mma has a rougher model, of a few blocks that sha
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from math import inf, prod
 
@@ -43,7 +44,7 @@ def covering(gemm: Gemm, configs: Sequence[Config], tiles: Sequence[Config], sms
     """`configs`, and others for the rest of the bucket: a few more rows may cost a whole wave."""
     found = list(configs)
     for rows in bucket_sizes(gemm.rows, _SAMPLES):
-        nearby = gemm._replace(epilogue=gemm.epilogue._replace(shape=(gemm.batch, rows, gemm.columns)))
+        nearby = replace(gemm, epilogue=gemm.epilogue._replace(shape=(gemm.batch, rows, gemm.columns)))
         best, time = shortlist(nearby, tiles, sms)[0], partial(estimate, nearby, sms)
         if min(map(time, among(nearby, found, tiles, sms)), default=inf) > _WORTH_A_KERNEL * time(best):
             found += among(gemm, [best], tiles, sms)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
+
 from cobia.core.layout import MAX_ALIGN, Spec
 from cobia.cuda.ops.tensor_cores.gemm import TILE_K, Gemm, is_along_k
 from cobia.cuda.plan.params import MapOf, View
@@ -12,6 +14,7 @@ _IM2COL_BITS = {1: 16, 2: 8, 3: 5}
 _LONGEST_STRIDE = 8
 
 
+@lru_cache(1024)  # All sizes have the same weights.
 def panel_map(factor: View, rows: int, blocks: int = 1) -> MapOf:
     """For a `Panel` of so many rows, of which each of so many blocks loads a share."""
     spec = factor.spec
