@@ -137,3 +137,17 @@ def chosen(x, **options):
 def verdicts(function, *args, **kwargs):
     ((_, found),) = cb.explain(function, *args, **kwargs).ops
     return {verdict.name: verdict for verdict in found}
+
+
+def varying():
+    """A compiled copy that has had other sizes."""
+    compiled = cb.compile(copy)
+    compiled(random(4))
+    return compiled
+
+
+def kernel_at(compiled, size):
+    x = random(size)
+    np.testing.assert_array_equal(compiled(x).numpy(), x.numpy())
+    (step,) = compiled.explain(x).steps
+    return step.kernel

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from math import prod
 from typing import ClassVar
 
@@ -24,7 +25,12 @@ _FEWEST_MULTIPLICATIONS = 1 << 20  # With fewer, the launch is all the time.
 def column_dim(op: Op, inputs: Sequence[Spec]) -> int | None:
     """If `op`, under any epilogue, is a product for tensor cores: the dimension of its result's columns."""
     core, operands, _, _ = fused.split(op, inputs)
-    dims = core.channel_dims(operands) if core.takes_epilogue else None
+    return _column_dim(core, *operands) if core.takes_epilogue else None
+
+
+@lru_cache(256)
+def _column_dim(core: Op, *operands: Spec) -> int | None:
+    dims = core.channel_dims(operands)
     if not dims or not operands[0].dtype.is_low_precision or not all(spec.numel for spec in operands):
         return None
     if isinstance(core, Convolution) and core.geometry.groups > 1:

@@ -13,23 +13,9 @@ from cobia.cuda.tuning.winners import Standing
 from cobia.ops.products import Matmul
 from tests import emulator
 from tests.compiler.tools import assert_close, counted
-from tests.cuda.tools import Copier, chosen, conv, copy, image, problem_of, random, rows
+from tests.cuda.tools import Copier, chosen, conv, copy, image, kernel_at, problem_of, random, rows, varying
 
 pytestmark = pytest.mark.usefixtures("restart")
-
-
-def varying():
-    """A compiled copy that has had other sizes."""
-    compiled = cb.compile(copy)
-    compiled(random(4))
-    return compiled
-
-
-def kernel_at(compiled, size):
-    x = random(size)
-    np.testing.assert_array_equal(compiled(x).numpy(), x.numpy())
-    (step,) = compiled.explain(x).steps
-    return step.kernel
 
 
 def raced_sizes(races):

@@ -13,7 +13,7 @@ import cobia as cb
 from cobia.cuda.tuning import budget
 from cobia.cuda.tuning.scratch import Scratch
 from tests.cuda import tools
-from tests.cuda.tools import Copier, chosen, copy, random, verdicts
+from tests.cuda.tools import Copier, chosen, copy, kernel_at, random, varying, verdicts
 
 pytestmark = pytest.mark.usefixtures("restart")
 
@@ -146,6 +146,23 @@ def test_a_late_race_is_cut_short_and_a_later_process_goes_on(enter, x, clock, r
     restart()
     clock.delays = {}
     assert chosen(x, tune=True) == "best"
+
+
+def test_a_call_that_waits_does_not_finish_another_process_s_race(enter, clock, restart, races):
+    enter(
+        *(
+            clock.Slow(name, seconds)
+            for name, seconds in {"first": 3e-5, "second": 2e-5, "best": 1e-5, "general": 1e-3}.items()
+        )
+    )
+    clock.delays = {"first": 5}
+    assert kernel_at(varying(), 400) == "second"
+    restart()
+    clock.delays, compiled = {}, varying()
+    races.clear()
+    assert kernel_at(compiled, 404) == "second" and not races
+    compiled.prepare([random(408)])
+    assert kernel_at(compiled, 408) == kernel_at(compiled, 412) == "best"
 
 
 def test_a_late_race_still_times_short_kernels(captured, enter, x, clock):

@@ -41,7 +41,7 @@ def bucket_sizes(size: int, count: int) -> list[int]:
 
 def key_for(problem: Problem) -> str:
     has_images = bool(fused.split(problem.op, problem.inputs).op.channels_last_inputs)
-    return f"{_op_key(problem.op)} {[_of_spec(spec, has_images) for spec in problem.operands]}"
+    return " ".join([_op_key(problem.op), *[_spec_key(spec, has_images) for spec in problem.operands]])
 
 
 def note_losers(problem: Problem, machine: str, standings: Sequence[Standing]) -> None:
@@ -72,6 +72,11 @@ def _op_key(op: Op) -> str:
     return repr(_of_attribute(op))
 
 
+@lru_cache(1024)
+def _spec_key(spec: Spec, is_image: bool) -> str:
+    return repr(_of_spec(spec, is_image))
+
+
 def _of_attribute(value: Any) -> Hashable:
     if isinstance(value, Spec):
         return _of_spec(value, is_image=False)
@@ -88,7 +93,6 @@ def _of_attribute(value: Any) -> Hashable:
     return bucket(value) if type(value) is int and value > 0 else value
 
 
-@lru_cache(1024)
 def _of_spec(spec: Spec, is_image: bool) -> tuple[Hashable, ...]:
     """An image counts its pixels, or pictures would take a race for each height with each width."""
     sizes = (*spec.shape[:2], prod(spec.shape[2:])) if is_image else spec.shape

@@ -25,6 +25,8 @@ from cobia.cuda.tuning.winners import Ranking, Standing, Winner
 from cobia.driver.context import Context
 from cobia.ops import fused
 
+_CUT_SHORT = " cut short"  # Ends the key of a ranking that an earlier process could not finish.
+
 
 class Tuner:
     def __init__(self, context: Context) -> None:
@@ -161,6 +163,8 @@ class _Search:
         if self._problem.options.sizes > Sizes.EXACT:
             ranking = Ranking(self._standings_of(entries), self._varies, is_whole)
             winners.remember(self._bucket_key, ranking, lasting=is_whole)
+            if not is_whole:
+                winners.remember(self._bucket_key + _CUT_SHORT, ranking)
         return plan
 
     def _standings_of(self, entries: Sequence[Entry]) -> tuple[Standing, ...]:
@@ -193,6 +197,8 @@ class _Search:
         if self._problem.options.sizes is Sizes.EXACT or self._problem.op.pointwise:
             return ()
         ranking = winners.recall(self._bucket_key, Ranking)
+        if ranking is None and (self._is_urgent or not self._problem.options.tune):  # No time to finish it.
+            ranking = winners.recall(self._bucket_key + _CUT_SHORT, Ranking)
         if ranking is None or not (ranking.varies or self._varies):
             return ()
         if not ranking.varies:

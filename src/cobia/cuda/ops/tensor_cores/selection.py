@@ -8,13 +8,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from math import inf, prod
 
 from cobia.cuda.ops.tensor_cores.configs import Config, fits
 from cobia.cuda.ops.tensor_cores.gemm import TILE_K, Gemm
 from cobia.cuda.plan.kernel import ceil_div
 from cobia.cuda.tuning.buckets import bucket_sizes
+from cobia.ops.program import Program
 
 _MOST_TILES, _SLOWEST = 2, 1.15  # The latter is beside the first, and is about the model's error.
 _SAMPLES, _WORTH_A_KERNEL = 4, 1.06  # Sizes of a bucket; and how much slower than the best is too slow.
@@ -115,10 +116,14 @@ def _step_cycles(gemm: Gemm, config: Config, busy: int) -> float:
     return float(sum(each**6 for each in limits) ** (1 / 6))
 
 
-def _epilogue_cycles(gemm: Gemm, config: Config) -> float:
-    program, operands = gemm.epilogue.program, gemm.epilogue.operands
+@lru_cache(256)
+def _instructions(program: Program) -> int:
     functions = [node.function for node in program.nodes if node.args and node.function != "cast"]
-    instructions = sum(1 if function in _CHEAP else 8 for function in functions)
-    matrices = sum(any(view.spec.strides[:-1]) for view in operands)
+    return sum(1 if function in _CHEAP else 8 for function in functions)
+
+
+def _epilogue_cycles(gemm: Gemm, config: Config) -> float:
+    instructions = _instructions(gemm.epilogue.program)
+    matrices = sum(any(view.spec.strides[:-1]) for view in gemm.epilogue.operands)
     per_result = 0.21 if config.splits > 1 else 0.078 * matrices + 0.001 * instructions
     return 750 + config.m * config.n * per_result * (1.1 if config.n % 64 else 1)
