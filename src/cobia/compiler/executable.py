@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from operator import attrgetter
 from time import perf_counter
 from typing import NamedTuple
@@ -101,7 +102,8 @@ class Executable:
             variant = self._new_variant(graph, overlaps, sizes)
             if variant.schedule.plan.provisional:
                 successor = Successor(variant.schedule.steps, self._shared, variant.backend)
-                self._provisional[overlaps] = _Provisional(variant, graph, successor)
+                bare = replace(graph)  # Without its cached tables, which every full collection would scan.
+                self._provisional[overlaps] = _Provisional(variant, bare, successor)
             else:
                 self._variants[overlaps] = variant
             self._graph = self._graph if self._keeps_graph else None

@@ -27,6 +27,7 @@ def kernel_files() -> dict[str, Path]:
     return {path.stem: path for path in source_files() if path.suffix == ".cu"}
 
 
+@functools.cache
 def include_path(kernel: str) -> tuple[Path, ...]:
     """A kernel sees its own family's headers and the shared ones."""
     return kernel_files()[kernel].parent, INCLUDE
