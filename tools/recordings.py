@@ -77,7 +77,7 @@ class Recording(NamedTuple):
         for owner, data in zip(owners, self.contents, strict=True):
             memory.copy(context, owner.address, data.ctypes.data, data.nbytes, stream)
         addresses = [owners[place[0]].address + place[1] if place else 0 for place in self.places]
-        kernel.Launch(kernel.load_kernel(context, self.source), **self.settings)(addresses, stream)
+        kernel.Launch(kernel.load_kernel(context, self.source), **self.settings)(tuple(addresses), stream)
         context.synchronize()
 
 

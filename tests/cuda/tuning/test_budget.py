@@ -148,21 +148,23 @@ def test_a_late_race_is_cut_short_and_a_later_process_goes_on(enter, x, clock, r
     assert chosen(x, tune=True) == "best"
 
 
-def test_a_call_that_waits_does_not_finish_another_process_s_race(enter, clock, restart, races):
-    enter(
-        *(
-            clock.Slow(name, seconds)
-            for name, seconds in {"first": 3e-5, "second": 2e-5, "best": 1e-5, "general": 1e-3}.items()
-        )
-    )
+@pytest.mark.parametrize(
+    "first_function", [varying, lambda: cb.compile(copy)], ids=["varying", "of one size"]
+)
+@pytest.mark.parametrize("prepared", [404, 408])
+def test_a_call_that_waits_leaves_a_late_race_to_prepare(
+    enter, clock, restart, races, first_function, prepared
+):
+    times = {"first": 3e-5, "second": 2e-5, "best": 1e-5, "general": 1e-3}
+    enter(*map(clock.Slow, times, times.values()))
     clock.delays = {"first": 5}
-    assert kernel_at(varying(), 400) == "second"
+    assert kernel_at(first_function(), 400) == "second"
     restart()
     clock.delays, compiled = {}, varying()
     races.clear()
     assert kernel_at(compiled, 404) == "second" and not races
-    compiled.prepare([random(408)])
-    assert kernel_at(compiled, 408) == kernel_at(compiled, 412) == "best"
+    compiled.prepare([random(prepared)])
+    assert kernel_at(compiled, prepared) == kernel_at(compiled, 412) == "best"
 
 
 def test_a_late_race_still_times_short_kernels(captured, enter, x, clock):

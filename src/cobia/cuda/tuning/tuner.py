@@ -64,7 +64,7 @@ class _Search:
         first, second = (
             (self._carry_over, self._recall) if self._is_urgent else (self._recall, self._carry_over)
         )
-        plan = first() or second()
+        plan = first() or second() or self._make_do()
         if plan is None and self._problem.options.tune:
             losers = buckets.losers_near(self._problem, self._machine) if self._varies else frozenset()
             entries = list(self._entries(thorough=True, without=losers))
@@ -155,7 +155,8 @@ class _Search:
         plan, save_engine = fastest.plan, fastest.candidate.save_engine
         assert plan is not None
         # A process with more memory free, or more time, should give the others their turn.
-        is_whole = not self._clock.has_cut_short and not any(entry.out_of_memory for entry in entries)
+        had_room = not any(entry.out_of_memory for entry in entries)
+        is_whole = had_room and not self._clock.has_cut_short
         if not self._varies:
             engine = save_engine() if save_engine else ""
             winner = Winner(fastest.provider, fastest.candidate.name, engine, plan.deterministic)
@@ -163,7 +164,7 @@ class _Search:
         if self._problem.options.sizes > Sizes.EXACT:
             ranking = Ranking(self._standings_of(entries), self._varies, is_whole)
             winners.remember(self._bucket_key, ranking, lasting=is_whole)
-            if not is_whole:
+            if had_room and not is_whole:
                 winners.remember(self._bucket_key + _CUT_SHORT, ranking)
         return plan
 
@@ -182,8 +183,19 @@ class _Search:
         return self._first_of(islice((e for e in offered if e.candidate.name == winner.name), 1))
 
     def _carry_over(self) -> Plan | None:
+        return self._best_of(self._stored_standings())
+
+    def _make_do(self) -> Plan | None:
+        """By a ranking that an earlier process left unfinished, where a call waits or no race may run."""
+        may_race = self._problem.options.tune and not self._is_urgent
+        if may_race or not self._varies or self._problem.op.pointwise:
+            return None
+        ranking = winners.recall(self._bucket_key + _CUT_SHORT, Ranking)
+        plan = self._best_of(ranking.standings) if ranking else None
+        return plan and replace(plan, provisional=self._is_urgent)
+
+    def _best_of(self, standings: Sequence[Standing]) -> Plan | None:
         """The providers go in the order of their best times. One with nothing for these sizes gives way."""
-        standings = self._stored_standings()
         positions = {each.__name__: at for at, each in enumerate(self._providers)}
         ready = _by_handicap(standings) if self._is_urgent else standings
         for name in dict.fromkeys(each.provider for each in ready if each.provider in positions):
@@ -197,8 +209,6 @@ class _Search:
         if self._problem.options.sizes is Sizes.EXACT or self._problem.op.pointwise:
             return ()
         ranking = winners.recall(self._bucket_key, Ranking)
-        if ranking is None and (self._is_urgent or not self._problem.options.tune):  # No time to finish it.
-            ranking = winners.recall(self._bucket_key + _CUT_SHORT, Ranking)
         if ranking is None or not (ranking.varies or self._varies):
             return ()
         if not ranking.varies:
