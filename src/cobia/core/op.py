@@ -34,7 +34,7 @@ class Op:
     def __init_subclass__(cls) -> None:
         """Tracing, the passes and planning ask the same shape rule many times, and so do a model's layers."""
         if "infer" in vars(cls):
-            cls.infer = lru_cache(256)(cls.infer)  # type: ignore[method-assign]
+            cls.infer = lru_cache(1024)(cls.infer)  # type: ignore[method-assign]
 
     @property
     def name(self) -> str:
