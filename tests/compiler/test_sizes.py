@@ -128,6 +128,14 @@ def test_traces_are_bounded_by_their_bytes(heavy):
     assert len(runs) > 30 + 16 and len(compiled._traces) <= 14
 
 
+def test_a_small_trace_counts_for_its_cuda_graph(monkeypatch):
+    monkeypatch.setattr(traces, "MOST_BYTES", 8 << 20)
+    compiled = cb.compile(cb.neg)
+    for length in range(1, 60):
+        compiled(cb.zeros(length, device="cuda"))
+    assert 8 <= len(compiled._traces) <= 16
+
+
 @pytest.mark.parametrize("owner", ["function", "objects"])
 def test_the_user_s_arrays_are_not_counted(monkeypatch, owner):
     class Layer:

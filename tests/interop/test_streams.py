@@ -157,8 +157,12 @@ def test_inside_their_capture(library, warm):
 
         def work():
             y, pullback = cb.vjp(network, x, w)
-            return y, compiled(x), *pullback(x), cb.dropout(x)
+            results = y, compiled(x), *pullback(x), cb.dropout(x)
+            gc.collect()  # It may come at any time, so no finalizer of ours may disturb a capture.
+            return results
 
+        for _ in range(2):  # Other libraries' may, and PyTorch does not collect before a capture.
+            gc.collect()
         if warm:
             work()
         else:

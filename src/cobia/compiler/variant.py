@@ -20,6 +20,7 @@ from cobia.ops.random import generator
 
 # Roughly what these hold on the host: a distinct plan, a command, and a command in each CUDA graph.
 _PLAN_BYTES, _COMMAND_BYTES, _CAPTURED_BYTES = 13 << 10, 2 << 10, 4 << 10
+_GRAPH_BYTES = 512 << 10  # That the driver takes on the device for a CUDA graph, however small.
 
 
 class Variant:
@@ -53,9 +54,10 @@ class Variant:
 
     @property
     def nbytes(self) -> int:
-        """Roughly, without any arrays."""
-        each = _COMMAND_BYTES + _CAPTURED_BYTES * self._replayer.graphs
-        return self._plan_bytes + len(self.schedule.plan.commands) * each
+        """Roughly, without any arrays. The first CUDA graph counts from the start."""
+        graphs = 0 if self.backend.device is CPU else max(self._replayer.graphs, 1)
+        each = _COMMAND_BYTES + _CAPTURED_BYTES * graphs
+        return self._plan_bytes + len(self.schedule.plan.commands) * each + _GRAPH_BYTES * graphs
 
     def _changed(self, arguments: Sequence[Tensor]) -> list[Buffer]:
         """The user's memory that a call changes."""
