@@ -20,7 +20,7 @@ from cobia.ops.random import generator
 
 # Roughly what these hold on the host: a distinct plan, a command, and a command in each CUDA graph.
 _PLAN_BYTES, _COMMAND_BYTES, _CAPTURED_BYTES = 13 << 10, 2 << 10, 4 << 10
-_GRAPH_BYTES = 512 << 10  # That the driver takes on the device for a CUDA graph, however small.
+_GRAPH_BYTES = 512 << 10  # And what the driver takes on the device for a CUDA graph, however small.
 
 
 class Variant:

@@ -63,7 +63,8 @@ class MovableMaps:
 
     def move(self, addresses: tuple[int, ...]) -> None:
         if addresses != self._addresses:
-            self._addresses, replace = (), api.load().cuTensorMapReplaceAddress  # Ctrl-C may come midway.
+            self._addresses = ()  # Ctrl-C may come midway.
+            replace = api.load().cuTensorMapReplaceAddress
             for each, position in zip(self._maps, self._positions, strict=True):
                 check(replace(each, addresses[position]))
             self._addresses = addresses

@@ -9,7 +9,6 @@ import torch
 
 import cobia as cb
 from cobia.core.backend import Problem, backend_for
-from cobia.core.device import as_device
 from cobia.core.options import Options
 from cobia.cuda.libraries.cublaslt.gemm import Product
 from cobia.cuda.tuning import errata
@@ -17,7 +16,7 @@ from cobia.ops.attention import Attention, AttentionBackward
 from cobia.ops.conv import ConvBackwardData, ConvBackwardFilter
 from cobia.ops.fused import Fused, add_bias
 from cobia.ops.products import Matmul
-from tests.cuda.tools import conv, image, problem_of, rows
+from tests.cuda.tools import CUDA, conv, image, problem_of, rows
 from tests.ops.candidates import on_every_candidate
 
 FORWARD, DATA, FILTER = (
@@ -196,10 +195,10 @@ def test_a_long_gemv_in_one_version():
 @pytest.mark.gpu
 def test_no_large_clusters_take_an_addend():
     """At the size of BERT's second product for 8 by 213 tokens, the heuristics name several."""
-    backend = backend_for(as_device("cuda"))
+    backend = backend_for(CUDA)
     if backend.context.capability != (9, 0):
         pytest.skip("the fault is Hopper's")
     operands = rows(1704, 3072), rows(768, 3072).permute((1, 0)), rows(1704, 768)
-    problem = Problem(Fused(Matmul(), 2, add_bias(cb.bfloat16)), operands, operands[-1:], Options())
+    problem = problem_of(Fused(Matmul(), 2, add_bias(cb.bfloat16)), *operands)
     names = [plan.name for plan in backend.plans(problem) if plan.name.startswith("cuBLASLt algo66")]
     assert names and not [name for name in names if re.search(r"cluster=[79]\b", name)]  # 4x2 and 2x4.

@@ -43,7 +43,6 @@ class Layout:
         self.leaves: list[Leaf] = []
         self.sizes: list[int] = []  # The positions of the leaves that decide how wide `Index` must be.
         self.flatten = self._fields(kernel, declarations.parameters(kernel))
-        self.usual_types = [leaf.usual for leaf in self.leaves]
 
     def _fields(self, path: str, fields: Sequence[Field]) -> Flatten:
         parts = {name: self._of(f"{path}.{name}", kind, sizes) for name, kind, sizes in fields}

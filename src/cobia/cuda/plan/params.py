@@ -6,8 +6,7 @@ import ctypes
 import struct
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, compress, count
-from operator import is_not
+from itertools import accumulate
 from typing import Any, NamedTuple, TypeAlias
 
 from cobia.core.layout import Spec
@@ -94,8 +93,9 @@ class Arguments:
         self._filled_later: list[tuple[int, IsReadOnly | BadIndexReport]] = []  # By position in `_values`.
         self._maps: list[tuple[int, TensorMap]] = []
         layout.flatten(params, self._values)
-        for at in compress(count(), map(is_not, map(type, self._values), layout.usual_types)):
-            self._values[at] = self._convert(at, layout.leaves[at], self._values[at])
+        for at, (value, leaf) in enumerate(zip(self._values, layout.leaves, strict=True)):
+            if type(value) is not leaf.usual:
+                self._values[at] = self._convert(at, leaf, value)
         # Of the values that `Index` must hold.
         self.largest = max(map(abs, map(self._values.__getitem__, layout.sizes)), default=0)
 
