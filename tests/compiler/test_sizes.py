@@ -189,7 +189,7 @@ def test_captured_sizes_do_not_share_their_temporaries(monkeypatch):
         for x, wanted in zip(inputs, expected, strict=True):
             api.check(
                 driver.cuStreamBeginCapture(
-                    stream.raw, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL
+                    stream.raw, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
                 )
             )
             found = compiled(x)

@@ -41,7 +41,9 @@ class PyTorch:
             yield stream.cuda_stream
 
     def capture(self, work):
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        # A thread of JAX's polls its streams, which invalidates a capture in the stricter mode.
+        mode = "thread_local" if "jax" in sys.modules else "global"
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), capture_error_mode=mode):
             result = work()
         return graph.replay, result
 

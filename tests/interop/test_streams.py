@@ -161,8 +161,6 @@ def test_inside_their_capture(library, warm):
             gc.collect()  # It may come at any time, so no finalizer of ours may disturb a capture.
             return results
 
-        for _ in range(2):  # Other libraries' may, and PyTorch does not collect before a capture.
-            gc.collect()
         if warm:
             work()
         else:

@@ -9,6 +9,7 @@ from torch import nn
 import cobia as cb
 from cobia.torch import results
 from tests.compiler.test_replay import replays  # noqa: F401
+from tests.interop.libraries import PyTorch
 from tests.torch.tools import assert_close, assert_same_state, perturbed, strict
 
 
@@ -62,7 +63,7 @@ def test_a_training_step_is_a_graph_launch_each_way(replays, by_layer):  # noqa:
 @pytest.mark.gpu
 def test_streams_and_pytorch_s_own_graphs():
     model, x = blocks("cuda", 2), torch.randn(4, 16, device="cuda")
-    eager, compiled, graph = copy.deepcopy(model), strict(model), torch.cuda.CUDAGraph()
+    eager, compiled = copy.deepcopy(model), strict(model)
     (stream := torch.cuda.Stream()).wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
         torch.cuda._sleep(10**8)
@@ -72,9 +73,8 @@ def test_streams_and_pytorch_s_own_graphs():
     assert_same_state(model, eager)
 
     model.zero_grad(), eager.zero_grad()
-    with torch.cuda.graph(graph):
-        compiled(x).square().sum().backward()
+    replay, _ = PyTorch("cuda").capture(lambda: compiled(x).square().sum().backward())
     x.normal_()
-    graph.replay()
+    replay()
     eager(x).square().sum().backward()
     assert_same_state(model, eager)

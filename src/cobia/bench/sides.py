@@ -331,7 +331,7 @@ class PyTorch:
         with torch.no_grad():
             with torch.cuda.stream(stream):  # cuDNN and cuBLAS must set themselves up before the capture.
                 function(*static)
-            with torch.cuda.graph(graph, stream=stream):
+            with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
                 result = function(*static)
 
         def replay(keep_weights_alive: Any = function) -> Any:
