@@ -2,11 +2,12 @@
 
 import json
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 
-from cobia.bench.shapes import worker
-from cobia.bench.shapes.cases import SHAPES
+from cobia.bench.shapes import runner, worker
+from cobia.bench.shapes.cases import SHAPES, Served
 from cobia.cli import main
 from tests.bench.test_bench import BENCH, NO_GPU
 
@@ -41,6 +42,28 @@ def test_a_whole_run(run_python, tmp_path, capsys):
     assert result["table"]["(1, 121, 80) repeated, ms"].keys() == {"cobia", "alone"}
     assert main(["bench", "--from", str(path)]) == 0
     assert capsys.readouterr().out == out and max(map(len, out.splitlines())) <= 120
+
+
+@pytest.mark.parametrize("case", SHAPES[-2:], ids=lambda case: case.name)
+def test_the_check_s_memory_is_not_counted(monkeypatch, case):
+    held = Counter()
+
+    class Worker(runner.Worker):
+        def submit(self, name, *args):
+            held[self] = max(held[self], {"build": 1e9, "check": 2e9}.get(name, 0))
+            return []
+
+        def results(self, name):
+            served = Served([1] * len(case.calls()), [False] * len(case.calls()), 1, 1)
+            return {"serve": [served], "check": [0], "repeat": [(each, 1) for each in case.shapes()]}[name]
+
+        def end(self):
+            del held[self]
+
+    monkeypatch.setattr(runner, "Worker", Worker)
+    clock = SimpleNamespace(free_bytes=lambda: 80e9 - held.total())
+    (result,) = runner.run([case], "cuda", clock, compiles=False, jobs=1)
+    assert result.table["GPU, the whole process, MB"] == {"cobia": 1000, "alone": 1000}
 
 
 def test_list(capsys):

@@ -76,9 +76,6 @@ class _Trial:
     def _warm_up(self, column: str) -> None:
         if cold := self._cold.get(column):
             self._serve(cold, range(_PARTS))
-            if column == "cobia":
-                for shape in self._shapes[:: -max(len(self._shapes) // _CHECKS, 1)]:
-                    cold.call("check", shape)
             if cold is not self._ours:
                 cold.end()
         if warm := self._warm.get(column):
@@ -98,11 +95,14 @@ class _Trial:
         for _, (shape, tuned) in itertools.product(range(_ROUNDS * bool(self._warm)), self._tuned.items()):
             self._ours.call("repeat", shape)
             tuned.call("repeat", shape)
-        # That takes in what no allocator counts: the context, kernels, libraries' plans and CUDA graphs.
+        # What a process gives back takes in what no allocator counts: the context, kernels and CUDA graphs.
+        free = clock.free_bytes()  # Ahead of the check, whose references take memory of their own.
+        for shape in self._shapes[:: -max(len(self._shapes) // _CHECKS, 1)]:
+            self._ours.call("check", shape)
         for column, worker in [("cobia", self._ours), ("alone", self._largest)]:
-            before = clock.free_bytes()
             worker.end()
-            self._freed[column] = clock.free_bytes() - before
+            before, free = free, clock.free_bytes()
+            self._freed[column] = free - before
 
     def result(self) -> Result:
         """A failure of cobia's fails the case. A peer's only leaves it out."""
@@ -114,7 +114,7 @@ class _Trial:
         result.error, result.elapsed = next(errors, None), time.perf_counter() - self._began
         if result.error:
             return result
-        result.difference = max(self._cold["cobia"].results("check"))
+        result.difference = max(self._ours.results("check"))
         table = defaultdict[str, dict[str, float]](dict)
         for state, columns in [("empty", self._cold), ("warm", self._warm)]:
             for column, worker in columns.items():
