@@ -20,7 +20,8 @@ from cobia.ops.random import generator
 
 # Roughly what these hold on the host: a distinct plan, a command, and a command in each CUDA graph.
 _PLAN_BYTES, _COMMAND_BYTES, _CAPTURED_BYTES = 13 << 10, 2 << 10, 4 << 10
-_GRAPH_BYTES = 512 << 10  # And what the driver takes on the device for a CUDA graph, however small.
+# On the device, where memory is scarcer, a CUDA graph takes from 130 KB for 10 kernels to 610 KB for 200.
+_GRAPH_BYTES = 512 << 10
 
 
 class Variant:
