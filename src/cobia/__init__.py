@@ -228,6 +228,6 @@ __all__ = [
 
 def __getattr__(name: str) -> ModuleType:
     # These load on first use, to keep `import cobia` quick.
-    if name in ("cuda", "cudnn", "models", "streaming", "torch"):
+    if name in ("cuda", "cudnn", "models", "onnx", "streaming", "torch"):
         return importlib.import_module(f"cobia.{name}")
     raise AttributeError(f"module 'cobia' has no attribute {name!r}")

@@ -51,6 +51,10 @@ class FileFormatError(Error, ValueError):
     """A file is not what it should be."""
 
 
+class UnsupportedError(Error, NotImplementedError):
+    """A valid model has an op, a dtype or a setting that cobia cannot run."""
+
+
 class MissingFileError(Error, FileNotFoundError):
     """A file, a folder or a repository could not be found."""
 

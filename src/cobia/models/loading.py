@@ -29,7 +29,7 @@ def load(repo_or_folder: str | os.PathLike[str], device: str | None = None, dtyp
     device: where it runs; by default the GPU if there is one, else the CPU.
     dtype: what it computes in; by default the dtype of the checkpoint.
     """
-    device, dtype = _resolve_device(device), _resolve_dtype(dtype)
+    device, dtype = resolve_device(device), _resolve_dtype(dtype)
     checkpoint = open_checkpoint(repo_or_folder)
     config = checkpoint.config("config.json")
     module, name = _ARCHITECTURES[config.choice("model_type", _ARCHITECTURES)]
@@ -45,12 +45,12 @@ def load_weights(
     device: where they go; by default the GPU if there is one, else the CPU.
     dtype: what the floating-point ones are cast to; by default each stays as it is stored.
     """
-    device, dtype = _resolve_device(device), _resolve_dtype(dtype)
+    device, dtype = resolve_device(device), _resolve_dtype(dtype)
     weights = Weights(open_checkpoint(repo_or_folder, allow_file=True), device)
     return {name: weights.load(name, dtype) for name in weights.names}
 
 
-def _resolve_device(device: str | None) -> str:
+def resolve_device(device: str | None) -> str:
     if device is None:
         return "cuda" if cb.cuda.is_available() else "cpu"
     # A device that cannot be used should fail now, not after a download.

@@ -1,7 +1,6 @@
 """Attention masks that are known when a graph is compiled.
 
-Models build their masks from `arange`, even those that hide nothing. The fastest kernels take no mask, and
-skip what a causal one hides.
+Models build their masks from `arange`, even those that hide nothing.
 """
 
 from __future__ import annotations
@@ -14,7 +13,7 @@ import torch
 from torch import fx
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
-from cobia.compiler.idioms import HIDES
+from cobia.compiler.idiom_calls import mask_kind
 from cobia.torch.composites.attention import ATTENTION
 from cobia.torch.lowerings import TABLE
 from cobia.torch.split import is_write
@@ -38,11 +37,7 @@ def _kind(mask: Any, queries: int, keys: int) -> str | None:
     if mask is None:
         return None
     with unset_fake_temporarily():
-        seen, hidden = (mask, ~mask) if mask.dtype is torch.bool else (mask == 0, mask <= HIDES)
-        if seen.all():
-            return "empty"
-        is_past = torch.ones(queries, keys, dtype=torch.bool, device=mask.device).tril()
-        return "causal" if seen.where(is_past, hidden).all() else None
+        return mask_kind(torch, mask, queries, keys)
 
 
 def _value(module: fx.GraphModule, node: fx.Node) -> Any:

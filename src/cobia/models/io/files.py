@@ -4,11 +4,28 @@ from __future__ import annotations
 
 import json
 import os
+import re
 from pathlib import Path
 
 from cobia.core.errors import FileFormatError
 
 MAX_TEXT_BYTES = 32 << 20  # Far above any real config, index or header, and still quick to parse.
+
+_FORMATS = {
+    "safetensors": (
+        rb".{4}\0{4}\{",
+        "a safetensors file, with weights and no graph. `cb.models.load_weights` reads it",
+    ),
+    "onnx": (
+        rb"\x08[\x01-\x7f][\x12\x1a\x22\x28\x32\x3a]",
+        "an ONNX model. `cb.onnx.load` and `cobia run` read it",
+    ),
+    "pickle": (
+        rb"PK\x03\x04|\x80[\x02-\x05]",
+        "a pickle or a zip archive, as `torch.save` writes. It can run code, so cobia never reads it. "
+        "`torch.load` does; then save its tensors with `cb.models.save_weights`, or export the model to ONNX",
+    ),
+}
 
 
 def read_start(path: Path, count: int) -> bytes:
@@ -40,3 +57,11 @@ def why_absent(path: str | os.PathLike[str]) -> str:
     if os.path.islink(path):
         return f"{path} is a link to {os.readlink(path)}, which does not exist"
     return f"{path} does not exist"
+
+
+def describe_format(start: bytes, expected: str) -> str | None:
+    """What a model's file is and what reads it, if its first bytes show another format than `expected`."""
+    found = next(
+        (name for name, (magic, _) in _FORMATS.items() if re.match(magic, start, re.DOTALL)), expected
+    )
+    return None if found == expected else _FORMATS[found][1]

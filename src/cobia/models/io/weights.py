@@ -16,7 +16,7 @@ from cobia.core.errors import FileFormatError, MissingFileError
 from cobia.models.io.checkpoint import Checkpoint
 from cobia.models.io.config import Config
 from cobia.models.io.extras import require
-from cobia.models.io.files import MAX_TEXT_BYTES, read_start
+from cobia.models.io.files import MAX_TEXT_BYTES, describe_format, read_start
 
 Parameter = Callable[[str, tuple[int, ...]], cb.Tensor]  # Gives the weight of that name and shape.
 
@@ -187,7 +187,10 @@ def _map_file(path: Path) -> dict[str, _Stored]:
 def _check_file(path: Path) -> int:
     """Returns the offset at which the header ends and the data starts."""
     safetensors = require("safetensors")
-    length = int.from_bytes(read_start(path, 64)[:8], "little")
+    start = read_start(path, 64)
+    if other := describe_format(start, "safetensors"):
+        raise FileFormatError(f"{path} is not a safetensors file, but {other}")
+    length = int.from_bytes(start[:8], "little")
     if length > MAX_TEXT_BYTES:
         raise FileFormatError(
             f"{path} is not a safetensors file: it claims a header of {length} bytes, "

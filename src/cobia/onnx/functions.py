@@ -1,0 +1,79 @@
+"""Replacing calls of functions with their bodies: a model's own, and the ops that ONNX defines by one."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from functools import cache
+
+import onnx
+from onnx import ModelProto, NodeProto, inliner, shape_inference
+
+from cobia.core.errors import FileFormatError
+from cobia.onnx.lowerings import RULES
+
+MOST_NESTED = 24  # Graphs inside one another, or calls of functions.
+MOST_NODES = 500_000
+
+_ONNX_ERRORS = (onnx.checker.ValidationError, shape_inference.InferenceError, RuntimeError, ValueError)
+
+
+def op_name(node: NodeProto) -> str:
+    return node.op_type if node.domain in ("", "ai.onnx") else f"{node.domain}.{node.op_type}"
+
+
+@cache
+def ops_with_bodies() -> dict[str, tuple[str, str]]:
+    """The domain and name of each that has no rule."""
+    schemas = (s for s in onnx.defs.get_all_schemas() if s.has_function or s.has_context_dependent_function)
+    named = {f"{s.domain}.{s.name}".lstrip("."): (s.domain, s.name) for s in schemas}
+    return {name: pair for name, pair in named.items() if name not in RULES}
+
+
+def expand_functions(model: ModelProto) -> ModelProto:
+    """A call stays if its body depends on a dtype that cannot be inferred."""
+    try:
+        _require_bounded(model)
+        if model.functions:
+            model = inliner.inline_local_functions(model)
+        before = None
+        while (called := _calls(model)) and called != before:  # A body may call others.
+            typed, before = shape_inference.infer_shapes(model), called
+            model = inliner.inline_selected_functions(typed, [*set(called)], inline_schema_functions=True)
+            _require_bounded(model)
+    except FileFormatError:
+        raise
+    except _ONNX_ERRORS as error:
+        raise FileFormatError(f"its functions cannot be expanded: {error!s:.300}") from None
+    return model
+
+
+def _calls(model: ModelProto) -> list[tuple[str, str]]:
+    names = (op_name(node) for node, _ in _walk(model.graph.node))
+    return [ops_with_bodies()[name] for name in names if name not in RULES and name in ops_with_bodies()]
+
+
+def _walk(nodes: Iterable[NodeProto], depth: int = 0) -> Iterator[tuple[NodeProto, int]]:
+    """With those of their subgraphs, and how deep each lies."""
+    for node in nodes:
+        yield node, depth
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                yield from _walk(attribute.g.node, depth + 1)
+
+
+def _require_bounded(model: ModelProto) -> None:
+    """Functions that each call the next one twice would expand beyond any memory."""
+    bodies = {(each.domain, each.name, each.overload): each.node for each in model.functions}
+
+    @cache
+    def size(function: tuple[str, str, str] | None, outer: int) -> int:
+        total = 0
+        for node, depth in _walk(bodies[function] if function else model.graph.node, outer):
+            if depth > MOST_NESTED:
+                raise FileFormatError(f"its graphs and functions nest over {MOST_NESTED} deep, the limit")
+            callee = node.domain, node.op_type, node.overload
+            total += size(callee, depth + 1) if callee in bodies else 1
+        return total
+
+    if (count := size(None, 0)) > MOST_NODES:
+        raise FileFormatError(f"it has {count:,} nodes once expanded, and the limit is {MOST_NODES:,}")

@@ -1,0 +1,181 @@
+"""Applying each node's rule: on the host if all its inputs are known there, and else on the device."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from cobia.core import dispatch
+from cobia.core.device import CPU, Device
+from cobia.core.dtypes import DType, float32
+from cobia.core.errors import ArgumentError, Error, FileFormatError, UnsupportedError
+from cobia.core.interceptor import current_interceptor
+from cobia.core.op import Op
+from cobia.core.tensor import Tensor
+from cobia.onnx.graph import Graph, Node, Variable
+from cobia.onnx.lowerings.control import Body
+from cobia.onnx.lowerings.table import AS_ARRAY, Precision, Role
+from cobia.onnx.patterns import Patterns
+from cobia.onnx.precision import working_dtype
+from cobia.onnx.values import Known, Value
+
+Programs = Mapping[Graph, Callable[..., Sequence[Value]]]
+
+MOST_HOST_BYTES = 256 << 20  # That one trace computes on the host. The device is left the rest.
+MOST_HOST_OPERAND = 1 << 16  # Elements of a list of sizes.
+_ALWAYS_ON_HOST = 4 << 10  # Bytes.
+
+# What a rule raises on an attribute or an operand that ONNX does not allow.
+_MALFORMED = ArithmeticError, AttributeError, LookupError, TypeError, ValueError
+
+
+class _TooLargeError(Exception):
+    pass
+
+
+class _Host:
+    """An interceptor that runs ops at once, while there is room for their results."""
+
+    def __init__(self) -> None:
+        self._room = MOST_HOST_BYTES
+
+    def apply(self, op: Op, inputs: Sequence[Tensor]) -> list[Tensor]:
+        nbytes = sum(spec.nbytes for spec in op.infer(*[x.spec for x in inputs]))
+        if nbytes > max(self._room, _ALWAYS_ON_HOST):
+            raise _TooLargeError
+        self._room -= nbytes
+        return current_interceptor.call_with(None, dispatch.apply_all, op, inputs)
+
+    def write(self, op: Op, inputs: Sequence[Tensor], out: Tensor) -> None:
+        current_interceptor.call_with(None, dispatch.write, op, inputs, out)
+
+    def read(self, tensor: Tensor, how: str) -> None:
+        pass
+
+
+class Interpreter:
+    """It works under the tracer, or eagerly.
+
+    half: what stands in for float32, as `precision.py` says.
+    programs: the subgraphs that are compiled apart. Any other is interpreted in line.
+    """
+
+    def __init__(
+        self, device: Device, half: DType | None, values: dict[Variable, Value], programs: Programs
+    ) -> None:
+        self.device, self.half, self._values, self._programs = device, half, values, programs
+        self._host, self._patterns = _Host(), Patterns()
+
+    def __getitem__(self, variable: Variable | None) -> Value:
+        return None if variable is None else variable.constant or self._values[variable]
+
+    def run(self, nodes: Iterable[Node]) -> None:
+        for node in nodes:
+            try:
+                self._run(node)
+            except Error as error:
+                error.op = f"{node}: {error.op}" if error.op else str(node)
+                raise
+            except _MALFORMED as error:
+                raise FileFormatError(
+                    f"{node} has inputs or attributes that do not fit it: {error}"
+                ) from error
+
+    def _run(self, node: Node) -> None:
+        inputs = [self[each] for each in node.inputs]
+        results = self._on_host(node, inputs)
+        if results is None:
+            results = self._call(node, self._operands(node, inputs), self.device, self.half)
+        if len(results) == 1 and isinstance(results[0], Tensor):
+            results = [self._patterns.recomposed(node, inputs, results[0], self._place)]
+        if any(node.outputs[len(results) :]):
+            raise UnsupportedError(f"cobia gives only {len(results)} of its {len(node.outputs)} outputs")
+        self._values.update((x, result) for x, result in zip(node.outputs, results, strict=False) if x)
+
+    def _on_host(self, node: Node, inputs: Sequence[Value]) -> list[Any] | None:
+        if not node.rule.folds or node.subgraphs:
+            return None
+        operands = []
+        for x, role in zip(inputs, node.rule.roles(), strict=False):
+            if role in AS_ARRAY and x is not None and not (isinstance(x, Known) and x.weight is None):
+                return None
+            operands.append(x.on_host if role in AS_ARRAY and isinstance(x, Known) else self._plain(x, role))
+        try:
+            results = current_interceptor.call_with(self._host, self._call, node, operands, CPU, None)
+        except _TooLargeError:
+            return None
+        with current_interceptor.override(None):
+            return [Known(x.numpy()) if isinstance(x, Tensor) else x for x in results]
+
+    def _call(self, node: Node, operands: Sequence[Any], device: Device, half: DType | None) -> list[Any]:
+        context = {"opset": node.opset, "wanted": [*map(bool, node.outputs)], "device": device, "half": half}
+        keywords = node.attributes | {name: context[name] for name in node.rule.context}
+        if node.subgraphs:
+            keywords |= {name: self._body(x) for name, x in keywords.items() if isinstance(x, Graph)}
+        result = node.rule.function(*operands, **keywords)
+        return list(result) if isinstance(result, tuple) else [result]
+
+    def _body(self, graph: Graph) -> Body:
+        def run(*inputs: Value) -> Sequence[Value]:
+            if len(inputs) != len(graph.inputs):
+                raise FileFormatError(f"its subgraph has {len(graph.inputs)} inputs for {len(inputs)} values")
+            if graph in self._programs:
+                return self._programs[graph](*inputs, *(self[each] for each in graph.captures))
+            self.run(graph.nodes)
+            return [self[each] for each in graph.outputs]
+
+        return Body(run, [(port.shape, port.dtype) for port in graph.output_ports])
+
+    def _operands(self, node: Node, inputs: Sequence[Value]) -> list[Any]:
+        roles = [role for role, _ in zip(node.rule.roles(), inputs, strict=False)]
+        arrays = {at: x for at, x in enumerate(inputs) if roles[at] in (Role.TENSOR, Role.OPERAND)}
+        is_square = node.op == "Mul" and node.inputs[0] is node.inputs[1]
+        dtype = self._dtype_for(Precision.WIDE if is_square else node.rule.precision, arrays.values())
+        # A constant in a kernel's program is free, and shows the passes a square or a ReLU6.
+        rank = max((len(x.shape) for x in arrays.values() if isinstance(x, Tensor)), default=-1)
+        numbers = {at for at in arrays if roles[at] is Role.OPERAND and _is_number(inputs[at], rank)}
+        return [
+            self._plain(x, Role.NUMBER)
+            if at in numbers
+            else self._cast(x, dtype)
+            if at in arrays
+            else self._plain(x, roles[at])
+            for at, x in enumerate(inputs)
+        ]
+
+    def _place(self, precision: Precision, values: Sequence[Value]) -> list[Any]:
+        dtype = self._dtype_for(precision, values)
+        return [self._cast(x, dtype) for x in values]
+
+    def _dtype_for(self, precision: Precision, values: Iterable[Value]) -> DType | None:
+        if self.half is None:
+            return None
+        floats = [x for x in values if isinstance(x, Tensor | Known) and x.dtype in (float32, self.half)]
+        return working_dtype(self.half, precision, floats)
+
+    def _cast(self, value: Value, dtype: DType | None) -> Value:
+        if not isinstance(value, Tensor | Known):
+            return value
+        dtype = dtype if value.dtype in (float32, self.half) else None
+        return value.on(self.device, dtype) if isinstance(value, Known) else value.to(dtype or value.dtype)
+
+    def _plain(self, value: Value, role: Role) -> Any:
+        """For a role that takes no array."""
+        if value is None or role in AS_ARRAY:
+            return value
+        if isinstance(value, list):
+            raise ArgumentError("expected a tensor, got a sequence")
+        if role is Role.SPEC:
+            return value.spec._replace(dtype=float32) if value.dtype is self.half else value.spec
+        if not isinstance(value, Known) or value.array.size > MOST_HOST_OPERAND:
+            raise UnsupportedError(
+                f"it needs {value.spec} on the host, where the limit is {MOST_HOST_OPERAND:,} elements that "
+                f"follow from no weights and from at most {MOST_HOST_BYTES >> 20} MiB of constants"
+            )
+        if role is Role.HOST_ARRAY:
+            return value.array
+        return value.array.item() if role is Role.NUMBER else value.array.reshape(-1).tolist()
+
+
+def _is_number(value: Value, most_rank: int) -> bool:
+    return isinstance(value, Known) and value.array.size == 1 and len(value.shape) <= most_rank

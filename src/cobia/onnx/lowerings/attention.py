@@ -1,0 +1,150 @@
+"""Attention and rotary embeddings. Inside, heads come before positions: (batch, heads, length, features)."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import cobia as cb
+from cobia.compiler.idiom_calls import mask_kind
+from cobia.core.dtypes import DType
+from cobia.core.errors import ArgumentError
+from cobia.core.interceptor import current_interceptor
+from cobia.core.tensor import Tensor
+from cobia.onnx.lowerings.table import Precision, Results, choose, rule
+from cobia.onnx.values import Known, Value, placed
+
+
+def split_heads(x: Tensor, heads: int) -> Tensor:
+    if x.ndim != 3:
+        return x
+    if heads < 1:
+        raise ArgumentError("an input of 3 dimensions needs its number of heads")
+    return x.unflatten(2, (heads, x.shape[2] // heads)).transpose(1, 2)
+
+
+def merge_heads(x: Tensor) -> Tensor:
+    return x.transpose(1, 2).flatten(2)
+
+
+def after(past: Tensor | None, x: Tensor) -> Tensor:
+    return x if past is None else cb.cat([past, x], 2)
+
+
+def known_masking(mask: Known, queries: int, keys: int) -> dict[str, Any] | None:
+    """The keywords of `scaled_dot_product_attention` that make a mask needless, if any do."""
+    kind = current_interceptor.call_with(None, mask_kind, cb, mask.on_host, queries, keys)
+    return {"is_causal": kind == "causal"} if kind else None
+
+
+def hide(mask: Tensor | None, seen: Tensor) -> Tensor:
+    """`mask`, which is added to the scores or is true for the keys that count, with only those in `seen`."""
+    if mask is None:
+        return seen
+    return mask & seen if mask.dtype is cb.bool else cb.where(seen, mask, -math.inf)
+
+
+@rule("Attention", precision=Precision.PRODUCT)
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Value = None,
+    past_key: Tensor | None = None,
+    past_value: Tensor | None = None,
+    nonpad_kv_seqlen: Tensor | None = None,
+    *,
+    is_causal: int = 0,
+    kv_num_heads: int = 0,
+    q_num_heads: int = 0,
+    qk_matmul_output_mode: int = 0,
+    scale: float | None = None,
+    softcap: float = 0.0,
+    softmax_precision: DType | None = None,
+    left_window_size: int = -1,
+    right_window_size: int = -1,
+    wanted: list[bool],
+) -> Results:
+    q = split_heads(query, q_num_heads)
+    k, v = (
+        after(past_key, split_heads(key, kv_num_heads)),
+        after(past_value, split_heads(value, kv_num_heads)),
+    )
+    queries, keys = q.shape[2], k.shape[2]
+    is_plain = (
+        not softcap and not any(wanted[3:]) and softmax_precision in (None, q.dtype, q.dtype.accumulator)
+    )
+    mask, keywords = None, dict[str, Any]()
+    if isinstance(attn_mask, Known) and is_plain and not is_causal and attn_mask.shape[-1:] == (keys,):
+        keywords = known_masking(attn_mask, queries, keys) or {}
+    if attn_mask is not None and not keywords:
+        mask = placed(attn_mask, q.device)
+        mask = mask if mask.dtype in (cb.bool, q.dtype) else mask.to(q.dtype.accumulator)
+        if (missing := keys - mask.shape[-1]) > 0:
+            mask = cb.pad(mask, (0, missing), value=False if mask.dtype is cb.bool else -math.inf)
+
+    first: Any = 0 if past_key is None else past_key.shape[2]  # The first query's position among the keys.
+    ahead = 0 if is_causal else right_window_size
+    if is_plain and left_window_size < 0 and ahead <= 0 and first in (0, keys - queries):
+        is_from_end = first > 0 or nonpad_kv_seqlen is not None
+        if ahead == 0 and not (is_from_end and keywords.get("is_causal")):
+            keywords |= {"is_causal": True, "causal_corner": "bottom_right" if is_from_end else "top_left"}
+            ahead = -1
+        if ahead < 0 and nonpad_kv_seqlen is not None:
+            keywords["key_lengths"], nonpad_kv_seqlen = nonpad_kv_seqlen, None
+    columns = cb.arange(keys, device=q.device)
+    if nonpad_kv_seqlen is not None:
+        lengths = nonpad_kv_seqlen.reshape(-1, 1, 1, 1)
+        mask, first = hide(mask, columns < lengths), lengths - queries
+    distance = columns - cb.arange(queries, device=q.device)[:, None] - first
+    mask = hide(mask, distance <= ahead) if ahead >= 0 else mask
+    mask = hide(mask, distance >= -left_window_size) if left_window_size >= 0 else mask
+
+    scores: list[Tensor] = []
+    if is_plain:
+        y = cb.scaled_dot_product_attention(
+            q, k, v, mask, scale=scale, enable_gqa=q.shape[1] != k.shape[1], **keywords
+        )
+    else:
+        y, stages = _unfused(q, k, v, mask, scale, softcap, softmax_precision)
+        scores = [choose("qk_matmul_output_mode", qk_matmul_output_mode, dict(enumerate(stages))).to(q.dtype)]
+    return merge_heads(y) if query.ndim == 3 else y, k, v, *scores
+
+
+def _unfused(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    scale: float | None,
+    softcap: float,
+    precision: DType | None,
+) -> tuple[Tensor, list[Tensor]]:
+    """The result, and the scores as they are, capped, masked and after the softmax."""
+    dtype, wide = q.dtype, q.dtype.accumulator
+    k, v = (cb.repeat_interleave(each, q.shape[1] // each.shape[1], 1) for each in (k, v))
+    scores = q.to(wide) @ k.to(wide).mT * (q.shape[-1] ** -0.5 if scale is None else scale)
+    masked = capped = cb.tanh(scores / softcap) * softcap if softcap else scores
+    if mask is not None:
+        masked = hide(capped, mask) if mask.dtype is cb.bool else capped + mask
+    sees_nothing = cb.all(masked == -math.inf, -1, True)
+    weights = cb.where(sees_nothing, 0, cb.softmax(masked.to(precision or wide), -1))
+    return (weights.to(wide) @ v.to(wide)).to(dtype), [scores, capped, masked, weights]
+
+
+@rule("RotaryEmbedding", precision=Precision.OWN)
+def rotary_embedding(
+    input: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    position_ids: Tensor | None = None,
+    *,
+    interleaved: int = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+) -> Tensor:
+    x = split_heads(input, num_heads)
+    pairs = (rotary_embedding_dim or x.shape[-1]) // 2
+    cos, sin = ((each if position_ids is None else each[position_ids])[..., :pairs] for each in (cos, sin))
+    y = cb.rope(x, cos.to(x.dtype.accumulator), sin.to(x.dtype.accumulator), interleaved=bool(interleaved))
+    return merge_heads(y) if input.ndim == 3 else y

@@ -1,0 +1,96 @@
+"""Reads and writes by index. A negative one counts from the end."""
+
+from __future__ import annotations
+
+import math
+
+import cobia as cb
+from cobia.core.arguments import as_dim
+from cobia.core.errors import ArgumentError
+from cobia.core.tensor import Tensor
+from cobia.onnx.lowerings.movement import along
+from cobia.onnx.lowerings.table import Results, choose, rule
+from cobia.onnx.values import Known, Value, placed
+
+_REDUCTIONS = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin"}
+
+
+def _from_start(indices: Tensor, size: int) -> Tensor:
+    return cb.where(indices < 0, indices + size, indices)
+
+
+def _positions(x: Tensor, dim: int, ndim: int) -> Tensor:
+    """Those along one of its dimensions, to broadcast among `ndim`."""
+    return cb.arange(x.shape[dim], device=x.device).reshape(-1, *[1] * (ndim - dim - 1))
+
+
+@rule("Gather")
+def gather(x: Tensor, indices: Value, *, axis: int = 0) -> Tensor:
+    if isinstance(indices, Known) and not indices.shape:  # A view.
+        return along(x, axis, indices.array.item())
+    return along(x, axis, placed(indices, x.device))
+
+
+@rule("GatherElements")
+def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
+    return cb.gather(x, axis, _from_start(indices, x.shape[axis]))
+
+
+@rule("GatherND")
+def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
+    batches = [_positions(x, dim, indices.ndim - 1) for dim in range(batch_dims)]
+    return x[(*batches, *indices.unbind(-1))]
+
+
+@rule("ScatterElements", "Scatter")
+def scatter_elements(
+    x: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: str = "none"
+) -> Tensor:
+    indices = _from_start(indices, x.shape[axis])
+    if reduction == "none":
+        return cb.scatter(x, axis, indices, updates)
+    return cb.scatter_reduce(x, axis, indices, updates, choose("reduction", reduction, _REDUCTIONS))
+
+
+@rule("ScatterND")
+def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none") -> Tensor:
+    if not (depth := indices.shape[-1]):  # Each update is the whole tensor.
+        return scatter_nd(x[None], cb.pad(indices, (0, 1)), updates, reduction=reduction)[0]
+    if reduction in ("none", "add"):
+        return cb.index_put(x, indices.unbind(-1), updates, accumulate=reduction == "add")
+    count, width = math.prod(x.shape[:depth]), math.prod(x.shape[depth:])
+    rows = cb.arange(count, device=x.device).reshape(x.shape[:depth])[indices.unbind(-1)].reshape(-1, 1)
+    updates = updates.reshape(len(rows), width)
+    return scatter_elements(
+        x.reshape(count, width), rows.expand(updates.shape), updates, reduction=reduction
+    ).reshape(x.shape)
+
+
+@rule("TensorScatter")
+def tensor_scatter(
+    cache: Tensor, update: Tensor, starts: Tensor | None = None, *, axis: int = -2, mode: str = "linear"
+) -> Tensor:
+    axis = as_dim(axis, cache.ndim)
+    places = _positions(update, axis, update.ndim)
+    if starts is not None:
+        places = places + starts.reshape(-1, *[1] * (update.ndim - 1))
+    if choose("mode", mode, {"linear": False, "circular": True}):
+        places = places % cache.shape[axis]
+    return cb.scatter(cache, axis, places.expand(update.shape), update)
+
+
+@rule("NonZero", is_eager=True)
+def non_zero(x: Tensor) -> Tensor:
+    return cb.nonzero(x).T
+
+
+@rule("Compress", is_eager=True)
+def compress(x: Tensor, condition: Tensor, *, axis: int | None = None) -> Tensor:
+    return along(x.reshape(-1) if axis is None else x, axis or 0, cb.nonzero(condition)[:, 0])
+
+
+@rule("TopK")
+def top_k(x: Tensor, k: int, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> Results:
+    if k < 0:
+        raise ArgumentError(f"k must not be negative, got {k}")
+    return tuple(cb.topk(x, k, axis, bool(largest)))

@@ -1,0 +1,148 @@
+"""Views, and ops that only move elements."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+import cobia as cb
+from cobia.core.arguments import as_dim
+from cobia.core.errors import ArgumentError
+from cobia.core.layout import broadcast_shapes
+from cobia.core.tensor import Tensor
+from cobia.onnx.lowerings.table import Ints, Operand, Precision, Results, choose, rule
+from cobia.onnx.values import Value, constant
+
+
+def along(x: Tensor, axis: int, index: object) -> Tensor:
+    return x[(*[slice(None)] * as_dim(axis, x.ndim), index)]
+
+
+@rule("Identity")
+def identity(x: Value) -> Value:
+    return x
+
+
+@rule("Reshape")
+def reshape(x: Tensor, shape: Ints, *, allowzero: int = 0) -> Tensor:
+    return x.reshape([size if size or allowzero else x.shape[dim] for dim, size in enumerate(shape)])
+
+
+@rule("Flatten")
+def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
+    if abs(axis) > x.ndim:
+        raise ArgumentError(f"axis {axis} is out of range for shape {x.shape}")
+    return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
+
+
+@rule("Squeeze")
+def squeeze(x: Tensor, axes: Ints | None = None) -> Tensor:
+    if any(x.shape[axis] != 1 for axis in axes or ()):
+        raise ArgumentError(f"the axes {axes} of shape {x.shape} must have size 1")
+    return x.squeeze(axes or None)
+
+
+@rule("Unsqueeze")
+def unsqueeze(x: Tensor, axes: Ints) -> Tensor:
+    for axis in sorted(as_dim(each, x.ndim + len(axes)) for each in axes):
+        x = x.unsqueeze(axis)
+    return x
+
+
+@rule("Transpose")
+def transpose(x: Tensor, *, perm: Ints | None = None) -> Tensor:
+    return x.T if perm is None else x.permute(perm)
+
+
+@rule("Expand")
+def expand(x: Tensor, shape: Ints) -> Tensor:
+    return x.expand(broadcast_shapes(x.shape, tuple(shape)))
+
+
+@rule("Tile")
+def tile(x: Tensor, repeats: Ints) -> Tensor:
+    return cb.tile(x, repeats)
+
+
+@rule("Concat")
+def concat(*inputs: Tensor, axis: int) -> Tensor:
+    return cb.cat(inputs, axis) if inputs[1:] else inputs[0]
+
+
+@rule("Split")
+def split(
+    x: Tensor, split: Ints | None = None, *, axis: int = 0, num_outputs: int = 0, wanted: list[bool]
+) -> Results:
+    if not split:
+        size, each = x.shape[axis], -(-x.shape[axis] // len(wanted))
+        split = [min(each, max(size - at * each, 0)) for at in range(len(wanted))]
+    return tuple(cb.split(x, split, axis))
+
+
+@rule("Slice")
+def slice_(
+    x: Tensor, starts: Ints, ends: Ints, axes: Ints | None = None, steps: Ints | None = None
+) -> Tensor:
+    index = [slice(None)] * x.ndim
+    for start, end, axis, step in zip(
+        starts, ends, axes or range(len(starts)), steps or [1] * len(starts), strict=True
+    ):
+        # Going backwards from before the first element, Python takes nothing, and ONNX takes that element.
+        index[axis] = slice(max(start, -x.shape[axis]), end, step)
+    return x[tuple(index)]
+
+
+@rule("Pad")
+def pad(
+    x: Tensor, pads: Ints, value: Operand | None = None, axes: Ints | None = None, *, mode: str = "constant"
+) -> Tensor:
+    widths = [(0, 0)] * x.ndim
+    for axis, before, after in zip(
+        axes or range(x.ndim), pads[: len(pads) // 2], pads[len(pads) // 2 :], strict=True
+    ):
+        widths[axis] = before, after
+    flat = [width for pair in reversed(widths) for width in pair]
+    name = choose(
+        "mode", mode, {"constant": "constant", "reflect": "reflect", "edge": "replicate", "wrap": "circular"}
+    )
+    if mode == "constant" and isinstance(value, Tensor):
+        return cb.where(cb.pad(cb.ones_like(x, dtype=cb.bool), flat), cb.pad(x, flat), value.reshape(()))
+    if mode == "constant":
+        return cb.pad(x, flat, value=value) if any(flat) else x
+    if all(min(pair) >= 0 and max(pair) < size for pair, size in zip(widths, x.shape, strict=True)):
+        return cb.pad(x, flat, name)
+    for axis, (before, after) in enumerate(widths):  # It crops first, and may go round several times.
+        kept = np.arange(x.shape[axis])[max(-before, 0) : x.shape[axis] + min(after, 0)]
+        if before or after:
+            x = along(x, axis, constant(np.pad(kept, (max(before, 0), max(after, 0)), mode), x))  # type: ignore[call-overload]
+    return x
+
+
+@rule("DepthToSpace")
+def depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    if choose("mode", mode, {"DCR": True, "CRD": False}):
+        x = x.unflatten(1, (blocksize**2, -1)).transpose(1, 2).flatten(1, 2)
+    return cb.pixel_shuffle(x, blocksize)
+
+
+@rule("SpaceToDepth")
+def space_to_depth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    x = cb.pixel_unshuffle(x, blocksize)
+    if choose("mode", mode, {"DCR": True, "CRD": False}):
+        x = x.unflatten(1, (-1, blocksize**2)).transpose(1, 2).flatten(1, 2)
+    return x
+
+
+@rule("Trilu")
+def trilu(x: Tensor, k: int | None = None, *, upper: int = 1) -> Tensor:
+    return cb.triu(x, k or 0) if upper else cb.tril(x, k or 0)
+
+
+@rule("ReverseSequence", precision=Precision.OWN)
+def reverse_sequence(x: Tensor, lengths: Tensor, *, batch_axis: int = 1, time_axis: int = 0) -> Tensor:
+    x = x.movedim((time_axis, batch_axis), (0, 1))
+    steps, rows = cb.arange(len(x), device=x.device)[:, None], cb.arange(x.shape[1], device=x.device)
+    return x[cb.where(steps < lengths, lengths - 1 - steps, steps), rows].movedim(
+        (0, 1), (time_axis, batch_axis)
+    )

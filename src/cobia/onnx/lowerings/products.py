@@ -1,0 +1,33 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+import cobia as cb
+from cobia.core.tensor import Tensor
+from cobia.onnx.lowerings.table import Precision, rule
+
+
+@rule("MatMul", precision=Precision.PRODUCT)
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    return a @ b
+
+
+@rule("Gemm", precision=Precision.PRODUCT)
+def gemm(
+    a: Tensor,
+    b: Tensor,
+    c: Tensor | None = None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Tensor:
+    y = (a.T if transA else a) @ (b.T if transB else b)
+    y = y if alpha == 1 else y * alpha
+    return (y if c is None or not beta else y + (c if beta == 1 else c * beta)).to(a.dtype)
+
+
+@rule("Einsum", precision=Precision.PRODUCT)
+def einsum(*operands: Tensor, equation: str) -> Tensor:
+    return cb.einsum(equation, *operands)

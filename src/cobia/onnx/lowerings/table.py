@@ -1,0 +1,148 @@
+"""A rule is a function whose signature says what its op takes.
+
+Positional parameters are the node's inputs, and their annotations say in what form. Keywords are its
+attributes, by ONNX's names. Where an attribute became an input in a later opset, one parameter takes both.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from enum import Enum, auto
+from functools import cached_property
+from itertools import chain, repeat
+from typing import Any, TypeAlias, TypeVar
+
+from cobia.core.errors import FileFormatError, UnsupportedError
+from cobia.core.host import NDArray
+from cobia.core.tensor import Tensor
+
+Operand: TypeAlias = Tensor | float
+Ints: TypeAlias = Sequence[int]
+Floats: TypeAlias = Sequence[float]
+HostArray: TypeAlias = NDArray
+Results: TypeAlias = tuple[Any, ...]  # Of an op with several outputs.
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+T = TypeVar("T")
+
+# Keywords that the interpreter gives: the model's opset, whether each output is read, the device that the
+# rule works on, and the dtype that stands in for float32, if one does.
+_CONTEXT = ("opset", "wanted", "device", "half")
+
+
+class Role(Enum):
+    """How a rule gets an input."""
+
+    TENSOR = auto()
+    OPERAND = auto()  # A number if it is a known scalar, else a tensor.
+    VALUE = auto()  # As it is: see `values.py`.
+    SPEC = auto()  # Only its shape and dtype.
+    NUMBER = auto()  # From here on they are needed on the host, so one that depends on data cuts the graph.
+    NUMBERS = auto()
+    HOST_ARRAY = auto()  # NumPy's, where the dtype or the rank matters.
+
+
+ON_HOST = Role.NUMBER, Role.NUMBERS, Role.HOST_ARRAY
+AS_ARRAY = Role.TENSOR, Role.OPERAND, Role.VALUE
+
+_ROLES = {
+    "Operand": Role.OPERAND,
+    "Value": Role.VALUE,
+    "Spec": Role.SPEC,
+    "HostArray": Role.HOST_ARRAY,
+    **dict.fromkeys(("bool", "int", "float"), Role.NUMBER),
+    **dict.fromkeys(("Ints", "Floats"), Role.NUMBERS),
+}
+
+
+class Precision(Enum):
+    """What becomes of an op's float32 operands when the model runs in 16 bits."""
+
+    PROMOTED = auto()  # They get one dtype.
+    PRODUCT = auto()  # They are rounded, if one is a weight or has been rounded.
+    WIDE = auto()  # They are float32, since the result may overflow.
+    OWN = auto()  # They come as they are.
+
+
+class Rule:
+    """folds: whether known inputs give known outputs.
+    is_eager: whether it cannot be traced, as when its result's shape depends on data.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        precision: Precision = Precision.PROMOTED,
+        *,
+        folds: bool = True,
+        is_eager: bool = False,
+    ) -> None:
+        self.function, self.precision, self.folds, self.is_eager = function, precision, folds, is_eager
+
+    @cached_property
+    def _parameters(self) -> Mapping[str, inspect.Parameter]:
+        return inspect.signature(self.function).parameters
+
+    @cached_property
+    def _inputs(self) -> list[inspect.Parameter]:
+        return [each for each in self._parameters.values() if each.kind <= each.VAR_POSITIONAL]
+
+    @cached_property
+    def _roles(self) -> list[Role]:
+        return [_ROLES.get(_type_of(each), Role.TENSOR) for each in self._inputs]
+
+    @cached_property
+    def context(self) -> list[str]:
+        return [name for name in _CONTEXT if name in self._parameters]
+
+    @cached_property
+    def dtype_attributes(self) -> set[str]:
+        return {name for name, each in self._parameters.items() if _type_of(each) == "DType"}
+
+    def roles(self) -> Iterator[Role]:
+        return chain(self._roles, repeat(self._roles[-1] if self._roles else Role.TENSOR))
+
+    def check(self, op: str, name: str, inputs: Sequence[object], attributes: Collection[str]) -> None:
+        """Of a node, whose missing inputs are None."""
+        named = [each for each in self._inputs if each.kind is not each.VAR_POSITIONAL]
+        if len(inputs) > len(named) == len(self._inputs):
+            raise UnsupportedError(f"{op} with more than {len(named)} inputs")
+        if unknown := [x for x in attributes if x not in self._parameters or x in _CONTEXT]:
+            raise UnsupportedError(f"{op} with {' and '.join(unknown)}")
+        given = {*attributes, *_CONTEXT, *(p.name for p, x in zip(named, inputs, strict=False) if x)}
+        for each in self._parameters.values():
+            is_required = each.default is each.empty and each.kind is not each.VAR_POSITIONAL
+            if is_required and each.name not in given and "None" not in str(each.annotation):
+                raise FileFormatError(f"{op} {name!r} lacks its {each.name}")
+
+
+def _type_of(parameter: inspect.Parameter) -> str:
+    return str(parameter.annotation).removesuffix(" | None")
+
+
+RULES: dict[str, Rule] = {}
+
+
+def rule(
+    *ops: str, precision: Precision = Precision.PROMOTED, **traits: bool
+) -> Callable[[Function], Function]:
+    def enter(function: Function) -> Function:
+        RULES.update(dict.fromkeys(ops, Rule(function, precision, **traits)))
+        return function
+
+    return enter
+
+
+def choose(name: str, value: object, choices: Mapping[Any, T]) -> T:
+    """What the value of an attribute stands for."""
+    if value not in choices:
+        raise UnsupportedError(f"its {name} is {value!r:.80}, and cobia runs {', '.join(map(repr, choices))}")
+    return choices[value]
+
+
+def refuse(**settings: object) -> None:
+    """If any of them is set."""
+    for name, value in settings.items():
+        if isinstance(value, Tensor) or value:
+            raise UnsupportedError(f"cobia cannot run it with {name}")
