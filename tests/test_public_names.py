@@ -45,6 +45,7 @@ RELEASED = {
     "cobia.models": "load load_weights",
     "cobia.streaming": "Conv1d ConvTranspose1d RingCache",
     "cobia.torch": "",
+    "cobia.onnx": "",
 }
 # Since the release. A release moves them up.
 ADDED = {
@@ -60,6 +61,7 @@ ADDED = {
     """,
     "cobia.cuda": "reset_peak_memory_stats",
     "cobia.models": "save_weights",
+    "cobia.onnx": "Backend load",
     "cobia.torch": "backend explain prepare",
 }
 

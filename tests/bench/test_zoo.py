@@ -54,7 +54,7 @@ def test_a_wrong_result_is_reported(monkeypatch):
         def forward(self, *args, **kwargs):
             return self[0](*args, **kwargs) * 1.01
 
-    monkeypatch.setattr(worker, "_variants", {})
+    monkeypatch.setattr(worker, "variants", {})
     monkeypatch.setattr(torch, "compile", lambda model, **_: Wrong(model))
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)
     worker.build(case_of("training_example"), "cpu")

@@ -123,10 +123,15 @@ def real_mimi():
 def published(repository, variable, *files):
     if folder := os.environ.get(variable):
         return Path(folder)
-    folder, reason = _download(repository, *files)
-    if folder is None:
+    path, reason = _download(repository, "config.json", *files, "model.safetensors")
+    if path is None:
         pytest.skip(f"{variable} is not set, and the hub is out of reach: {reason}")
-    return folder
+    return path.parent
+
+
+def published_file(repository, name):
+    path, reason = _download(repository, name)
+    return path or pytest.skip(f"the hub is out of reach: {reason}")
 
 
 @cache
@@ -134,9 +139,9 @@ def _download(repository, *files):
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
     try:
-        for name in ("config.json", *files, "model.safetensors"):
+        for name in files:
             path = try_to_load_from_cache(repository, name)
             path = path if isinstance(path, str) else hf_hub_download(repository, name)
     except (OSError, RuntimeError) as error:
         return None, error
-    return Path(path).parent, None
+    return Path(path), None

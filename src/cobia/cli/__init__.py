@@ -10,11 +10,18 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import cobia
-from cobia.cli import bench, cache, classify, generate, info
+from cobia.cli import bench, cache, classify, generate, info, run
 from cobia.cli.messages import one_line, print_error
 from cobia.core.errors import Error
 
-_COMMANDS = {"classify": classify, "generate": generate, "info": info, "cache": cache, "bench": bench}
+_COMMANDS = {
+    "classify": classify,
+    "generate": generate,
+    "run": run,
+    "info": info,
+    "cache": cache,
+    "bench": bench,
+}
 
 
 class _Parser(argparse.ArgumentParser):

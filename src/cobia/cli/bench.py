@@ -37,6 +37,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--cpu", action="store_true", help="time two float32 models on the CPU, at full size")
     parser.add_argument("--zoo", action="store_true", help="time whole models through torch.compile")
     parser.add_argument(
+        "--onnx", action="store_true", help="time the zoo from ONNX files, beside the PyTorch backend"
+    )
+    parser.add_argument(
         "--sweep", type=int, metavar="SEED", help="draw fresh shapes for every op, and time them untuned too"
     )
     parser.add_argument("--zoo-ops", action="store_true", help="time every distinct op of the zoo so")
@@ -65,22 +68,24 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from cobia.bench import cases, chart
     from cobia.bench.shapes.cases import SHAPES
-    from cobia.bench.zoo.cases import ZOO, ZooCase
+    from cobia.bench.zoo.cases import IN_INFERENCE, ZOO, ZooCase
 
     if arguments.jobs < 1:
         raise ArgumentError(f"--jobs must be at least 1, got {arguments.jobs}")
     own = [] if arguments.torch is None else [ZooCase(arguments.torch, arguments.torch)]
-    is_zoo = bool(arguments.zoo or own)
+    if arguments.onnx and (own or arguments.zoo or arguments.max_autotune):
+        raise ArgumentError("--onnx does not go with --zoo, --torch or --max-autotune")
+    is_zoo = bool(arguments.zoo or own or arguments.onnx)
     is_shapes = arguments.filters[:1] == ["shapes"] and not own  # With --torch it may be in a name.
     arguments.filters = arguments.filters[is_shapes:]
     if is_shapes and (is_zoo or _is_sweep(arguments) or arguments.max_autotune):
-        raise ArgumentError("shapes does not go with --zoo, --sweep, --zoo-ops or --max-autotune")
+        raise ArgumentError("shapes does not go with --zoo, --onnx, --sweep, --zoo-ops or --max-autotune")
     if _is_sweep(arguments) and (is_zoo or arguments.cpu):
         raise ArgumentError(
-            "--sweep and --zoo-ops time single ops, and do not go with --zoo, --torch or --cpu"
+            "--sweep and --zoo-ops time single ops, and do not go with --zoo, --onnx, --torch or --cpu"
         )
     _require(*["torch", "transformers"] * arguments.zoo_ops)
-    models: Sequence[Any] = SHAPES if is_shapes else ZOO * arguments.zoo + own
+    models: Sequence[Any] = SHAPES if is_shapes else ZOO * arguments.zoo + own + IN_INFERENCE * arguments.onnx
     chosen = cases.select(arguments.filters, arguments.skip, models or _suite(arguments))
     if arguments.list:
         for case in chosen:
@@ -89,6 +94,7 @@ def run(arguments: argparse.Namespace) -> int:
         return 0
     _check_outputs(arguments.json, arguments.plot)
     measure = _measure_shapes if is_shapes else _measure_zoo if is_zoo else _measure
+    measure = _measure_onnx if arguments.onnx else measure
     report = (_load_report if arguments.saved else measure)(arguments, chosen)
     print(report.closing())
     if arguments.plot:
@@ -183,6 +189,16 @@ def _measure_zoo(arguments: argparse.Namespace, chosen: list[Any]) -> Report:
         )
     results = runner.run(chosen, report.device, mode if compiles else None, arguments.jobs)
     return _collect(report, results, arguments.json)
+
+
+def _measure_onnx(arguments: argparse.Namespace, chosen: list[Any]) -> Report:
+    from cobia.bench.zoo import onnx_runner
+
+    _require("onnx", "onnxscript")
+    report, _ = _report_on_models(arguments, needs_transformers=True)
+    report.notes = ['A float32 ONNX file, beside the model under torch.compile(backend="cobia").']
+    report.notes += ["On the CPU, in float32. The models are small versions."] * (report.device == "cpu")
+    return _collect(report, onnx_runner.run(chosen, report.device, arguments.jobs), arguments.json)
 
 
 def _measure_shapes(arguments: argparse.Namespace, chosen: list[Any]) -> Report:

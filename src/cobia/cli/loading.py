@@ -13,12 +13,16 @@ def add_model_arguments(parser: argparse.ArgumentParser, default: str) -> None:
     parser.add_argument(
         "--model", default=default, help="a Hugging Face repository or a folder (%(default)s)"
     )
-    parser.add_argument("--device", help="cpu, cuda or cuda:N (the GPU if there is one)")
+    add_device_argument(parser)
     parser.add_argument(
         "--dtype",
         choices=["float16", "bfloat16", "float32", "float64"],
         help="what to compute in (that of the checkpoint)",
     )
+
+
+def add_device_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", help="cpu, cuda or cuda:N (the GPU if there is one)")
 
 
 def load_model(arguments: argparse.Namespace, method: str, kind: str) -> Any:
@@ -30,9 +34,12 @@ def load_model(arguments: argparse.Namespace, method: str, kind: str) -> Any:
 
 
 def describe(arguments: argparse.Namespace, model: Any) -> str:
+    return f"{arguments.model} on {model.device} in {model.dtype}{why_on_cpu(arguments, model)}"
+
+
+def why_on_cpu(arguments: argparse.Namespace, model: Any) -> str:
     fell_back = arguments.device is None and model.device == "cpu"
-    reason = " (no usable GPU; `cobia info` says why)" if fell_back else ""
-    return f"{arguments.model} on {model.device} in {model.dtype}{reason}"
+    return " (no usable GPU; `cobia info` says why)" if fell_back else ""
 
 
 def positive(text: str) -> int:

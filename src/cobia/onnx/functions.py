@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from functools import cache
+from typing import Any
 
 import onnx
 from onnx import ModelProto, NodeProto, inliner, shape_inference
@@ -24,7 +25,8 @@ def op_name(node: NodeProto) -> str:
 @cache
 def ops_with_bodies() -> dict[str, tuple[str, str]]:
     """The domain and name of each that has no rule."""
-    schemas = (s for s in onnx.defs.get_all_schemas() if s.has_function or s.has_context_dependent_function)
+    every: Iterable[Any] = onnx.defs.get_all_schemas()
+    schemas = (s for s in every if s.has_function or s.has_context_dependent_function)
     named = {f"{s.domain}.{s.name}".lstrip("."): (s.domain, s.name) for s in schemas}
     return {name: pair for name, pair in named.items() if name not in RULES}
 

@@ -1,4 +1,4 @@
-"""A model's graph in plain objects: each node with its rule, in order, and without those that nothing reads."""
+"""A model's graph in plain objects: each node with its rule, in order, and with no dead code."""
 
 from __future__ import annotations
 
@@ -107,6 +107,8 @@ def import_model(source: Source) -> Graph:
     except Error as error:
         error.op = source.name
         raise
+    except (LookupError, TypeError, ValueError) as error:  # Such as a name that is not UTF-8.
+        raise FileFormatError(f"{source.name} is damaged: {error!s:.300}") from error
     return graph
 
 
@@ -254,7 +256,7 @@ def _names_read(node: NodeProto) -> list[str]:
 
 
 def _live_nodes(graph: GraphProto) -> tuple[list[NodeProto], set[str]]:
-    """Those that the outputs depend on, and the names read. Tools that edit files leave nodes out of order."""
+    """Those that the outputs depend on, and the names read. Some tools save nodes out of order."""
     nodes, producers = list(graph.node), dict[str, int]()
     for at, node in enumerate(nodes):
         for name in filter(None, node.output):

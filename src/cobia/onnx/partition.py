@@ -1,8 +1,8 @@
 """Cutting a graph where a size or a branch depends on data.
 
-Nodes get the earliest *stage* that their operands allow, so that independent reads share one wait. An odd stage
-is a segment, which is traced as a whole. An even one has the nodes that no trace can hold, such as `NonZero`.
-Work on constants and sizes alone belongs to no stage: each segment repeats what it needs of it, on the host.
+Nodes get the earliest *stage* that their operands allow, so that independent reads share one wait. An odd
+stage is a segment, which is traced as a whole. An even one has the nodes that no trace can hold, such as
+`NonZero`. Work on constants and sizes alone has no stage: each segment repeats what it needs of that.
 """
 
 from __future__ import annotations

@@ -19,19 +19,21 @@ from cobia.core.layout import Shape, broadcast_shapes
 from cobia.core.tensor import Tensor
 from cobia.onnx.graph import Node, Variable
 from cobia.onnx.lowerings.attention import known_masking
+from cobia.onnx.lowerings.reductions import log_sum_exp
 from cobia.onnx.lowerings.table import Precision
 from cobia.onnx.values import Known, Value
 
 Place = Callable[[Precision, Sequence[Value]], list[Any]]  # Gives an op's operands as tensors.
 
 _COBIA = Library(cb, cb, broadcast_shapes, promote)
-_SAME_NAME = ("Add", "Sub", "Mul", "Div", "Pow", "Sqrt", "Erf", "Tanh", "IsNaN")
+_SAME_NAME = ("Add", "Sub", "Mul", "Div", "Pow", "Sqrt", "Erf", "Tanh", "IsNaN", "Exp", "Log")
 _CASTS = ("Cast", "CastLike", "Identity", "Dropout")
 
 
 @dataclass(eq=False)
 class _Term:
-    """Beside the names that idioms know, it may be `transpose` (of matrices), `isnan` or `where`."""
+    """Beside the names that idioms know, it may be `transpose` (of matrices), `isnan`, `where`, `exp`,
+    `log` or `sum`."""
 
     value: Tensor | Known
     name: str | None = None
@@ -56,16 +58,18 @@ class Patterns:
         operands = [self._operand(*pair, result.ndim) for pair in zip(node.inputs, inputs, strict=True)]
         if not node.outputs[0] or not (call := _call(node, operands, result)):
             return result
-        term = self._terms[node.outputs[0]] = _Term(result, call[0], call[1:], [node])
-        if call[:2] == ("div", 1) and getattr(call[2], "name", None) == "sqrt":
-            term.name, term.operands, term.nodes = "rsqrt", call[2].operands, [node, *call[2].nodes]
-        elif call[0] == "where" and _zeroes_nans(*call[1:]):  # As the fused op does for a query with no key.
-            term.name, term.operands, term.nodes = "cast", call[3:], [node, *call[1].nodes]
-        elif call[0] == "where" and _is_number(call[2]) != _is_number(call[3]):
-            _, mask, a, b = call
-            term.name, term.operands = "fill", (b, mask, True, a) if _is_number(a) else (a, mask, False, b)
-        if term.name != "cast" and (idiom := idioms.recognize(term)) and _is_private(term, idiom):
-            term.value = _build(idiom, result.dtype, place)
+        term = self._terms[node.outputs[0]] = _restated(_Term(result, call[0], call[1:], [node]))
+        match term:
+            # In ONNX's body for `LogSoftmax`, a sum of 1 and very little would round to 1.
+            case _Term(name="log", operands=[_Term(name="sum", operands=[_Term(name="exp") as power, dims])]):
+                if (x := place(Precision.OWN, [power.operands[0].value])[0]).numel():
+                    term.value = cb.add(*log_sum_exp(x, dims)).to(result.dtype)
+            case _Term(name="add") if (linear := _linear(term)) and _is_private(term, linear):
+                x, weight, bias = place(Precision.PRODUCT, [each.value for each in linear])
+                term.value = cb.linear(x, weight.T, bias).to(result.dtype)
+            case _Term(name="add" | "mul" | "div" | "matmul"):
+                if (idiom := idioms.recognize(term)) and _is_private(term, idiom):
+                    term.value = _build(idiom, result.dtype, place)
         assert isinstance(term.value, Tensor)
         return term.value
 
@@ -99,10 +103,9 @@ def _call(node: Node, operands: Sequence[Any], result: Tensor) -> tuple[Any, ...
             return "matmul", *operands, False
         case "Softmax" if rank and attributes.get("axis", -1 if node.opset >= 13 else 1) % rank == rank - 1:
             return "softmax", x, rank - 1
-        case "ReduceMean" if attributes.get("keepdims", 1) and rank:
-            # Sizes of 1 would hide which dimensions were reduced, but with those it makes no difference.
+        case "ReduceMean" | "ReduceSum" if attributes.get("keepdims", 1):
             dims = tuple(dim for dim in range(rank) if result.shape[dim] != x.shape[dim])
-            return ("mean", x, dims) if dims else None
+            return (node.op.removeprefix("Reduce").lower(), x, dims) if dims else None
         case "Reshape":
             return "reshape", x, result.shape
         case "Transpose" if attributes.get("perm") == [*range(rank - 2), rank - 1, rank - 2]:
@@ -112,9 +115,33 @@ def _call(node: Node, operands: Sequence[Any], result: Tensor) -> tuple[Any, ...
     return None
 
 
-def _zeroes_nans(condition: _Term, a: Any, b: Any) -> bool:
-    is_guard = condition.name == "isnan" and condition.operands[0] is b and a == 0
-    return is_guard and b.name == "softmax"
+def _restated(term: _Term) -> _Term:
+    """As idioms know it."""
+    value, nodes = term.value, term.nodes
+    match term.name, *term.operands:
+        case "div", 1, _Term(name="sqrt") as root:
+            return _Term(value, "rsqrt", root.operands, [*nodes, *root.nodes])
+        case "where", _Term(name="isnan", operands=[x]) as test, 0, _Term(name="softmax") as weights if (
+            x is weights
+        ):
+            return _Term(value, "cast", [x], [*nodes, *test.nodes])  # The fused op gives 0 there too.
+        case "where", mask, int() | float() as number, _Term() as x:
+            return _Term(value, "fill", (x, mask, True, number), nodes)
+        case "where", mask, _Term() as x, int() | float() as number:
+            return _Term(value, "fill", (x, mask, False, number), nodes)
+    return term
+
+
+def _linear(term: _Term) -> list[_Term] | None:
+    """The input, weight and bias of a layer that was exported as `MatMul` and `Add`."""
+    for product, bias in (term.operands, term.operands[::-1]):
+        match product, bias:
+            case _Term(name="matmul", operands=[x, _Term(shape=[_, size]) as weight, _]), _Term(
+                value=Known()
+            ):
+                if bias.shape == (size,) and product.dtype is term.dtype:
+                    return [x, weight, bias]
+    return None
 
 
 def _leaves(fields: Any) -> list[_Term]:

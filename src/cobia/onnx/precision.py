@@ -23,11 +23,12 @@ def working_dtype(half: DType, precision: Precision, operands: Sequence[Tensor |
     constants = [x for x in operands if isinstance(x, Known)]
     weights = {x.weight.dtype for x in constants if x.weight is not None}
     small = [x for x in constants if x.weight is None]
+    has_half = half in dtypes | weights or any(map(_is_matrix, small))
     if precision is Precision.PRODUCT:
-        has_half = half in dtypes | weights or any(map(_is_matrix, small))
         fits = float32 not in weights and all(x.magnitude <= half.largest for x in small)
-        return half if has_half and fits else float32
-    return half if dtypes | weights == {half} and all(_is_modest(x, half) for x in small) else float32
+    else:
+        fits = float32 not in dtypes | weights and all(_is_modest(x, half) for x in small)
+    return half if has_half and fits else float32
 
 
 def _is_matrix(constant: Known) -> bool:

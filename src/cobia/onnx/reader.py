@@ -25,7 +25,7 @@ _OWN_FILE = "#"  # As a location. The `onnx` package takes one that starts so fo
 _TO_RAW_DATA = 7, 5, 9  # The numbers of ModelProto.graph, GraphProto.initializer and TensorProto.raw_data.
 _SMALL = 1 << 10  # Bytes of a constant that stays in the message, where shape inference can read it.
 _VARINT, _DELIMITED, _FIXED_BYTES = 0, 2, {1: 8, 5: 4}  # Protobuf's wire types.
-_DTYPES = {onnx.helper.np_dtype_to_tensor_dtype(dtype.numpy): dtype for dtype in ALL}
+_DTYPES: dict[int, DType] = {onnx.helper.np_dtype_to_tensor_dtype(dtype.numpy): dtype for dtype in ALL}
 
 
 def dtype_of(element_type: int) -> DType:

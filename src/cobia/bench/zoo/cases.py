@@ -56,3 +56,4 @@ ZOO = [
     for name, (function, inference, training) in _MODELS.items()
     for batch in (inference if not trains else [training] if training else [])
 ]
+IN_INFERENCE = [case for case in ZOO if "training" not in case.name]

@@ -117,13 +117,17 @@ def _as(dtype: Any, model: Any, inputs: Any) -> tuple[Any, Any]:
 
 
 _workload: Workload
-_variants: dict[str, Any] = {}  # The model, by how it is run.
+variants: dict[str, Any] = {}  # The model, by how it is run.
+
+
+def current() -> Workload:
+    return _workload
 
 
 def build(case: ZooCase, device: str) -> str:
     global _workload
     _workload = Workload(case, device)
-    _variants["eager"] = _workload.model
+    variants["eager"] = _workload.model
     torch.backends.cudnn.benchmark = True
     return "training" if _workload.trains else "inference"
 
@@ -149,10 +153,10 @@ def settings_for(side: str, freezes: bool, mode: str | None = None) -> dict[str,
 def _first_calls(**settings: Any) -> float:
     _workload.synchronize()
     began = time.perf_counter()
-    _variants["compiled"] = torch.compile(_workload.model, dynamic=False, **settings)
+    variants["compiled"] = torch.compile(_workload.model, dynamic=False, **settings)
     for _ in range(_WARM_UP_CALLS):
         _workload.model.zero_grad()
-        _workload.run(_variants["compiled"])
+        _workload.run(variants["compiled"])
     _workload.synchronize()
     return time.perf_counter() - began
 
@@ -160,7 +164,7 @@ def _first_calls(**settings: Any) -> float:
 def measure(variant: str) -> tuple[str, float, int | None]:
     """One round: the seconds that a step takes, and the most GPU memory that it holds."""
     count = _warm_up(variant)
-    return variant, _workload.time_steps(_variants[variant], count), peak_memory(_workload.device)
+    return variant, _workload.time_steps(variants[variant], count), peak_memory(_workload.device)
 
 
 @cache
@@ -168,18 +172,18 @@ def _warm_up(variant: str) -> int:
     """Gives how many steps fill a round."""
     if variant == "eager":  # It is not to be charged for the compiled model's memory.
         torch.compiler.reset()
-    _workload.time_steps(_variants[variant], _WARM_UP_CALLS)
+    _workload.time_steps(variants[variant], _WARM_UP_CALLS)
     gc.collect()
     gc.freeze()  # Or a full collection would scan all that compiling left behind.
     for library in (torch.cuda, cb.cuda) if _workload.device == "cuda" else ():
         library.empty_cache()
         library.reset_peak_memory_stats()
-    _workload.time_steps(_variants[variant], _WARM_UP_CALLS)
-    return _workload.steps_in_a_round(_variants[variant])
+    _workload.time_steps(variants[variant], _WARM_UP_CALLS)
+    return _workload.steps_in_a_round(variants[variant])
 
 
 def check() -> float:
-    return error_of(_variants["compiled"], _workload)
+    return error_of(variants["compiled"], _workload)
 
 
 def error_of(compiled: Any, workload: Workload) -> float:

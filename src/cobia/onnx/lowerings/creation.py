@@ -40,7 +40,7 @@ def range_(start: HostArray, limit: float, delta: float, *, stash_type: int = 1,
         math.ceil((limit - first) / delta) if dtype.is_floating_point else -((first - limit) // delta), 0
     )
     wide = dtype.accumulator if dtype.is_floating_point else cb.int64
-    return (cb.arange(count, dtype=wide, device=device) * delta + first).to(dtype)
+    return cb.add(cb.arange(count, dtype=wide, device=device) * delta, first).to(dtype)
 
 
 @rule("EyeLike")

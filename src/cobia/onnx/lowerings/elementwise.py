@@ -36,7 +36,11 @@ def _variadic(function: Callable[..., Any]) -> Callable[..., Any]:
     return apply
 
 
-for _op in ["Abs", "Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Ceil", "Cos", "Erf", "Floor", "HardSwish", "IsNaN", "Log", "Log1p", "Mish", "Neg", "Reciprocal", "Relu", "Round", "Sigmoid", "Sign", "Sin", "Softplus", "Sqrt", "Tan", "Tanh"]:  # fmt: skip
+_SAME_NAME = """
+    Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Erf Floor HardSwish IsNaN Log Log1p Mish Neg Reciprocal Relu
+    Round Sigmoid Sign Sin Softplus Sqrt Tan Tanh
+"""
+for _op in _SAME_NAME.split():
     rule(_op)(_unary(getattr(cb, _op.lower())))
 for _op in ("Cosh", "Exp", "Expm1", "Sinh"):
     rule(_op, precision=Precision.WIDE)(_unary(getattr(cb, _op.lower())))
@@ -86,7 +90,7 @@ def bit_shift(x: Tensor, y: Tensor, *, direction: str) -> Tensor:
 
 @rule("IsInf")
 def is_inf(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) -> Tensor:
-    return ((x == -math.inf) & bool(detect_negative)) | ((x == math.inf) & bool(detect_positive))
+    return (cb.eq(x, -math.inf) & bool(detect_negative)) | (cb.eq(x, math.inf) & bool(detect_positive))
 
 
 @rule("Where")

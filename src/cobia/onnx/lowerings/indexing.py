@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import math
 
+import numpy as np
+
 import cobia as cb
 from cobia.core.arguments import as_dim
 from cobia.core.errors import ArgumentError
+from cobia.core.host import NDArray
 from cobia.core.tensor import Tensor
 from cobia.onnx.lowerings.movement import along
 from cobia.onnx.lowerings.table import Results, choose, rule
 from cobia.onnx.values import Known, Value, placed
 
-_REDUCTIONS = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin"}
+_REDUCTIONS = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin", "mean": "mean"}
 
 
 def _from_start(indices: Tensor, size: int) -> Tensor:
@@ -24,10 +27,21 @@ def _positions(x: Tensor, dim: int, ndim: int) -> Tensor:
     return cb.arange(x.shape[dim], device=x.device).reshape(-1, *[1] * (ndim - dim - 1))
 
 
+def _as_run(indices: NDArray, size: int) -> slice | None:
+    """Indices that count up by one, as positions do, pick a view."""
+    if not 0 < indices.size <= size or not -size <= (first := int(indices.flat[0])) < size:
+        return None
+    run = range(size)[first:][: indices.size]
+    return (
+        slice(run.start, run.stop) if np.array_equal(indices.ravel(), np.arange(len(run)) + first) else None
+    )
+
+
 @rule("Gather")
 def gather(x: Tensor, indices: Value, *, axis: int = 0) -> Tensor:
-    if isinstance(indices, Known) and not indices.shape:  # A view.
-        return along(x, axis, indices.array.item())
+    axis = as_dim(axis, x.ndim)
+    if isinstance(indices, Known) and (run := _as_run(indices.array, x.shape[axis])):
+        return along(x, axis, run).reshape(*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
     return along(x, axis, placed(indices, x.device))
 
 

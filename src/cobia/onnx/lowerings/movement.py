@@ -106,9 +106,9 @@ def pad(
     name = choose(
         "mode", mode, {"constant": "constant", "reflect": "reflect", "edge": "replicate", "wrap": "circular"}
     )
-    if mode == "constant" and isinstance(value, Tensor):
-        return cb.where(cb.pad(cb.ones_like(x, dtype=cb.bool), flat), cb.pad(x, flat), value.reshape(()))
     if mode == "constant":
+        if isinstance(value, Tensor):
+            return cb.where(cb.pad(cb.ones_like(x, dtype=cb.bool), flat), cb.pad(x, flat), value.reshape(()))
         return cb.pad(x, flat, value=value) if any(flat) else x
     if all(min(pair) >= 0 and max(pair) < size for pair, size in zip(widths, x.shape, strict=True)):
         return cb.pad(x, flat, name)

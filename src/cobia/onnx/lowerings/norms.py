@@ -25,8 +25,8 @@ def layer_norm(
 ) -> Results:
     axis, has_statistics = as_dim(axis, x.ndim), any(wanted[1:])
     is_fused = _are_of_a_row(x, axis, scale, bias)
-    parameters = (scale, bias) if is_fused else (None, None)
-    found = cb.layer_norm(x, x.shape[axis:], *parameters, epsilon, return_stats=has_statistics)
+    weight, shift = (scale, bias) if is_fused else (None, None)
+    found = cb.layer_norm(x, x.shape[axis:], weight, shift, epsilon, return_stats=has_statistics)
     y, *statistics = found if has_statistics else [found]
     if not is_fused:
         y = y * scale if bias is None else y * scale + bias

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 import cobia as cb
+from cobia.core.errors import UnsupportedError
 from cobia.core.tensor import Tensor
 from cobia.onnx.lowerings.table import Ints, Precision, Results, rule
 from cobia.onnx.lowerings.windows import Window, for_rank, pad_image
@@ -80,6 +81,10 @@ def average_pool(
         )
         return y
     overhang, wide = window.overhang(x, ceil_mode), x.dtype.accumulator
+    if count_include_pad and any(overhang) and window.spans != window.kernel:
+        raise UnsupportedError(
+            "with dilations, ceil_mode and count_include_pad, runtimes disagree on the divisor"
+        )
     counted = cb.ones((1, 1, *x.shape[2:]), dtype=wide, device=x.device)
     counted = pad_image(counted, window.before, window.after, bool(count_include_pad))
     counts = _window_sums(pad_image(counted, [0] * len(overhang), overhang), window)

@@ -23,7 +23,10 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Tensor:
-    y = (a.T if transA else a) @ (b.T if transB else b)
+    a, b = a.mT if transA and a.ndim > 1 else a, b.T if transB else b
+    if alpha == beta == 1 and c is not None and c.shape == b.shape[1:]:
+        return cb.linear(a, b.T, c)
+    y = a @ b
     y = y if alpha == 1 else y * alpha
     return (y if c is None or not beta else y + (c if beta == 1 else c * beta)).to(a.dtype)
 

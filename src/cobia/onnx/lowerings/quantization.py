@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import cobia as cb
 from cobia.core.arguments import as_dim
 from cobia.core.dtypes import DType
@@ -26,7 +24,7 @@ def _centered(x: Tensor, zero_point: Tensor | None, axis: int, block_size: int =
     return x.int() if zero_point is None else x.int() - _spread(zero_point, x, axis, block_size)
 
 
-def saturated(x: Tensor, zero_point: Any, dtype: DType) -> Tensor:
+def saturated(x: Tensor, zero_point: Tensor | int, dtype: DType) -> Tensor:
     most = 2**dtype.digits - 1
     return cb.clamp(x.float().round() + zero_point, -most - 1 if dtype.signed else 0, most).to(dtype)
 

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import cobia as cb
 from cobia.core.arguments import as_dim
 from cobia.core.tensor import Tensor
 from cobia.onnx.lowerings.movement import along, flatten
-from cobia.onnx.lowerings.table import Ints, Precision, choose, rule
+from cobia.onnx.lowerings.table import Ints, Precision, Results, choose, rule
 
 Reduce = Callable[[Tensor, Sequence[int]], Tensor]  # It keeps the dimensions.
 
@@ -107,12 +106,28 @@ def _hardmax(x: Tensor, dim: int) -> Tensor:
     return cb.eq(cb.argmax(x, dim, True), positions).to(x.dtype)
 
 
+def log_sum_exp(x: Tensor, dims: Sequence[int]) -> Results:
+    """The largest value, and what the others add to it. By `log1p`, that keeps its digits however small."""
+    x = x.to(x.dtype.accumulator)
+    largest = cb.amax(x, dims, True)
+    others = cb.sum(cb.where(x == largest, 0, cb.exp(x - largest)), dims, True)
+    ties = cb.sum((x == largest).to(x.dtype), dims, True) - 1
+    return largest, cb.log1p(others + ties)
+
+
+def _log_softmax(x: Tensor, dim: int) -> Tensor:
+    if not x.numel():
+        return x
+    largest, rest = log_sum_exp(x, [dim])
+    return cb.sub(cb.sub(x.to(rest.dtype), largest), rest).to(x.dtype)
+
+
 rule("Softmax")(_over_rows(cb.softmax))
-rule("LogSoftmax")(_over_rows(cb.log_softmax))
+rule("LogSoftmax")(_over_rows(_log_softmax))
 rule("Hardmax")(_over_rows(_hardmax))
 
 
 @rule("LpNormalization", precision=Precision.WIDE)
-def lp_normalization(x: Tensor, *, axis: int = -1, p: int = 2) -> Any:
+def lp_normalization(x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
     norm = cb.norm(x, choose("p", p, {1: 1, 2: 2}), axis, True)
     return cb.where(norm == 0, 0, x / norm)

@@ -28,10 +28,10 @@ class _Axis(NamedTuple):
     start: float = 0.0  # The region of interest, as fractions.
     end: float = 1.0
 
-    def sources(self, mode: str) -> NDArray:
+    def sources(self, mode: str, dtype: type = np.float64) -> NDArray:
         """The coordinate in the input of each output."""
         old, new, scale, start, end = self
-        at = np.arange(new, dtype=np.float64)
+        at: NDArray = np.arange(new, dtype=dtype)
         centred = (at + 0.5) / scale - 0.5
         choices: dict[str, Callable[[], NDArray]] = {
             "half_pixel": lambda: centred,
@@ -107,7 +107,8 @@ def resize(
     if not math.prod(shape):
         return cb.empty(shape, dtype=x.dtype, device=x.device)
     moved = {dim: axis for dim, axis in enumerate(geometry) if axis != _Axis(axis.old, axis.old, 1)}
-    sources = {dim: axis.sources(coordinate_transformation_mode) for dim, axis in moved.items()}
+    precision = np.float32 if mode == "nearest" else np.float64  # Ties must fall as in onnxruntime.
+    sources = {dim: axis.sources(coordinate_transformation_mode, precision) for dim, axis in moved.items()}
     is_image = 3 <= x.ndim <= 5 and min(moved, default=0) >= 2 and not crops
     if not choose("mode", mode, {"nearest": False, "linear": True, "cubic": True}):
         rounding = choose("nearest_mode", nearest_mode, _ROUNDINGS)
@@ -128,7 +129,8 @@ def resize(
         is_usual = not antialias and (mode == "linear" or (cubic_coeff_a == -0.75 and not exclude_outside))
         for corners in (False, True) if name and is_image and is_usual and x.dtype.is_floating_point else ():
             if all(
-                np.allclose(sources[dim], _as_filtered(axis, corners), 0, 1e-6) for dim, axis in moved.items()
+                np.allclose(sources[dim], _as_filtered(axis, corners), 2**-23, 1e-6)
+                for dim, axis in moved.items()
             ):
                 return cb.interpolate(x, shape[2:], mode=name or "", align_corners=corners)
         y = x.to(x.dtype.accumulator if x.dtype.is_floating_point else cb.float64)
@@ -154,9 +156,8 @@ def resize(
 
 def _as_nearest(axis: _Axis) -> NDArray:
     """The pixels that `interpolate` takes."""
-    return np.floor(np.arange(axis.new, dtype=np.float32) * np.float32(axis.old / axis.new)).clip(
-        0, axis.old - 1
-    )
+    sources = np.arange(axis.new, dtype=np.float32) * np.float32(axis.old / axis.new)
+    return sources.astype(np.int64).clip(0, axis.old - 1)
 
 
 def _as_filtered(axis: _Axis, corners: bool) -> NDArray:

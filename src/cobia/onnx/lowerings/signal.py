@@ -40,9 +40,8 @@ def dft(
     length = dft_length or (2 * (x.shape[dim] - 1) if gives_reals else x.shape[dim])
     bins = length // 2 + 1
     rows = x.movedim(dim, -2)[..., : bins if gives_reals else length, :].to(x.dtype.accumulator)
-    matrix = _matrix(
-        length, bins if onesided and not inverse else length, *rows.shape[-2:], 1 if inverse else -1
-    )
+    outputs = bins if onesided and not inverse else length
+    matrix = _matrix(length, outputs, rows.shape[-2], rows.shape[-1], 1 if inverse else -1)
     if gives_reals:  # Each bin but the first and the middle one stands for its mirror image too.
         matrix = matrix[:, :1] * np.where(2 * np.arange(rows.shape[-2]) % length, 2, 1)[:, None]
     weights = constant(matrix / length if inverse else matrix, rows, rows.dtype)

@@ -1,0 +1,272 @@
+"""Reading files, good and bad."""
+
+import os
+import tracemalloc
+
+import numpy as np
+import onnx
+import pytest
+import safetensors.numpy
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import cobia as cb
+from cobia.onnx import functions
+from tests.onnx.tools import assert_close, assert_matches, model_of, node_model, randn
+
+LAYER = "(float[N, 64] x) => (float[N, 64] y) { p = MatMul(x, w) y = Add(p, b) }"
+FEED = {"x": randn(2, 64)}
+
+
+def layer():
+    return model_of(LAYER, w=randn(64, 64), b=randn(64))
+
+
+def with_external_data(folder, location="weights.bin"):
+    """Its data is in `weights.bin`, whatever `location` it names."""
+    model, path = layer(), folder / "model.onnx"
+    onnx.save(model, path, save_as_external_data=True, location="weights.bin", size_threshold=0)
+    for tensor in model.graph.initializer:
+        tensor.external_data[0].value = location
+    path.write_bytes(model.SerializeToString())
+    return path
+
+
+def refusal(model, kind=cb.Error):
+    with pytest.raises(kind) as caught:
+        cb.onnx.load(model, "cpu")
+    assert isinstance(caught.value, cb.Error)
+    return str(caught.value)
+
+
+def test_a_path_a_proto_and_external_data_agree(tmp_path, device):
+    model = layer()
+    before = model.SerializeToString()
+    expected = assert_matches(model, FEED, device=device).run(None, FEED)
+    onnx.save(model, tmp_path / "whole.onnx")
+    for path in (str(tmp_path / "whole.onnx"), with_external_data(tmp_path)):
+        assert_close(cb.onnx.load(path, device).run(None, FEED), expected)
+    assert model.SerializeToString() == before
+
+
+def test_data_beside_a_link_as_in_the_hub_s_cache(tmp_path):
+    (blobs := tmp_path / "blobs").mkdir(), (snapshot := tmp_path / "snapshot").mkdir()
+    with_external_data(blobs, "model.data")
+    (snapshot / "model.onnx").symlink_to("../blobs/model.onnx")
+    (snapshot / "model.data").symlink_to("../blobs/weights.bin")
+    assert cb.onnx.load(snapshot / "model.onnx", "cpu").run(None, FEED)[0].shape == (2, 64)
+
+
+def varint(number):
+    return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + varint(number >> 7)
+
+
+@pytest.mark.parametrize("is_external", [False, True])
+def test_weights_over_2_gb_are_mapped_and_not_read(is_external, tmp_path):
+    """The files are sparse: all but the last row is a hole."""
+    rows, path = 600_000, tmp_path / "model.onnx"
+    model, nbytes = model_of("(int64[1] i) => (float[1, 1024] y) { y = Gather(table, i) }"), rows * 4096
+    table = onnx.TensorProto(name="table", data_type=1, dims=[rows, 1024])
+    if is_external:
+        table.data_location = table.EXTERNAL
+        table.external_data.add(key="location", value="table.bin")
+        model.graph.initializer.append(table)
+        path.write_bytes(model.SerializeToString())
+        head = b""
+    else:  # A second graph field, which merges with the first. The padding aligns the data.
+        for model.doc_string in (" " * count for count in range(4)):
+            head = table.SerializeToString() + b"\x4a" + varint(nbytes)
+            for tag in (b"\x2a", b"\x3a"):
+                head = tag + varint(len(head) + nbytes) + head
+            if len(head := model.SerializeToString() + head) % 4 == 0:
+                break
+    with open(tmp_path / "table.bin" if is_external else path, "wb") as file:
+        file.write(head), file.seek(nbytes - 4096, os.SEEK_CUR), file.write(randn(1024).tobytes())
+    tracemalloc.start()
+    (row,) = cb.onnx.load(path, "cpu").run(None, {"i": np.array([-1])})
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert np.array_equal(row[0], randn(1024)) and peak < 50 << 20
+
+
+@pytest.mark.parametrize("location", ["../weights.bin", "absolute", "link", "sub/../../weights.bin"])
+def test_external_data_must_lie_under_the_folder(location, tmp_path):
+    (folder := tmp_path / "model").mkdir(), (folder / "sub").mkdir()
+    path = with_external_data(folder, str(tmp_path / "weights.bin") if location == "absolute" else location)
+    (folder / "weights.bin").rename(tmp_path / "weights.bin")
+    (folder / "link").symlink_to(tmp_path / "weights.bin")
+    assert "must lie under the model's folder" in refusal(path)
+
+
+def test_external_data_that_is_missing_or_damaged(tmp_path):
+    path, data = with_external_data(tmp_path), tmp_path / "weights.bin"
+    assert "no folder. Load it by its path" in refusal(onnx.load(path, load_external_data=False))
+    data.write_bytes(data.read_bytes()[:-1])
+    assert "'weights.bin' is truncated" in refusal(path)
+    data.write_text("version https://git-lfs.github.com/spec/v1\n")
+    assert "weights.bin is a Git LFS pointer" in refusal(path)
+    data.unlink()
+    assert f"external data is missing: {data} does not exist" in refusal(path, FileNotFoundError)
+    os.mkfifo(data)
+    assert "not a file" in refusal(path)
+
+
+def test_files_of_other_kinds_are_named(tmp_path):
+    path, whole = tmp_path / "model.onnx", layer().SerializeToString()
+    assert "does not exist" in refusal(path, FileNotFoundError)
+    assert "is a folder" in refusal(tmp_path)
+    assert "a path or an onnx.ModelProto, got bytes" in refusal(whole, TypeError)
+    contents = {
+        b"": "is empty",
+        b"version https://git-lfs": "Git LFS pointer",
+        b"<!DOCTYPE html>": "no ONNX file",
+    }
+    contents |= {whole[:size]: "truncated" for size in (2, 40, len(whole) // 2, len(whole) - 1)}
+    contents[safetensors.numpy.save({"w": randn(3)})] = "load_weights"
+    for content, words in contents.items():
+        path.write_bytes(content)
+        assert words in refusal(path)
+    torch.save({}, path)
+    assert "as `torch.save` writes" in refusal(path)
+
+
+def test_load_weights_says_what_reads_the_file(tmp_path):
+    onnx.save(layer(), tmp_path / "model.onnx")
+    torch.save({}, tmp_path / "model.pt")
+    torch.save({}, tmp_path / "old.pt", _use_new_zipfile_serialization=False)
+    for name, words in [
+        ("model.onnx", "an ONNX model. `cb.onnx.load`"),
+        *((n, "`torch.load`") for n in ("model.pt", "old.pt")),
+    ]:
+        with pytest.raises(cb.Error, match=words):
+            cb.models.load_weights(tmp_path / name, "cpu")
+
+
+def test_all_that_is_unsupported_is_named_at_once():
+    model = model_of("""(float[2, 2] x, bool c, string[1] text) => (float y, uint16 u, float z) {
+        a = Det(x)
+        b = local.Mystery(a)
+        y = If(c) <
+            then_branch = t() => (float o) { o = com.microsoft.Unheard(b) },
+            else_branch = e() => (float o) { o = Det(x) }
+        >
+        u = Cast<to=4>(x)
+        r = RandomNormalLike<seed=1.0>(x)
+        z = Det(r)
+        unread = local.Harmless(x)
+    }""")
+    message = refusal(model, NotImplementedError)
+    wanted = [
+        "Det ('a' and 2 more)",
+        "local.Mystery",
+        "com.microsoft.Unheard",
+        "uint16",
+        "string",
+        "with seed",
+    ]
+    assert [words for words in wanted if words not in message] == [] and "Harmless" not in message
+    assert not cb.onnx.Backend.is_compatible(model) and cb.onnx.Backend.is_compatible(layer())
+
+
+@pytest.mark.parametrize(
+    ("body", "opset", "words"),
+    [
+        ("y = Softmax(x)", 9, "Softmax of opset 9: convert it to 11"),
+        ("y = Relu(x)", 99, "opset 99"),
+        ("y = Relu(z)", 18, "'z' is read, but no node"),
+        ("y = Relu(z) z = Relu(y)", 18, "depends on itself"),
+        ("y = Relu(x) y = Neg(x)", 18, "two nodes give 'y'"),
+        ("y = Add(x)", 18, "Add 'y' lacks its b"),
+        ("y = Concat(x, x)", 18, "lacks its axis"),
+        ("y = Transpose<perm=[0, 0]>(x)", 18, "Transpose 'y': "),
+        ('y = Flatten<axis="a">(x)', 18, "Flatten 'y' has inputs or attributes that do not fit"),
+        ("y = MatMul(x, w)", 18, r"MatMul 'y': .*cannot multiply \(2, 64\) by \(3, 3\)"),
+    ],
+)
+def test_a_malformed_graph(body, opset, words):
+    with pytest.raises(cb.Error, match=words):
+        cb.onnx.load(
+            model_of(f"(float[2, 64] x) => (float[] y) {{ {body} }}", opset, w=randn(3, 3)), "cpu"
+        ).run(None, FEED)
+
+
+def test_nodes_out_of_order_and_initializers_among_the_inputs():
+    model = model_of(LAYER.replace("x)", "x, float[64] b)", 1), w=randn(64, 64), b=randn(64))
+    model.graph.node.reverse()
+    assert [port.name for port in assert_matches(model, FEED).inputs] == ["x"]
+
+
+def test_a_tensor_with_less_data_than_its_shape():
+    for size in (3, 4096):
+        model = model_of("() => (float[] y) { y = Neg(w) }", w=randn(size))
+        model.graph.initializer[0].dims[0] = 1 << 50
+        assert "the tensor 'w' of shape (1125899906842624,) is damaged" in refusal(model)
+
+
+def calling(count, calls, last="b = Neg(a)"):
+    """Each function calls the next one so many times."""
+    header = '<domain: "local", opset_import: ["": 18, "local": 1]>'
+    bodies = [
+        " ".join(f"v{n + 1} = local.F{at + 1}(v{n})" for n in range(calls)).replace("(v0)", "(a)")
+        + f" b = Neg(v{calls})"
+        for at in range(count)
+    ]
+    text = " ".join(f"{header} F{at} (a) => (b) {{ {body} }}" for at, body in enumerate([*bodies, last]))
+    return model_of("(float[2, 64] x) => (float[2, 64] y) { y = local.F0(x) }", functions=text)
+
+
+def test_functions_expand_within_limits():
+    assert_matches(calling(3, 2, "b = Celu(a)"), FEED)
+    assert "nodes once expanded, and the limit is 500,000" in refusal(calling(20, 4))
+    assert f"nest over {functions.MOST_NESTED} deep" in refusal(calling(functions.MOST_NESTED + 1, 1))
+    assert "nest over" in refusal(calling(1, 1, "b = local.F0(a)"))
+
+
+def test_graphs_nest_up_to_the_limit():
+    def nested(depth):
+        body = "y0 = Neg(x)"
+        for at in range(depth):
+            body = f"""y{at + 1} = If(c) <
+                then_branch = t() => (float y{at}) {{ {body} }},
+                else_branch = e() => (float o) {{ o = Abs(x) }}
+            >"""
+        return model_of(f"(bool c, float x) => (float y{depth}) {{ {body} }}")
+
+    feed = {"c": np.array(True), "x": np.array(2, np.float32)}
+    assert cb.onnx.load(nested(functions.MOST_NESTED), "cpu").run(None, feed) == [-2]
+    assert "nest over" in refusal(nested(functions.MOST_NESTED + 1))
+
+
+def test_a_huge_constant_takes_no_memory_until_it_is_used():
+    model, _ = node_model("ConstantOfShape", {"shape": np.array([1 << 24, 1 << 24])}, constants=["shape"])
+    loaded = cb.onnx.load(model, "cpu")
+    with pytest.raises(MemoryError) as caught:
+        loaded.run(None, {})
+    assert isinstance(caught.value, cb.Error)
+
+
+SMALL = model_of(
+    """(float[1, 2, 4] x) => (float[] y) {
+    c = Conv<pads=[1, 0], strides=[2]>(x, w)
+    s = Constant<value_ints=[0, -1]>()
+    r = Reshape(c, s)
+    y = Softmax<axis=1>(r)
+}""",
+    w=randn(2, 2, 2),
+).SerializeToString()
+
+
+@settings(max_examples=300, deadline=None, derandomize=True, database=None)
+@given(st.lists(st.tuples(st.integers(0, len(SMALL) - 1), st.integers(0, 255)), min_size=1, max_size=3))
+def test_an_altered_file_runs_or_raises_our_error(tmp_path_factory, changes):
+    content, path = bytearray(SMALL), tmp_path_factory.getbasetemp() / "altered.onnx"
+    for at, byte in changes:
+        content[at] = byte
+    path.write_bytes(content)
+    try:
+        results = cb.onnx.load(path, "cpu").run(None, {"x": randn(1, 2, 4)})
+    except cb.Error as error:
+        assert str(error)
+    else:
+        assert all(isinstance(each, np.ndarray) for each in results)
