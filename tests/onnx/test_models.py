@@ -50,10 +50,9 @@ def test_an_exported_model_with_dynamic_sizes_and_a_recurrent_layer(tmp_path):
     torch.onnx.export(
         Tagger(), (torch.randn(5, 1, 4),), tmp_path / "model.onnx", opset_version=11, **settings
     )
-    feeds = [{"x": torch.randn(*shape, 4).numpy()} for shape in [(7, 3), (2, 1)]]
-    assert (
-        ops_run(assert_matches(tmp_path / "model.onnx", *feeds, device=DEVICE), feeds[0])["Recurrence"] == 3
-    )
+    feeds = [{"x": torch.randn(*shape, 4).numpy()} for shape in [(100, 3), (2, 1)]]
+    model = assert_matches(tmp_path / "model.onnx", *feeds, device=DEVICE)
+    assert ops_run(model, feeds[0]).total() < 40  # Its 100 steps are not unrolled.
 
 
 WITHOUT_TORCH = """

@@ -1,7 +1,7 @@
 """ONNX's own tests of single nodes. Each passes, or is refused with a `cb.Error`."""
 
 import warnings
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import onnx
@@ -12,6 +12,8 @@ import cobia as cb
 from tests.conftest import REAL_GPU, is_in_sample
 
 SHARDS = 16
+
+pytest.importorskip("onnx", "1.24", "earlier releases expect another Resize than onnxruntime gives")
 
 
 @cache
@@ -51,10 +53,10 @@ def is_as_near_the_exact_transform(found, expected, inputs):
     return np.abs(expected - exact)[np.abs(exact) < 1e-12].max() > 1e-7 and np.allclose(found, exact, 0, 1e-5)
 
 
-def is_nearer_the_exact_attention(found, expected, inputs):
+def is_nearer_the_exact_attention(found, expected, inputs, hide=lambda weights: weights):
     """The suite rounds each step of its softmax to float16, and allows one unit in the last place."""
     q, k, v = (x.astype(float) for x in inputs)
-    weights = np.tril(np.exp(q @ k.mT / np.sqrt(q.shape[-1])))
+    weights = hide(np.exp(q @ k.mT / np.sqrt(q.shape[-1])))
     exact = weights / weights.sum(-1, keepdims=True) @ v
     return np.linalg.norm(found - exact) <= np.linalg.norm(expected - exact)
 
@@ -63,7 +65,8 @@ def is_nearer_the_exact_attention(found, expected, inputs):
 OTHER_CHECKS = {
     "test_bernoulli": is_a_draw,
     "test_dft_inverse": is_as_near_the_exact_transform,
-    "test_attention_4d_causal_fp16": is_nearer_the_exact_attention,
+    "test_attention_4d_fp16": is_nearer_the_exact_attention,
+    "test_attention_4d_causal_fp16": partial(is_nearer_the_exact_attention, hide=np.tril),
 }
 
 

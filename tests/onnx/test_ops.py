@@ -64,7 +64,7 @@ def movement():
     yield case("Div", {"a": ints(7, -7), "b": np.array(-2)}, constants=["b"])
     yield case("Less", {"a": np.array(0.5, np.float32), "b": x}, constants=["a"])
     yield case("Add", {"a": floats(1, 2), "b": floats(3).reshape(1, 1, 1)}, constants=["b"])
-    yield case("Range", {"a": np.array(2**60), "b": np.array(2**60 + 4), "c": np.array(2)}, constants="abc")
+    yield case("Range", {"a": np.array(9), "b": np.array(-2), "c": np.array(-4)})
 
 
 def windows():

@@ -9,13 +9,19 @@ from typing import Any
 import onnx
 from onnx import ModelProto, NodeProto, inliner, shape_inference
 
-from cobia.core.errors import FileFormatError
+from cobia.core.errors import FileFormatError, UnsupportedError
 from cobia.onnx.lowerings import RULES
 
 MOST_NESTED = 24  # Graphs inside one another, or calls of functions.
 MOST_NODES = 500_000
 
-_ONNX_ERRORS = (onnx.checker.ValidationError, shape_inference.InferenceError, RuntimeError, ValueError)
+_ONNX_ERRORS = (
+    onnx.defs.SchemaError,
+    onnx.checker.ValidationError,
+    shape_inference.InferenceError,
+    RuntimeError,
+    ValueError,
+)
 
 
 def op_name(node: NodeProto) -> str:
@@ -32,26 +38,32 @@ def ops_with_bodies() -> dict[str, tuple[str, str]]:
 
 
 def expand_functions(model: ModelProto) -> ModelProto:
-    """A call stays if its body depends on a dtype that cannot be inferred."""
+    _require_bounded(model)
     try:
-        _require_bounded(model)
         if model.functions:
             model = inliner.inline_local_functions(model)
         before = None
-        while (called := _calls(model)) and called != before:  # A body may call others.
+        while (called := _prepare_calls(model)) and called != before:  # A body may call others.
             typed, before = shape_inference.infer_shapes(model), called
             model = inliner.inline_selected_functions(typed, [*set(called)], inline_schema_functions=True)
-            _require_bounded(model)
-    except FileFormatError:
-        raise
     except _ONNX_ERRORS as error:
-        raise FileFormatError(f"its functions cannot be expanded: {error!s:.300}") from None
+        raise UnsupportedError(
+            f"onnx {onnx.__version__} cannot expand its functions: {error!s:.300}"
+        ) from None
     return model
 
 
-def _calls(model: ModelProto) -> list[tuple[str, str]]:
-    names = (op_name(node) for node, _ in _walk(model.graph.node))
-    return [ops_with_bodies()[name] for name in names if name not in RULES and name in ops_with_bodies()]
+def _prepare_calls(model: ModelProto) -> list[tuple[str, str]]:
+    """Gives the op of each, and writes out its default attributes: before 1.24, the inliner drops those."""
+    opsets, called = {each.domain: each.version for each in model.opset_import}, []
+    for node, _ in _walk(model.graph.node):
+        if op_name(node) not in RULES and (op := ops_with_bodies().get(op_name(node))):
+            schema = onnx.defs.get_schema(node.op_type, opsets.get(node.domain, 1), op[0])
+            given = {each.name for each in node.attribute}
+            defaults = (each.default_value for name, each in schema.attributes.items() if name not in given)
+            node.attribute.extend(each for each in defaults if each.name)
+            called.append(op)
+    return called
 
 
 def _walk(nodes: Iterable[NodeProto], depth: int = 0) -> Iterator[tuple[NodeProto, int]]:

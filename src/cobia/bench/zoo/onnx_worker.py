@@ -48,17 +48,15 @@ def export(workload: worker.Workload, path: Path, *, dynamo: bool = True) -> dic
     return {name: x.numpy() for name, x in feed.items()}
 
 
-class _Fed:
+class _Fed(torch.nn.Module):  # type: ignore[misc]
     """Called as the module is. Its inputs are the same ones, in float32 and contiguous."""
 
     def __init__(self, model: Any, feed: dict[str, Any]) -> None:
+        super().__init__()
         self._model, self._feed = model, feed
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self._model.run(None, self._feed)
-
-    def zero_grad(self) -> None:
-        pass
 
 
 _arguments: list[str] = []  # Of `onnx_start.py`.
