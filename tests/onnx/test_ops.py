@@ -207,6 +207,14 @@ def signals():
     yield case("DFT", {"x": randn(2, 6, 2), "length": np.array(8)}, opset=17, inverse=1)
 
 
+def detection():
+    corners = np.abs(randn(2, 2500, 2))
+    boxes = np.concatenate([corners, corners + randn(2, 2500, 2)[::-1] / 2], -1)
+    for most, least_score in [(9000, None), (5, floats(0.5)), (5, floats(9))]:
+        feed = {"boxes": boxes, "scores": randn(2, 2, 2500), "most": ints(most), "iou": floats(0.3)}
+        yield case("NonMaxSuppression", feed | {"least": least_score})
+
+
 def quantized():
     a, b = (np.abs(randn(*shape) * 60).astype(np.uint8) for shape in [(2, 3, 8), (8, 4)])
     yield case("MatMulInteger", {"a": a, "b": b, "az": np.array(9, np.uint8), "bz": b[0]})
@@ -214,7 +222,7 @@ def quantized():
     yield case("DequantizeLinear", {"x": a, "scale": floats(1, 2, 3), "zero": a[0, :, 0]}, constants=["x"])
 
 
-FAMILIES = older_opsets, movement, windows, resizing, recurrent, microsoft, signals, quantized
+FAMILIES = older_opsets, movement, windows, resizing, recurrent, microsoft, signals, detection, quantized
 CASES = {f"{each[0]}-{family.__name__}-{at}": each for family in FAMILIES for at, each in enumerate(family())}
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import ChainMap, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache, cached_property
@@ -51,6 +51,7 @@ class Node:
     outputs: list[Variable | None]  # None if nothing reads it.
     attributes: dict[str, Any]
     opset: int
+    signature: Hashable = None  # Equal for nodes that do the same to the same inputs.
 
     @cached_property
     def subgraphs(self) -> list[Graph]:
@@ -180,7 +181,9 @@ class _Importer:
         while inputs and inputs[-1] is None:
             inputs.pop()
         rule.check(op, name, inputs, attributes)
-        return Node(op, name, rule, inputs, outputs, attributes, self._opset)
+        stored = [each.SerializeToString() for each in proto.attribute if not each.HasField("g")]
+        signature = op, self._opset, *map(bool, outputs), *stored
+        return Node(op, name, rule, inputs, outputs, attributes, self._opset, signature)
 
     def _attribute(self, proto: AttributeProto, rule: Rule | None, scope: ChainMap[str, Variable]) -> Any:
         match proto.type:

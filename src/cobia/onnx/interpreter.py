@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
+from cobia.compiler.traces import Shared
 from cobia.core import dispatch
+from cobia.core.cache import BoundedCache
 from cobia.core.device import CPU, Device
 from cobia.core.dtypes import DType, float32
 from cobia.core.errors import ArgumentError, Error, FileFormatError, UnsupportedError
@@ -27,6 +29,15 @@ _ALWAYS_ON_HOST = 4 << 10  # Bytes.
 
 # What a rule raises on an attribute or an operand that ONNX does not allow.
 _MALFORMED = ArithmeticError, AttributeError, LookupError, TypeError, ValueError
+
+
+class Target:
+    """What all the parts of a model have in common. `half` stands in for float32: see `precision.py`."""
+
+    def __init__(self, device: Device, half: DType | None) -> None:
+        self.device, self.half, self.shared = device, half, Shared()
+        # Of small nodes on the host. A model's layers repeat their shape arithmetic, and so do its traces.
+        self.results: BoundedCache[Hashable, list[Any]] = BoundedCache(4096)
 
 
 class _TooLargeError(Exception):
@@ -54,16 +65,11 @@ class _Host:
 
 
 class Interpreter:
-    """It works under the tracer, or eagerly.
+    """It works under the tracer, or eagerly. A subgraph that is not among `programs` is interpreted in line."""
 
-    half: what stands in for float32, as `precision.py` says.
-    programs: the subgraphs that are compiled apart. Any other is interpreted in line.
-    """
-
-    def __init__(
-        self, device: Device, half: DType | None, values: dict[Variable, Value], programs: Programs
-    ) -> None:
-        self.device, self.half, self._values, self._programs = device, half, values, programs
+    def __init__(self, target: Target, values: dict[Variable, Value], programs: Programs) -> None:
+        self.device, self.half, self._results = target.device, target.half, target.results
+        self._values, self._programs = values, programs
         self._host, self._patterns = _Host(), Patterns()
 
     def __getitem__(self, variable: Variable | None) -> Value:
@@ -93,19 +99,28 @@ class Interpreter:
         self._values.update((x, result) for x, result in zip(node.outputs, results, strict=False) if x)
 
     def _on_host(self, node: Node, inputs: Sequence[Value]) -> list[Any] | None:
-        if not node.rule.folds or node.subgraphs:
+        pairs = list(zip(inputs, node.rule.roles(), strict=False))
+        arrays = [x for x, role in pairs if role in AS_ARRAY and x is not None]
+        if (
+            not node.rule.folds
+            or node.subgraphs
+            or not all(isinstance(x, Known) and x.weight is None for x in arrays)
+        ):
             return None
-        operands = []
-        for x, role in zip(inputs, node.rule.roles(), strict=False):
-            if role in AS_ARRAY and x is not None and not (isinstance(x, Known) and x.weight is None):
-                return None
-            operands.append(x.on_host if role in AS_ARRAY and isinstance(x, Known) else self._plain(x, role))
+        key = node.signature, *[x.key if isinstance(x, Known) else self._plain(x, role) for x, role in pairs]
+        if (results := self._results.get(key)) is not None:
+            return results
+        operands = [
+            x.on_host if role in AS_ARRAY and isinstance(x, Known) else self._plain(x, role)
+            for x, role in pairs
+        ]
         try:
             results = current_interceptor.call_with(self._host, self._call, node, operands, CPU, None)
         except _TooLargeError:
             return None
         with current_interceptor.override(None):
-            return [Known(x.numpy()) if isinstance(x, Tensor) else x for x in results]
+            results = [Known(x.numpy()) if isinstance(x, Tensor) else x for x in results]
+        return self._results.put(key, results) if all(map(_is_small, [*arrays, *results])) else results
 
     def _call(self, node: Node, operands: Sequence[Any], device: Device, half: DType | None) -> list[Any]:
         context = {"opset": node.opset, "wanted": [*map(bool, node.outputs)], "device": device, "half": half}
@@ -179,3 +194,7 @@ class Interpreter:
 
 def _is_number(value: Value, most_rank: int) -> bool:
     return isinstance(value, Known) and value.array.size == 1 and len(value.shape) <= most_rank
+
+
+def _is_small(value: Value) -> bool:
+    return isinstance(value, Known) and value.array.nbytes <= _ALWAYS_ON_HOST

@@ -11,7 +11,6 @@ import numpy as np
 from onnx import ModelProto
 
 from cobia.compiler.report import Steps, TimedStep, time_steps
-from cobia.compiler.traces import Shared
 from cobia.core import dtypes
 from cobia.core.arrays import Marshaller
 from cobia.core.buffer import Buffer
@@ -21,10 +20,11 @@ from cobia.core.errors import ArgumentError, ArgumentTypeError, Error
 from cobia.core.tensor import Tensor
 from cobia.models.loading import resolve_device
 from cobia.onnx.graph import Graph, Node, Port, Variable, import_model
+from cobia.onnx.interpreter import Target
 from cobia.onnx.lowerings.control import OUTPUT
 from cobia.onnx.program import Program
 from cobia.onnx.reader import read
-from cobia.onnx.segment import Journal, Target, journal
+from cobia.onnx.segment import Journal, journal
 from cobia.onnx.values import Value
 from cobia.onnx.weights import place_weights
 
@@ -64,7 +64,7 @@ class Model:
         self._half = place_weights(graph, device, dtype)
         self._ports = {port.name: port for port in self.inputs}
         self._positions = {port.name: at for at, port in enumerate(self.outputs)}
-        self._program = Program(_with_output_nodes(graph), Target(device, self._half, Shared()))
+        self._program = Program(_with_output_nodes(graph), Target(device, self._half))
 
     def run(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: None = None

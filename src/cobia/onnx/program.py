@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
 from cobia.onnx.graph import Graph, Variable
+from cobia.onnx.interpreter import Target
 from cobia.onnx.partition import Part, Partition
-from cobia.onnx.segment import Journal, Segment, Target, interpret, journal
+from cobia.onnx.segment import Journal, Segment, interpret, journal
 from cobia.onnx.values import Value, read_back
 
 

@@ -24,6 +24,9 @@ from cobia.models.io.files import describe_format, read_start, why_absent
 _OWN_FILE = "#"  # As a location. The `onnx` package takes one that starts so for a marker, and not a path.
 _TO_RAW_DATA = 7, 5, 9  # The numbers of ModelProto.graph, GraphProto.initializer and TensorProto.raw_data.
 _SMALL = 1 << 10  # Bytes of a constant that stays in the message, where shape inference can read it.
+_MOST_COPIED = (
+    32 << 10
+)  # Bytes. Traces read small constants long after loading, when the file may have changed.
 _VARINT, _DELIMITED, _FIXED_BYTES = 0, 2, {1: 8, 5: 4}  # Protobuf's wire types.
 _DTYPES: dict[int, DType] = {onnx.helper.np_dtype_to_tensor_dtype(dtype.numpy): dtype for dtype in ALL}
 
@@ -74,7 +77,8 @@ class Source:
                 f"its external data {location!r} is truncated: it has {len(memory)} bytes, "
                 f"and {tensor.name!r} ends at {offset + nbytes}"
             )
-        return memory[offset : offset + nbytes].view(dtype).reshape(shape)
+        array = memory[offset : offset + nbytes].view(dtype).reshape(shape)
+        return array.copy() if nbytes <= _MOST_COPIED else array
 
     def _find(self, location: str) -> Path:
         if self._path is None:

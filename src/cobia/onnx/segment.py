@@ -9,32 +9,22 @@ from typing import Any, NamedTuple
 from cobia.compiler import passes, tracer
 from cobia.compiler.collector import defer_full_collections
 from cobia.compiler.executable import Executable
-from cobia.compiler.traces import Shared, Traces
+from cobia.compiler.traces import Traces
 from cobia.compiler.variant import Variant
 from cobia.core import dispatch, forks, trees
-from cobia.core.device import Device
-from cobia.core.dtypes import DType
 from cobia.core.errors import TraceError
 from cobia.core.interceptor import current_interceptor
 from cobia.core.options import current_options
 from cobia.core.tensor import Tensor
 from cobia.core.thread_local import ThreadLocal
 from cobia.onnx.graph import Variable
-from cobia.onnx.interpreter import Interpreter, Programs
+from cobia.onnx.interpreter import Interpreter, Programs, Target
 from cobia.onnx.partition import Part
 from cobia.onnx.values import Known, Value
 
 # For `explain`: each segment that runs, and a line for what happens between them.
 Journal = dict[Hashable, Variant | str]
 journal: ThreadLocal[Journal | None] = ThreadLocal(None)
-
-
-class Target(NamedTuple):
-    """What all the parts of a model have in common."""
-
-    device: Device
-    half: DType | None
-    shared: Shared
 
 
 class _Trace(NamedTuple):
@@ -45,7 +35,7 @@ class _Trace(NamedTuple):
 
 def interpret(part: Part, target: Target, *inputs: Value, programs: Programs | None = None) -> list[Value]:
     values: dict[Variable, Value] = dict(zip(part.inputs, inputs, strict=True))
-    interpreter = Interpreter(target.device, target.half, values, programs or {})
+    interpreter = Interpreter(target, values, programs or {})
     interpreter.run(part.nodes)
     return [interpreter[each] for each in part.outputs]
 

@@ -5,6 +5,7 @@ from cobia.onnx.lowerings import (  # noqa: F401
     control,
     convolution,
     creation,
+    detection,
     elementwise,
     indexing,
     microsoft,
