@@ -49,6 +49,14 @@ def test_a_model_of_the_user_s(run_python, tmp_path):
     assert format_result(Report.read_json(path).results[0]) in out
 
 
+def test_a_model_from_its_onnx_file(run_python, tmp_path):
+    path = tmp_path / "out.json"
+    out = run_python(BENCH, "--onnx", "bert-base batch 32", "--json", path, env=NO_GPU, emulate=False).stdout
+    (result,) = json.loads(path.read_text())["results"]
+    assert result["ratio"] == result["seconds"]["torch"]["backend"] / result["seconds"]["cobia"]["onnx"]
+    assert result["difference"] < 1e-5 and "has the file's first result in" in out
+
+
 def test_a_wrong_result_is_reported(monkeypatch):
     class Wrong(torch.nn.Sequential):
         def forward(self, *args, **kwargs):

@@ -65,7 +65,7 @@ class _Host:
 
 
 class Interpreter:
-    """It works under the tracer, or eagerly. A subgraph that is not among `programs` is interpreted in line."""
+    """It works under the tracer, or eagerly. A subgraph that `programs` lacks is interpreted in line."""
 
     def __init__(self, target: Target, values: dict[Variable, Value], programs: Programs) -> None:
         self.device, self.half, self._results = target.device, target.half, target.results
