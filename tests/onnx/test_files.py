@@ -45,7 +45,7 @@ def test_a_path_a_proto_and_external_data_agree(tmp_path, device):
     before = model.SerializeToString()
     expected = assert_matches(model, FEED, device=device).run(None, FEED)
     onnx.save(model, tmp_path / "whole.onnx")
-    for path in (str(tmp_path / "whole.onnx"), with_external_data(tmp_path)):
+    for path in (str(tmp_path / "whole.onnx"), apart := with_external_data(tmp_path), onnx.load(apart)):
         assert_close(cb.onnx.load(path, device).run(None, FEED), expected)
     assert model.SerializeToString() == before
 
@@ -153,17 +153,19 @@ def test_all_that_is_unsupported_is_named_at_once():
         >
         u = Cast<to=4>(x)
         r = RandomNormalLike<seed=1.0>(x)
-        z = Det(r)
+        q = local.Mystery(r)
+        z = Celu(q)
         unread = local.Harmless(x)
     }""")
     message = refusal(model, NotImplementedError)
     wanted = [
-        "Det ('a' and 2 more)",
+        "Det ('a' and 1 more)",
         "local.Mystery",
         "com.microsoft.Unheard",
         "uint16",
         "string",
         "with seed",
+        "Celu unless",
     ]
     assert [words for words in wanted if words not in message] == [] and "Harmless" not in message
     assert not cb.onnx.Backend.is_compatible(model) and cb.onnx.Backend.is_compatible(layer())
@@ -221,6 +223,17 @@ def test_functions_expand_within_limits():
     assert "nodes once expanded, and the limit is 500,000" in refusal(calling(20, 4))
     assert f"nest over {functions.MOST_NESTED} deep" in refusal(calling(functions.MOST_NESTED + 1, 1))
     assert "nest over" in refusal(calling(1, 1, "b = local.F0(a)"))
+
+
+def test_a_function_s_default_attributes_and_opsets():
+    function = """<domain: "local", opset_import: ["": {}]>
+        F <slope: float = 0.5> (a) => (b) {{ b = LeakyRelu<alpha: float = @slope>(a) }}"""
+    graph = "(float[2, 64] x) => (float[2, 64] y) { h = local.F(x) y = local.F<slope=3.0>(h) }"
+    model = model_of(graph, functions=function.format(18))
+    expected = assert_matches(model, FEED).run(None, FEED)
+    del model.opset_import[0]
+    assert_close(cb.onnx.load(model, "cpu").run(None, FEED), expected)
+    assert "local.F, a function with another opset" in refusal(model_of(graph, functions=function.format(17)))
 
 
 def test_graphs_nest_up_to_the_limit():

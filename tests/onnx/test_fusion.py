@@ -102,6 +102,11 @@ IN_16_BITS = {
     "an eps that underflows": "h = MatMul(x, w) z = Mul(h, zero) e = Add(z, eps) r = Div(z, e) y = Add(r, h)",
     "positions": """h = MatMul(x, w) p = Cast<to=1>(positions) a = MatMul(p, frequencies)
         c = Cos(a) y = Mul(h, c)""",
+    "a batch of positions": """h = MatMul(x, w) f = Expand(column, batch) a = MatMul(f, late) c = Cos(a)
+        t = Transpose<perm=[0, 1, 3, 2]>(c) y = Mul(h, t)""",
+    "a square that is spelled twice": "h = MatMul(x, large) a = Neg(h) b = Neg(h) s = Mul(a, b) y = Sqrt(s)",
+    "a vector that underflows": "h = MatMul(x, w) r = Mul(h, zero) e = Add(r, tiny) y = Log(e)",
+    "a mask in steps": "f = Cast<to=1>(seen) a = Mul(f, step) b = Mul(a, step) y = Mul(b, step)",
     "a weight that overflows": "h = MatMul(x, huge) y = Div(h, million)",
 }
 
@@ -115,8 +120,14 @@ def test_what_16_bits_would_ruin_stays_wide(name, dtype, device):
         "positions": np.arange(70_001, 70_006)[:, None],
         "frequencies": np.float32([2.0 ** -np.arange(16)]),
     }
+    constants |= {"column": constants["frequencies"].T, "batch": np.array([2, 1, 1, 1])}
+    constants |= {
+        "late": np.float32([[3001, 3003, 3005, 3007, 3009]]),
+        "tiny": np.full(16, 1e-10, np.float32),
+    }
+    constants |= {"step": np.float32(201)}
     feed = FEED | {"x": FEED["x"] / 2, "seen": FEED["seen"] & np.array([True, False]).reshape(2, 1, 1, 1)}
-    model = layer(IN_16_BITS[name], "float[2, 3, 5, ?] y", **constants)
+    model = layer(IN_16_BITS[name], "float[] y", **constants)
     assert_matches(model, feed, device=device, dtype=dtype, tolerance=4 * 2.0**-dtype.digits)
 
 
@@ -130,6 +141,13 @@ def test_large_weights_are_rounded_if_they_fit(scale, device):
     feed = {"ids": np.array([2, 0])}
     steps = assert_matches(model, feed, device=device, dtype=cb.float16, tolerance=3e-3).explain(feed).steps
     assert any(("float16" if scale == 1 else "float32") + "[64, 64]" in step.op for step in steps)
+
+
+def test_a_table_of_whole_numbers_stays_exact():
+    graph = "(int64[N] i) => (int64[N] y) { f = Gather(table, i) y = Cast<to=7>(f) }"
+    assert_matches(
+        model_of(graph, table=np.arange(5000, dtype=np.float32)), {"i": np.array([4001])}, dtype="float16"
+    )
 
 
 def test_a_file_in_16_bits_keeps_its_own_choices():

@@ -5,13 +5,15 @@ import pickle
 import numpy as np
 import pytest
 import torch
+import transformers as hf
 
+import cobia as cb
 from cobia.bench.zoo import onnx_worker
 from cobia.bench.zoo.cases import ZOO, ZooCase
 from cobia.bench.zoo.worker import Workload
 from tests.conftest import REAL_GPU
 from tests.models.checkpoints import published_file
-from tests.onnx.tools import assert_matches, ops_run
+from tests.onnx.tools import assert_close, assert_matches, cuts, ops_run, oracle
 
 DEVICE = "cuda" if REAL_GPU else "cpu"  # Whole models are too slow for the emulator.
 FUNCTIONS = {case.function.partition(":")[2]: case.function for case in ZOO}
@@ -53,6 +55,38 @@ def test_an_exported_model_with_dynamic_sizes_and_a_recurrent_layer(tmp_path):
     feeds = [{"x": torch.randn(*shape, 4).numpy()} for shape in [(100, 3), (2, 1)]]
     model = assert_matches(tmp_path / "model.onnx", *feeds, device=DEVICE)
     assert ops_run(model, feeds[0]).total() < 40  # Its 100 steps are not unrolled.
+
+
+def test_a_decoder_with_a_cache_that_starts_empty(tmp_path):
+    class Step(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            sizes = {
+                "hidden_size": 32,
+                "intermediate_size": 48,
+                "num_attention_heads": 4,
+                "num_key_value_heads": 2,
+            }
+            self.model = hf.LlamaForCausalLM(hf.LlamaConfig(vocab_size=50, num_hidden_layers=1, **sizes))
+
+        def forward(self, ids, keys, values):
+            cache = hf.DynamicCache()
+            cache.update(keys, values, 0)
+            logits = self.model(ids, past_key_values=cache).logits
+            return logits, cache.layers[0].keys, cache.layers[0].values
+
+    torch.manual_seed(0)
+    path, size = tmp_path / "model.onnx", torch.export.Dim.DYNAMIC
+    example = torch.randint(50, (2, 3)), torch.randn(2, 2, 5, 8), torch.randn(2, 2, 5, 8)
+    torch.onnx.export(
+        Step().eval(), example, path, dynamic_shapes=[{1: size}, {2: size}, {2: size}], verbose=False
+    )
+    model, session, cache = cb.onnx.load(path, DEVICE), oracle(path), [np.zeros((2, 2, 0, 8), np.float32)] * 2
+    for length in (4, 1, 1):
+        feed = {"ids": np.arange(2 * length).reshape(2, length), "keys": cache[0], "values": cache[1]}
+        _, *cache = results = model.run(None, feed)
+        assert_close(results, session.run(None, feed))
+    assert ops_run(model, feed)["Attention"] == 1 and cuts(model, feed) == []
 
 
 WITHOUT_TORCH = """

@@ -42,6 +42,7 @@ def older_opsets():
     yield case("Dropout", {"x": x}, opset=11, ratio=0.3)
     yield case("BatchNormalization", {"x": x} | dict.fromkeys("sbmv", np.abs(randn(3))), opset=11)
     yield case("GridSample", {"x": randn(1, 2, 4, 5), "g": randn(1, 3, 3, 2)}, opset=16, mode="bicubic")
+    yield case("BatchNormalization", {"x": randn(4)} | dict.fromkeys("sbmv", floats(2)))
     yield case("Relu", {"x": x}, opset=7)
 
 
@@ -240,6 +241,19 @@ def test_an_even_lrn_window_reaches_further_up():
         cb.onnx.load(model, "cpu").run(None, feed),
         [x / (1 + x**2 + np.pad(x[:, 1:] ** 2, [(0, 0), (0, 1), (0, 0), (0, 0)]))],
     )
+
+
+@pytest.mark.parametrize("mode", ["edge", "reflect", "wrap"])
+def test_padding_wider_than_the_input(mode):
+    model, feed = node_model("Pad", {"x": randn(1, 3), "pads": ints(2, 7, 0, 5)}, opset=19, mode=mode)
+    assert_close(cb.onnx.load(model, "cpu").run(None, feed), [np.pad(feed["x"], [(2, 0), (7, 5)], mode)])
+
+
+def test_a_causal_mask_with_no_agreed_corner_is_refused():
+    feed = {"q": randn(1, 2, 4), "k": randn(1, 3, 4), "v": randn(1, 3, 4)}
+    model, feed = node_model("com.microsoft.MultiHeadAttention", feed, num_heads=2, unidirectional=1)
+    with pytest.raises(NotImplementedError, match="as many new keys as queries"):
+        cb.onnx.load(model, "cpu").run(None, feed)
 
 
 def test_group_norm_had_a_scale_for_each_group():

@@ -28,6 +28,7 @@ def test_outputs_come_by_name(device):
         ("turned", (3, "N"), cb.float32),
     ]
     assert_close(model.run(None, FEED), EXPECTED)
+    assert_close(model.run(None, {"x": X.tolist(), "n": [2]}), EXPECTED)
     assert_close(model.run(output_names=["turned", "y"], input_feed=FEED), EXPECTED[::-1])
 
 
@@ -71,7 +72,8 @@ def test_results_share_no_memory(device):
         (None, FEED | {"x": X.T}, r"input 'x': the shape must be \('N', 3\), got \(3, 2\)"),
         (None, FEED | {"x": X.astype(float)}, "input 'x': the dtype must be float32, got float64"),
         (None, FEED | {"n": N.astype(np.uint32)}, "input 'n': dtype uint32"),
-        (None, FEED | {"n": [2]}, "input 'n': it must be an array, got list"),
+        (None, FEED | {"n": [2.5]}, "input 'n': the dtype must be int64, got float32"),
+        (None, FEED | {"n": "2"}, "input 'n': it must be an array, got str"),
         (None, [X, N], "input_feed must map names to arrays"),
         (["z"], FEED, "no output 'z'"),
         ("y", FEED, "must be a list or None"),

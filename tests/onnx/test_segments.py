@@ -84,6 +84,22 @@ def test_weights_stay_constants_after_a_cut():
     assert ops_run(assert_matches(model, feed), feed) == {"Matmul": 1}
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        "above = Greater(w, x) y = NonZero(above)",
+        "above = Relu(w) at = NonZero(above) y = Neg(at)",
+        "most = ReduceMax<keepdims=0>(w) size = Size(w) n = Cast<to=7>(most) y = Range(n, size, n)",
+        """most = ReduceMax<keepdims=0>(w) c = Cast<to=9>(most)
+        y = If(c) <then_branch = a() => (int64[2] t) { t = Shape(w) },
+                   else_branch = b() => (int64[0] t) { t = Shape(x) }>""",
+    ],
+)
+def test_a_size_that_follows_from_weights(body, device):
+    model = model_of(f"(float x) => (int64[] y) {{ {body} }}", w=randn(64, 64))
+    assert_matches(model, {"x": np.array(1, np.float32)}, device=device)
+
+
 def branches(condition):
     return model_of(f"""(float[N] x) => (float[?] z) {{
         two = Constant<value_int=2>()
@@ -154,6 +170,31 @@ def test_a_loop_compiles_its_body_once(device, traces):
     assert_matches(model_of(LOOP), feed(9, True, 20), device=device)
     for empty in (feed(0, True, 1), feed(5, False, 1)):
         assert_close(loaded.run(None, empty), [empty["x"], np.zeros((0, 2), np.float32)])
+
+
+def test_a_loop_with_no_condition_stops_when_its_body_says():
+    model = model_of("""(int64 n, int64[1] last) => (int64[?, 1] y) {
+        y = Loop(n, "") <body = b(int64[1] i, bool[1] on) => (bool[1] more, int64[1] seen) {
+            more = Less(i, last)
+            seen = Neg(i)
+        }>
+    }""")
+    assert_matches(model, {"n": np.array(9), "last": np.array([2])})
+
+
+def test_a_sequence_in_a_loop_is_not_traced_for_each_length(traces):
+    model = model_of("""(int64 n, float[N] x) => (float[?] y) {
+        first = SequenceConstruct(x)
+        all = Loop(n, "", first) <body = b(int64 i, bool on, seq(float) s) => (bool more, seq(float) t) {
+            more = Identity(on)
+            last = SequenceAt(s, i)
+            next = Sin(last)
+            t = SequenceInsert(s, next)
+        }>
+        y = ConcatFromSequence<axis=0>(all)
+    }""")
+    assert_matches(model, {"n": np.array(50), "x": randn(4)})
+    assert len(traces) <= 4
 
 
 def test_nested_loops_see_outer_sizes_and_fill_a_sequence(device):

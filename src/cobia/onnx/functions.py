@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
 import onnx
-from onnx import ModelProto, NodeProto, inliner, shape_inference
+from onnx import AttributeProto, ModelProto, NodeProto, inliner, shape_inference
 
-from cobia.core.errors import FileFormatError, UnsupportedError
+from cobia.core.errors import FileFormatError
 from cobia.onnx.lowerings import RULES
 
 MOST_NESTED = 24  # Graphs inside one another, or calls of functions.
@@ -38,32 +39,55 @@ def ops_with_bodies() -> dict[str, tuple[str, str]]:
 
 
 def expand_functions(model: ModelProto) -> ModelProto:
+    """A call that the `onnx` package cannot inline stays, for the importer to name."""
     _require_bounded(model)
-    try:
-        if model.functions:
-            model = inliner.inline_local_functions(model)
-        before = None
+    if model.functions:
+        model = _inline_own(model)
+    before = None
+    with suppress(*_ONNX_ERRORS):
         while (called := _prepare_calls(model)) and called != before:  # A body may call others.
             typed, before = shape_inference.infer_shapes(model), called
             model = inliner.inline_selected_functions(typed, [*set(called)], inline_schema_functions=True)
-    except _ONNX_ERRORS as error:
-        raise UnsupportedError(
-            f"onnx {onnx.__version__} cannot expand its functions: {error!s:.300}"
-        ) from None
     return model
 
 
+def why_not_expanded(node: NodeProto, model: ModelProto) -> str:
+    """The end of a message about an op that has no rule."""
+    if op_name(node) in ops_with_bodies():
+        return " unless onnx can infer its inputs' dtypes"
+    is_own = any((each.domain, each.name) == (node.domain, node.op_type) for each in model.functions)
+    return ", a function with another opset than the model's" * is_own
+
+
+def _inline_own(model: ModelProto) -> ModelProto:
+    imported = {each.domain for each in model.opset_import}
+    added = {opset.domain: opset for each in model.functions for opset in each.opset_import}
+    model.opset_import.extend(opset for domain, opset in added.items() if domain not in imported)
+    defaults = {(each.domain, each.name, each.overload): each.attribute_proto for each in model.functions}
+    for body in (model.graph, *model.functions):
+        for node, _ in _walk(body.node):
+            _write_out(node, defaults.get((node.domain, node.op_type, node.overload), ()))
+    try:
+        return inliner.inline_local_functions(model)
+    except _ONNX_ERRORS as error:
+        raise FileFormatError(f"its functions cannot be expanded: {error!s:.300}") from None
+
+
 def _prepare_calls(model: ModelProto) -> list[tuple[str, str]]:
-    """Gives the op of each, and writes out its default attributes: before 1.24, the inliner drops those."""
+    """Gives the op of each call of a standard function."""
     opsets, called = {each.domain: each.version for each in model.opset_import}, []
     for node, _ in _walk(model.graph.node):
         if op_name(node) not in RULES and (op := ops_with_bodies().get(op_name(node))):
             schema = onnx.defs.get_schema(node.op_type, opsets.get(node.domain, 1), op[0])
-            given = {each.name for each in node.attribute}
-            defaults = (each.default_value for name, each in schema.attributes.items() if name not in given)
-            node.attribute.extend(each for each in defaults if each.name)
+            _write_out(node, [each.default_value for each in schema.attributes.values()])
             called.append(op)
     return called
+
+
+def _write_out(call: NodeProto, defaults: Iterable[AttributeProto]) -> None:
+    """The inliner would drop them."""
+    given = {each.name for each in call.attribute}
+    call.attribute.extend(each for each in defaults if each.name and each.name not in given)
 
 
 def _walk(nodes: Iterable[NodeProto], depth: int = 0) -> Iterator[tuple[NodeProto, int]]:

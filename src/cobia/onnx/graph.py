@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
-from onnx import AttributeProto, GraphProto, NodeProto, ValueInfoProto
+from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, ValueInfoProto
 
 from cobia.core.dtypes import DType
 from cobia.core.errors import Error, FileFormatError, UnsupportedError
-from cobia.onnx.functions import expand_functions, op_name, ops_with_bodies
+from cobia.onnx.functions import expand_functions, op_name, why_not_expanded
 from cobia.onnx.lowerings import RULES
 from cobia.onnx.lowerings.table import Role, Rule
 from cobia.onnx.reader import Source, dtype_of
@@ -100,7 +100,7 @@ class Graph:
 def import_model(source: Source) -> Graph:
     try:
         model = expand_functions(source.model)
-        importer = _Importer(source, {each.domain: each.version for each in model.opset_import})
+        importer = _Importer(source, model)
         graph = importer.graph(model.graph, ChainMap())
         if importer.refusals:
             listed = "; ".join(f"{what} ({_some(where)})" for what, where in importer.refusals.items())
@@ -118,8 +118,9 @@ def _some(places: Sequence[str]) -> str:
 
 
 class _Importer:
-    def __init__(self, source: Source, opsets: Mapping[str, int]) -> None:
-        self._source = source
+    def __init__(self, source: Source, model: ModelProto) -> None:
+        self._source, self._model = source, model
+        opsets = {each.domain: each.version for each in model.opset_import}
         self._opset = opsets.get("") or opsets.get("ai.onnx") or 0
         self.refusals: defaultdict[str, list[str]] = defaultdict(list)  # Where each thing was found.
         if not opsets:
@@ -143,27 +144,34 @@ class _Importer:
             scope[tensor.name] = variable = Variable(tensor.name)
             if tensor.name in needed:
                 with self._noting(tensor.name):
-                    variable.constant = Known(self._source.array(tensor))
+                    variable.constant = Known(self._source.array(tensor), is_stored=True)
         for sparse in proto.sparse_initializer:
             scope[sparse.values.name] = Variable(sparse.values.name)
             self.refusals["sparse initializers"].append(sparse.values.name)
         declared = [each for each in proto.input if each.name not in scope.maps[0]]
         inputs = [Variable(each.name) for each in declared]
         scope.update((each.name, each) for each in inputs)
-        nodes = []
-        for node in protos:
-            operands = [_find(scope, name) if name else None for name in node.input]
-            outputs = [Variable(name) if name in needed else None for name in node.output]
-            with self._noting(node.name or node.output[0]):
-                if op_name(node) == "Constant" and outputs[0]:
-                    outputs[0].constant = self._constant(node)
-                else:
-                    nodes.append(self._node(node, operands, outputs, scope))
-            scope.update((each.name, each) for each in outputs if each)
+        nodes = self._nodes(protos, needed, scope)
         results = [_find(scope, each.name) for each in proto.output]
         for variable in [*(each for node in nodes for each in node.values_read), *results]:
             variable.uses += 1
         return Graph(inputs, results, nodes, [*map(self._port, declared)], [*map(self._port, proto.output)])
+
+    def _nodes(self, protos: list[NodeProto], needed: set[str], scope: ChainMap[str, Variable]) -> list[Node]:
+        """Of those that do the same to the same inputs, the first stands for all."""
+        nodes: dict[Hashable, Node] = {}
+        for proto in protos:
+            inputs = [_find(scope, name) if name else None for name in proto.input]
+            outputs = [Variable(name) if name in needed else None for name in proto.output]
+            with self._noting(proto.name or proto.output[0]):
+                if op_name(proto) == "Constant" and outputs[0]:
+                    outputs[0].constant = self._constant(proto)
+                else:
+                    node = self._node(proto, inputs, outputs, scope)
+                    key = (node.signature, *node.inputs) if node.rule.folds and not node.subgraphs else node
+                    outputs = nodes.setdefault(key, node).outputs
+            scope.update((name, each) for name, each in zip(proto.output, outputs, strict=True) if each)
+        return list(nodes.values())
 
     def _node(
         self,
@@ -174,7 +182,7 @@ class _Importer:
     ) -> Node:
         op, name = op_name(proto), proto.name or proto.output[0]
         if (rule := RULES.get(op)) is None:
-            raise UnsupportedError(op + " on values whose dtype is not known" * (op in ops_with_bodies()))
+            raise UnsupportedError(op + why_not_expanded(proto, self._model))
         if op == proto.op_type and not _is_as_in_oldest(op, self._opset):
             raise UnsupportedError(f"{op} of opset {self._opset}: convert it to {OLDEST_OPSET} or later")
         attributes = {each.name: self._attribute(each, rule, scope) for each in proto.attribute}
@@ -205,7 +213,7 @@ class _Importer:
     def _constant(self, proto: NodeProto) -> Known:
         match [(each.name, self._attribute(each, None, ChainMap())) for each in proto.attribute]:
             case [("value", np.ndarray() as array)]:
-                return Known(array)
+                return Known(array, is_stored=True)
             case [("value_float" | "value_floats", float() | [float(), *_] | [] as numbers)]:
                 return Known(np.array(numbers, np.float32))
             case [("value_int" | "value_ints", int() | [int(), *_] | [] as numbers)]:

@@ -139,7 +139,11 @@ class Interpreter:
             self.run(graph.nodes)
             return [self[each] for each in graph.outputs]
 
-        return Body(run, [(port.shape, port.dtype) for port in graph.output_ports])
+        return Body(
+            run,
+            [port.shape for port in graph.input_ports],
+            [(port.shape, port.dtype) for port in graph.output_ports],
+        )
 
     def _operands(self, node: Node, inputs: Sequence[Value]) -> list[Any]:
         roles = [role for role, _ in zip(node.rule.roles(), inputs, strict=False)]
@@ -185,7 +189,7 @@ class Interpreter:
         if not isinstance(value, Known) or value.array.size > MOST_HOST_OPERAND:
             raise UnsupportedError(
                 f"it needs {value.spec} on the host, where the limit is {MOST_HOST_OPERAND:,} elements that "
-                f"follow from no weights and from at most {MOST_HOST_BYTES >> 20} MiB of constants"
+                f"follow from at most {MOST_HOST_BYTES >> 20} MiB of constants"
             )
         if role is Role.HOST_ARRAY:
             return value.array

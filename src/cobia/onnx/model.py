@@ -27,6 +27,7 @@ from cobia.onnx.reader import read
 from cobia.onnx.segment import Journal, journal
 from cobia.onnx.values import Value
 from cobia.onnx.weights import place_weights
+from cobia.ops.conversion import asarray
 
 
 @dataclass
@@ -129,7 +130,9 @@ class Model:
 
     def _checked(self, port: Port, given: Any, marshaller: Marshaller) -> Tensor:
         try:
-            tensor = marshaller.require("it", np.asarray(given) if isinstance(given, np.generic) else given)
+            if isinstance(given, np.generic | list):
+                given = _from_python(given, port.dtype)
+            tensor = marshaller.require("it", given)
             is_narrowed = port.dtype is dtypes.float32 and tensor.dtype is self._half
             if port.dtype not in (None, tensor.dtype) and not is_narrowed:
                 raise ArgumentTypeError(f"the dtype must be {port.dtype}, got {tensor.dtype}")
@@ -156,6 +159,13 @@ def _with_output_nodes(graph: Graph) -> Graph:
         for port, source, result in zip(graph.output_ports, graph.outputs, results, strict=True)
     ]
     return replace(graph, outputs=results, nodes=[*graph.nodes, *nodes])
+
+
+def _from_python(given: Any, dtype: DType | None) -> Any:
+    """A list takes the input's dtype, unless that would drop fractions."""
+    natural = asarray(given)
+    is_list = isinstance(given, list) and dtype and natural.dtype.kind <= dtype.kind
+    return (asarray(given, dtype) if is_list else natural).numpy()
 
 
 def _tensors(value: Value) -> Sequence[Tensor]:

@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from cobia.onnx.graph import Graph, Node, Variable
-from cobia.onnx.lowerings.table import ON_HOST
+from cobia.onnx.lowerings.table import ON_HOST, Role
 
 
 class Part(NamedTuple):
@@ -36,6 +36,8 @@ class Partition:
         self._members: defaultdict[int, list[Node]] = defaultdict(list)
         self._reads: dict[Node, list[Variable]] = {}
         self._exported: defaultdict[int, list[Variable]] = defaultdict(list)  # Of the repeated ones.
+        self._on_host = {each for node in graph.walk() for each in node.inputs_in(*ON_HOST)}
+        self._traced: set[Variable | None] = set()
         for node in graph.nodes:
             self._assign(node)
         for variable in graph.outputs:
@@ -43,34 +45,38 @@ class Partition:
         self.parts = self._parts(graph)
 
     def _is_known(self, variable: Variable) -> bool:
-        return variable.constant is not None or variable in self.known
+        return variable.constant.weight is None if variable.constant else variable in self.known
 
     def _assign(self, node: Node) -> None:
-        outputs, reads = [each for each in node.outputs if each], self._host_operands(node)
+        outputs, reads = [each for each in node.outputs if each], self._reads_if_traced(node)
         folds = node.rule.folds and all(n.rule.folds for graph in node.subgraphs for n in graph.walk())
+        is_static = folds and all(x.constant or x in self.known or x in self._repeated for x in node.operands)
+        is_known = folds and all(map(self._is_known, node.values_read))
         stage = max((self._stage[each] for each in node.operands), default=0)
-        if folds and all(map(self._is_known, node.operands)) and (reads is not None or not node.subgraphs):
-            self._repeated.update(dict.fromkeys(outputs, node))
-            self.known.update(outputs)
+        if is_static and is_known and not node.subgraphs:
+            self._repeated.update(dict.fromkeys(outputs, node))  # On the host even `NonZero` can be traced.
         elif reads is None:
-            self._reads[node] = [x for x in node.inputs_in(*ON_HOST) if not x.constant]
+            self._reads[node], is_known = [x for x in node.inputs_in(*ON_HOST) if not x.constant], False
             stage = max([stage, *map(self._export, node.operands)])
             self._members[stage := stage + stage % 2].append(node)
+        elif is_static and (is_known or self._on_host.isdisjoint(outputs)):
+            self._repeated.update(dict.fromkeys(outputs, node))
         else:
-            self._reads[node] = [each for each in reads if not self._is_known(each)]
-            stage = max([stage, *(self._stage[each] + 1 for each in self._reads[node])]) | 1
+            self._reads[node] = reads
+            stage = max([stage, *(self._stage[each] + 1 for each in reads)]) | 1
             self._members[stage].append(node)
-            if folds and all(map(self._is_known, node.values_read)):
-                self.known.update(outputs)
+            self._traced.update(outputs)
+        self.known.update(outputs if is_known else ())
         self._stage.update(dict.fromkeys(outputs, stage))
 
-    def _host_operands(self, node: Node) -> list[Variable] | None:
-        """None if it cannot be traced. An `If` can, if neither branch has a cut."""
-        if node.rule.is_eager:
+    def _reads_if_traced(self, node: Node) -> list[Variable] | None:
+        """What must be read back for it. None if it is not to be traced, as an `If` is that has a cut."""
+        # A sequence that a loop carries would be traced for at each length and position.
+        if node.rule.is_eager or not self._traced.issuperset(node.inputs_in(Role.SEQUENCE)):
             return None
-        reads = node.inputs_in(*ON_HOST)
+        reads = [each for each in node.inputs_in(*ON_HOST) if not each.constant and each not in self.known]
         for branch in node.subgraphs:
-            parts = Partition(branch, filter(self._is_known, branch.captures)).parts
+            parts = Partition(branch, self.known.intersection(branch.captures)).parts
             if len(parts) > 1 or not all(part.is_traced for part in parts):
                 return None
             reads += [each for part in parts for each in part.read_back]

@@ -1,8 +1,8 @@
 """Running a float32 file in 16 bits.
 
 Weights are rounded when they load, and a product of one has a 16-bit result. From there on 16 bits spread by
-promotion, in which a modest constant counts for nothing. So whatever no product has made stays in float32,
-as positions and masks do, and so does all that such a value touches, up to the next product.
+promotion, in which a constant that `fits` counts for nothing. So whatever no product has made stays in
+float32, as positions and masks do, and so does all that such a value touches, up to the next product.
 """
 
 from __future__ import annotations
@@ -23,25 +23,21 @@ def working_dtype(half: DType, precision: Precision, operands: Sequence[Tensor |
     constants = [x for x in operands if isinstance(x, Known)]
     weights = {x.weight.dtype for x in constants if x.weight is not None}
     small = [x for x in constants if x.weight is None]
-    has_half = half in dtypes | weights or any(map(_is_matrix, small))
-    if precision is Precision.PRODUCT:
-        fits = float32 not in weights and all(x.magnitude <= half.largest for x in small)
-    else:
-        fits = float32 not in dtypes | weights and all(_is_modest(x, half) for x in small)
-    return half if has_half and fits else float32
+    has_half = half in dtypes | weights or any(map(is_matrix, small))
+    is_product = precision is Precision.PRODUCT
+    is_wide = float32 in weights or (float32 in dtypes and not is_product)
+    is_wide = is_wide or not all(fits(x.magnitude, half, is_factor=is_product) for x in small)
+    return half if has_half and not is_wide else float32
 
 
-def _is_matrix(constant: Known) -> bool:
-    """As weights are, and the frequencies that multiply positions are not."""
-    return sum(size > 1 for size in constant.shape) > 1
+def is_matrix(constant: Known) -> bool:
+    """As weights are. Positions are computed, and their frequencies are a vector, or a batch of them."""
+    return constant.is_stored and len(constant.shape) > 1 and min(constant.shape[-2:]) > 1
 
 
-def modest_bound(half: DType) -> float:
-    """From here on it cannot tell whole numbers apart."""
-    return float(2**half.digits)
+def fits(magnitude: float, half: DType, *, is_factor: bool) -> bool:
+    """Whether a constant with that largest value may be rounded.
 
-
-def _is_modest(constant: Known, half: DType) -> bool:
-    """Nor is an `eps` that would lose its digits."""
-    is_tiny = constant.array.size == 1 and 0 < constant.magnitude < 4 / half.largest
-    return constant.magnitude < modest_bound(half) and not is_tiny
+    It must not be subnormal, as an `eps` may be. Unless it is a product's, whole numbers must stay exact.
+    """
+    return not magnitude or 4 / half.largest <= magnitude <= (half.largest if is_factor else 2**half.digits)

@@ -119,6 +119,7 @@ def _map(path: Path) -> NDArray:
 def _cut(data: memoryview, start: int, end: int, route: tuple[int, ...]) -> bytes:
     """The message in that span, with a reference in place of the bytes that `route` leads to."""
     pieces: list[bytes | memoryview] = []
+    reference = TensorProto()
     for tag, first, body, stop in _fields(data, start, end):
         if tag != route[0] << 3 | _DELIMITED or stop - body <= _SMALL:
             continue
@@ -127,13 +128,12 @@ def _cut(data: memoryview, start: int, end: int, route: tuple[int, ...]) -> byte
         if route[1:]:
             inner = _cut(data, body, stop, route[1:])
             pieces += [bytes([tag]), _encoded(len(inner)), inner]
-        else:  # Messages that follow one another merge.
-            entries = {"location": _OWN_FILE, "offset": str(body), "length": str(stop - body)}
+        else:
             reference = TensorProto(data_location=TensorProto.EXTERNAL)
-            for key, value in entries.items():
-                reference.external_data.add(key=key, value=value)
-            pieces.append(reference.SerializeToString())
-    return b"".join([*pieces, data[start:end]])
+            for key, value in {"location": _OWN_FILE, "offset": body, "length": stop - body}.items():
+                reference.external_data.add(key=key, value=str(value))
+    # Messages that follow one another merge, and the later one's fields count.
+    return b"".join([*pieces, data[start:end], reference.SerializeToString()])
 
 
 def _fields(data: memoryview, at: int, end: int) -> Iterator[tuple[int, int, int, int]]:

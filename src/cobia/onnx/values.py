@@ -29,8 +29,8 @@ class Known:
 
     weight: Tensor | None = None  # Its copy on the device, if it is too large to compute with on the host.
 
-    def __init__(self, array: NDArray) -> None:
-        self.array = array
+    def __init__(self, array: NDArray, *, is_stored: bool = False) -> None:
+        self.array, self.is_stored = array, is_stored
         self.shape: Shape = array.shape
         self.dtype = as_dtype(array.dtype)
         self._placed: dict[tuple[Device, DType], Tensor] = {}

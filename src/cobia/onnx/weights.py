@@ -11,7 +11,7 @@ from cobia.core.errors import ArgumentError
 from cobia.core.tensor import Tensor
 from cobia.onnx.graph import Graph, Node
 from cobia.onnx.lowerings.table import AS_ARRAY, Precision
-from cobia.onnx.precision import modest_bound
+from cobia.onnx.precision import fits, is_matrix
 from cobia.onnx.values import Known, upload
 from cobia.ops.conversion import convert
 
@@ -45,12 +45,11 @@ def _half(wanted: DType | None, stored: set[DType | None]) -> DType | None:
 
 def _as_used(weight: Tensor, constant: Known, readers: list[Node], half: DType | None) -> Tensor:
     dtype, order = weight.dtype, None
-    if half and dtype is cb.float32:
-        is_learnt = all(
-            n.rule.precision is Precision.PRODUCT or n.op in ("Gather", "Transpose") for n in readers
-        )
-        sizes = cb.nan_to_num(weight.reshape(-1).abs(), posinf=0)
-        dtype = half if sizes.amax().item() <= (half.largest if is_learnt else modest_bound(half)) else dtype
+    is_vector = not is_matrix(constant) and any(n.op in ("MatMul", "Einsum") for n in readers)
+    if half and dtype is cb.float32 and not is_vector:
+        magnitude = cb.nan_to_num(weight.reshape(-1).abs(), posinf=0).amax().item()
+        is_factor = all(n.rule.precision is Precision.PRODUCT or n.op == "Transpose" for n in readers)
+        dtype = half if fits(magnitude, half, is_factor=is_factor) else dtype
     is_right_factor = all(
         n.op == "MatMul" and n.inputs[1] and n.inputs[1].constant is constant for n in readers
     )

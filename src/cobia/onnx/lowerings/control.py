@@ -20,6 +20,7 @@ from cobia.onnx.values import Known, Value, placed
 
 class Body(NamedTuple):
     run: Callable[..., Sequence[Value]]
+    inputs: Sequence[Sequence[Any] | None]  # Their shapes, as declared.
     outputs: Sequence[tuple[Sequence[Any] | None, DType | None]]  # Their shapes and dtypes, as declared.
 
     def stacked(self, rounds: Sequence[Sequence[Value]], first: int, device: Device) -> list[Tensor]:
@@ -52,17 +53,14 @@ def if_(condition: bool, *, then_branch: Body, else_branch: Body) -> Results:
 def loop(
     trips: int | None = None, condition: bool | None = None, *initial: Value, body: Body, device: Device
 ) -> Results:
-    if trips is None and condition is None:
-        raise ArgumentError("it has neither a count nor a condition, so it would never end")
-    carried, rounds, true = _on_device(initial, device), [], Known(np.array(True))
+    """As in onnxruntime, the body's condition counts even if the loop is given none."""
+    counter, flag = ((1,) * len(shape or ()) for shape in body.inputs[:2])
+    carried, rounds, true = _on_device(initial, device), [], Known(np.full(flag, True))
     for trip in () if condition is False else count() if trips is None else range(trips):
-        goes_on, *results = body.run(cb.full((), trip, dtype=cb.int64, device=device), true, *carried)
+        goes_on, *results = body.run(cb.full(counter, trip, dtype=cb.int64, device=device), true, *carried)
         carried = _on_device(results[: len(initial)], device)
         rounds += [results[len(initial) :]] * (len(results) > len(initial))
-        if (
-            condition
-            and not (goes_on.array if isinstance(goes_on, Known) else placed(goes_on, device)).item()
-        ):
+        if not (goes_on.array if isinstance(goes_on, Known) else placed(goes_on, device)).item():
             break
     return *carried, *body.stacked(rounds, 1 + len(initial), device)
 

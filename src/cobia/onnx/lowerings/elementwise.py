@@ -100,7 +100,7 @@ def where(condition: Tensor, a: Operand, b: Tensor) -> Tensor:
 
 @rule("Clip")
 def clip(x: Tensor, min: Operand | None = None, max: Operand | None = None) -> Tensor:
-    return x if min is None and max is None else cb.clamp(x, min, max)
+    return x if min is None and max is None else cb.clamp(x, min, max).reshape(x.shape)
 
 
 @rule("LeakyRelu")
@@ -164,7 +164,7 @@ def dropout(
 @rule("Cast", precision=Precision.OWN)
 def cast(x: Tensor, *, to: DType, saturate: int = 1, round_mode: str = "up", half: DType | None) -> Tensor:
     """`saturate` and `round_mode` are for 8-bit floats. Exporters cast float32 to itself, which stays so."""
-    return x.to(half if half and to is cb.float32 and x.dtype in (half, cb.bool) else to)
+    return x if x.dtype is half and to is cb.float32 else x.to(to)
 
 
 @rule("CastLike", precision=Precision.OWN)

@@ -194,6 +194,8 @@ def multi_head_attention(
         biases = bias[:width], bias[width : 2 * width], bias[2 * width :]
         parts = [x + each if x.ndim == 3 else x for x, each in zip(parts, biases, strict=True)]
     q, k, v = (split_heads(x, num_heads) for x in parts)
+    if unidirectional and q.shape[2] != k.shape[2]:
+        raise UnsupportedError("cobia runs `unidirectional` only with as many new keys as queries")
     k, v = after(past_key, k), after(past_value, v)
     return _attend(q, k, v, key_padding_mask, attention_bias, mask_filter_value, unidirectional, scale), k, v
 

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import math
 
-import numpy as np
-
 import cobia as cb
 from cobia.core.arguments import as_dim
 from cobia.core.errors import ArgumentError
 from cobia.core.layout import broadcast_shapes
 from cobia.core.tensor import Tensor
 from cobia.onnx.lowerings.table import Ints, Operand, Precision, Results, choose, rule
-from cobia.onnx.values import Value, constant
+from cobia.onnx.values import Value
 
 
 def along(x: Tensor, axis: int, index: object) -> Tensor:
@@ -113,9 +111,12 @@ def pad(
     if all(min(pair) >= 0 and max(pair) < size for pair, size in zip(widths, x.shape, strict=True)):
         return cb.pad(x, flat, name)
     for axis, (before, after) in enumerate(widths):  # It crops first, and may go round several times.
-        kept = np.arange(x.shape[axis])[max(-before, 0) : x.shape[axis] + min(after, 0)]
         if before or after:
-            x = along(x, axis, constant(np.pad(kept, (max(before, 0), max(after, 0)), mode), x))  # type: ignore[call-overload]
+            size = x.shape[axis] + min(before, 0) + min(after, 0)
+            at = cb.arange(-max(before, 0), size + max(after, 0), device=x.device)
+            if mode == "reflect" and size > 1:
+                at = cb.abs((at + size - 1) % (2 * size - 2) - (size - 1))
+            x = along(x, axis, (at % size if mode == "wrap" else cb.clamp(at, 0, size - 1)) + max(-before, 0))
     return x
 
 

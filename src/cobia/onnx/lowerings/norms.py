@@ -58,7 +58,9 @@ def batch_norm(
 ) -> Tensor:
     refuse(training_mode=training_mode or any(wanted[1:]))
     scale, bias, mean, var = (each.to(x.dtype.accumulator) for each in (scale, bias, mean, var))
-    return cb.batch_norm(x, mean, var, scale, bias, eps=epsilon)
+    return cb.batch_norm(x[:, None] if x.ndim == 1 else x, mean, var, scale, bias, eps=epsilon).reshape(
+        x.shape
+    )
 
 
 @rule("InstanceNormalization")

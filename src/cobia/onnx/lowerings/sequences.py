@@ -15,7 +15,7 @@ from cobia.onnx.lowerings.table import HostArray, Precision, rule
 from cobia.onnx.values import Known, Value
 
 
-def _items(sequence: Value) -> list[Tensor]:
+def _items(sequence: object) -> list[Tensor]:
     if not isinstance(sequence, list):
         raise ArgumentTypeError("expected a sequence")
     return list(sequence)
@@ -38,27 +38,27 @@ def construct(*tensors: Tensor) -> list[Tensor]:
 
 
 @rule("SequenceInsert", precision=Precision.OWN, folds=False)
-def insert(sequence: Value, tensor: Tensor, position: int | None = None) -> list[Tensor]:
+def insert(sequence: list[Tensor], tensor: Tensor, position: int | None = None) -> list[Tensor]:
     items = _items(sequence)
     items.insert(len(items) if position is None else _within(position, -len(items), len(items)), tensor)
     return items
 
 
 @rule("SequenceErase")
-def erase(sequence: Value, position: int | None = None) -> list[Tensor]:
+def erase(sequence: list[Tensor], position: int | None = None) -> list[Tensor]:
     items = _items(sequence)
     del items[_within(-1 if position is None else position, -len(items), len(items) - 1)]
     return items
 
 
 @rule("SequenceAt")
-def at(sequence: Value, position: int) -> Tensor:
+def at(sequence: list[Tensor], position: int) -> Tensor:
     items = _items(sequence)
     return items[_within(position, -len(items), len(items) - 1)]
 
 
 @rule("SequenceLength")
-def length(sequence: Value) -> Known:
+def length(sequence: list[Tensor]) -> Known:
     return Known(np.array(len(_items(sequence)), np.int64))
 
 
@@ -70,7 +70,7 @@ def split(x: Tensor, split: HostArray | None = None, *, axis: int = 0, keepdims:
 
 
 @rule("ConcatFromSequence")
-def concat(sequence: Value, *, axis: int, new_axis: int = 0) -> Tensor:
+def concat(sequence: list[Tensor], *, axis: int, new_axis: int = 0) -> Tensor:
     """In a model that runs in 16 bits, some of the tensors may be float32."""
     if not (items := _items(sequence)):
         raise ArgumentError("the sequence is empty")

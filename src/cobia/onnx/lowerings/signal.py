@@ -7,7 +7,6 @@ import numpy as np
 import cobia as cb
 from cobia.core.arguments import as_dim
 from cobia.core.errors import ArgumentError, UnsupportedError
-from cobia.core.host import NDArray
 from cobia.core.tensor import Tensor
 from cobia.onnx.lowerings.table import Precision, rule
 from cobia.onnx.values import constant
@@ -15,14 +14,15 @@ from cobia.onnx.values import constant
 MOST_POINTS = 4096  # The matrix grows with its square.
 
 
-def _matrix(length: int, outputs: int, inputs: int, parts: int, sign: int) -> NDArray:
-    """(outputs, 2, inputs, parts): from real or complex inputs, both parts of each output."""
+def _matrix(length: int, outputs: int, inputs: int, like: Tensor, sign: int) -> Tensor:
+    """(outputs, 2, inputs, parts): both parts of each output, from inputs with as many parts as `like`."""
     if not 0 < length <= MOST_POINTS:
         raise UnsupportedError(f"a transform must have 1 to {MOST_POINTS} points, got {length}")
     angles = sign * 2 * np.pi / length * np.arange(length)
-    roots = np.stack([np.cos(angles), np.sin(angles)]).round(15)  # So that the sine of a half turn is 0.
-    cos, sin = roots[:, np.outer(np.arange(outputs), np.arange(inputs)) % length]
-    return np.array([[cos, -sin][:parts], [sin, cos][:parts]]).transpose(2, 0, 3, 1)
+    cos, sin = np.cos(angles).round(15), np.sin(angles).round(15)  # So that the sine of a half turn is 0.
+    rotations = constant(np.array([[cos, -sin], [sin, cos]])[:, : like.shape[-1]], like, like.dtype)
+    rows, columns = (cb.arange(count, dtype=cb.int32, device=like.device) for count in (outputs, inputs))
+    return rotations[:, :, rows[:, None] * columns % length].permute(2, 0, 3, 1)
 
 
 @rule("DFT", precision=Precision.WIDE)
@@ -41,11 +41,12 @@ def dft(
     bins = length // 2 + 1
     rows = x.movedim(dim, -2)[..., : bins if gives_reals else length, :].to(x.dtype.accumulator)
     outputs = bins if onesided and not inverse else length
-    matrix = _matrix(length, outputs, rows.shape[-2], rows.shape[-1], 1 if inverse else -1)
+    matrix = _matrix(length, outputs, rows.shape[-2], rows, 1 if inverse else -1)
     if gives_reals:  # Each bin but the first and the middle one stands for its mirror image too.
-        matrix = matrix[:, :1] * np.where(2 * np.arange(rows.shape[-2]) % length, 2, 1)[:, None]
-    weights = constant(matrix / length if inverse else matrix, rows, rows.dtype)
-    y = cb.linear(rows.flatten(-2), weights.flatten(2).flatten(0, 1))
+        counts = np.where(2 * np.arange(rows.shape[-2]) % length, 2, 1)[:, None]
+        matrix, rows = matrix[:, :1], rows * constant(counts, rows, rows.dtype)
+    y = cb.linear(rows.flatten(-2), matrix.flatten(2).flatten(0, 1))
+    y = y / length if inverse else y
     return y.unflatten(-1, matrix.shape[:2]).movedim(-2, dim).to(x.dtype)
 
 
@@ -61,7 +62,6 @@ def stft(
     if not (length := frame_length or (0 if window is None else len(window))):
         raise ArgumentError("it needs a window or a frame_length")
     x = (signal[..., None] if signal.ndim == 2 else signal).to(signal.dtype.accumulator)
-    matrix = _matrix(length, length // 2 + 1 if onesided else length, length, x.shape[-1], -1)
-    filters = constant(matrix, x, x.dtype).flatten(0, 1).mT
+    filters = _matrix(length, length // 2 + 1 if onesided else length, length, x, -1).flatten(0, 1).mT
     y = cb.conv1d(x.mT, filters if window is None else filters * window, stride=frame_step)
     return y.mT.unflatten(-1, (-1, 2)).to(signal.dtype)

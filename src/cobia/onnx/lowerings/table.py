@@ -37,6 +37,7 @@ class Role(Enum):
     TENSOR = auto()
     OPERAND = auto()  # A number if it is a known scalar, else a tensor.
     VALUE = auto()  # As it is: see `values.py`.
+    SEQUENCE = auto()
     SPEC = auto()  # Only its shape and dtype.
     NUMBER = auto()  # From here on they are needed on the host, so one that depends on data cuts the graph.
     NUMBERS = auto()
@@ -44,11 +45,12 @@ class Role(Enum):
 
 
 ON_HOST = Role.NUMBER, Role.NUMBERS, Role.HOST_ARRAY
-AS_ARRAY = Role.TENSOR, Role.OPERAND, Role.VALUE
+AS_ARRAY = Role.TENSOR, Role.OPERAND, Role.VALUE, Role.SEQUENCE
 
 _ROLES = {
     "Operand": Role.OPERAND,
     "Value": Role.VALUE,
+    "list[Tensor]": Role.SEQUENCE,
     "Spec": Role.SPEC,
     "HostArray": Role.HOST_ARRAY,
     **dict.fromkeys(("bool", "int", "float"), Role.NUMBER),
