@@ -80,6 +80,13 @@ def test_an_idiom_is_one_step(name, device):
     assert ("bool" in step.op) == (name == "exported attention") and "5, 5]" not in step.op
 
 
+@pytest.mark.parametrize("mask", ["past", "open"])
+def test_the_attention_op_needs_no_known_mask(mask, device):
+    model = layer(f"y = Attention(x, x, x, {mask})", opset=23, open=np.zeros((5, 5), np.float32))
+    (step,) = assert_matches(model, FEED, device=device).explain(FEED).steps
+    assert step.op.startswith("Attention(") and "5, 5]" not in step.op
+
+
 def test_weights_that_are_read_elsewhere_are_computed_once():
     model = layer(f"{SCORES} masked = Identity(s) {WEIGH}", "float[2, 3, 5, 16] y, float[2, 3, 5, 5] p")
     ops = ops_run(assert_matches(model, FEED), FEED)

@@ -101,11 +101,8 @@ class Interpreter:
     def _on_host(self, node: Node, inputs: Sequence[Value]) -> list[Any] | None:
         pairs = list(zip(inputs, node.rule.roles(), strict=False))
         arrays = [x for x, role in pairs if role in AS_ARRAY and x is not None]
-        if (
-            not node.rule.folds
-            or node.subgraphs
-            or not all(isinstance(x, Known) and x.weight is None for x in arrays)
-        ):
+        are_known = all(isinstance(x, Known) and x.weight is None for x in arrays)
+        if not (are_known and node.rule.folds) or node.subgraphs:
             return None
         key = node.signature, *[x.key if isinstance(x, Known) else self._plain(x, role) for x, role in pairs]
         if (results := self._results.get(key)) is not None:
@@ -146,21 +143,19 @@ class Interpreter:
         )
 
     def _operands(self, node: Node, inputs: Sequence[Value]) -> list[Any]:
-        roles = [role for role, _ in zip(node.rule.roles(), inputs, strict=False)]
-        arrays = {at: x for at, x in enumerate(inputs) if roles[at] in (Role.TENSOR, Role.OPERAND)}
+        pairs = list(zip(inputs, node.rule.roles(), strict=False))
+        arrays = [x for x, role in pairs if role in (Role.TENSOR, Role.OPERAND)]
         is_square = node.op == "Mul" and node.inputs[0] is node.inputs[1]
-        dtype = self._dtype_for(Precision.WIDE if is_square else node.rule.precision, arrays.values())
+        dtype = self._dtype_for(Precision.WIDE if is_square else node.rule.precision, arrays)
         # A constant in a kernel's program is free, and shows the passes a square or a ReLU6.
-        rank = max((len(x.shape) for x in arrays.values() if isinstance(x, Tensor)), default=-1)
-        numbers = {at for at in arrays if roles[at] is Role.OPERAND and _is_number(inputs[at], rank)}
-        return [
-            self._plain(x, Role.NUMBER)
-            if at in numbers
-            else self._cast(x, dtype)
-            if at in arrays
-            else self._plain(x, roles[at])
-            for at, x in enumerate(inputs)
-        ]
+        rank = max((len(x.shape) for x in arrays if isinstance(x, Tensor)), default=-1)
+
+        def operand(x: Value, role: Role) -> Any:
+            if role is Role.OPERAND and _is_number(x, rank):
+                return self._plain(x, Role.NUMBER)
+            return self._cast(x, dtype) if role in (Role.TENSOR, Role.OPERAND) else self._plain(x, role)
+
+        return [operand(x, role) for x, role in pairs]
 
     def _place(self, precision: Precision, values: Sequence[Value]) -> list[Any]:
         dtype = self._dtype_for(precision, values)

@@ -121,9 +121,7 @@ def _restated(term: _Term) -> _Term:
     match term.name, *term.operands:
         case "div", 1, _Term(name="sqrt") as root:
             return _Term(value, "rsqrt", root.operands, [*nodes, *root.nodes])
-        case "where", _Term(name="isnan", operands=[x]) as test, 0, _Term(name="softmax") as weights if (
-            x is weights
-        ):
+        case "where", _Term(name="isnan") as test, 0, _Term(name="softmax") as x if test.operands[0] is x:
             return _Term(value, "cast", [x], [*nodes, *test.nodes])  # The fused op gives 0 there too.
         case "where", mask, int() | float() as number, _Term() as x:
             return _Term(value, "fill", (x, mask, True, number), nodes)
@@ -135,11 +133,10 @@ def _restated(term: _Term) -> _Term:
 def _linear(term: _Term) -> list[_Term] | None:
     """The input, weight and bias of a layer that was exported as `MatMul` and `Add`."""
     for product, bias in (term.operands, term.operands[::-1]):
-        match product, bias:
-            case _Term(name="matmul", operands=[x, _Term(shape=[_, size]) as weight, _]), _Term(
-                value=Known()
-            ):
-                if bias.shape == (size,) and product.dtype is term.dtype:
+        match product:
+            case _Term(name="matmul", operands=[x, _Term(shape=[_, size]) as weight, _]):
+                is_bias = isinstance(bias, _Term) and isinstance(bias.value, Known) and bias.shape == (size,)
+                if is_bias and product.dtype is term.dtype:
                     return [x, weight, bias]
     return None
 
@@ -162,7 +159,6 @@ def _is_private(root: _Term, idiom: Any) -> bool:
 
 
 def _build(idiom: Any, dtype: DType, place: Place) -> Tensor:
-    build = BUILDERS[type(idiom).__name__]
     if isinstance(idiom, idioms.Attention):
         return _attention(idiom, dtype, place)
     terms = _leaves(idiom)
@@ -170,7 +166,7 @@ def _build(idiom: Any, dtype: DType, place: Place) -> Tensor:
     fields = [tensors[each] if isinstance(each, _Term) else each for each in idiom]
     if place(Precision.WIDE, fields[:1])[0].dtype is dtype:  # It was float32 only for the sake of its parts.
         dtype = fields[0].dtype
-    result: Tensor = build(_COBIA, dtype, *fields).to(dtype)
+    result: Tensor = BUILDERS[type(idiom).__name__](_COBIA, dtype, *fields).to(dtype)
     return result
 
 

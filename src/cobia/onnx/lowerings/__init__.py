@@ -9,6 +9,7 @@ from cobia.onnx.lowerings import (  # noqa: F401
     elementwise,
     indexing,
     microsoft,
+    microsoft_attention,
     movement,
     norms,
     pooling,

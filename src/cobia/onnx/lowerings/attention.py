@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import cobia as cb
 from cobia.compiler.idiom_calls import mask_kind
@@ -44,6 +44,45 @@ def hide(mask: Tensor | None, seen: Tensor) -> Tensor:
     return mask & seen if mask.dtype is cb.bool else cb.where(seen, mask, -math.inf)
 
 
+class _Band(NamedTuple):
+    """The keys that each query may see. With `lengths`, the last query is at the last valid key."""
+
+    past: int = 0  # The first query's position among the keys.
+    lengths: Tensor | None = None
+    behind: int = -1  # How far a query sees, or -1 for any distance.
+    ahead: int = -1
+
+    def mask(self, given: Value, q: Tensor, k: Tensor) -> Tensor | None:
+        """`given`, with the keys outside the band hidden too."""
+        queries, keys, mask = q.shape[2], k.shape[2], None
+        if given is not None:
+            mask = placed(given, q.device)
+            mask = mask if mask.dtype in (cb.bool, q.dtype) else mask.to(q.dtype.accumulator)
+            if (missing := keys - mask.shape[-1]) > 0:
+                mask = cb.pad(mask, (0, missing), value=False if mask.dtype is cb.bool else -math.inf)
+        columns = cb.arange(keys, device=q.device)
+        distance = columns - cb.arange(queries, device=q.device)[:, None] - self.past
+        if self.lengths is not None:
+            lengths = self.lengths.reshape(-1, 1, 1, 1)
+            mask, distance = hide(mask, columns < lengths), distance - (lengths - queries)
+        mask = hide(mask, distance <= self.ahead) if self.ahead >= 0 else mask
+        return hide(mask, distance >= -self.behind) if self.behind >= 0 else mask
+
+    def keywords(self, given: Value, q: Tensor, k: Tensor) -> dict[str, Any]:
+        """The same for `scaled_dot_product_attention`, which needs no mask for a causal band."""
+        queries, keys = q.shape[2], k.shape[2]
+        if self.behind >= 0 or self.ahead > 0 or self.past not in (0, keys - queries):
+            return {"attn_mask": self.mask(given, q, k)}
+        found: dict[str, Any] = {"attn_mask": _Band().mask(given, q, k), "key_lengths": self.lengths}
+        if self.ahead == 0:
+            corner = "bottom_right" if self.past or self.lengths is not None else "top_left"
+            return found | {"is_causal": True, "causal_corner": corner}
+        if isinstance(given, Known) and given.shape[-1:] == (keys,):
+            flags = known_masking(given, queries, keys)
+            return flags | {"key_lengths": self.lengths} if flags else found
+        return found
+
+
 @rule("Attention", precision=Precision.PRODUCT)
 def attention(
     query: Tensor,
@@ -66,48 +105,18 @@ def attention(
     wanted: list[bool],
 ) -> Results:
     q = split_heads(query, q_num_heads)
-    k, v = (
-        after(past_key, split_heads(key, kv_num_heads)),
-        after(past_value, split_heads(value, kv_num_heads)),
-    )
-    queries, keys = q.shape[2], k.shape[2]
-    is_plain = (
-        not softcap and not any(wanted[3:]) and softmax_precision in (None, q.dtype, q.dtype.accumulator)
-    )
-    mask, keywords = None, dict[str, Any]()
-    if isinstance(attn_mask, Known) and is_plain and not is_causal and attn_mask.shape[-1:] == (keys,):
-        keywords = known_masking(attn_mask, queries, keys) or {}
-    if attn_mask is not None and not keywords:
-        mask = placed(attn_mask, q.device)
-        mask = mask if mask.dtype in (cb.bool, q.dtype) else mask.to(q.dtype.accumulator)
-        if (missing := keys - mask.shape[-1]) > 0:
-            mask = cb.pad(mask, (0, missing), value=False if mask.dtype is cb.bool else -math.inf)
-
-    first: Any = 0 if past_key is None else past_key.shape[2]  # The first query's position among the keys.
-    ahead = 0 if is_causal else right_window_size
-    if is_plain and left_window_size < 0 and ahead <= 0 and first in (0, keys - queries):
-        is_from_end = first > 0 or nonpad_kv_seqlen is not None
-        if ahead == 0 and not (is_from_end and keywords.get("is_causal")):
-            keywords |= {"is_causal": True, "causal_corner": "bottom_right" if is_from_end else "top_left"}
-            ahead = -1
-        if ahead < 0 and nonpad_kv_seqlen is not None:
-            keywords["key_lengths"], nonpad_kv_seqlen = nonpad_kv_seqlen, None
-    columns = cb.arange(keys, device=q.device)
-    if nonpad_kv_seqlen is not None:
-        lengths = nonpad_kv_seqlen.reshape(-1, 1, 1, 1)
-        mask, first = hide(mask, columns < lengths), lengths - queries
-    distance = columns - cb.arange(queries, device=q.device)[:, None] - first
-    mask = hide(mask, distance <= ahead) if ahead >= 0 else mask
-    mask = hide(mask, distance >= -left_window_size) if left_window_size >= 0 else mask
-
-    scores: list[Tensor] = []
-    if is_plain:
-        y = cb.scaled_dot_product_attention(
-            q, k, v, mask, scale=scale, enable_gqa=q.shape[1] != k.shape[1], **keywords
-        )
-    else:
-        y, stages = _unfused(q, k, v, mask, scale, softcap, softmax_precision)
+    k = after(past_key, split_heads(key, kv_num_heads))
+    v = after(past_value, split_heads(value, kv_num_heads))
+    has_own_softmax = softmax_precision not in (None, q.dtype, q.dtype.accumulator)
+    past = 0 if past_key is None else past_key.shape[2]
+    band = _Band(past, nonpad_kv_seqlen, left_window_size, 0 if is_causal else right_window_size)
+    scores = []
+    if softcap or any(wanted[3:]) or has_own_softmax:
+        y, stages = _unfused(q, k, v, band.mask(attn_mask, q, k), scale, softcap, softmax_precision)
         scores = [choose("qk_matmul_output_mode", qk_matmul_output_mode, dict(enumerate(stages))).to(q.dtype)]
+    else:
+        masking, is_grouped = band.keywords(attn_mask, q, k), q.shape[1] != k.shape[1]
+        y = cb.scaled_dot_product_attention(q, k, v, scale=scale, enable_gqa=is_grouped, **masking)
     return merge_heads(y) if query.ndim == 3 else y, k, v, *scores
 
 

@@ -10,6 +10,7 @@ import numpy as np
 
 import cobia as cb
 from cobia.core.arguments import as_dim
+from cobia.core.dtypes import DType
 from cobia.core.errors import ArgumentError, UnsupportedError
 from cobia.core.host import NDArray
 from cobia.core.tensor import Tensor
@@ -52,7 +53,16 @@ class _Axis(NamedTuple):
         return choose("coordinate_transformation_mode", mode, choices)()
 
 
-_ROUNDINGS: dict[str, Callable[[NDArray], NDArray]] = {
+Rounding = Callable[[NDArray], NDArray]
+
+# By the cubic filter's parameter and the input's rank.
+_INTERPOLATE_MODES: dict[tuple[float | None, int], str] = {
+    (None, 3): "linear",
+    (None, 4): "bilinear",
+    (None, 5): "trilinear",
+    (-0.75, 4): "bicubic",
+}
+_ROUNDINGS: dict[str, Rounding] = {
     "round_prefer_floor": lambda x: np.ceil(x - 0.5),
     "round_prefer_ceil": lambda x: np.floor(x + 0.5),
     "floor": np.floor,
@@ -109,49 +119,61 @@ def resize(
     moved = {dim: axis for dim, axis in enumerate(geometry) if axis != _Axis(axis.old, axis.old, 1)}
     precision = np.float32 if mode == "nearest" else np.float64  # Ties must fall as in onnxruntime.
     sources = {dim: axis.sources(coordinate_transformation_mode, precision) for dim, axis in moved.items()}
-    is_image = 3 <= x.ndim <= 5 and min(moved, default=0) >= 2 and not crops
-    if not choose("mode", mode, {"nearest": False, "linear": True, "cubic": True}):
-        rounding = choose("nearest_mode", nearest_mode, _ROUNDINGS)
-        indices = {
-            dim: rounding(sources[dim]).clip(0, axis.old - 1).astype(np.int64) for dim, axis in moved.items()
-        }
-        if is_image and all(np.array_equal(indices[dim], _as_nearest(axis)) for dim, axis in moved.items()):
-            return cb.interpolate(x, shape[2:])
-        for dim, index in indices.items():
-            x = along(x, dim, constant(index, x))
+    if mode == "nearest":
+        y = _nearest(x, moved, sources, choose("nearest_mode", nearest_mode, _ROUNDINGS))
     else:
-        name = {
-            ("linear", 3): "linear",
-            ("linear", 4): "bilinear",
-            ("linear", 5): "trilinear",
-            ("cubic", 4): "bicubic",
-        }.get((mode, x.ndim))
-        is_usual = not antialias and (mode == "linear" or (cubic_coeff_a == -0.75 and not exclude_outside))
-        for corners in (False, True) if name and is_image and is_usual and x.dtype.is_floating_point else ():
-            if all(
-                np.allclose(sources[dim], _as_filtered(axis, corners), 2**-23, 1e-6)
-                for dim, axis in moved.items()
-            ):
-                return cb.interpolate(x, shape[2:], mode=name or "", align_corners=corners)
-        y = x.to(x.dtype.accumulator if x.dtype.is_floating_point else cb.float64)
-        for dim, axis in moved.items():
-            stretch = 1 / min(axis.scale, 1) if antialias else 1
-            taps, weights = _filter(sources[dim], cubic_coeff_a if mode == "cubic" else None, stretch)
-            weights = weights * ((taps >= 0) & (taps < axis.old)) if exclude_outside else weights
-            weights = (weights / weights.sum(1, keepdims=True)).reshape(
-                *taps.shape, *[1] * (x.ndim - dim - 1)
-            )
-            y = cb.sum(
-                along(y, dim, constant(taps.clip(0, axis.old - 1), y)) * constant(weights, y, y.dtype),
-                dim + 1,
-            )
-        x = y.to(x.dtype) if x.dtype.is_floating_point else saturated(y, 0, x.dtype)
+        a = choose("mode", mode, {"nearest": None, "linear": None, "cubic": cubic_coeff_a})
+        y = _filtered(x, moved, sources, a, bool(antialias), bool(exclude_outside))
     for dim, axis in moved.items() if crops else ():
         is_outside = (sources[dim] < 0) | (sources[dim] > axis.old - 1)
-        x = cb.masked_fill(
-            x, constant(is_outside.reshape(-1, *[1] * (x.ndim - dim - 1)), x), extrapolation_value
-        )
+        y = cb.masked_fill(y, _table(is_outside, y, dim), extrapolation_value)
+    return y
+
+
+def _table(values: NDArray, x: Tensor, dim: int, dtype: DType | None = None) -> Tensor:
+    """With its first dimension along `dim` of `x`."""
+    return constant(values.reshape(*values.shape, *[1] * (x.ndim - dim - 1)), x, dtype)
+
+
+def _image_sizes(x: Tensor, moved: dict[int, _Axis]) -> list[int] | None:
+    """The new ones, if only those that `interpolate` takes change."""
+    if not 3 <= x.ndim <= 5 or min(moved, default=0) < 2:
+        return None
+    return [moved[dim].new if dim in moved else x.shape[dim] for dim in range(2, x.ndim)]
+
+
+def _nearest(x: Tensor, moved: dict[int, _Axis], sources: dict[int, NDArray], rounding: Rounding) -> Tensor:
+    indices = {dim: rounding(at).clip(0, moved[dim].old - 1).astype(np.int64) for dim, at in sources.items()}
+    sizes = _image_sizes(x, moved)
+    if sizes and all(np.array_equal(indices[dim], _as_nearest(axis)) for dim, axis in moved.items()):
+        return cb.interpolate(x, sizes)
+    for dim, index in indices.items():
+        x = along(x, dim, constant(index, x))
     return x
+
+
+def _filtered(
+    x: Tensor,
+    moved: dict[int, _Axis],
+    sources: dict[int, NDArray],
+    a: float | None,
+    antialias: bool,
+    excludes: bool,
+) -> Tensor:
+    """a: the cubic filter's parameter, or None for the linear one."""
+    sizes, mode = _image_sizes(x, moved), _INTERPOLATE_MODES.get((a, x.ndim))
+    if sizes and mode and x.dtype.is_floating_point and not antialias and not excludes:
+        for corners in (False, True):
+            pairs = ((sources[dim], _as_filtered(axis, corners)) for dim, axis in moved.items())
+            if all(np.allclose(ours, theirs, 2**-23, 1e-6) for ours, theirs in pairs):
+                return cb.interpolate(x, sizes, mode=mode, align_corners=corners)
+    y = x.to(x.dtype.accumulator if x.dtype.is_floating_point else cb.float64)
+    for dim, axis in moved.items():
+        taps, weights = _filter(sources[dim], a, 1 / min(axis.scale, 1) if antialias else 1)
+        weights = weights * ((taps >= 0) & (taps < axis.old)) if excludes else weights
+        values = along(y, dim, constant(taps.clip(0, axis.old - 1), y))
+        y = cb.sum(values * _table(weights / weights.sum(1, keepdims=True), y, dim, y.dtype), dim + 1)
+    return y.to(x.dtype) if x.dtype.is_floating_point else saturated(y, 0, x.dtype)
 
 
 def _as_nearest(axis: _Axis) -> NDArray:
