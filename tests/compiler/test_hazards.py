@@ -353,6 +353,13 @@ def test_empty_arrays(device):
         assert_close(product, np.zeros((8, 8)))
 
 
+def test_a_result_that_no_step_writes_has_memory_on_its_device(device):
+    x = cb.zeros(1, 0, device=device)
+    for function in (lambda x: cb.cat([x, x], 1), lambda x: cb.empty(3, device=device)):
+        result = cb.compile(function)(x)
+        assert result.buffer.device is result.device is x.device
+
+
 def test_nesting_and_methods(device):
     class Layer:
         def __init__(self, offset):

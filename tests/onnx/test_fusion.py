@@ -87,6 +87,14 @@ def test_the_attention_op_needs_no_known_mask(mask, device):
     assert step.op.startswith("Attention(") and "5, 5]" not in step.op
 
 
+def test_a_mask_that_was_expanded_to_every_query_is_shared_by_them(device):
+    mask = "all = Expand(seen, square) both = And(all, rows) mask = Where(both, zero, lowest)"
+    constants = {"square": np.array([2, 1, 5, 5]), "rows": np.ones((5, 1), bool)}
+    model = layer(f"{mask} {SCORES} masked = Add(s, mask) {WEIGH}", **constants)
+    making, attending = assert_matches(model, FEED, device=device).explain(FEED).steps
+    assert making.op.endswith("[2, 1, 1, 5]") and attending.op.startswith("Attention(")
+
+
 def test_weights_that_are_read_elsewhere_are_computed_once():
     model = layer(f"{SCORES} masked = Identity(s) {WEIGH}", "float[2, 3, 5, 16] y, float[2, 3, 5, 5] p")
     ops = ops_run(assert_matches(model, FEED), FEED)

@@ -133,7 +133,9 @@ class OpGraph:
 
     @cached_property
     def devices(self) -> frozenset[Device]:
-        return frozenset(ref.spec.device for node in self.nodes for ref in node.outputs)
+        """No node need write a result, as when it is empty."""
+        made = [ref for ref in self.results if ref.storage.kind is Kind.TEMPORARY]
+        return frozenset(ref.spec.device for refs in (made, *(n.outputs for n in self.nodes)) for ref in refs)
 
     @cached_property
     def closed_over(self) -> frozenset[Storage]:

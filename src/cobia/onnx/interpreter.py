@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from cobia.compiler.traces import Shared
@@ -12,6 +13,7 @@ from cobia.core.device import CPU, Device
 from cobia.core.dtypes import DType, float32
 from cobia.core.errors import ArgumentError, Error, FileFormatError, UnsupportedError
 from cobia.core.interceptor import current_interceptor
+from cobia.core.layout import broadcast_shapes
 from cobia.core.op import Op
 from cobia.core.tensor import Tensor
 from cobia.onnx.graph import Graph, Node, Variable
@@ -19,7 +21,7 @@ from cobia.onnx.lowerings.control import Body
 from cobia.onnx.lowerings.table import AS_ARRAY, Precision, Role
 from cobia.onnx.patterns import Patterns
 from cobia.onnx.precision import working_dtype
-from cobia.onnx.values import Known, Value
+from cobia.onnx.values import Known, Value, without_repeats
 
 Programs = Mapping[Graph, Callable[..., Sequence[Value]]]
 
@@ -124,7 +126,8 @@ class Interpreter:
         keywords = node.attributes | {name: context[name] for name in node.rule.context}
         if node.subgraphs:
             keywords |= {name: self._body(x) for name, x in keywords.items() if isinstance(x, Graph)}
-        result = node.rule.function(*operands, **keywords)
+        function = partial(node.rule.function, **keywords)
+        result = _before_broadcasting(function, operands) if node.rule.is_pointwise else function(*operands)
         return list(result) if isinstance(result, tuple) else [result]
 
     def _body(self, graph: Graph) -> Body:
@@ -189,6 +192,16 @@ class Interpreter:
         if role is Role.HOST_ARRAY:
             return value.array
         return value.array.item() if role is Role.NUMBER else value.array.reshape(-1).tolist()
+
+
+def _before_broadcasting(function: Callable[..., Any], operands: Sequence[Any]) -> Any:
+    """Exporters expand a mask to every query, and then work on it. Attention is fastest if they share it."""
+    tensors = [x for x in operands if isinstance(x, Tensor)]
+    slim = [without_repeats(x) if isinstance(x, Tensor) else x for x in operands]
+    if all(a is b for a, b in zip(slim, operands, strict=True)):
+        return function(*operands)
+    shape = broadcast_shapes(*(x.shape for x in tensors))
+    return function(*slim).expand(shape)
 
 
 def _is_number(value: Value, most_rank: int) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Hashable
 from functools import cached_property
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -19,6 +19,8 @@ from cobia.core.host import NDArray
 from cobia.core.interceptor import current_interceptor
 from cobia.core.layout import Shape, Spec, dense
 from cobia.core.tensor import Tensor
+
+Array = TypeVar("Array", Tensor, NDArray)
 
 # By their contents, so that the traces of a model share each small constant and what is folded from it.
 _constants: WeakValueDictionary[Hashable, Buffer] = WeakValueDictionary()
@@ -44,14 +46,18 @@ class Known:
         return dense(self.shape, self.dtype, CPU)
 
     @cached_property
+    def _stored(self) -> NDArray:
+        return _distinct(self.array)
+
+    @cached_property
     def key(self) -> Hashable:
-        stored = _without_repeats(self.array)
+        stored = self._stored
         return self.shape, stored.shape, self.dtype, hashlib.sha256(stored.tobytes()).digest()
 
     @cached_property
     def magnitude(self) -> float:
         """The largest of its finite values, without the sign."""
-        sizes = np.abs(_without_repeats(self.array))
+        sizes = np.abs(self._stored)
         return float(np.max(sizes, initial=0, where=np.isfinite(sizes)))
 
     def on(self, device: Device, dtype: DType | None = None) -> Tensor:
@@ -59,7 +65,7 @@ class Known:
             return self.weight.to(dtype or self.weight.dtype)
         dtype = dtype or self.dtype
         if (tensor := self._placed.get((device, dtype))) is None:
-            stored = _without_repeats(self.array)
+            stored = self._stored
             if (buffer := _constants.get(key := (self.key, device, dtype))) is None:
                 buffer = _constants[key] = upload(stored.astype(dtype.numpy, order="C"), device).buffer
                 buffer.constant = True
@@ -95,6 +101,16 @@ def upload(array: NDArray, device: Device) -> Tensor:
     return Tensor(data.buffer, data.address, dense(array.shape, as_dtype(array.dtype), device))
 
 
-def _without_repeats(array: NDArray) -> NDArray:
+def without_repeats(array: Array) -> Array:
     """With one element along each dimension that is broadcast."""
-    return array[(*(slice(None) if stride else slice(1) for stride in array.strides), ...)]
+    repeats = [size > 1 and not stride for size, stride in zip(array.shape, array.strides, strict=True)]
+    return array[tuple(slice(1 if each else None) for each in repeats)] if any(repeats) else array
+
+
+def _distinct(array: NDArray) -> NDArray:
+    """The same, and also where a mask only happens to repeat, as one that an exporter has folded does."""
+    array = without_repeats(array)
+    for dim in range(array.ndim if array.dtype == bool and array.size else 0):
+        first = array.take([0], dim)
+        array = first if np.all(array == first) else array
+    return array

@@ -20,7 +20,7 @@ _SIDES = {"onnx": ("cobia", "onnx"), "compiled": ("torch", "backend")}  # By the
 
 
 def run(cases: Sequence[ZooCase], device: str, jobs: int) -> Iterator[Result]:
-    """`jobs` models export and compile at a time. Each is timed alone."""
+    """`jobs` models export at a time. Each is compiled and timed alone."""
     for first in range(0, len(cases), jobs):
         began, group = time.perf_counter(), cases[first : first + jobs]
         with ExitStack() as stack:
@@ -30,7 +30,8 @@ def run(cases: Sequence[ZooCase], device: str, jobs: int) -> Iterator[Result]:
             wait(
                 [f for worker, case, folder in triples for f in worker.submit("build", case, device, folder)]
             )
-            together("compile_models", workers)
+            for worker in workers:  # Races that shared the GPU would blur the comparison.
+                worker.call("compile_models")
             for worker, _, variant in itertools.product(workers, range(_ROUNDS), _SIDES):
                 worker.call("measure", variant)
             for worker, _ in itertools.product(workers, range(_STARTS)):
@@ -49,5 +50,6 @@ def _result(case: ZooCase, device: str, worker: Worker, elapsed: float) -> Resul
             times = [seconds for each, seconds, _ in worker.results("measure") if each == variant]
             result.seconds[side] = {name: statistics.median(times)}
         start = statistics.median(worker.results("first_result"))
+        result.notes += filter(None, worker.results("build"))
         result.notes.append(f"A new process with warm caches has the file's first result in {start:.2f} s.")
     return result

@@ -62,14 +62,20 @@ class _Fed(torch.nn.Module):  # type: ignore[misc]
 _arguments: list[str] = []  # Of `onnx_start.py`.
 
 
-def build(case: ZooCase, device: str, folder: Path) -> None:
+def build(case: ZooCase, device: str, folder: Path) -> str | None:
+    """Gives a note, if the model needs PyTorch's older exporter."""
     worker.build(case, device)
     path, dtype = folder / "model.onnx", "bfloat16" if device == "cuda" else "float32"
-    np.savez(folder / "feed.npz", **(arrays := export(worker.current(), path)))
+    try:
+        arrays, note = export(worker.current(), path), None
+    except torch.onnx.OnnxExporterError:
+        arrays, note = export(worker.current(), path, dynamo=False), "It exports only with dynamo=False."
+    np.savez(folder / "feed.npz", **arrays)
     _arguments[:] = [str(path), str(folder / "feed.npz"), device, dtype]
     model = cb.onnx.load(path, device, dtype)
     feed = {name: torch.from_numpy(x).to(device) for name, x in arrays.items()}
     worker.variants["onnx"] = _Fed(model, feed)
+    return note
 
 
 def compile_models() -> None:

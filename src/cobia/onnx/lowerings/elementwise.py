@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import cobia as cb
@@ -12,6 +12,8 @@ from cobia.core.dtypes import DType
 from cobia.core.layout import Spec
 from cobia.core.tensor import Tensor
 from cobia.onnx.lowerings.table import Operand, Precision, Results, choose, refuse, rule
+
+pointwise = partial(rule, is_pointwise=True)
 
 
 def _unary(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -41,37 +43,37 @@ _SAME_NAME = """
     Round Sigmoid Sign Sin Softplus Sqrt Tan Tanh
 """
 for _op in _SAME_NAME.split():
-    rule(_op)(_unary(getattr(cb, _op.lower())))
+    pointwise(_op)(_unary(getattr(cb, _op.lower())))
 for _op in ("Cosh", "Exp", "Expm1", "Sinh"):
-    rule(_op, precision=Precision.WIDE)(_unary(getattr(cb, _op.lower())))
+    pointwise(_op, precision=Precision.WIDE)(_unary(getattr(cb, _op.lower())))
 for _op in ("Add", "Sub", "Mul"):
-    rule(_op)(_binary(getattr(cb, _op.lower())))
+    pointwise(_op)(_binary(getattr(cb, _op.lower())))
 for _op in ("And", "Or", "Xor"):
-    rule(_op, f"Bitwise{_op}")(_binary(getattr(cb, f"bitwise_{_op.lower()}")))
-rule("Not", "BitwiseNot")(_unary(cb.bitwise_not))
-rule("Equal")(_comparison(cb.eq, cb.eq))
-rule("Less")(_comparison(cb.lt, cb.gt))
-rule("LessOrEqual")(_comparison(cb.le, cb.ge))
-rule("Greater")(_comparison(cb.gt, cb.lt))
-rule("GreaterOrEqual")(_comparison(cb.ge, cb.le))
-rule("Max")(_variadic(cb.maximum))
-rule("Min")(_variadic(cb.minimum))
-rule("Sum")(_variadic(cb.add))
-rule("Mean")(lambda first, *others: reduce(cb.add, others, first) / (1 + len(others)))
+    pointwise(_op, f"Bitwise{_op}")(_binary(getattr(cb, f"bitwise_{_op.lower()}")))
+pointwise("Not", "BitwiseNot")(_unary(cb.bitwise_not))
+pointwise("Equal")(_comparison(cb.eq, cb.eq))
+pointwise("Less")(_comparison(cb.lt, cb.gt))
+pointwise("LessOrEqual")(_comparison(cb.le, cb.ge))
+pointwise("Greater")(_comparison(cb.gt, cb.lt))
+pointwise("GreaterOrEqual")(_comparison(cb.ge, cb.le))
+pointwise("Max")(_variadic(cb.maximum))
+pointwise("Min")(_variadic(cb.minimum))
+pointwise("Sum")(_variadic(cb.add))
+pointwise("Mean")(lambda first, *others: reduce(cb.add, others, first) / (1 + len(others)))
 
 
-@rule("Div")
+@pointwise("Div")
 def div(a: Operand, b: Operand) -> Tensor:
     is_float = any(isinstance(x, Tensor) and x.dtype.is_floating_point for x in (a, b))
     return cb.div(a, b, rounding_mode=None if is_float else "trunc")
 
 
-@rule("Mod")
+@pointwise("Mod")
 def mod(a: Tensor, b: Operand, *, fmod: int = 0) -> Tensor:
     return cb.fmod(a, b) if fmod else cb.remainder(a, b)
 
 
-@rule("Pow", precision=Precision.WIDE)
+@pointwise("Pow", precision=Precision.WIDE)
 def pow(x: Tensor, exponent: Operand) -> Tensor:
     """The two may differ in dtype."""
     is_float = exponent.dtype.is_floating_point if isinstance(exponent, Tensor) else type(exponent) is float
@@ -79,7 +81,7 @@ def pow(x: Tensor, exponent: Operand) -> Tensor:
     return cb.pow(base, exponent).to(x.dtype)
 
 
-@rule("BitShift")
+@pointwise("BitShift")
 def bit_shift(x: Tensor, y: Tensor, *, direction: str) -> Tensor:
     shifts: dict[str, Callable[..., Tensor]] = {
         "LEFT": cb.bitwise_left_shift,
@@ -88,12 +90,12 @@ def bit_shift(x: Tensor, y: Tensor, *, direction: str) -> Tensor:
     return choose("direction", direction, shifts)(x, y)
 
 
-@rule("IsInf")
+@pointwise("IsInf")
 def is_inf(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) -> Tensor:
     return (cb.eq(x, -math.inf) & bool(detect_negative)) | (cb.eq(x, math.inf) & bool(detect_positive))
 
 
-@rule("Where")
+@pointwise("Where")
 def where(condition: Tensor, a: Operand, b: Tensor) -> Tensor:
     return cb.where(condition, a, b)
 
@@ -103,47 +105,47 @@ def clip(x: Tensor, min: Operand | None = None, max: Operand | None = None) -> T
     return x if min is None and max is None else cb.clamp(x, min, max).reshape(x.shape)
 
 
-@rule("LeakyRelu")
+@pointwise("LeakyRelu")
 def leaky_relu(x: Tensor, *, alpha: float = 0.01) -> Tensor:
     return cb.leaky_relu(x, alpha)
 
 
-@rule("PRelu")
+@pointwise("PRelu")
 def prelu(x: Tensor, slope: Operand) -> Tensor:
     return cb.where(x < 0, x * slope, x)
 
 
-@rule("Elu")
+@pointwise("Elu")
 def elu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
     return cb.elu(x, alpha)
 
 
-@rule("Selu")
+@pointwise("Selu")
 def selu(x: Tensor, *, alpha: float = 1.6732632423543772, gamma: float = 1.0507009873554805) -> Tensor:
     return gamma * cb.elu(x, alpha)
 
 
-@rule("HardSigmoid")
+@pointwise("HardSigmoid")
 def hard_sigmoid(x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
     return cb.clamp(alpha * x + beta, 0, 1)
 
 
-@rule("ThresholdedRelu")
+@pointwise("ThresholdedRelu")
 def thresholded_relu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
     return cb.where(x > alpha, x, 0)
 
 
-@rule("Softsign")
+@pointwise("Softsign")
 def softsign(x: Tensor) -> Tensor:
     return x / (1 + x.abs())
 
 
-@rule("Shrink")
+@pointwise("Shrink")
 def shrink(x: Tensor, *, bias: float = 0.0, lambd: float = 0.5) -> Tensor:
     return cb.where(x < -lambd, x + bias, cb.where(x > lambd, x - bias, 0)).to(x.dtype)
 
 
-@rule("Gelu")
+@pointwise("Gelu")
 def gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
     return cb.gelu(x, approximate)
 
@@ -161,13 +163,13 @@ def dropout(
     return (x, cb.ones((), dtype=cb.bool, device=x.device).expand(x.shape)) if any(wanted[1:]) else (x,)
 
 
-@rule("Cast", precision=Precision.OWN)
+@pointwise("Cast", precision=Precision.OWN)
 def cast(x: Tensor, *, to: DType, saturate: int = 1, round_mode: str = "up", half: DType | None) -> Tensor:
     """`saturate` and `round_mode` are for 8-bit floats. Exporters cast float32 to itself, which stays so."""
     return x if x.dtype is half and to is cb.float32 else x.to(to)
 
 
-@rule("CastLike", precision=Precision.OWN)
+@pointwise("CastLike", precision=Precision.OWN)
 def cast_like(
     x: Tensor, like: Spec, *, saturate: int = 1, round_mode: str = "up", half: DType | None
 ) -> Tensor:

@@ -70,6 +70,7 @@ class Precision(Enum):
 class Rule:
     """folds: whether known inputs give known outputs.
     is_eager: whether it cannot be traced, as when its result's shape depends on data.
+    is_pointwise: whether each element of its result follows from those in the same place alone.
     """
 
     def __init__(
@@ -79,8 +80,10 @@ class Rule:
         *,
         folds: bool = True,
         is_eager: bool = False,
+        is_pointwise: bool = False,
     ) -> None:
         self.function, self.precision, self.folds, self.is_eager = function, precision, folds, is_eager
+        self.is_pointwise = is_pointwise
 
     @cached_property
     def _parameters(self) -> Mapping[str, inspect.Parameter]:
