@@ -29,17 +29,23 @@ def caches_in(folder: Path) -> dict[str, str]:
 def first_result(side: str, variant: str, device: str, dtype: str, folder: Path) -> tuple[float, Any]:
     """Seconds and logits, for the checkpoint and the pixels in `folder`. It keeps each variant's caches."""
     caches = caches_in(folder / f"{side}-{variant}")
+    seconds, logits = time_script(__file__, [side, variant, device, dtype, str(folder)], caches)
+    return seconds, np.array(logits)
+
+
+def time_script(script: str, arguments: list[str], variables: dict[str, str]) -> tuple[float, Any]:
+    """Seconds and result, of a new process whose last line is the JSON of `[time.time(), result]`."""
     # An installed package comes with bytecode. A clone must get it too, or each start would compile cobia.
-    environment = os.environ | caches | {"PYTHONDONTWRITEBYTECODE": ""}
-    command = [sys.executable, "-P", __file__, side, variant, device, dtype, str(folder)]
+    environment = os.environ | variables | {"PYTHONDONTWRITEBYTECODE": ""}
+    command = [sys.executable, "-P", script, *arguments]
     started = time.time()  # The one clock that two processes are sure to share.
     done = subprocess.run(
         command, env=environment, capture_output=True, text=True, check=False, timeout=_TIMEOUT
     )
     if done.returncode:
         raise RuntimeError(f"the process ended with status {done.returncode}: {done.stderr[-400:]}")
-    finished, logits = json.loads(done.stdout.splitlines()[-1])
-    return finished - started, np.array(logits)
+    finished, result = json.loads(done.stdout.splitlines()[-1])
+    return finished - started, result
 
 
 def _cobia(compiled: bool, device: str, dtype: str, folder: Path) -> Any:

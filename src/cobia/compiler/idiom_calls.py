@@ -21,7 +21,7 @@ class Library(NamedTuple):
 
 
 def mask_kind(arrays: Any, mask: Any, queries: int, keys: int) -> str | None:
-    """ "empty" for a mask that hides nothing, and "causal" for one that hides just the later keys.
+    """Gives "empty" for a mask that hides nothing, and "causal" for one that hides just the later keys.
 
     The fastest kernels take no mask, and skip what a causal one hides.
     """

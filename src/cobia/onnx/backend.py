@@ -12,7 +12,7 @@ from onnx.backend import base
 
 import cobia as cb
 from cobia.core.errors import ArgumentError, UnsupportedError
-from cobia.onnx.graph import import_model
+from cobia.onnx.importer import import_model
 from cobia.onnx.model import Model, load
 from cobia.onnx.reader import read
 

@@ -19,7 +19,8 @@ from cobia.core.dtypes import DType, as_dtype
 from cobia.core.errors import ArgumentError, ArgumentTypeError, Error
 from cobia.core.tensor import Tensor
 from cobia.models.loading import resolve_device
-from cobia.onnx.graph import Graph, Node, Port, Variable, import_model
+from cobia.onnx.graph import Graph, Node, Port, Variable
+from cobia.onnx.importer import import_model
 from cobia.onnx.interpreter import Target
 from cobia.onnx.lowerings.control import OUTPUT
 from cobia.onnx.program import Program

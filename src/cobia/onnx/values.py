@@ -46,18 +46,18 @@ class Known:
         return dense(self.shape, self.dtype, CPU)
 
     @cached_property
-    def _stored(self) -> NDArray:
-        return _distinct(self.array)
+    def _distinct(self) -> NDArray:
+        return _distinct_part(self.array)
 
     @cached_property
     def key(self) -> Hashable:
-        stored = self._stored
+        stored = self._distinct
         return self.shape, stored.shape, self.dtype, hashlib.sha256(stored.tobytes()).digest()
 
     @cached_property
     def magnitude(self) -> float:
         """The largest of its finite values, without the sign."""
-        sizes = np.abs(self._stored)
+        sizes = np.abs(self._distinct)
         return float(np.max(sizes, initial=0, where=np.isfinite(sizes)))
 
     def on(self, device: Device, dtype: DType | None = None) -> Tensor:
@@ -65,7 +65,7 @@ class Known:
             return self.weight.to(dtype or self.weight.dtype)
         dtype = dtype or self.dtype
         if (tensor := self._placed.get((device, dtype))) is None:
-            stored = self._stored
+            stored = self._distinct
             if (buffer := _constants.get(key := (self.key, device, dtype))) is None:
                 buffer = _constants[key] = upload(stored.astype(dtype.numpy, order="C"), device).buffer
                 buffer.constant = True
@@ -107,7 +107,7 @@ def without_repeats(array: Array) -> Array:
     return array[tuple(slice(1 if each else None) for each in repeats)] if any(repeats) else array
 
 
-def _distinct(array: NDArray) -> NDArray:
+def _distinct_part(array: NDArray) -> NDArray:
     """The same, and also where a mask only happens to repeat, as one that an exporter has folded does."""
     array = without_repeats(array)
     for dim in range(array.ndim if array.dtype == bool and array.size else 0):

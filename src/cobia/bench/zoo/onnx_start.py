@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import sys
 import time
 
@@ -12,7 +13,7 @@ import cobia as cb
 
 def _main(model: str, feed: str, device: str, dtype: str) -> None:
     cb.onnx.load(model, device, dtype).run(None, dict(np.load(feed)))
-    print(time.time())
+    print(json.dumps([time.time(), None]))
 
 
 if __name__ == "__main__":

@@ -6,10 +6,6 @@ import contextlib
 import copy
 import io
 import logging
-import os
-import subprocess
-import sys
-import time
 import warnings
 from pathlib import Path
 from typing import Any
@@ -19,6 +15,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 import cobia as cb
+from cobia.bench.start import time_script
 from cobia.bench.zoo import onnx_start, worker
 from cobia.bench.zoo.cases import ZooCase
 
@@ -85,13 +82,7 @@ def compile_models() -> None:
 
 def first_result() -> float:
     """The seconds that a new process takes, with this one's caches."""
-    environment = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}  # An installed package comes with bytecode.
-    began = time.time()
-    command = [sys.executable, "-P", onnx_start.__file__, *_arguments]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False, timeout=900)
-    if done.returncode:
-        raise RuntimeError(f"the process ended with status {done.returncode}: {done.stderr[-400:]}")
-    return float(done.stdout.split()[-1]) - began
+    return time_script(onnx_start.__file__, _arguments, {})[0]
 
 
 def check() -> float:

@@ -5,12 +5,9 @@ from __future__ import annotations
 import cobia as cb
 from cobia.core.errors import UnsupportedError
 from cobia.core.tensor import Tensor
+from cobia.onnx.lowerings.movement import on_axis
 from cobia.onnx.lowerings.table import Ints, Precision, choose, rule
 from cobia.onnx.lowerings.windows import Window, for_rank, pad_image
-
-
-def by_channel(values: Tensor, x: Tensor) -> Tensor:
-    return values.reshape(-1, *[1] * (x.ndim - 2))
 
 
 @rule("Conv", precision=Precision.PRODUCT)
@@ -74,7 +71,7 @@ def conv_transpose(
         [-each for each in window.before],
         [more - each for more, each in zip(extra, window.after, strict=True)],
     )
-    return y if bias is None else y + by_channel(bias, y)
+    return y if bias is None else y + on_axis(bias, 1, y.ndim)
 
 
 @rule("Col2Im")

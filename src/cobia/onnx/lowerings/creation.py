@@ -13,6 +13,7 @@ from cobia.core.dtypes import DType, as_dtype
 from cobia.core.host import NDArray
 from cobia.core.layout import Spec
 from cobia.core.tensor import Tensor
+from cobia.onnx.lowerings.movement import from_start, on_axis
 from cobia.onnx.lowerings.table import HostArray, Ints, rule
 from cobia.onnx.values import Known
 
@@ -54,8 +55,8 @@ def one_hot(indices: Tensor, depth: float, values: Tensor, *, axis: int = -1) ->
     """An index that is out of range gives a row without the hot value."""
     axis, classes = as_dim(axis, indices.ndim + 1), int(depth)
     indices = indices.long().unsqueeze(axis)
-    positions = cb.arange(classes, device=indices.device).reshape(classes, *[1] * (indices.ndim - axis - 1))
-    return cb.where(cb.where(indices < 0, indices + classes, indices) == positions, values[1], values[0])
+    each_class = on_axis(cb.arange(classes, device=indices.device), axis, indices.ndim)
+    return cb.where(from_start(indices, classes) == each_class, values[1], values[0])
 
 
 # A `seed` is refused: it could not give another runtime's numbers, and `cb.manual_seed` repeats ours.

@@ -11,20 +11,11 @@ from cobia.core.arguments import as_dim
 from cobia.core.errors import ArgumentError
 from cobia.core.host import NDArray
 from cobia.core.tensor import Tensor
-from cobia.onnx.lowerings.movement import along
+from cobia.onnx.lowerings.movement import along, from_start, on_axis, positions
 from cobia.onnx.lowerings.table import Results, choose, rule
 from cobia.onnx.values import Known, Value, placed
 
 _REDUCTIONS = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin", "mean": "mean"}
-
-
-def _from_start(indices: Tensor, size: int) -> Tensor:
-    return cb.where(indices < 0, indices + size, indices)
-
-
-def _positions(x: Tensor, dim: int, ndim: int) -> Tensor:
-    """Those along one of its dimensions, to broadcast among `ndim`."""
-    return cb.arange(x.shape[dim], device=x.device).reshape(-1, *[1] * (ndim - dim - 1))
 
 
 def _as_run(indices: NDArray, size: int) -> slice | None:
@@ -47,12 +38,12 @@ def gather(x: Tensor, indices: Value, *, axis: int = 0) -> Tensor:
 
 @rule("GatherElements")
 def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
-    return cb.gather(x, axis, _from_start(indices, x.shape[axis]))
+    return cb.gather(x, axis, from_start(indices, x.shape[axis]))
 
 
 @rule("GatherND")
 def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
-    batches = [_positions(x, dim, indices.ndim - 1) for dim in range(batch_dims)]
+    batches = [positions(x, dim, indices.ndim - 1) for dim in range(batch_dims)]
     return x[(*batches, *indices.unbind(-1))]
 
 
@@ -60,7 +51,7 @@ def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
 def scatter_elements(
     x: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: str = "none"
 ) -> Tensor:
-    indices = _from_start(indices, x.shape[axis])
+    indices = from_start(indices, x.shape[axis])
     if reduction == "none":
         return cb.scatter(x, axis, indices, updates)
     return cb.scatter_reduce(x, axis, indices, updates, choose("reduction", reduction, _REDUCTIONS))
@@ -85,9 +76,9 @@ def tensor_scatter(
     cache: Tensor, update: Tensor, starts: Tensor | None = None, *, axis: int = -2, mode: str = "linear"
 ) -> Tensor:
     axis = as_dim(axis, cache.ndim)
-    places = _positions(update, axis, update.ndim)
+    places = positions(update, axis, update.ndim)
     if starts is not None:
-        places = places + starts.reshape(-1, *[1] * (update.ndim - 1))
+        places = places + on_axis(starts, 0, update.ndim)
     if choose("mode", mode, {"linear": False, "circular": True}):
         places = places % cache.shape[axis]
     return cb.scatter(cache, axis, places.expand(update.shape), update)

@@ -17,6 +17,20 @@ def along(x: Tensor, axis: int, index: object) -> Tensor:
     return x[(*[slice(None)] * as_dim(axis, x.ndim), index)]
 
 
+def on_axis(values: Tensor, axis: int, ndim: int) -> Tensor:
+    """As a vector that broadcasts along `axis` of `ndim` dimensions."""
+    return values.reshape(-1, *[1] * (ndim - axis - 1))
+
+
+def positions(x: Tensor, axis: int, ndim: int) -> Tensor:
+    """The indices of one of its axes, likewise."""
+    return on_axis(cb.arange(x.shape[axis], device=x.device), axis, ndim)
+
+
+def from_start(indices: Tensor, size: int) -> Tensor:
+    return cb.where(indices < 0, indices + size, indices)
+
+
 @rule("Identity")
 def identity(x: Value) -> Value:
     return x

@@ -6,8 +6,10 @@ import cobia as cb
 from cobia.core.arguments import as_dim
 from cobia.core.dtypes import DType
 from cobia.core.tensor import Tensor
-from cobia.onnx.lowerings.convolution import by_channel, conv
+from cobia.onnx.lowerings.convolution import conv
+from cobia.onnx.lowerings.movement import on_axis
 from cobia.onnx.lowerings.table import Ints, Precision, rule
+from cobia.ops.program import integer_range
 
 
 def _spread(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
@@ -17,7 +19,7 @@ def _spread(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Ten
     axis = as_dim(axis, x.ndim)
     if block_size:
         return cb.index_select(parameter, axis, cb.arange(x.shape[axis], device=x.device) // block_size)
-    return parameter.reshape(-1, *[1] * (x.ndim - axis - 1)) if parameter.ndim == 1 else parameter
+    return on_axis(parameter, axis, x.ndim) if parameter.ndim == 1 else parameter
 
 
 def _centered(x: Tensor, zero_point: Tensor | None, axis: int, block_size: int = 0) -> Tensor:
@@ -25,8 +27,8 @@ def _centered(x: Tensor, zero_point: Tensor | None, axis: int, block_size: int =
 
 
 def saturated(x: Tensor, zero_point: Tensor | int, dtype: DType) -> Tensor:
-    most = 2**dtype.digits - 1
-    return cb.clamp(x.float().round() + zero_point, -most - 1 if dtype.signed else 0, most).to(dtype)
+    values = integer_range(dtype)
+    return cb.clamp(x.float().round() + zero_point, values[0], values[-1]).to(dtype)
 
 
 @rule("QuantizeLinear", "com.microsoft.QuantizeLinear", precision=Precision.WIDE)
@@ -139,5 +141,5 @@ def qlinear_conv(
         pads=pads,
         strides=strides,
     )
-    y = y if bias is None else y + by_channel(bias, y)
-    return saturated(y * by_channel(x_scale * w_scale / y_scale, y), y_zero_point, y_zero_point.dtype)
+    y = y if bias is None else y + on_axis(bias, 1, y.ndim)
+    return saturated(y * on_axis(x_scale * w_scale / y_scale, 1, y.ndim), y_zero_point, y_zero_point.dtype)

@@ -14,9 +14,8 @@ from cobia.onnx.lowerings.movement import reverse_sequence
 from cobia.onnx.lowerings.table import Floats, Precision, Results, choose, rule
 
 Activation = Callable[[Tensor], Tensor]
-Step = Callable[
-    ..., Sequence[Tensor]
-]  # From a direction, the projected input and the states, the new states.
+# From a direction, the projected input and the states, the new states.
+Step = Callable[..., Sequence[Tensor]]
 
 # With how many of alpha and beta each takes.
 _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], int]] = {
@@ -47,11 +46,11 @@ class _Activations:
         clip: float | None,
         directions: int,
     ) -> None:
-        self.names = [name.lower() for name in given or usual * directions][: len(usual) * directions]
-        self.are_usual = self.names == usual * directions and clip is None
+        names = [name.lower() for name in given or usual * directions][: len(usual) * directions]
+        self.are_usual = names == usual * directions and clip is None
         self._clip, self._count, self._functions = clip, len(usual), list[Activation]()
         values = [("alpha", iter(alphas)), ("beta", iter(betas))]
-        for name in self.names:
+        for name in names:
             function, count = choose("activation", name, _ACTIVATIONS)
             keywords = {key: value for key, left in values[:count] if (value := next(left, None)) is not None}
             self._functions.append(partial(function, **keywords))

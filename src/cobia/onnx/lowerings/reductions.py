@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import cobia as cb
 from cobia.core.arguments import as_dim
 from cobia.core.tensor import Tensor
-from cobia.onnx.lowerings.movement import along, flatten
+from cobia.onnx.lowerings.movement import along, flatten, positions
 from cobia.onnx.lowerings.table import Ints, Precision, Results, choose, rule
 
 Reduce = Callable[[Tensor, Sequence[int]], Tensor]  # It keeps the dimensions.
@@ -102,8 +102,7 @@ def _over_rows(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 def _hardmax(x: Tensor, dim: int) -> Tensor:
-    positions = cb.arange(x.shape[dim], device=x.device).reshape(-1, *[1] * (x.ndim - dim - 1))
-    return cb.eq(cb.argmax(x, dim, True), positions).to(x.dtype)
+    return cb.eq(cb.argmax(x, dim, True), positions(x, dim, x.ndim)).to(x.dtype)
 
 
 def log_sum_exp(x: Tensor, dims: Sequence[int]) -> Results:
