@@ -251,6 +251,20 @@ def test_graphs_nest_up_to_the_limit():
     assert "nest over" in refusal(nested(functions.MOST_NESTED + 1))
 
 
+@pytest.mark.parametrize(
+    ("op", "feed", "words"),
+    [
+        ("DFT", {"x": randn(1, 4097, 1)}, "1 to 4096 points, got 4097"),
+        ("Resize", {"x": randn(2), "roi": None, "scales": np.float32([2**24])}, "from 0 to 16,777,216"),
+        ("Reshape", {"x": randn(1), "shape": np.ones(65_537, np.int64)}, "limit is 65,536 elements"),
+    ],
+)
+def test_an_operand_past_its_limit_is_refused(op, feed, words):
+    model, feed = node_model(op, feed)
+    with pytest.raises(cb.Error, match=words):
+        cb.onnx.load(model, "cpu").run(None, feed)
+
+
 def test_a_huge_constant_takes_no_memory_until_it_is_used():
     model, _ = node_model("ConstantOfShape", {"shape": np.array([1 << 24, 1 << 24])}, constants=["shape"])
     loaded = cb.onnx.load(model, "cpu")
