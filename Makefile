@@ -10,7 +10,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: test lint demo gpu-check capi
 
-test: $(VENV)/.test
+test: $(VENV)/.test build/headers
 	$(BIN)/python -m pytest -n auto --dist worksteal $(ARGS)
 
 lint: $(VENV)/.test
@@ -28,9 +28,18 @@ gpu-check:
 
 # Needs no Python. CMake is the system's, or else the one that `make test` installs.
 capi: CMAKE ?= $(or $(shell command -v cmake),$(BIN)/cmake)
-capi:
+capi: build/headers
 	$(CMAKE) -S capi -B build/capi $(ARGS)
-	$(CMAKE) --build build/capi
+	$(CMAKE) --build build/capi --parallel
+
+# The C library's two header-only dependencies. If the system lacks them, Debian's are unpacked, with no root.
+build/headers: APT = apt-get -qq -oDir::State::Lists="$$PWD/lists" -oDir::Cache="$$PWD/cache"
+build/headers:
+	rm -rf $@.part && mkdir -p $@.part/lists/partial $@.part/cache
+	cd $@.part && if command -v apt-get && ! $(CXX) -xc++ -E -include nlohmann/json.hpp -include xxhash.h /dev/null; \
+	then $(APT) update && $(APT) download nlohmann-json3-dev libxxhash-dev && for each in *.deb; do dpkg -x $$each .; done; \
+	fi >log 2>&1 || { cat log; false; }
+	rm -rf $@.part/lists $@.part/cache && mv $@.part $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -116,7 +116,10 @@ ROWS = [
     )
     for name in re.findall(r"\w+", names)
 ]
-NOT_OPS = "asarray compile explain get_rng_state manual_seed options set_rng_state value_and_grad vjp"
+NOT_OPS = """
+    asarray compile explain export get_rng_state load_exported manual_seed options set_rng_state
+    value_and_grad vjp
+"""
 DTYPES = {
     "floats": records.FLOATS,
     "integers": records.INTEGERS,

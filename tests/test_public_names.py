@@ -58,11 +58,12 @@ ADDED = {
         max_unpool2d max_unpool3d min mish mse_loss nan_to_num nll_loss nonzero normalize one_hot
         pixel_shuffle pixel_unshuffle prelu reciprocal relu6 remainder repeat_interleave roll round
         scatter_add scatter_reduce selu sign sinh softplus sort std tan tile trunc unfold
+        export load_exported
     """,
     "cobia.cuda": "reset_peak_memory_stats",
     "cobia.models": "save_weights",
     "cobia.onnx": "Backend load",
-    "cobia.torch": "backend explain prepare",
+    "cobia.torch": "backend explain export prepare",
 }
 
 

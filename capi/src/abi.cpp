@@ -1,13 +1,10 @@
-// The exported functions. Each checks its arguments before it touches CUDA, and lets no exception out.
-#include <cxxabi.h>
-
+// The exported functions for convolution and pooling. Each checks its arguments before it touches CUDA.
 #include <atomic>
-#include <cstdio>
 #include <mutex>
 
 #include "cobia.h"
 #include "conv.h"
-#include "error.h"
+#include "guarded.h"
 
 struct cobia_conv_plan {
   const cobia_conv_problem problem;
@@ -20,26 +17,6 @@ namespace cobia {
 namespace {
 
 std::atomic<bool> tf32_allowed = false;
-thread_local char last_error[1024];
-
-template <class Work> int32_t guarded(const char* function, Work work) {
-  auto fail = [&](int32_t status, const char* reason) {
-    std::snprintf(last_error, sizeof last_error, "%s: %s", function, reason);
-    return status;
-  };
-  try {
-    work();
-    return COBIA_SUCCESS;
-  } catch (const InvalidProblem& error) {
-    return fail(COBIA_INVALID_PROBLEM, error.what());
-  } catch (const std::exception& error) {
-    return fail(COBIA_FAILURE, error.what());
-  } catch (const abi::__forced_unwind&) {
-    throw;  // The thread is being cancelled, and stopping that would abort the process.
-  } catch (...) {
-    return fail(COBIA_FAILURE, "a library threw an unknown exception");
-  }
-}
 
 [[gnu::noinline]] int32_t convolve(const char* function, const cobia_conv_problem& problem,
                                    COBIA_CONV_MEMORY) {

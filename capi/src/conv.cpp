@@ -67,7 +67,7 @@ void ConvPlan::run_engine(Session& session, const Engine& engine, const ConvCall
   if (extension) operands[Y] = workspace.data();
   if (extension && conv_.result != Y)
     reframe(session, conv_, call.operands[Y], mirrored_, operands[Y], call.stream);
-  execute(session.handle_on(call.stream), engine.plan, operands, workspace.data() + extension);
+  execute(session.handle_on(call.stream), engine.plan, TENSOR_IDS, operands, workspace.data() + extension);
   if (extension && conv_.result == Y)
     reframe(session, mirrored_, operands[Y], conv_, call.operands[Y], call.stream);
 }

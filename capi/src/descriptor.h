@@ -27,10 +27,16 @@ class Descriptor {
     return set_array(name, CUDNN_TYPE_INT64, values.size(), values.data());
   }
 
-  Descriptor& set(int name, const Descriptor& other) {
-    state_->referents.push_back(other.state_);
-    return set(name, CUDNN_TYPE_BACKEND_DESCRIPTOR, other.pointer());
+  Descriptor& set(int name, const std::vector<Descriptor>& others) {
+    std::vector<void*> pointers;
+    for (const Descriptor& other : others) {
+      state_->referents.push_back(other.state_);
+      pointers.push_back(other.pointer());
+    }
+    return set_array(name, CUDNN_TYPE_BACKEND_DESCRIPTOR, pointers.size(), pointers.data());
   }
+
+  Descriptor& set(int name, const Descriptor& other) { return set(name, std::vector{other}); }
 
   Descriptor& finalize() {
     CUDNN(cudnnBackendFinalize, pointer());

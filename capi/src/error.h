@@ -1,4 +1,4 @@
-// Failures travel as exceptions, and become statuses in abi.cpp.
+// Failures travel as exceptions, and become statuses in guarded.h.
 #pragma once
 
 #include <stdexcept>
@@ -7,6 +7,22 @@
 namespace cobia {
 
 struct InvalidProblem : std::runtime_error {
+  using runtime_error::runtime_error;
+};
+
+struct InvalidFile : std::runtime_error {
+  using runtime_error::runtime_error;
+};
+
+struct UnsupportedGpu : std::runtime_error {
+  using runtime_error::runtime_error;
+};
+
+struct DriverError : std::runtime_error {
+  using runtime_error::runtime_error;
+};
+
+struct CublasLtError : std::runtime_error {
   using runtime_error::runtime_error;
 };
 

@@ -3,7 +3,6 @@
 namespace cobia {
 namespace {
 
-constexpr int64_t TENSOR_IDS[] = {1, 2, 3};  // By role.
 constexpr int DATA_TYPES[] = {CUDNN_DATA_FLOAT, CUDNN_DATA_DOUBLE, CUDNN_DATA_HALF, CUDNN_DATA_BFLOAT16};
 
 struct Operation {
@@ -82,15 +81,6 @@ Descriptor graph_of(const Convolution& conv, void* handle) {
   graph.set(CUDNN_ATTR_OPERATIONGRAPH_OPS, operation.finalize());
   if (handle) graph.set(CUDNN_ATTR_OPERATIONGRAPH_HANDLE, CUDNN_TYPE_HANDLE, handle);
   return graph.finalize();
-}
-
-void execute(void* handle, const Descriptor& plan, const Operands& operands, void* workspace) {
-  Descriptor pack(CUDNN_BACKEND_VARIANT_PACK_DESCRIPTOR);
-  pack.set_array(CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS, CUDNN_TYPE_INT64, 3, TENSOR_IDS)
-      .set_array(CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS, CUDNN_TYPE_VOID_PTR, 3, operands.data())
-      .set_array(CUDNN_ATTR_VARIANT_PACK_WORKSPACE, CUDNN_TYPE_VOID_PTR, 1, &workspace)
-      .finalize();
-  CUDNN(cudnnBackendExecute, handle, plan.pointer(), pack.pointer());
 }
 
 }  // namespace cobia

@@ -6,9 +6,9 @@
 
 namespace cobia {
 
+constexpr int64_t TENSOR_IDS[] = {1, 2, 3};  // By role.
+
 // With no handle, cuDNN checks the graph and needs no GPU.
 Descriptor graph_of(const Convolution& conv, void* handle);
-
-void execute(void* handle, const Descriptor& plan, const Operands& operands, void* workspace);
 
 }  // namespace cobia

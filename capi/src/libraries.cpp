@@ -37,13 +37,31 @@ Driver load_driver() {
   return driver;
 }
 
-// The copy that is already in the process, then the one under CUDNN_PATH, then the dynamic linker's.
-std::string find_cudnn() {
-  const char* root = std::getenv("CUDNN_PATH");
-  if (root && *root && !dlopen(CUDNN_FILE, RTLD_LAZY | RTLD_NOLOAD))
-    for (const char* folder : {"/lib/", "/lib64/", "/"})
-      if (std::string file = text(root, folder, CUDNN_FILE); access(file.c_str(), F_OK) == 0) return file;
-  return CUDNN_FILE;
+RecentDriver load_recent_driver() {
+  const char* advice = "An exported program needs an NVIDIA driver for CUDA 12.4 or later";
+  void* library = open_library("libcuda.so.1", advice);
+  return {COBIA_RECENT_DRIVER_FUNCTIONS(LOOK_UP)};
+}
+
+// The copy that is already in the process, then the one under the folder in `variable`, then the dynamic
+// linker's. The first of several names is the best.
+void* find_library(std::initializer_list<const char*> names, const char* variable, const char* advice) {
+  for (const char* name : names)
+    if (void* library = dlopen(name, RTLD_LAZY | RTLD_NOLOAD)) return library;
+  if (const char* root = std::getenv(variable); root && *root)
+    for (const char* name : names)
+      for (const char* folder : {"/lib/", "/lib64/", "/"})
+        if (std::string file = text(root, folder, name); access(file.c_str(), F_OK) == 0)
+          return open_library(file, advice);
+  for (const char* name : names)
+    if (void* library = dlopen(name, RTLD_LAZY)) return library;
+  return open_library(*names.begin(), advice);
+}
+
+CublasLt load_cublaslt() {
+  const char* advice = "cobia needs cuBLASLt 12 or 13, under CUBLAS_PATH or where the dynamic linker looks";
+  void* library = find_library({"libcublasLt.so.13", "libcublasLt.so.12"}, "CUBLAS_PATH", advice);
+  return {COBIA_CUBLASLT_FUNCTIONS(LOOK_UP)};
 }
 
 // libcudnn opens its parts by bare name, which may find another installation's. A loaded one wins the search.
@@ -61,7 +79,7 @@ void load_parts_beside(void* function) {
 
 Cudnn load_cudnn() {
   const char* advice = "cobia needs cuDNN 9, under CUDNN_PATH or where the dynamic linker looks";
-  void* library = open_library(find_cudnn(), advice);
+  void* library = find_library({CUDNN_FILE}, "CUDNN_PATH", advice);
   Cudnn cudnn{COBIA_CUDNN_FUNCTIONS(LOOK_UP)};
   load_parts_beside(reinterpret_cast<void*>(cudnn.cudnnGetVersion));
   if (size_t version = cudnn.cudnnGetVersion(); version / 10000 != 9)
@@ -76,13 +94,35 @@ const Driver& driver() {
   return loaded;
 }
 
+const RecentDriver& recent_driver() {
+  static const RecentDriver loaded = load_recent_driver();
+  return loaded;
+}
+
+const CublasLt& cublaslt() {
+  static const CublasLt loaded = load_cublaslt();
+  return loaded;
+}
+
 const Cudnn& cudnn() {
   static const Cudnn loaded = load_cudnn();
   return loaded;
 }
 
+int compute_capability() {
+  int device, major, minor;
+  DRIVER(cuCtxGetDevice, &device);
+  DRIVER(cuDeviceGetAttribute, &major, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device);
+  DRIVER(cuDeviceGetAttribute, &minor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device);
+  return 10 * major + minor;
+}
+
 void check_driver(int status, const char* what) {
-  if (status) throw std::runtime_error(text(what, " failed: ", error_name(driver(), status)));
+  if (status) throw DriverError(text(what, " failed: ", error_name(driver(), status)));
+}
+
+void check_cublaslt(int status, const char* what) {
+  if (status) throw CublasLtError(text(what, " failed: ", cublaslt().cublasLtGetStatusName(status)));
 }
 
 void check_cudnn(int status, const char* what) {

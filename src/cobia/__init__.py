@@ -1,8 +1,7 @@
 """Deep-learning primitives on CUDA, for Python, with no framework."""
 
 import importlib
-from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from cobia.autodiff.gradients import value_and_grad, vjp
 from cobia.compiler.function import compile
@@ -189,6 +188,8 @@ from cobia.ops.unary import (
 
 if TYPE_CHECKING:
     from cobia import cuda, models, streaming
+    from cobia.exporting.instance import load_exported
+    from cobia.exporting.writer import export
 
 _dynamo.keep_out()
 _methods.install()
@@ -206,16 +207,16 @@ __all__ = [
     "conv_backward_data", "conv_backward_filter", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d",
     "cos", "cosh", "cross_entropy", "ctc_loss", "cuda", "cumprod", "cumsum", "div", "dropout", "einsum",
     "elu", "embedding", "embedding_bag", "empty", "empty_like", "eq", "erf", "erfinv", "exp", "explain",
-    "expm1", "flip", "float16", "float32", "float64", "floor", "floor_divide", "fmod", "fold",
+    "expm1", "export", "flip", "float16", "float32", "float64", "floor", "floor_divide", "fmod", "fold",
     "fractional_max_pool2d", "fractional_max_pool3d", "full", "full_like", "gather", "ge", "gelu",
     "get_rng_state", "glu", "grid_sample", "group_norm", "gru", "gt", "hardsigmoid", "hardswish", "hardtanh",
     "index_add", "index_copy", "index_put", "index_select", "instance_norm", "int8", "int16", "int32",
     "int64", "interpolate", "isfinite", "isinf", "isnan", "l1_loss", "layer_norm", "le", "leaky_relu", "lerp",
-    "linear", "local_response_norm", "log", "log1p", "log2", "log10", "log_softmax", "logical_and",
-    "logical_not", "logical_or", "logical_xor", "logsumexp", "lp_pool1d", "lp_pool2d", "lp_pool3d", "lstm",
-    "lt", "manual_seed", "masked_fill", "matmul", "max", "max_pool1d", "max_pool2d", "max_pool3d",
-    "max_unpool1d", "max_unpool2d", "max_unpool3d", "maximum", "mean", "min", "minimum", "mish", "models",
-    "mse_loss", "mul", "multi_head_attention", "multinomial", "nan_to_num", "ne", "neg", "nll_loss",
+    "linear", "load_exported", "local_response_norm", "log", "log1p", "log2", "log10", "log_softmax",
+    "logical_and", "logical_not", "logical_or", "logical_xor", "logsumexp", "lp_pool1d", "lp_pool2d",
+    "lp_pool3d", "lstm", "lt", "manual_seed", "masked_fill", "matmul", "max", "max_pool1d", "max_pool2d",
+    "max_pool3d", "max_unpool1d", "max_unpool2d", "max_unpool3d", "maximum", "mean", "min", "minimum", "mish",
+    "models", "mse_loss", "mul", "multi_head_attention", "multinomial", "nan_to_num", "ne", "neg", "nll_loss",
     "nonzero", "norm", "normalize", "one_hot", "ones", "ones_like", "options", "pad", "pixel_shuffle",
     "pixel_unshuffle", "pow", "prelu", "prod", "rand", "rand_like", "randn", "randn_like", "reciprocal",
     "relu", "relu6", "remainder", "repeat_interleave", "rms_norm", "rnn", "roll", "rope", "rope_tables",
@@ -226,8 +227,10 @@ __all__ = [
 ]  # fmt: skip
 
 
-def __getattr__(name: str) -> ModuleType:
+def __getattr__(name: str) -> Any:
     # These load on first use, to keep `import cobia` quick.
     if name in ("cuda", "cudnn", "models", "onnx", "streaming", "torch"):
         return importlib.import_module(f"cobia.{name}")
+    if module := {"export": "writer", "load_exported": "instance"}.get(name):
+        return getattr(importlib.import_module(f"cobia.exporting.{module}"), name)
     raise AttributeError(f"module 'cobia' has no attribute {name!r}")

@@ -8,6 +8,7 @@ from ctypes import byref, c_char_p, c_int, c_int32, c_size_t, c_void_p
 
 import numpy as np
 
+from tests.capi.building import STAND_INS
 from tests.capi.table import CONV_DIRECTIONS, DTYPES, assert_close
 
 GUARD = 256  # Bytes on either side of a tensor.
@@ -17,10 +18,12 @@ library = driver = cudnn = None
 def load(path, stand_ins):
     global library, driver, cudnn
     if stand_ins:  # Once they are loaded, they answer to the real libraries' names.
-        driver, cudnn = (ctypes.CDLL(f"{stand_ins}/{name}") for name in ("libcuda.so.1", "libcudnn.so.9"))
+        driver, cudnn, _ = (ctypes.CDLL(f"{stand_ins}/{name}") for name in STAND_INS)
     else:
+        from cobia.cuda.libraries.cublaslt import api
         from cobia.cudnn import loader
 
+        api.library()
         driver, cudnn = ctypes.CDLL("libcuda.so.1"), loader.load().dll
     library = bind(path)
     cuda("cuInit", 0)

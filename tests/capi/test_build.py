@@ -16,6 +16,15 @@ from tests.conftest import REAL_GPU
 
 OTHERS = ["last_error", "version", "set_tf32"]
 OTHERS += [f"conv_plan_{name}" for name in ("create", "workspace_size", "engine", "run", "destroy")]
+OTHERS += ["dtype_name", "dtype_size"]
+OTHERS += [
+    f"program_{name}" for name in ("load", "load_memory", "destroy", "entry_count", "entry", "find_entry")
+]
+OTHERS += [f"program_{name}" for name in ("metadata", "shared_bytes", "instance_bytes", "replaced_engines")]
+OTHERS += [
+    f"instance_{name}"
+    for name in ("create", "run", "bind", "unbind", "synchronize", "reset", "seed", "destroy")
+]
 
 
 def test_exports(built):
@@ -31,7 +40,8 @@ def test_exports(built):
 
 def test_it_has_a_soname_and_links_to_no_cuda(built):
     section = run("readelf", "-d", built / "plain/lib/libcobia.so")
-    assert "[libcobia.so.1]" in section and not re.search(r"\[lib(cu|nv|python)", section)
+    assert "[libcobia.so.1]" in section and not re.search(r"\[lib(cu|nv|python|xxhash)", section)
+    assert (built / "plain/lib/libcobia.so").stat().st_size < 2_000_000
 
 
 def flags_of(prefix):
@@ -80,20 +90,30 @@ def test_no_gpu_is_a_failure_with_a_reason(built):
 def test_declarations_match_the_headers(tmp_path):
     constants = re.findall(r"^  (CU\w+) =", (CAPI / "src/declarations.h").read_text(), re.MULTILINE)
     assert len(constants) > 80
-    ours = "cobia::MemoryPoolProperties"
-    fields = {
-        "allocation_type": "allocType",
-        "handle_types": "handleTypes",
-        "location_type": "location.type",
-        "device": "location.id",
+    structures = {
+        ("MemoryPoolProperties", "CUmemPoolProps"): "allocation_type:allocType handle_types:handleTypes "
+        "location_type:location.type device:location.id",
+        ("LaunchAttribute", "CUlaunchAttribute"): "id:id words:value",
+        (
+            "LaunchConfig",
+            "CUlaunchConfig",
+        ): "grid:gridDimX block:blockDimX shared:sharedMemBytes stream:hStream "
+        "attributes:attrs attribute_count:numAttrs",
+        (
+            "HeuristicResult",
+            "cublasLtMatmulHeuristicResult_t",
+        ): "algorithm:algo workspace:workspaceSize state:state",
     }
     facts = [f"int(cobia::{name}) == int({name})" for name in constants]
-    facts += [f"offsetof({ours}, {a}) == offsetof(CUmemPoolProps, {b})" for a, b in fields.items()]
-    facts.append(f"sizeof({ours}) == sizeof(CUmemPoolProps)")
-    lines = [f"#include <{name}.h>" for name in ("declarations", "cuda", "cudnn", "same_abi")]
+    for (ours, theirs), fields in structures.items():
+        facts.append(f"sizeof(cobia::{ours}) == sizeof({theirs})")
+        for a, b in (pair.split(":") for pair in fields.split()):
+            facts.append(f"offsetof(cobia::{ours}, {a}) == offsetof({theirs}, {b})")
+    lines = ["#define __CUDA_FP16_H__", "#define __CUDA_BF16_H__", "struct __half; struct __nv_bfloat16;"]
+    lines += [f"#include <{name}.h>" for name in ("declarations", "cuda", "cudnn", "cublasLt", "same_abi")]
+    lines.append("using cobia::DeviceAddress;")
     lines += [
-        "using cobia::DeviceAddress;",
-        "COBIA_DRIVER_FUNCTIONS(SAME_ABI) COBIA_CUDNN_FUNCTIONS(SAME_ABI)",
+        f"COBIA_{each}_FUNCTIONS(SAME_ABI)" for each in ("DRIVER", "RECENT_DRIVER", "CUDNN", "CUBLASLT")
     ]
     (tmp_path / "check.cpp").write_text("\n".join([*lines, *(f"static_assert({fact});" for fact in facts)]))
     compile_cpp("-fsyntax-only", tmp_path / "check.cpp")
@@ -102,7 +122,7 @@ def test_declarations_match_the_headers(tmp_path):
 @pytest.mark.emulator
 def test_the_real_cudnn_accepts_every_graph(built, tmp_path):
     compile_cpp(
-        NATIVE / "finalize.cpp", *built.glob("build/**/cobia.dir/**/*.o"), "-o", tmp_path / "finalize"
+        NATIVE / "finalize.cpp", *built.glob("build/**/cobia.dir/**/*layers*.o"), "-o", tmp_path / "finalize"
     )
     problems = [bytes(problem_of(*call)) for call in CALLS if not call[0].pools]
     printed = run(tmp_path / "finalize", input=b"".join(problems), env={"CUDNN_PATH": in_wheels("cudnn")})

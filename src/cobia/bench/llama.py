@@ -158,7 +158,7 @@ def torch_step(folder: Path, upload: Upload) -> TorchStep:
         gate, up = F.linear(F.rms_norm(x, (width,), second_norm, epsilon), gate_up).chunk(2, -1)
         return x, F.linear(F.silu(gate) * up, down)
 
-    def leave(x: Any, branch: Any) -> Any:
+    def leave(x: Any, branch: Any, chosen: Any = chosen) -> Any:
         logits = F.linear(F.rms_norm(x + branch, (width,), last_norm, epsilon), embedding)[0]
         chosen.copy_(logits.argmax())
         return logits

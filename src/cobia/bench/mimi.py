@@ -81,6 +81,11 @@ class CobiaStream:
 
 def torch_decode(folder: Path, upload: Upload) -> Any:
     """It keeps no state, so on a streamed frame it has less to do than cobia."""
+    model = torch_model(folder, upload)
+    return lambda codes: model.decode(codes, return_dict=True).audio_values
+
+
+def torch_model(folder: Path, upload: Upload) -> Any:
     from transformers import MimiModel
     from transformers.utils import logging
 
@@ -97,4 +102,4 @@ def torch_decode(folder: Path, upload: Upload) -> Any:
             del module.padding_total
             module.padding_total = padding
             module._get_extra_padding_for_conv1d = lambda x: 0
-    return lambda codes: model.decode(codes, return_dict=True).audio_values
+    return model

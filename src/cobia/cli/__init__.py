@@ -10,13 +10,14 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import cobia
-from cobia.cli import bench, cache, classify, generate, info, run
+from cobia.cli import bench, cache, classify, export, generate, info, run
 from cobia.cli.messages import one_line, print_error
 from cobia.core.errors import Error
 
 _COMMANDS = {
     "classify": classify,
     "generate": generate,
+    "export": export,
     "run": run,
     "info": info,
     "cache": cache,

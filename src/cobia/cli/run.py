@@ -1,4 +1,4 @@
-"""Run an ONNX model on files of inputs, or time it on random ones."""
+"""Run an ONNX model or an exported program on files of inputs, or time it on random ones."""
 
 from __future__ import annotations
 
@@ -12,6 +12,8 @@ from typing import Any
 import numpy as np
 
 import cobia as cb
+from cobia.cli.entry import Entry
+from cobia.cli.inputs import Shape, add_shape_argument, named, random_feed, require_inputs, sizes
 from cobia.cli.loading import add_device_argument, why_on_cpu
 from cobia.cli.messages import escape_controls, one_line
 from cobia.core.errors import ArgumentError, FileFormatError
@@ -20,10 +22,17 @@ _WARM_UP_CALLS, _ROUNDS, _ROUND_SECONDS = 3, 5, 0.1
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="FILE", help="an .onnx file")
-    named: dict[str, Any] = {"action": "append", "default": [], "type": _named}
-    parser.add_argument("--input", **named, metavar="NAME=FILE", help="an input, from a .npy file")
-    parser.add_argument("--shape", **named, metavar="NAME=SIZES", help="a random input, as in x=1x3x224x224")
+    parser.add_argument("model", metavar="FILE", help="an .onnx file, or one that `cobia export` wrote")
+    parser.add_argument(
+        "--input",
+        action="append",
+        default=[],
+        type=named,
+        metavar="NAME=FILE",
+        help="an input, from a .npy file",
+    )
+    add_shape_argument(parser, "a random input, as in x=1x3x224x224")
+    parser.add_argument("--entry", metavar="NAME", help="an exported program's entry point (its first)")
     parser.add_argument(
         "--output", type=Path, default=Path("outputs"), metavar="FOLDER", help="for the results (%(default)s)"
     )
@@ -38,33 +47,41 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _named(text: str) -> tuple[str, str]:
-    name, equals, value = text.partition("=")
-    if not (name and equals):
-        raise argparse.ArgumentTypeError(f"must be an input's name, = and a value, got {text!r}")
-    return name, value
-
-
 def run(arguments: argparse.Namespace) -> int:
     names = [name for name, _ in arguments.input + arguments.shape]
     if repeated := [name for name in names if names.count(name) > 1]:
         raise ArgumentError(f"the input {repeated[0]!r} is given twice")
     feed = {name: _read(Path(file)) for name, file in arguments.input}
-    shapes = {name: _sizes(text) for name, text in arguments.shape}
+    shapes = {name: sizes(text) for name, text in arguments.shape}
     began = time.perf_counter()
-    model = cb.onnx.load(arguments.model, arguments.device, arguments.dtype)
+    model = _load(arguments, shapes | {name: array.shape for name, array in feed.items()})
     print(one_line(f"{arguments.model} on {model.device}{why_on_cpu(arguments, model)}"))
-    ports = {port.name: port for port in model.inputs}
-    if unknown := [name for name in names if name not in ports]:
-        raise ArgumentError(f"there is no input {unknown[0]!r}; the inputs are {[*ports]}")
-    if shapes or (ports and not feed):
-        feed |= {name: _random(port, shapes.get(name)) for name, port in ports.items() if name not in feed}
+    require_inputs(names, model.inputs)
+    if shapes or (model.inputs and not feed):
+        feed |= random_feed([port for port in model.inputs if port.name not in feed], shapes)
         _time(model, {name: cb.asarray(x, device=model.device) for name, x in feed.items()}, began)
     else:
         _write(model, feed, arguments.output, [Path(file) for _, file in arguments.input])
     if arguments.explain:
         print(escape_controls(str(model.explain(feed))))
     return 0
+
+
+def _load(arguments: argparse.Namespace, shapes: dict[str, Shape]) -> Any:
+    from cobia.exporting.container import is_program
+
+    path = Path(arguments.model).expanduser()
+    if is_exported := path.suffix == ".cobia" or is_program(path):
+        wrong = ["--dtype"] * bool(arguments.dtype) + ["--explain"] * arguments.explain
+    else:
+        wrong = ["--entry"] * bool(arguments.entry)
+    if wrong:
+        raise ArgumentError(
+            f"{wrong[0]} is not for {'an exported program' if is_exported else 'an ONNX file'}"
+        )
+    if is_exported:
+        return Entry(cb.load_exported(path, arguments.device or "cuda"), arguments.entry, shapes)
+    return cb.onnx.load(arguments.model, arguments.device, arguments.dtype)
 
 
 def _read(path: Path) -> Any:
@@ -76,24 +93,10 @@ def _read(path: Path) -> Any:
         ) from None
 
 
-def _sizes(text: str) -> tuple[int, ...]:
-    if not re.fullmatch(r"(\d{1,18}([x,]\d{1,18})*)?", text):
-        raise ArgumentError(f"a shape must be sizes with x between them, as in 1x3x224x224; got {text!r}")
-    return tuple(map(int, re.findall(r"\d+", text)))
-
-
-def _random(port: Any, shape: Any) -> cb.Tensor:
-    """Ones are valid as indices, lengths and masks alike."""
-    if port.is_sequence:
-        raise ArgumentError(f"the input {port.name!r} is a sequence, which only `cb.onnx.load` can be given")
-    if shape is None and ((shape := port.shape) is None or not all(isinstance(size, int) for size in shape)):
-        raise ArgumentError(f"the input {port.name!r} has shape {shape}; give it with --shape or --input")
-    make = cb.randn if port.dtype is None or port.dtype.is_floating_point else cb.ones
-    return make(shape, dtype=port.dtype)
-
-
 def _time(model: Any, feed: dict[str, cb.Tensor], began: float) -> None:
     def seconds_each(count: int) -> float:
+        if isinstance(model, Entry):
+            model.reset()
         start = time.perf_counter()
         for _ in range(count):
             model.run(None, feed)
@@ -104,6 +107,7 @@ def _time(model: Any, feed: dict[str, cb.Tensor], began: float) -> None:
     seconds_each(1)
     print(f"first result: {time.perf_counter() - began:.2f} s, with loading, compiling and tuning")
     count = max(round(_ROUND_SECONDS / min(seconds_each(1) for _ in range(_WARM_UP_CALLS))), 1)
+    count = min(count, model.most_calls) if isinstance(model, Entry) else count
     print(f"each call:    {statistics.median(seconds_each(count) for _ in range(_ROUNDS)) * 1e3:.3f} ms")
 
 
@@ -117,7 +121,7 @@ def _write(model: Any, feed: dict[str, Any], folder: Path, sources: list[Path]) 
                 path = path.with_stem(f"{path.stem}-{len(files)}")
             if path.exists() and any(map(path.samefile, sources)):
                 raise ArgumentError(f"the output {port.name!r} would overwrite {path}; give another --output")
-            files[path] = port.name, array
+            files[path] = port.name, array.numpy() if isinstance(array, cb.Tensor) else array
     folder.mkdir(parents=True, exist_ok=True)
     for path, (name, array) in files.items():
         np.save(path, array.astype(np.float32) if array.dtype.name == "bfloat16" else array)

@@ -29,7 +29,7 @@ def describe_call(
     key: tuple[Any, ...], function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[Hashable, Hashable, dict[str, list[Hashable]]]:
     """The arguments of `History.note`, from a trace's key, which ends in an entry for each leaf."""
-    named = [*zip(_positional_names(function), args, strict=False), *kwargs.items()]
+    named = [*zip(positional_names(function), args, strict=False), *kwargs.items()]
     leaves = [(name, x) for name, value in named for x in trees.flatten(value, static_attributes=False)[0]]
     start = len(key) - len(leaves)
     kind, layouts, numbers = list(key[:start]), [], dict[str, list[Hashable]]()
@@ -44,7 +44,7 @@ def describe_call(
     return tuple(kind), tuple(layouts), numbers
 
 
-def _positional_names(function: Callable[..., Any]) -> Iterator[str]:
+def positional_names(function: Callable[..., Any]) -> Iterator[str]:
     names: list[str] = []
     with suppress(TypeError, ValueError):  # Some callables have no signature.
         parameters = inspect.signature(function).parameters.values()

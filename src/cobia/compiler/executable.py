@@ -142,7 +142,7 @@ class Executable:
     def _overlap(self, addresses: tuple[int, ...]) -> bool:
         assert self._graph is not None
         known = self._overlaps.get(addresses)
-        return self._overlaps.put(addresses, _has_overlap(self._graph, addresses)) if known is None else known
+        return self._overlaps.put(addresses, has_overlap(self._graph, addresses)) if known is None else known
 
 
 class _Provisional(NamedTuple):
@@ -151,9 +151,10 @@ class _Provisional(NamedTuple):
     successor: Successor
 
 
-def _has_overlap(graph: OpGraph, addresses: Sequence[int]) -> bool:
+def has_overlap(graph: OpGraph, addresses: Sequence[int] = ()) -> bool:
+    """With no addresses, the arguments are taken to lie apart."""
     spans = []
-    for storage, address in zip(graph.arguments, addresses, strict=True):
+    for storage, address in zip(graph.arguments, addresses, strict=False):
         low, high = storage.whole.extent
         spans.append((address + low, address + high, storage in graph.written))
     for storage in graph.closed_over:

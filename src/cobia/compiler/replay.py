@@ -14,12 +14,12 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from cobia.compiler.arena import ALIGNMENT
 from cobia.compiler.branched_replay import BranchedExecutor, OrderRace
+from cobia.compiler.branches import Branch
 from cobia.compiler.graph import Storage
-from cobia.compiler.schedule import Schedule
 from cobia.compiler.shared_arena import STAGING, TEMPORARIES, SharedArena
 from cobia.core import dispatch
 from cobia.core.backend import Stream
@@ -37,6 +37,17 @@ _COMMANDS_A_COPY = 8  # With so many for each small copy, the copies hardly show
 _EVICT_AFTER = 64  # Misses. Capturing costs about as much as a few direct launches.
 
 
+class Replayable(Protocol):
+    """A `Schedule`, or one that an exported program holds."""
+
+    arguments: list[Storage]
+    outputs: list[Storage]
+    fixed: list[Buffer]
+    plan: Plan
+    branches: list[Branch]
+    read_only: set[int]
+
+
 class _Stage(NamedTuple):
     """An operand's place in the staging block, aligned as the operand is."""
 
@@ -49,7 +60,7 @@ class Replayer:
     is_captured = False  # By another library, into a graph whose end we cannot see.
 
     def __init__(
-        self, schedule: Schedule, arena: SharedArena, in_place: frozenset[Storage], calls: int
+        self, schedule: Replayable, arena: SharedArena, in_place: frozenset[Storage], calls: int
     ) -> None:
         """The storages that are `in_place` are never copied. It counts `calls` as made already."""
         self._schedule, self._arena = schedule, arena

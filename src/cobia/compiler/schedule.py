@@ -75,11 +75,12 @@ class Schedule:
         firsts = list(accumulate((len(step.plan.commands) for step in self.steps), initial=0))
         counted = (Branch(firsts[start], firsts[stop], firsts[join]) for start, stop, join in branches)
         self.branches = [branch for branch in counted if branch.start < branch.stop < branch.join]
-        self.read_only = {
+        self.written = {
             base
             for storage, base in bases.items()
-            if not (overlaps or storage.kind is Kind.TEMPORARY or storage in graph.written)
+            if storage.kind is Kind.TEMPORARY or storage in graph.written
         }
+        self.read_only = set() if overlaps else set(bases.values()) - self.written
 
 
 @lru_cache(64)

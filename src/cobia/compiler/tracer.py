@@ -14,7 +14,7 @@ from cobia.compiler.local_arrays import Imports, restart_local_arrays
 from cobia.core import trees
 from cobia.core.adapter import ImportLog, as_tensor, import_log
 from cobia.core.buffer import NO_STREAM, Buffer
-from cobia.core.errors import TraceError
+from cobia.core.errors import DataDependentError, TraceError
 from cobia.core.interceptor import current_interceptor
 from cobia.core.op import Op
 from cobia.core.options import current_options
@@ -76,10 +76,13 @@ class Tracer:
         self.nodes.append(node)
 
     def read(self, tensor: Tensor, how: str) -> None:
-        raise TraceError(
-            f"a compiled function is traced once and then replayed, so it cannot depend on {how} "
-            f"({tensor.spec} on {tensor.device}). Do that outside, or return the array"
+        what = f"{how} ({tensor.spec} on {tensor.device})"
+        error = DataDependentError(
+            f"a compiled function is traced once and then replayed, so it cannot depend on {what}. "
+            "Do that outside, or return the array"
         )
+        error.what = what
+        raise error
 
 
 def trace(

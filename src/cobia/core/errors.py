@@ -39,6 +39,12 @@ class TraceError(Error, RuntimeError):
     """A function did something that `compile` or `vjp` cannot follow."""
 
 
+class DataDependentError(TraceError):
+    """A traced function read an array's values."""
+
+    what = ""  # How it did.
+
+
 class ExportError(ArgumentError, BufferError):
     """DLPack cannot give a tensor as the consumer asks."""
 

@@ -203,13 +203,17 @@ def _packer(pointers: int) -> Callable[..., None]:
 _kernels: BoundedCache[tuple[Context, Source], Kernel] = BoundedCache(2048)
 
 
+def image_of(source: Source, context: Context) -> bytes:
+    return nvrtc.cubin(source, context.arch)
+
+
 def load_kernel(context: Context, source: Source) -> Kernel:
     api.load()
     kernel = _kernels.get((context, source))
     if kernel is None:
         if len(_kernels) >= _kernels.capacity:
             context.tidy()
-        kernel = Kernel(context, source.entry, nvrtc.cubin(source, context.arch))
+        kernel = Kernel(context, source.entry, image_of(source, context))
         _kernels.put((context, source), kernel)
     return kernel
 

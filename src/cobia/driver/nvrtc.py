@@ -34,7 +34,7 @@ def version() -> tuple[int, int]:
 
 
 def cubin(source: Source, arch: str) -> bytes:
-    """`compile_source`, behind the disk cache."""
+    """`compile_source`, behind the disk cache. A virtual architecture, as in "compute_90", gives PTX."""
     key = repr((source.text, included_files(source), arch, OPTIONS, _release()))
     image = _cubins.get(key)
     if image is None:
@@ -64,7 +64,7 @@ def compile_source(source: Source, arch: str) -> bytes:
             check(nvrtc.nvrtcGetProgramLog(program, log))
             reason = log.rstrip(b"\0\n").decode(errors="replace")
             raise CudaError(f"cannot compile {source.entry} for {arch} ({status.name}):\n{reason}")
-        form = "CUBIN" if target == arch else "PTX"
+        form = "CUBIN" if target.startswith("sm_") else "PTX"
         image = bytearray(check(getattr(nvrtc, f"nvrtcGet{form}Size")(program)))
         check(getattr(nvrtc, f"nvrtcGet{form}")(program, image))
         return bytes(image)
@@ -74,7 +74,7 @@ def compile_source(source: Source, arch: str) -> bytes:
 
 def _target(arch: str, known: Sequence[int]) -> str:
     """`arch` if NVRTC knows it. If not, the newest virtual one below it, whose PTX the driver compiles."""
-    number = int(arch.removeprefix("sm_").removesuffix("a"))
+    number = int(arch.partition("_")[2].removesuffix("a"))
     return arch if number in known else f"compute_{max(each for each in known if each < number)}"
 
 

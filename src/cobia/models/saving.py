@@ -5,14 +5,13 @@ from __future__ import annotations
 import os
 import reprlib
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import cobia as cb
-from cobia.core.errors import ArgumentError, ArgumentTypeError, FileWriteError
-from cobia.models.io.extras import require
+from cobia.core.errors import ArgumentError, ArgumentTypeError
+from cobia.models.io.files import writable_path, writing_safetensors
 
 
 def save_weights(weights: Mapping[str, Any], path: str | os.PathLike[str]) -> None:
@@ -22,26 +21,10 @@ def save_weights(weights: Mapping[str, Any], path: str | os.PathLike[str]) -> No
     """
     if not isinstance(weights, Mapping):
         raise ArgumentTypeError(f"weights must map names to arrays, got {type(weights).__name__}")
-    if not isinstance(path, str | os.PathLike):
-        raise ArgumentTypeError(f"path must be a path, got {type(path).__name__}")
-    safetensors = require("safetensors")
+    target = writable_path(path)
     arrays = {name: _dense(name, array) for name, array in weights.items()}
-    target = Path(path).expanduser().absolute()
-    temporary = target.parent / f".{os.urandom(8).hex()}.tmp"
-    try:
-        temporary.touch(exist_ok=False)
-        try:
-            mode = (target if target.is_file() else temporary).stat().st_mode
-            metadata = {"format": "pt"}  # As transformers asks.
-            require("safetensors.numpy").save_file(arrays, temporary, metadata)
-            with temporary.open("rb") as file:
-                os.fsync(file.fileno())
-            temporary.chmod(mode)
-            temporary.replace(target)
-        finally:
-            temporary.unlink(missing_ok=True)
-    except (OSError, ValueError, safetensors.SafetensorError) as error:
-        raise FileWriteError(f"cannot write {target}: {getattr(error, 'strerror', error)}") from error
+    with writing_safetensors(target, arrays, {"format": "pt"}):  # As transformers asks.
+        pass
 
 
 def _dense(name: str, array: Any) -> np.ndarray[Any, Any]:

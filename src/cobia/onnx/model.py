@@ -16,8 +16,9 @@ from cobia.core.arrays import Marshaller
 from cobia.core.buffer import Buffer
 from cobia.core.device import CPU, Device, as_device
 from cobia.core.dtypes import DType, as_dtype
-from cobia.core.errors import ArgumentError, ArgumentTypeError, Error
+from cobia.core.errors import ArgumentError, ArgumentTypeError, DataDependentError, Error
 from cobia.core.tensor import Tensor
+from cobia.exporting.examples import Example, data_error
 from cobia.models.loading import resolve_device
 from cobia.onnx.graph import Graph, Node, Port, Variable
 from cobia.onnx.importer import import_model
@@ -94,6 +95,24 @@ class Model:
         journal.call_with(entries, self.run, None, input_feed)
         parts = (x if isinstance(x, str) else time_steps(x.schedule, x.backend) for x in entries.values())
         return Explanation([part for part in parts if isinstance(part, str) or part.steps])
+
+    def _as_example(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Example:
+        """For `cb.export`. A call is a feed, or the inputs in their order."""
+        if len(args) > len(self.inputs):
+            raise ArgumentError(f"the model has the inputs {[*self._ports]}, but got {len(args)}")
+        with Marshaller() as marshaller:
+            values, _ = self._inputs(marshaller, dict(zip(self._ports, args, strict=False)) | kwargs)
+        given = {name: x for name, x in zip(self._ports, values, strict=True) if x is not None}
+
+        def call(feed: dict[str, Any]) -> dict[str, Value]:
+            cuts: Journal = {}
+            try:
+                results = journal.call_with(cuts, self._program, *map(feed.get, self._ports))
+            except DataDependentError as error:
+                raise data_error(next(reversed(cuts.values()), error.what)) from None
+            return {name: results[at] for name, at in self._positions.items()}
+
+        return Example(call, given, tuple(self._ports))
 
     def _find(self, names: Sequence[str] | None) -> Sequence[int]:
         if names is not None and not isinstance(names, list | tuple):

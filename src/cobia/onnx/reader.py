@@ -48,7 +48,7 @@ class Source:
         try:
             self.model = ModelProto.FromString(_cut(memory.data, 0, len(memory), _TO_RAW_DATA))
         except DecodeError as error:
-            if other := describe_format(memory[:16].tobytes(), "onnx"):
+            if other := describe_format(memory[:64].tobytes(), "onnx"):
                 raise FileFormatError(f"{self.name} is not an ONNX file, but {other}") from None
             raise FileFormatError(f"{self.name} is truncated, or is no ONNX file: {error}") from None
         if not self.model.HasField("graph"):

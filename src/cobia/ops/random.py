@@ -152,11 +152,16 @@ randn, randn_like = factories("randn", "standard normal numbers", partial(_draw,
 
 def manual_seed(seed: int) -> None:
     """Start every device's random numbers afresh, for compiled functions too."""
+    seed = signed_seed(seed)
+    _require_eager("manual_seed: ")
+    generator.reseed(seed)
+
+
+def signed_seed(seed: int) -> int:
     seed = as_int(seed, "manual_seed: the seed")
     if not -(2**63) <= seed < 2**64:
         raise ArgumentError(f"manual_seed: the seed must fit in 64 bits, got {seed}")
-    _require_eager("manual_seed: ")
-    generator.reseed((seed + 2**63) % 2**64 - 2**63)
+    return int((seed + 2**63) % 2**64 - 2**63)
 
 
 @public

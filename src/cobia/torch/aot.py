@@ -73,7 +73,7 @@ def _sources(graph: fx.GraphModule) -> list[str]:
     return [re.sub(r"^[LG]\['(\w+)'\]", r"\1", name) for name in sources]
 
 
-def _written_inputs(graph: fx.Graph) -> set[fx.Node]:
+def written_inputs(graph: fx.Graph) -> set[fx.Node]:
     """By the graph itself, or by AOTAutograd from what the graph returns."""
     returned = {getattr(each, "mutated_input", None) for each in graph.output_node().meta.get("desc", ())}
     written = {node for node in graph.find_nodes(op="placeholder") if node.meta.get("desc", "") in returned}
@@ -82,7 +82,7 @@ def _written_inputs(graph: fx.Graph) -> set[fx.Node]:
 
 def _unrepeatable(joint: fx.Graph) -> list[fx.Node]:
     """What the backward pass must not compute again: seeds, and what reads an input before it is written."""
-    written = _written_inputs(joint)
+    written = written_inputs(joint)
     readers = [node for node in joint.nodes if not written.isdisjoint(map(base_of, node.all_input_nodes))]
     readers = [node for node in readers if is_tensor(node) and base_of(node) is node and not is_write(node)]
     return [*joint.find_nodes(op="call_function", target=whole_ops.SEED), *readers]
@@ -100,7 +100,7 @@ class _Compiler:
     def inference(self, module: fx.GraphModule, _: Sequence[Any]) -> Program:
         simplify_masks(module)
         weights = self._find_weights(module)
-        frozen = weights - _written_inputs(module.graph) if self._config.freeze else frozenset()
+        frozen = weights - written_inputs(module.graph) if self._config.freeze else frozenset()
         return Program(module, Boundary("inference", weights, frozen), self._config)
 
     def partition(self, joint: fx.GraphModule, inputs: Any, *, num_fwd_outputs: int, **others: Any) -> Any:

@@ -15,7 +15,7 @@ from torch.nn import functional
 from cobia.compiler import idioms
 from cobia.compiler.idiom_calls import BUILDERS, Library
 from cobia.core.layout import inverse
-from cobia.torch.terms import NodeTerm, example, terms_of
+from cobia.torch.terms import NodeTerm, call_name, example, terms_of
 
 TORCH = Library(torch, functional, torch.broadcast_shapes, torch.promote_types)
 
@@ -58,7 +58,7 @@ def _inner_nodes(root: fx.Node, operands: Any) -> set[fx.Node] | None:
     inner, waiting = set(), [root]
     while waiting:
         inner.add(node := waiting.pop())
-        reads = node.args[:1] if node.target in ("to", "type_as") else node.all_input_nodes
+        reads = node.args[:1] if call_name(node) in ("to", "type_as") else node.all_input_nodes
         waiting += [
             each for each in reads if each not in leaves | inner and isinstance(example(each), torch.Tensor)
         ]

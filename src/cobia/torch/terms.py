@@ -1,4 +1,4 @@
-"""Dynamo's graph as the `Term`s of `compiler/idioms.py`, whichever way each call was spelled."""
+"""A graph of Dynamo's or `torch.export`'s as the `Term`s of `compiler/idioms.py`, however it is spelled."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class NodeTerm:
 
 
 def example(node: fx.Node) -> Any:
-    return node.meta.get("example_value")
+    return node.meta.get("example_value", node.meta.get("val"))
 
 
 def terms_of(graph: fx.Graph) -> list[NodeTerm]:
@@ -71,14 +71,16 @@ def _may_have_effects(node: fx.Node) -> bool:
     value, target = example(node), node.target
     if isinstance(target, torch._ops.OperatorBase | torch._ops.OpOverloadPacket):
         return not isinstance(target, torch._ops.OpOverload) or target._schema.is_mutable
-    if "out" in node.kwargs or re.fullmatch(r"(?!and_|or_|not_).*[^_]_", _name_of(node)):
+    if "out" in node.kwargs or re.fullmatch(r"(?!and_|or_|not_).*[^_]_", call_name(node)):
         return True
     is_operand = any(value is example(each) for each in node.all_input_nodes)
     return value is None or (is_operand and not isinstance(value, SCALARS))
 
 
-def _name_of(node: fx.Node) -> str:
-    return node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
+def call_name(node: fx.Node) -> str:
+    """Without an ATen op's overload."""
+    target = node.target
+    return target if isinstance(target, str) else getattr(target, "__name__", "").partition(".")[0]
 
 
 def _call(term: NodeTerm, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
@@ -87,7 +89,7 @@ def _call(term: NodeTerm, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
         r"torch\b|_operator", getattr(target, "__module__", "") or ""
     ):
         return None
-    name = _name_of(term.node)
+    name = call_name(term.node)
     operands = [x for x in (*args, *kwargs.values()) if isinstance(x, NodeTerm) and x.shape is not None]
     numbers = [example(each) for each in term.node.all_input_nodes if isinstance(example(each), SCALARS)]
     if any(map(free_unbacked_symbols, numbers)):  # An op's attributes cannot wait for `item()`.
@@ -125,10 +127,14 @@ def _var(
     )
 
 
-def _einsum(_: str, equation: Any, a: NodeTerm, b: NodeTerm) -> Call:
+def _einsum(_: str, equation: Any, *operands: Any) -> Call:
     """Those that are a batch of matrix products."""
-    if not isinstance(equation, str):  # It is an operand, with its labels in a list.
+    operands = tuple(operands[0]) if len(operands) == 1 and isinstance(operands[0], Sequence) else operands
+    if (
+        not isinstance(equation, str) or len(operands) != 2
+    ):  # It may be an operand, with its labels in a list.
         return None
+    a, b = operands
     match = re.fullmatch(r"(.*)(\w)(\w),\1(\w)(\w)->\1\2(\w)", equation.replace(" ", ""))
     if match is None:
         return None

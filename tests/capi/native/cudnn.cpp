@@ -2,6 +2,7 @@
 // engine with each fault that the real ones have, so that a wrong choice gives wrong numbers.
 #include <cudnn.h>
 
+#include <algorithm>
 #include <atomic>
 #include <bit>
 #include <cstdio>
@@ -190,9 +191,15 @@ size_t size_of(cudnnBackendAttributeType_t type) {
              : 4;
 }
 
-// For mistakes that the library must not make, and could hide by going on to another engine.
-void insist(bool right, const char* complaint) {
-  if (!right) std::fprintf(stderr, "cuDNN's stand-in: %s\n", complaint), std::abort();
+// Makes a configuration of an engine by its index look like one from the heuristics, if they have it.
+cudnnStatus_t find_by_index(Descriptor& config) {
+  auto& engine = const_cast<Descriptor&>(config.part(CUDNN_ATTR_ENGINECFG_ENGINE));
+  engine.attributes[CUDNN_ATTR_ENGINEHEUR_OPERATION_GRAPH] = {engine[CUDNN_ATTR_ENGINE_OPERATION_GRAPH]};
+  engine.attributes[CUDNN_ATTR_ENGINEHEUR_MODE] = {CUDNN_HEUR_MODE_A};
+  const auto known = engines_for(problem_of(engine), CUDNN_HEUR_MODE_A);
+  const auto found = std::ranges::find(known, engine[CUDNN_ATTR_ENGINE_GLOBAL_INDEX], &Engine::index);
+  config.attributes = {{HEURISTICS, {int64_t(&engine)}}, {PLACE, {found - known.begin()}}};
+  return found == known.end() ? CUDNN_STATUS_NOT_SUPPORTED : CUDNN_STATUS_SUCCESS;
 }
 
 }  // namespace
@@ -233,7 +240,8 @@ cudnnStatus_t cudnnBackendSetAttribute(cudnnBackendDescriptor_t descriptor, cudn
 }
 
 cudnnStatus_t cudnnBackendFinalize(cudnnBackendDescriptor_t descriptor) {
-  const Descriptor& d = *static_cast<Descriptor*>(descriptor);
+  Descriptor& d = *static_cast<Descriptor*>(descriptor);
+  if (d.kind == CUDNN_BACKEND_ENGINECFG_DESCRIPTOR) return find_by_index(d);
   if (d.kind == CUDNN_BACKEND_OPERATIONGRAPH_DESCRIPTOR)
     insist(Problem(d).mirrors(), "the shapes do not fit");
   if (d.kind != CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR) return CUDNN_STATUS_SUCCESS;

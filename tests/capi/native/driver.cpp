@@ -1,4 +1,5 @@
 // A libcuda with two devices in host memory. Its kernels are kernels.cu, compiled for the CPU.
+// programs.cpp has the rest.
 #include <dlfcn.h>
 
 #include <algorithm>
@@ -21,12 +22,12 @@ using std::max, std::min;
 #define __uint_as_float std::bit_cast<float>
 #include "kernels.cu"
 
-using Queue = std::vector<std::function<void()>>;
 struct CUctx_st {
   int device;
 };
-struct CUstream_st {
-  Queue queue;
+struct CUmod_st {
+  std::string ptx;
+  CUfunction emulated;
 };
 struct CUgraph_st : CUstream_st {};
 struct CUmemPoolHandle_st {
@@ -80,7 +81,9 @@ bool is_capture_at_risk() { return captures && capture_mode != CU_STREAM_CAPTURE
 
 extern "C" {
 
-std::atomic<int> pool_allocations, pool_frees;  // For the tests to read.
+std::atomic<int> pool_allocations, pool_frees, all_allocations, live_allocations;  // For the tests to read,
+std::atomic<int> graphs, live_graphs, graph_launches;
+std::atomic<int> capability = 90;  // and to set.
 
 CUresult cuInit(unsigned) { return CUDA_SUCCESS; }
 CUresult cuGetErrorName(CUresult error, const char** name) {
@@ -89,7 +92,8 @@ CUresult cuGetErrorName(CUresult error, const char** name) {
 }
 CUresult cuDeviceGet(CUdevice* device, int ordinal) { return *device = ordinal, unless(ordinal > 1); }
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute name, CUdevice) {
-  return *value = name == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR ? 9 : 0, CUDA_SUCCESS;
+  return *value = name == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR ? capability / 10 : capability % 10,
+         CUDA_SUCCESS;
 }
 CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
   return *context = &contexts[device], CUDA_SUCCESS;
@@ -108,6 +112,7 @@ CUresult cuMemAlloc(CUdeviceptr* address, size_t bytes) {
   *address = CUdeviceptr(std::memset(std::aligned_alloc(256, (bytes + 255) / 256 * 256), 0xff, bytes));
   std::lock_guard lock(mutex);
   allocations[*address] = {bytes, stack[depth]};
+  all_allocations++, live_allocations++;
   return CUDA_SUCCESS;
 }
 // Freed memory turns to NaN and is never reused, since a graph may be launched again.
@@ -120,7 +125,7 @@ CUresult cuMemFreeAsync(CUdeviceptr address, CUstream stream) {
 }
 CUresult cuMemFree(CUdeviceptr address) {
   std::lock_guard lock(mutex);
-  std::free((void*)address);
+  std::free((void*)address), live_allocations--;
   return unless(!allocations.erase(address));
 }
 CUresult cuMemPoolCreate(CUmemoryPool* pool, const CUmemPoolProps* properties) {
@@ -145,6 +150,8 @@ CUresult cuMemcpyDtoH(void* target, CUdeviceptr source, size_t bytes) {
 }
 CUresult cuPointerGetAttribute(void* value, CUpointer_attribute name, CUdeviceptr address) {
   CUcontext context = owner(address, 1);
+  if (context && name == CU_POINTER_ATTRIBUTE_DEVICE_POINTER)
+    return *(CUdeviceptr*)value = address, CUDA_SUCCESS;
   if (context) *(int*)value = context->device;
   return unless(!context || name != CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL);
 }
@@ -159,26 +166,38 @@ CUresult cuStreamSynchronize(CUstream stream) {
 CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
   return std::swap(*mode, capture_mode), CUDA_SUCCESS;
 }
-CUresult cuStreamBeginCapture(CUstream, CUstreamCaptureMode) { return captures++, CUDA_SUCCESS; }
+CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode) {
+  return stream->mode = capture_mode, captures++, CUDA_SUCCESS;
+}
 CUresult cuStreamEndCapture(CUstream stream, CUgraph* graph) {
-  *graph = new CUgraph_st{std::move(stream->queue)};
-  return captures--, unless(capture_mode != CU_STREAM_CAPTURE_MODE_GLOBAL);
+  *graph = new CUgraph_st{{std::move(stream->queue)}};
+  return captures--, unless(capture_mode != stream->mode);
 }
 CUresult cuGraphInstantiateWithFlags(CUgraphExec* ready, CUgraph graph, unsigned long long) {
-  return *ready = CUgraphExec(graph), CUDA_SUCCESS;
+  return *ready = CUgraphExec(new CUgraph_st(*graph)), graphs++, live_graphs++, CUDA_SUCCESS;
 }
+CUresult cuGraphUpload(CUgraphExec, CUstream) { return CUDA_SUCCESS; }
+CUresult cuGraphDestroy(CUgraph graph) { return delete graph, CUDA_SUCCESS; }
+CUresult cuGraphExecDestroy(CUgraphExec ready) { return live_graphs--, cuGraphDestroy(CUgraph(ready)); }
 CUresult cuGraphLaunch(CUgraphExec ready, CUstream stream) {
   for (auto& work : CUgraph(ready)->queue) enqueue(stream, work);
-  return CUDA_SUCCESS;
+  return graph_launches++, CUDA_SUCCESS;
 }
 
-CUresult cuModuleLoadData(CUmodule* module, const void* ptx) {
-  return *module = CUmodule(strdup((const char*)ptx)), unless_capturing();
+CUresult cuModuleLoadData(CUmodule* module, const void* code) {
+  const char* image = static_cast<const char*>(code);
+  CUfunction emulated = std::strcmp(image, "emulated") ? nullptr : load_emulated(image);
+  if (!emulated && !std::strstr(image, ".address_size")) return CUDA_ERROR_INVALID_IMAGE;
+  return *module = new CUmod_st{image, emulated}, unless_capturing();
+}
+CUresult cuModuleUnload(CUmodule module) {
+  return unload_emulated(module->emulated), delete module, CUDA_SUCCESS;
 }
 CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* name) {
+  if ((*function = module->emulated)) return unless(!is_called(*function, name), CUDA_ERROR_NOT_FOUND);
   *function = CUfunction(dlsym(dlopen("libcuda.so.1", RTLD_LAZY), name));
-  std::string ptx = (const char*)module,
-              start = ".address_size 64\n.visible .entry " + std::string(name) + "(";
+  if (!*function) return CUDA_ERROR_NOT_FOUND;
+  std::string ptx = module->ptx, start = ".address_size 64\n.visible .entry " + std::string(name) + "(";
   return unless(ptx.find(start) == ptx.npos || !ptx.ends_with("ret;\n}\n"));
 }
 CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned, unsigned, unsigned threads, unsigned,

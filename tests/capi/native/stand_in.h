@@ -1,10 +1,29 @@
-// What the stand-ins for libcuda and libcudnn share.
+// What the stand-ins for libcuda, libcudnn and libcublasLt share.
 #pragma once
 
 #include <cuda.h>
 
 #include <cmath>
+#include <cstdio>
 #include <functional>
+#include <vector>
+
+using Queue = std::vector<std::function<void()>>;
+struct CUstream_st {
+  Queue queue;
+  bool is_forked = false;         // From a capture.
+  CUstreamCaptureMode mode = {};  // The thread's, when its capture began.
+};
+
+// For mistakes that the library must not make, and could hide by going on to another engine.
+inline void insist(bool right, const char* complaint) {
+  if (!right) std::fprintf(stderr, "a stand-in: %s\n", complaint), std::abort();
+}
+
+// A kernel that the emulator compiled, from what it gives in place of a cubin. Null if it is gone.
+CUfunction load_emulated(const char* image);
+bool is_called(CUfunction function, const char* name);
+void unload_emulated(CUfunction function);
 
 // Work on the default stream is done at once. On any other it waits until that very stream is synchronised.
 void enqueue(CUstream stream, std::function<void()> work);

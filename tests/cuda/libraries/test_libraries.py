@@ -16,14 +16,15 @@ from cobia.cuda import libraries
 from cobia.cuda.libraries import Pattern, engines, epilogue_pattern
 from cobia.cuda.ops import families, products
 from cobia.cuda.ops.conv import graphs
-from cobia.cuda.plan.serialize import from_data, to_data
 from cobia.cuda.tuning import race, tuner
 from cobia.cuda.tuning.candidates import Refused, Task
 from cobia.cudnn import handle
 from cobia.cudnn.backend import rebuild
+from cobia.cudnn.description import GraphDescription
 from cobia.cudnn.engines import OperationGraph
 from cobia.cudnn.graph import description_of
 from cobia.driver.context import get_context
+from cobia.exporting.records import from_json, to_json
 from cobia.ops.conv import ConvBackwardData, ConvBackwardFilter, Geometry
 from cobia.ops.products import Matmul
 from cobia.ops.program import call
@@ -135,7 +136,8 @@ def test_cudnn_accepts_our_graphs(offered, name):
 @pytest.mark.parametrize("name", sorted(PROBLEMS.keys() - COMPILED_ONLY))
 def test_a_graph_that_is_rebuilt_from_plain_data_gets_the_same_engines(described, name):  # noqa: F811
     graph = graphs.graph_of(PROBLEMS[name])
-    read = from_data(json.loads(json.dumps(to_data(description_of(graph)))))
+    text = json.dumps(to_json(description_of(graph), GraphDescription))
+    read = from_json(json.loads(text), GraphDescription, "graph")
     rebuilt = OperationGraph(rebuild(read.descriptors, read.operations), read.signature, described)
     original = graph.finalize(described)
     assert rebuilt.signature == original.signature

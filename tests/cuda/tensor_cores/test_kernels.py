@@ -13,9 +13,10 @@ from cobia.cuda.ops import tensor_cores
 from cobia.cuda.ops.tensor_cores.configs import MMA, WGMMA, Config
 from cobia.cuda.ops.tensor_cores.plans import gemm_plan
 from cobia.cuda.plan import commands, kernel
-from cobia.cuda.plan.serialize import from_data, to_data
 from cobia.cuda.tuning.candidates import Refused
 from cobia.driver import nvrtc
+from cobia.driver.tensor_map import TensorMap
+from cobia.exporting.records import from_json, to_json
 from tests.cuda.tensor_cores.cases import (
     BACK_TO_BACK,
     BY_COLUMNS,
@@ -190,4 +191,5 @@ def test_a_plan_with_tensor_maps_is_data():
     problem = problem_of(convolution(stride=2), image(3, 40, 21, 19), image(24, 40, 3, 3))
     plan = gemm_plan(backend_for(CUDA).context, *tensor_cores.gemms_for(problem), Config(64, 64, 4, 1))
     assert len(plan.commands[0].call.tensor_maps) == 3
-    assert from_data(json.loads(json.dumps(to_data(plan)))) == plan
+    for _, each in plan.commands[0].call.tensor_maps:
+        assert from_json(json.loads(json.dumps(to_json(each, TensorMap))), TensorMap, "map") == each

@@ -34,7 +34,7 @@ def machine(sm=90, cudnn=91900, cublas=130100):
 def ruling(op, dtype, *notes, index=0, knobs=None, behaviors=(), float32_partials=False, on=None, **options):
     engine = SimpleNamespace(index=index, notes=notes, behaviors=behaviors, knobs=knobs or {})
     problem = problem_of(op, *[image(8, 8, *[3] * op.geometry.rank, dtype=dtype)] * 2, **options)
-    return errata.of_engine(engine, problem, on or machine(), lambda: float32_partials)
+    return errata.of_engine(engine, errata.facts_of(problem), on or machine(), lambda: float32_partials)
 
 
 def reason(*args, **kwargs):
@@ -153,8 +153,8 @@ def test_conv3d_in_older_versions(version, refused):
 def test_the_gradient_of_attention():
     engine, x = SimpleNamespace(index=0, notes=(), behaviors=(), knobs={}), rows(1, 1, 8, 8)
     problem = Problem(AttentionBackward(Attention(1.0), False), (x,) * 6, (x,) * 3, Options())
-    assert errata.of_engine(engine, problem, machine(), bool) == (None, False)
-    assert "9.6" in errata.of_engine(engine, problem, machine(cudnn=90500), bool).refused
+    assert errata.of_engine(engine, errata.facts_of(problem), machine(), bool) == (None, False)
+    assert "9.6" in errata.of_engine(engine, errata.facts_of(problem), machine(cudnn=90500), bool).refused
 
 
 def algorithm_is_refused(index, on, a=None, n=64, adds=False, has_large_clusters=False):

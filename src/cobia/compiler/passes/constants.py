@@ -22,8 +22,8 @@ class _Origin:
 
     buffer: weakref.ref[Buffer] | None = None  # Its value, for as long as a graph uses that.
 
-    def __init__(self, lineage: _Lineage, is_sized: bool) -> None:
-        self.lineage = lineage
+    def __init__(self, lineage: _Lineage, is_sized: bool, inputs: tuple[Hashable, ...]) -> None:
+        self.lineage, self.inputs = lineage, inputs
         self.is_sized = is_sized  # An earlier trace had it in another size, as with a mask or positions.
 
 
@@ -57,6 +57,16 @@ class Folded:
 def identity_of(constant: Storage) -> Hashable:
     """The same in each graph of a function."""
     return constant.origin or constant.buffer
+
+
+def sources_of(constant: Storage) -> set[Buffer]:
+    """The arrays that it was folded from, or else its own."""
+    seen, waiting = set(), [identity_of(constant)]
+    while waiting:
+        if (each := waiting.pop()) not in seen:
+            seen.add(each)
+            waiting += each.inputs if isinstance(each, _Origin) else ()
+    return {each for each in seen if isinstance(each, Buffer)}
 
 
 class _Unit(NamedTuple):
@@ -137,7 +147,7 @@ class Folding:
         lineage = self.folded.lineages.setdefault(key, _Lineage(self._trace))
         if lineage.first is self._trace:
             lineage.numels.add(made.whole.numel)
-        return _Origin(lineage, made.whole.numel not in lineage.numels)
+        return _Origin(lineage, made.whole.numel not in lineage.numels, tuple(map(identity_of, storages)))
 
 
 def _origin(constant: Storage) -> _Origin:

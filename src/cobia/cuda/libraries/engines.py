@@ -22,7 +22,7 @@ from cobia.driver.streams import Stream
 
 if TYPE_CHECKING:
     from cobia.cudnn.description import GraphDescription
-    from cobia.cudnn.engines import Engine
+    from cobia.cudnn.engines import Engine, OperationGraph
     from cobia.cudnn.graph import GraphBuilder
     from cobia.cudnn.plan import ExecutionPlan
 
@@ -39,22 +39,50 @@ class CudnnExecute(Call[Stream]):
     engine: int
     knobs: tuple[tuple[int, int], ...]  # A `cudnnBackendKnobType_t`, and its value.
     workspace: int
+    facts: tuple[str, ...]  # See `errata.facts_of`.
 
     def load(self, device: Device) -> Launcher[Stream]:
+        context = get_context(device.ordinal)
+        return _launcher(self.build(context), context)
+
+    def finalized(self, context: Context) -> OperationGraph:
         from cobia.cudnn.backend import rebuild
         from cobia.cudnn.engines import OperationGraph
         from cobia.cudnn.handle import handle_for
 
-        with get_context(device.ordinal) as context:
+        with context:
             operations = rebuild(self.graph.descriptors, self.graph.operations)
-            graph = OperationGraph(operations, self.graph.signature, handle_for(device.ordinal))
-            built = graph.engine(self.engine, {str(knob): value for knob, value in self.knobs}).build()
+            return OperationGraph(operations, self.graph.signature, handle_for(context.ordinal))
+
+    def build(self, context: Context, compiled: str = "") -> ExecutionPlan:
+        """`compiled` has the kernels that this version of cuDNN made for it, as `serialize` gives them."""
+        from cobia.cudnn.backend import rebuild
+        from cobia.cudnn.engines import load_plan
+        from cobia.cudnn.handle import handle_for
+
+        saved = {"index": self.engine, "knobs": dict(self.knobs), "plan": compiled}
+        with context:
+            operations = rebuild(self.graph.descriptors, self.graph.operations)
+            built = load_plan(
+                json.dumps(saved), operations, self.graph.signature, handle_for(context.ordinal)
+            )
         if built.workspace > self.workspace:
             raise LibraryError(
                 f"cuDNN's engine {self.engine} needs a workspace of {built.workspace:,} bytes here, "
                 f"but was planned with {self.workspace:,}"
             )
-        return _launcher(built, context)
+        return built
+
+    @staticmethod
+    def of(
+        built: ExecutionPlan, graph: GraphDescription, facts: tuple[str, ...], context: Context
+    ) -> CudnnExecute:
+        from cobia.cudnn.engines import knob_type
+
+        knobs = tuple((int(knob_type(name)), value) for name, value in built.knobs.items())
+        call = CudnnExecute(graph, built.index, knobs, built.workspace, facts)
+        call.preload(context.device, _launcher(built, context))
+        return call
 
 
 def _launcher(built: ExecutionPlan, context: Context) -> Launcher[Stream]:
@@ -78,20 +106,18 @@ def candidates(
     float32_result: a filter gradient's bytes in float32, if nothing else would make a workspace so large.
     first: engines to offer in this order, before the heuristics' choices.
     """
-    from cobia.cudnn.engines import knob_type
     from cobia.cudnn.graph import description_of
     from cobia.cudnn.handle import handle_for
 
     handle, describe = handle_for(task.context.ordinal), cache(partial(description_of, graph))
     finalized = cache(partial(graph.finalize, handle))
     options, versions = task.problem.options, partial(libraries.version_of, task.context)
+    facts = errata.facts_of(task.problem)
 
     def candidate(name: str, build: Callable[[], ExecutionPlan], deterministic: bool) -> Candidate:
         def plan() -> Plan:
             built, description = build(), describe()
-            knobs = tuple((int(knob_type(name)), value) for name, value in built.knobs.items())
-            call = CudnnExecute(description, built.index, knobs, built.workspace)
-            call.preload(task.context.device, _launcher(built, task.context))
+            call = CudnnExecute.of(built, description, facts, task.context)
             operands = tuple(map(Pointer, (*range(len(description.signature.operands)), WORKSPACE)))
             return Plan(name, (Command(call, operands),), built.workspace, deterministic)
 
@@ -99,7 +125,7 @@ def candidates(
 
     def judged(engine: Engine) -> Candidate:
         name, build = f"cuDNN {engine.name}", cache(engine.build)
-        ruling = errata.of_engine(engine, task.problem, versions, partial(_has_room, build, float32_result))
+        ruling = errata.of_engine(engine, facts, versions, partial(_has_room, build, float32_result))
         return candidate(name, build, ruling.deterministic)._replace(
             refused=EXCLUDED if options.excludes(name) else ruling.refused,
             family=f"cuDNN eng{engine.index}",

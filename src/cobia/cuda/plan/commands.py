@@ -9,8 +9,8 @@ from cobia.core.errors import CudaError
 from cobia.core.plan import Call, Launcher
 from cobia.cuda.plan.sources import include_path
 from cobia.driver import memory
-from cobia.driver.context import get_context
-from cobia.driver.kernel import Attribute, Launch, load_kernel
+from cobia.driver.context import Context, get_context
+from cobia.driver.kernel import Attribute, Kernel, Launch, load_kernel
 from cobia.driver.nvrtc import Source
 from cobia.driver.streams import Stream
 from cobia.driver.tensor_map import TensorMap
@@ -36,12 +36,19 @@ class KernelLaunch(Call[Stream]):
     read_only_flags: tuple[tuple[int, int], ...] = ()  # An operand, and where in `scalars` its flag is.
     tensor_maps: tuple[tuple[int, TensorMap], ...] = ()  # Each after the operand that it describes.
 
+    @property
+    def code(self) -> Source:
+        return Source(self.kernel, self.source, include_path(self.kernel))
+
+    def kernel_on(self, context: Context) -> Kernel:
+        return load_kernel(context, self.code)
+
     def load(self, device: Device) -> Launcher[Stream]:
         context, scalars = get_context(device.ordinal), bytearray(self.scalars)
         if (at := self.bad_index_at) is not None:
             scalars[at : at + 8] = context.bad_index.address().to_bytes(8, "little")
         try:
-            kernel = load_kernel(context, Source(self.kernel, self.source, include_path(self.kernel)))
+            kernel = self.kernel_on(context)
             settings = bytes(scalars), self.shared, self.attributes, self.tensor_maps
             return Launch(kernel, self.grid, self.block, self.operands, *settings).__call__
         except CudaError as error:

@@ -31,10 +31,8 @@ class Ruling(NamedTuple):
     deterministic: bool
 
 
-def of_engine(
-    engine: Engine, problem: Problem, versions: Versions, float32_partials: Callable[[], bool]
-) -> Ruling:
-    """`float32_partials` builds the engine, and so is asked only where all else speaks against it."""
+def facts_of(problem: Problem) -> tuple[str, ...]:
+    """Its terms in the table. An exported program keeps them, to judge another version's engines."""
     dtype, options = problem.inputs[0].dtype, problem.options
     op = fused.split(problem.op, problem.inputs).op
     w = op.by_role(*problem.inputs[:2], *problem.outputs)[1] if isinstance(op, Convolution) else None
@@ -51,8 +49,15 @@ def of_engine(
         "sum_in_16_bits": options.sum_in_16_bits,
         "deterministic": options.deterministic,
     }
+    return tuple(name for name, is_true in of_problem.items() if is_true)
+
+
+def of_engine(
+    engine: Engine, of_problem: Iterable[str], versions: Versions, float32_partials: Callable[[], bool]
+) -> Ruling:
+    """`float32_partials` builds the engine, and so is asked only where all else speaks against it."""
     facts = [
-        *(name for name, is_true in of_problem.items() if is_true),
+        *of_problem,
         *(f"note({note})" for note in engine.notes),
         *(f"behavior({note})" for note in engine.behaviors),
         f"engine({engine.index})",

@@ -1,17 +1,27 @@
-"""Reading a checkpoint's files, with errors that name the file and the cause."""
+"""Reading and writing a model's files, with errors that name the file and the cause."""
 
 from __future__ import annotations
 
+import errno
 import json
 import os
 import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any, BinaryIO
 
-from cobia.core.errors import FileFormatError
+from cobia.core.errors import ArgumentTypeError, FileFormatError, FileWriteError
+from cobia.models.io.extras import require
 
 MAX_TEXT_BYTES = 32 << 20  # Far above any real config, index or header, and still quick to parse.
+PROGRAM_KEY = "cobia_program"  # The only metadata of an exported program, which is a safetensors file.
 
 _FORMATS = {
+    "program": (
+        rb'.{8}\{"__metadata__":\{"' + PROGRAM_KEY.encode(),
+        "an exported program. `cb.load_exported` and `cobia run` read it",
+    ),
     "safetensors": (
         rb".{4}\0{4}\{",
         "a safetensors file, with weights and no graph. `cb.models.load_weights` reads it",
@@ -65,3 +75,43 @@ def describe_format(start: bytes, expected: str) -> str | None:
         (name for name, (magic, _) in _FORMATS.items() if re.match(magic, start, re.DOTALL)), expected
     )
     return None if found == expected else _FORMATS[found][1]
+
+
+def writable_path(path: Any) -> Path:
+    """It finds the usual mistakes before the work whose result would be lost."""
+    if not isinstance(path, str | os.PathLike):
+        raise ArgumentTypeError(f"path must be a path, got {type(path).__name__}")
+    target = Path(path).expanduser().absolute()
+    with _beside(target):
+        if target.is_dir():
+            raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR))
+    return target
+
+
+@contextmanager
+def writing_safetensors(
+    target: Path, arrays: Mapping[str, Any], metadata: dict[str, str]
+) -> Iterator[BinaryIO]:
+    """The block may change the new file. A rename then puts it in place, so that `target` is always whole."""
+    with _beside(target) as temporary:
+        mode = (target if target.is_file() else temporary).stat().st_mode
+        require("safetensors.numpy").save_file(arrays, temporary, metadata)
+        with temporary.open("r+b") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.chmod(mode)
+        temporary.replace(target)
+
+
+@contextmanager
+def _beside(target: Path) -> Iterator[Path]:
+    temporary = target.parent / f".{os.urandom(8).hex()}.tmp"
+    try:
+        temporary.touch(exist_ok=False)
+        try:
+            yield temporary
+        finally:
+            temporary.unlink(missing_ok=True)
+    except (OSError, ValueError, require("safetensors").SafetensorError) as error:
+        raise FileWriteError(f"cannot write {target}: {getattr(error, 'strerror', error)}") from error

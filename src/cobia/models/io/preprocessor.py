@@ -34,7 +34,7 @@ class Preprocessor:
         for step in ("do_center_crop", "do_pad"):
             config.get(step, False, lambda value: value is False, "false")
 
-        self._size = _read_size(config) if config.flag("do_resize", True) else None
+        self.size = _read_size(config) if config.flag("do_resize", True) else None
         self._crop = config.get("crop_pct", 0.875, lambda v: is_number(v) and 0.1 <= v <= 1, "from 0.1 to 1")
         self._filter = config.get("resample", 3, lambda v: type(v) is int and 0 <= v <= 5, "a Pillow filter")
         rescales, normalises = config.flag("do_rescale", True), config.flag("do_normalize", True)
@@ -50,17 +50,24 @@ class Preprocessor:
         batch: np.ndarray[Any, Any] = pixels.astype(np.float32).transpose(2, 0, 1)[None]
         return batch
 
+    def as_metadata(self) -> dict[str, str]:
+        """For each channel, a pixel is a photo's byte times `pixel_scale`, plus `pixel_shift`."""
+        ones = np.ones(len(self._mode))
+        terms = {"pixel_scale": ones * self._scale / self._std, "pixel_shift": -ones * self._mean / self._std}
+        crop = 1 if self.size is None or self.size >= _WARP_FROM else self._crop
+        return {"crop": str(crop)} | {key: " ".join(map(str, each.tolist())) for key, each in terms.items()}
+
     def _resize(self, image: Any) -> Any:
-        if self._size is None:
+        if self.size is None:
             return image
-        if self._size >= _WARP_FROM:
-            return image.resize((self._size, self._size), self._filter)
+        if self.size >= _WARP_FROM:
+            return image.resize((self.size, self.size), self._filter)
         # A thin strip would be blown up to gigabytes, only for its ends to be cut off.
         short = min(image.size)
         image = _centre(image, *(min(side, short * _MAX_ASPECT) for side in image.size))
-        edge = int(self._size / self._crop)
+        edge = int(self.size / self._crop)
         image = image.resize([edge * side // short for side in image.size], self._filter)
-        return _centre(image, self._size, self._size)
+        return _centre(image, self.size, self.size)
 
 
 def _read_size(config: Config) -> int:

@@ -12,12 +12,12 @@ from cobia.models.llama.sampling import Rule, Sampling, choose
 from cobia.models.llama.transformer import Cache, Transformer
 
 # Chunked prefill: a prompt enters the KV cache in these sizes, so that few shapes are ever traced and tuned.
-_CHUNKS = (32, 128, 512)
+CHUNKS = (32, 128, 512)
 
 
 def capacity_for(positions: int) -> int:
     """A power of two. Whole chunks fill it, so that the padding of the last one fits too."""
-    return max(_CHUNKS[-1], 1 << (positions - 1).bit_length())
+    return max(CHUNKS[-1], 1 << (positions - 1).bit_length())
 
 
 class _State(NamedTuple):
@@ -46,9 +46,9 @@ class Decoder:
     def start(self, prompt: np.ndarray[Any, Any], sampling: Sampling) -> None:
         """The prompt's last token is left to the first step, so that no other needs logits."""
         known = len(prompt) - 1
-        for start in range(0, known, _CHUNKS[-1]):
-            ids = prompt[start : min(start + _CHUNKS[-1], known)]
-            size = next(size for size in _CHUNKS if size >= len(ids))
+        for start in range(0, known, CHUNKS[-1]):
+            ids = prompt[start : min(start + CHUNKS[-1], known)]
+            size = next(size for size in CHUNKS if size >= len(ids))
             padding = size - len(ids)
             chunk = np.stack([np.pad(ids, (0, padding)), np.arange(start, start + size)])
             # With the padding first, the cache's length ends before it, and attention never reads it.

@@ -20,6 +20,7 @@ from cobia.models.io.text import Tokenizer
 from cobia.models.io.weights import Weights
 from cobia.models.llama.config import read_architecture, read_end_tokens
 from cobia.models.llama.decoder import Decoder, capacity_for
+from cobia.models.llama.exported import entry_points
 from cobia.models.llama.sampling import Sampling, check_sampling
 from cobia.models.llama.transformer import EMBEDDING, HEAD, Transformer
 
@@ -93,6 +94,15 @@ class Llama:
         sampling = check_sampling(temperature, top_k, top_p, self._vocabulary)
         ends = self.end_tokens if end_tokens is None else _as_list(end_tokens, "end_tokens")
         return self._decode(prompt, count, sampling, frozenset(ends))
+
+    def export(self, path: Any, *, context: int | None = None, libraries: bool = True) -> None:
+        """Write a program with the entry points `prompt` and `step`, whose cache has `context` positions."""
+        context = (
+            min(self.context_length, 4096) if context is None else as_integer(context, "context", least=2)
+        )
+        self._check_length(context, f"{context} positions")
+        metadata = {"context": str(context), "end_tokens": " ".join(map(str, sorted(self.end_tokens)))}
+        cb.export(*entry_points(self._network, context), path, libraries=libraries, metadata=metadata)
 
     @cached_property
     def tokenizer(self) -> Tokenizer:

@@ -106,6 +106,31 @@ class Mimi(_Codec):
         """`batch` new streams. Chunks may have any number of frames, and those of `frames` cost least."""
         return Stream(self, as_integer(batch, "batch", least=1), as_integer(frames, "frames", least=1))
 
+    def export(
+        self,
+        path: Any,
+        *,
+        batch: int = 1,
+        frames: int = 1,
+        codebooks: int | None = None,
+        libraries: bool = True,
+    ) -> None:
+        """Write a program with a stream's `encode` and `decode` as entry points. Their audio is float32."""
+        stream = self.stream(batch, frames)
+        audio = cb.zeros((batch, self._architecture.channels, frames * self.frame_size), device=self.device)
+        functions = {
+            "encode": lambda audio: {"codes": stream.encode(audio, codebooks)},
+            "decode": lambda codes: {"audio": stream.decode(codes).to(cb.float32)},
+        }
+        count = self.codebooks if codebooks is None else as_integer(codebooks, "codebooks", least=1)
+        calls = {
+            "encode": audio,
+            "decode": cb.zeros((batch, count, frames), dtype=cb.int64, device=self.device),
+        }
+        cb.export(
+            functions, calls, path, libraries=libraries, metadata={"sampling_rate": str(self.sampling_rate)}
+        )
+
 
 class Stream(_Codec):
     """The same layers, with a memory: each `encode` goes on from the last, and so does each `decode`."""

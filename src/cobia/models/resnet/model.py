@@ -11,6 +11,7 @@ import numpy as np
 
 import cobia as cb
 from cobia.core.errors import ArgumentError, ArgumentTypeError, FileFormatError
+from cobia.models.checks import as_integer
 from cobia.models.io.checkpoint import Checkpoint
 from cobia.models.io.config import MAX_LAYERS, Config
 from cobia.models.io.preprocessor import Preprocessor
@@ -30,6 +31,7 @@ _ACTIVATIONS: dict[str, Activation] = {
 }
 _STEM = "resnet.embedder.embedder"
 _HEAD = "classifier.1"
+_USUAL_SIZE = 224
 
 
 @dataclass(frozen=True)
@@ -104,6 +106,20 @@ class ResNet:
     def preprocess(self, photo: Any) -> np.ndarray[Any, Any]:
         """A photo, given as a path or a Pillow image, as the pixels `(1, C, H, W)` that the model expects."""
         return self._preprocessor(photo)
+
+    def export(self, path: Any, *, batch: int = 1, libraries: bool = True) -> None:
+        """Write a program from float32 `pixels` to `logits`. Its metadata has the labels, a line each."""
+        metadata, size = {"labels": "\n".join(" ".join(label.split()) for label in self.labels)}, _USUAL_SIZE
+        if self._checkpoint.optional("preprocessor_config.json"):
+            metadata, size = metadata | self._preprocessor.as_metadata(), self._preprocessor.size or size
+        pixels = cb.zeros(
+            (as_integer(batch, "batch", least=1), self._channels, size, size), device=self.device
+        )
+
+        def classify(pixels: cb.Tensor) -> dict[str, cb.Tensor]:
+            return {"logits": self._forward(pixels).to(cb.float32)}
+
+        cb.export(classify, pixels, path, libraries=libraries, metadata=metadata)
 
     @cached_property
     def _preprocessor(self) -> Preprocessor:
