@@ -39,7 +39,7 @@ def examples():
 def cases_for(*, cudnn):
     for page, number, code in examples():
         if cudnn == (page.stem == "cudnn"):
-            marks = [pytest.mark.gpu] * bool(re.search(r"import cupy|from numba", code))
+            marks = [pytest.mark.gpu] * bool(re.search(r"import cupy|from numba|\.cuda\(\)", code))
             marks += [pytest.mark.emulator] * ("emulator.install" in code)
             yield pytest.param(page, code, id=f"{page.stem}-{number}", marks=marks)
 
@@ -68,7 +68,7 @@ def tiny_models(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(("page", "code"), list(cases_for(cudnn=False)))
 def test_an_example(page, code, monkeypatch, tiny_models, tmp_path):
-    monkeypatch.chdir(tmp_path if "save_weights" in code else ROOT)
+    monkeypatch.chdir(tmp_path if re.search(r"save_weights|\.export\(", code) else ROOT)
     if not REAL_GPU:  # Those that can choose are too large for the emulator. Those that name "cuda" get it.
         monkeypatch.setattr(cb.cuda, "is_available", lambda: False)
     names = dict(vars(cases)) if page.stem == "performance" else {}  # It quotes a line of that module.

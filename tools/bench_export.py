@@ -92,7 +92,7 @@ def llama_1b(folder: Path) -> Subject:
     return Subject(
         lambda path: cb.export(*entry_points(network, CONTEXT), path),
         "step",
-        lambda: cb.compile(entry_points(network, CONTEXT)[0]["step"]),
+        lambda: entry_points(network, CONTEXT)[0]["step"],
         [upload(np.array([1]))],
         cb.cuda.memory_stats()["allocated_bytes"] - before,
         lambda inputs, outputs: outputs[:1],

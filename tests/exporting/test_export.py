@@ -41,6 +41,16 @@ def test_a_network_at_two_shapes(path, replayed):
     assert_same(found[0], [cb.compile(classify, freeze=True)(on_gpu(inputs[0])).numpy()])
 
 
+def test_a_compiled_function_keeps_its_own_freeze(path):
+    x, commands = on_gpu(randn(1, 3, 6, 6)), []
+    for freeze in (False, True):
+        compiled = cb.compile(network(), freeze=freeze)
+        cb.export(compiled, x, path)
+        assert_same([cb.load_exported(path)(x).numpy()], [compiled(x).numpy()])
+        commands.append(len(opened(path)[0]["entries"][0]["commands"]))
+    assert commands[0] > commands[1]
+
+
 def test_a_training_step_with_its_branches(path, replayed, monkeypatch):
     first, second, labels = on_gpu(randn(16, 8)), on_gpu(randn(5, 16)), on_gpu(np.arange(6) % 5)
 

@@ -12,6 +12,7 @@ import pytest
 
 import cobia as cb
 from cobia.core.errors import FileFormatError
+from cobia.driver.context import get_context
 from cobia.exporting import container
 from tests.capi import programs
 from tests.capi.building import CAPI, NATIVE, compile_cpp, run
@@ -203,6 +204,8 @@ def test_version_1_opens(apart):
 @pytest.mark.gpu
 @pytest.mark.filterwarnings("ignore:the program was tuned with")
 def test_version_1_runs(replayed):
+    if get_context(0).arch != "sm_90a":
+        pytest.skip("it has a kernel with wgmma")
     script, expected = version_1.script_and_results()
     assert_close(list(filter(None, replayed(version_1.PATH, *script))), expected, 3e-2)
 

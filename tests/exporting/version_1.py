@@ -1,4 +1,4 @@
-"""`version_1.cobia`, which every later cobia must open. It was written on an H100 or H200 by `write`.
+"""`version_1.cobia`, which every later cobia must open. It was written on an H200 by `write`.
 
 Never write it again: a new format gets a file of its own.
 """
@@ -29,7 +29,7 @@ def functions():
             return total.add_(cb.linear(cb.conv2d(x, filters, padding=1).reshape(2, -1), matrix))
 
     def own(x):
-        with cb.options(tune=False, exclude=["cuBLASLt", "mma"]):
+        with cb.options(tune=True, exclude=["cuBLASLt", "mma", "matmul", "gemv"]):
             return cb.linear(cb.dropout(x, 0.5).to(cb.bfloat16), square)
 
     return {"libraries": libraries, "own": own}

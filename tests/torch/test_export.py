@@ -16,13 +16,13 @@ from cobia.torch.exporter import example_of
 
 @pytest.fixture
 def exported(device, tmp_path):
-    """Gives what stands for the module, and the names of its steps if they are known."""
+    """Gives what stands for the module. Its `steps` lists the ops that it was compiled to."""
 
     def export(module, *args, **kwargs):
         with torch.no_grad():
             example = example_of(module, args, kwargs)
         compiled = cb.compile(example.function, freeze=True)
-        named = lambda *args, **kwargs: dict(zip(example.parameters, args, strict=True)) | kwargs  # noqa: E731
+        named = lambda *args, **kwargs: dict(zip(example.parameters, args, strict=False)) | kwargs  # noqa: E731
 
         @torch.no_grad()
         def call(*args, **kwargs):

@@ -38,7 +38,7 @@ Port read_port(const Field& field) {
 }
 
 Block read_block(const Field& field, const Arrays& arrays) {
-  const std::string& role = field["role"].string();
+  const std::string role = field["role"].string();
   Block block{role == "constant" ? Block::constant
               : role == "state"  ? Block::state
                                  : Block::random,

@@ -218,6 +218,12 @@ class _Method:
         return hash(self._compiled)
 
 
+def reads_live(function: object) -> bool:
+    """Whether it is a function or a method that was compiled without `freeze`."""
+    function = getattr(function, "__func__", function)
+    return isinstance(function, Compiled | _Method) and function._freezer is None
+
+
 class _Weak(weakref.ref[Any]):
     """A weak reference that is not the user's."""
 

@@ -46,7 +46,7 @@ class Blocks:
             block = Block("state", len(data), f"block.{position}" if data.any() else None)
             if written.isdisjoint(span.buffers):
                 block = block._replace(role="constant")
-                position = constants.setdefault(require("xxhash").xxh3_128_digest(data), position)
+                position = constants.setdefault(require("xxhash", "cuda").xxh3_128_digest(data), position)
             elif any(map(generator.is_state, span.buffers)):
                 block = block._replace(role="random")
             if position == len(self.blocks):

@@ -42,7 +42,7 @@ def write(path: Path, manifest: Manifest, arrays: Mapping[str, NDArray]) -> None
 @contextmanager
 def reading(path: Path) -> Iterator[tuple[Manifest, Arrays]]:
     """The manifest of a file that has passed every check, and a way to its arrays."""
-    safetensors = require("safetensors")
+    safetensors = require("safetensors", "cuda")
     _check_start(path)
     try:
         with path.open("rb") as file:
@@ -88,7 +88,7 @@ def _is_bytes(array: object) -> bool:
 
 def _checksum(file: BinaryIO) -> bytes:
     """Of all but the last eight bytes. It leaves the file at those."""
-    digest, left = require("xxhash").xxh3_64(), os.fstat(file.fileno()).st_size - 8
+    digest, left = require("xxhash", "cuda").xxh3_64(), os.fstat(file.fileno()).st_size - 8
     while chunk := file.read(min(left, 1 << 20)):
         digest.update(chunk)
         left -= len(chunk)

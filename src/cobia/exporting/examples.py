@@ -5,9 +5,11 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 from cobia.compiler.calls import as_calls, positional_names
+from cobia.compiler.function import reads_live
 from cobia.core.device import Device
 from cobia.core.errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from cobia.exporting.signature import require_text
@@ -20,8 +22,9 @@ class Example(NamedTuple):
 
     function: Callable[[dict[str, Any]], Any]
     arguments: dict[str, Any]
-    parameters: tuple[str, ...]  # Those of them that were given by position.
+    parameters: tuple[str, ...]  # Those of them that can be given by position.
     device: Device | None = None  # A model's own, to which it would move arrays from the host.
+    freeze: bool = True
 
 
 Adapt = Callable[[Any, tuple[Any, ...], dict[str, Any]], Example]
@@ -51,16 +54,17 @@ def example_of(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     arguments, parameters = by_name(function, args, kwargs)
 
     def call(given: dict[str, Any]) -> Any:
-        return function(*[given[name] for name in parameters], **{name: given[name] for name in kwargs})
+        positional = [given[name] for name in parameters[: len(args)]]
+        return function(*positional, **{name: given[name] for name in kwargs})
 
     device = getattr(getattr(function, "__self__", function), "device", None)
-    return Example(call, arguments, parameters, device)
+    return Example(call, arguments, parameters, device, not reads_live(function))
 
 
 def by_name(
     function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[dict[str, Any], tuple[str, ...]]:
-    """All the arguments, and the names of the positional ones."""
+    """All the arguments, and the names of those that can be given by position."""
     with suppress(ValueError):  # Some callables have no signature.
         try:
             inspect.signature(function).bind(*args, **kwargs)
@@ -69,8 +73,8 @@ def by_name(
                 f"the function cannot take the example: {error}. A call is a tuple of arguments or a dict "
                 "of keyword arguments, and a list is several calls"
             ) from None
-    positional = dict(zip(positional_names(function), args, strict=False))
-    return positional | kwargs, tuple(positional)
+    arguments = dict(zip(positional_names(function), args, strict=False)) | kwargs
+    return arguments, tuple(takewhile(arguments.__contains__, positional_names(function)))
 
 
 def cpu_error(subject: str) -> UnsupportedError:

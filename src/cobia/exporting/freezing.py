@@ -11,6 +11,7 @@ from cobia.compiler.executable import has_overlap
 from cobia.compiler.graph import Kind, OpGraph, Storage
 from cobia.compiler.passes.constants import sources_of
 from cobia.core.buffer import Buffer
+from cobia.exporting.tracing import Traced
 
 _SMALLEST = 32 << 10  # Bytes. A norm's vectors go into both a weight and a bias, and that is no repetition.
 _MOST_REPEATED = 0.02  # Of the stored bytes. Below it, a faster program is worth the larger file.
@@ -21,14 +22,18 @@ class Optimized(NamedTuple):
     overlaps: bool  # As `Schedule` takes it.
 
 
-def optimize_together(graphs: Sequence[OpGraph]) -> list[Optimized]:
+def optimize_together(traces: Sequence[Traced]) -> list[Optimized]:
     """What no entry point writes is a constant, unless folding it would store it twice."""
-    written = [storage.buffer for graph in graphs for storage in graph.written if storage.buffer]
-    closed_over = {storage.memory for graph in graphs for storage in graph.closed_over}
-    live = {buffer for buffer in closed_over if any(map(buffer.overlaps, written))}
+    written = [storage.buffer for each in traces for storage in each.graph.written if storage.buffer]
+    live = {
+        storage.memory
+        for each in traces
+        for storage in each.graph.closed_over
+        if not each.freeze or any(map(storage.memory.overlaps, written))
+    }
     while True:
         folded = passes.Folded()
-        optimized = [_optimize(graph, live, folded) for graph in graphs]
+        optimized = [_optimize(each.graph, live, folded) for each in traces]
         if not (repeated := _stored_twice(optimized) - live):
             return optimized
         live |= repeated

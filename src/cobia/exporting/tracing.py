@@ -29,6 +29,7 @@ class Traced(NamedTuple):
     entry: Entry  # With no commands yet.
     graph: OpGraph
     values: list[Tensor]  # The example's arrays.
+    freeze: bool
 
 
 def trace(name: str, example: Example) -> Traced:
@@ -71,7 +72,7 @@ def _trace(name: str, example: Example) -> Traced:
         fixed={require_text("a name", key): spelling(x) for key, x in leaves.items() if key not in arrays},
         result=result_tree(result, (None if leaf is None else next(positions) for leaf in results)),
     )
-    return Traced(entry, graph, list(arrays.values()))
+    return Traced(entry, graph, list(arrays.values()), example.freeze)
 
 
 def _port(name: str, like: Any) -> Port:

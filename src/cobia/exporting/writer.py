@@ -63,7 +63,7 @@ def export_with(
             raise ArgumentTypeError(f"libraries must be True or False, got {libraries!r}")
         if current_interceptor.value is not None or dispatch.is_in_foreign_capture():
             raise TraceError("call it outside `compile`, `vjp` and any capture")
-        require("safetensors"), require("xxhash")  # Now, and not after minutes of tuning.
+        require("safetensors", "cuda"), require("xxhash", "cuda")  # Now, and not after minutes of tuning.
         with options(exclude=() if libraries else _LIBRARIES), defer_full_collections():
             traces = [trace(name, example) for name, example in examples_of(function, example_args, adapt)]
             _write(_distinct(traces), target, texts)
@@ -94,7 +94,7 @@ def _distinct(traces: Sequence[Traced]) -> list[Traced]:
 
 def _write(traces: Sequence[Traced], path: Path, metadata: dict[str, str]) -> None:
     context = _context_of(traces)
-    optimized = optimize_together([each.graph for each in traces])
+    optimized = optimize_together(traces)
     schedules = [Schedule(*each) for each in optimized]
     for schedule, (graph, _), traced in zip(schedules, optimized, traces, strict=True):
         if schedule.branches and not branches_win(

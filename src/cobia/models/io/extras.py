@@ -1,4 +1,4 @@
-"""The packages that only models need."""
+"""The packages that only models and exported programs need."""
 
 from __future__ import annotations
 
@@ -7,11 +7,11 @@ from typing import Any
 
 from cobia.core.errors import LibraryError
 
-INSTALL_HINT = 'Install cobia\'s `models` extra: `pip install ".[models]"` in a clone.'
+INSTALL_HINT = 'Install cobia\'s `{0}` extra: `pip install ".[{0}]"` in a clone.'
 
 
-def require(module: str) -> Any:
+def require(module: str, extra: str = "models") -> Any:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise LibraryError(f"cannot import {module} ({error}). {INSTALL_HINT}") from error
+        raise LibraryError(f"cannot import {module} ({error}). {INSTALL_HINT.format(extra)}") from error

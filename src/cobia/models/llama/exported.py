@@ -35,4 +35,5 @@ def entry_points(network: Transformer, capacity: int) -> tuple[dict[str, Any], d
         return cb.ones((count,), dtype=cb.int64, device=device)
 
     chunks = [(ones(size), ones(1)) for size in CHUNKS if size <= max(capacity, CHUNKS[0])]
-    return {"step": step, "prompt": prompt}, {"step": (ones(1),), "prompt": chunks}
+    functions = {"step": cb.compile(step), "prompt": cb.compile(prompt)}  # As `Decoder`'s, with no `freeze`.
+    return functions, {"step": (ones(1),), "prompt": chunks}
