@@ -109,12 +109,16 @@ const Cudnn& cudnn() {
   return loaded;
 }
 
-int compute_capability() {
-  int device, major, minor;
+int device_attribute(int name) {
+  int device, value;
   DRIVER(cuCtxGetDevice, &device);
-  DRIVER(cuDeviceGetAttribute, &major, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device);
-  DRIVER(cuDeviceGetAttribute, &minor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device);
-  return 10 * major + minor;
+  DRIVER(cuDeviceGetAttribute, &value, name, device);
+  return value;
+}
+
+int compute_capability() {
+  return 10 * device_attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
+         device_attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
 }
 
 void check_driver(int status, const char* what) {

@@ -24,7 +24,8 @@ const RecentDriver& recent_driver();
 const CublasLt& cublaslt();
 const Cudnn& cudnn();
 
-// Of the current device, as 90 for 9.0.
+// Of the current device. The capability is 90 for 9.0.
+int device_attribute(int name);
 int compute_capability();
 
 void check_driver(int status, const char* what);

@@ -2,7 +2,7 @@
 
 import ctypes
 from contextlib import ExitStack, contextmanager
-from ctypes import POINTER, byref, c_char_p, c_int, c_int32, c_int64, c_size_t, c_uint64, c_void_p
+from ctypes import POINTER, byref, c_char_p, c_int32, c_int64, c_size_t, c_uint64, c_void_p
 from pathlib import Path
 
 import ml_dtypes  # noqa: F401  It teaches NumPy bfloat16.
@@ -161,16 +161,6 @@ def refusal(source):
 
 def statuses(sources):
     return [refusal(each)[0] for each in sources]
-
-
-def with_stand_in(settings, work, *arguments):
-    """Under these values of the driver's variables."""
-    variables = {name: c_int.in_dll(caller.driver, name) for name in settings}
-    with ExitStack() as stack:
-        for name, variable in variables.items():
-            stack.callback(setattr, variable, "value", variable.value)
-            variable.value = settings[name]
-        return work(*arguments)
 
 
 def counting(names, work, *arguments):

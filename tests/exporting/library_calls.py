@@ -42,7 +42,7 @@ def write(path, *, engine, cudnn, cublaslt, workspace=ROOM):
         f"block.{at}": each.reshape(-1).view(np.uint8) for at, each in enumerate([FILTERS, MATRIX, BIAS])
     }
     manifest = Manifest(
-        Versions(cb.__version__, "sm_90a", cudnn, cublaslt),
+        Versions(cb.__version__, "sm_90a", 4, cudnn, cublaslt),
         {},
         workspace + X.nbytes,
         tuple(Block("constant", array.nbytes, name) for name, array in arrays.items()),

@@ -42,13 +42,14 @@ def test_a_network_at_two_shapes(path, replayed):
 
 
 def test_a_compiled_function_keeps_its_own_freeze(path):
-    x, commands = on_gpu(randn(1, 3, 6, 6)), []
+    x = on_gpu(randn(1, 3, 6, 6))
     for freeze in (False, True):
         compiled = cb.compile(network(), freeze=freeze)
         cb.export(compiled, x, path)
         assert_same([cb.load_exported(path)(x).numpy()], [compiled(x).numpy()])
-        commands.append(len(opened(path)[0]["entries"][0]["commands"]))
-    assert commands[0] > commands[1]
+        assert (
+            randn(8, 3, 3, 3).tobytes() in path.read_bytes()
+        ) != freeze  # The stem, with no norm folded in.
 
 
 def test_a_training_step_with_its_branches(path, replayed, monkeypatch):
@@ -238,11 +239,28 @@ def test_names_and_nesting(path, apart):
     assert not any(odd.encode() in array.tobytes() for array in opened(path)[1].values())  # Nor in a kernel.
 
 
+@pytest.mark.parametrize(
+    ("fixed", "other"),
+    [(cb.relu, cb.tanh), (np.float32(2), np.float32(3)), (cb.int8, cb.int32), ((0, 1), (0,))],
+)
+def test_an_argument_that_is_compiled_in_must_be_the_same(path, fixed, other):
+    x = on_gpu(randn(3))
+    with pytest.raises(cb.Error, match="differ only in arguments that are no arrays"):
+        cb.export(lambda x, setting: -x, [(x, fixed), (x, other)], path)
+    cb.export(lambda x, setting: -x, (x, fixed), path)
+    run = cb.load_exported(path)
+    assert_close([run(x, fixed), run(x)], [-x, -x])
+    with pytest.raises(cb.Error, match="was exported for"):
+        run(x, other)
+
+
 def test_a_compiled_function_and_a_wrong_call_of_it(path):
     cb.export(cb.compile(lambda x, y: x + y), (on_gpu(randn(3)),) * 2, path)
     run, x = cb.load_exported(path), randn(3)
     np.testing.assert_array_equal(run(x, y=x[::-1]), x + x[::-1])
     assert isinstance(run(on_gpu(x), x), cb.Tensor)
+    cb.export(cb.neg, on_gpu(np.array(0, np.float32)), scalar := path.with_name("scalar"))
+    assert cb.load_exported(scalar)(np.float32(2)) == -2
     for arguments in [(x,), (x, x, x), (x, x[:2]), (x, x.astype(np.float64)), (x, 1)]:
         with pytest.raises(
             cb.Error, match=r"'main' was exported for \(x=float32\[3\], y=float32\[3\]\); got"

@@ -74,6 +74,15 @@ def test_the_cause_is_named(sample, refuse, tmp_path):
         cb.models.load_weights(sample, "cpu")
 
 
+def test_fields_that_are_not_known_are_ignored(sample, path, apart):
+    manifest, arrays = opened(sample)
+    for each in (manifest, manifest["calls"][0], manifest["calls"][0]["launch"], manifest["entries"][0]):
+        each["later"] = [1]
+    path.write_bytes(packed(manifest, arrays))
+    assert cb.load_exported(path).entries == cb.load_exported(sample).entries
+    assert apart(programs.refusal, path)[0] == 0
+
+
 def test_what_is_no_file(path, apart):
     os.mkfifo(pipe := path.with_name("pipe"))
     for each, words in {path: "No such file|does not exist", path.parent: "regular", pipe: "regular"}.items():

@@ -133,3 +133,17 @@ def test_a_size_that_depends_on_data_is_named(path, nodes, words):
     model = model_of(f"(float x) => (int64[] y) {{ {nodes} }}", one=np.int64(1))
     with pytest.raises(cb.Error, match=f"a size or a branch depends on data.*{words}"):
         cb.export(cb.onnx.load(model, "cuda"), np.array(5, np.float32), path)
+
+
+def test_the_command_feeds_bfloat16_written_inputs_and_a_short_cache(path, monkeypatch):
+    monkeypatch.chdir(path.parent)
+    table, position = on_gpu(randn(4)), cb.zeros((1,), dtype=cb.int64, device="cuda")
+
+    def step(x):
+        position.add_(1)
+        return x.add_(1) + 0 * table[position - 1].to(cb.bfloat16)
+
+    cb.export(step, cb.ones((2,), dtype=cb.bfloat16, device="cuda"), path, metadata={"context": "4"})
+    np.save("x.npy", np.ones(2, np.float32))
+    assert command("run", path) == 0 and command("run", path, "--input", "x=x.npy") == 0
+    assert np.load("outputs/output.npy").tolist() == [2, 2] and np.load("x.npy").tolist() == [1, 1]

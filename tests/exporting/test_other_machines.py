@@ -97,7 +97,20 @@ def test_a_gpu_that_cannot_run_it_names_both(path, apart, arch, reason):
     status, message = apart(programs.refusal, path)
     assert status == 7
     for each in (str(error.value), message):
-        assert f"exported on {arch}" in each and f"({get_context(0).arch}) cannot run it: {reason}" in each
+        assert f"exported on {arch}" in each and f"({get_context(0).arch} with" in each and reason in each
+
+
+def test_a_gpu_with_too_few_sms_for_a_cooperative_launch(path, apart):
+    def on_a_larger_gpu(manifest, arrays):
+        manifest["versions"]["sms"] = 1000
+        manifest["calls"][0]["launch"] |= {"grid": [1000, 1, 1], "attributes": [{"id": 2, "words": [1]}]}
+
+    cb.export(cb.relu, on_gpu(X), path)
+    rewrite(path, on_a_larger_gpu)
+    with pytest.raises(NotImplementedError, match=r"with 1000 SMs, .* all its blocks to be resident"):
+        cb.load_exported(path)
+    status, message = apart(programs.refusal, path)
+    assert status == 7 and "with 1000 SMs" in message
 
 
 def test_a_later_gpu_takes_the_ptx(path, replayed, apart):
@@ -106,7 +119,7 @@ def test_a_later_gpu_takes_the_ptx(path, replayed, apart):
     assert_close(replayed(path, ("main", X)), [cb.softmax(X * 2, 1)])
 
     rewrite(path, lambda manifest, _: manifest["calls"][0]["launch"].update(shared=1 << 20))
-    with pytest.raises(NotImplementedError, match=r"exported on sm_70, .* 1048576 bytes of shared memory"):
+    with pytest.raises(NotImplementedError, match=r"exported on sm_70 .* 1048576 bytes of shared memory"):
         cb.load_exported(path)
     status, message = apart(programs.refusal, path)
     assert status == 7 and "exported on sm_70" in message and "1048576 bytes of shared memory" in message

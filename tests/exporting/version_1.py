@@ -11,7 +11,7 @@ import cobia as cb
 from tests.exporting.tools import on_gpu, opened
 
 PATH = Path(__file__).with_suffix(".cobia")
-ENTRIES = [("libraries", (2, 16, 4, 4)), ("own", (128, 64))]
+ENTRIES = [("libraries", (2, 16, 4, 4)), ("own", (2, 16, 16, 64))]
 METADATA = {"note": "version 1"}
 
 
@@ -22,15 +22,15 @@ def wave(*shape):
 
 def functions():
     filters, matrix, total = on_gpu(wave(16, 16, 3, 3)), on_gpu(wave(8, 256)), on_gpu(wave(2, 8))
-    square = on_gpu(wave(64, 64)).to(cb.bfloat16)
+    wide = on_gpu(wave(64, 3, 3, 64)).to(cb.bfloat16).permute(0, 3, 1, 2)
 
     def libraries(x):
         with cb.options(tune=False, exclude=["wgmma", "mma", "gemv", "direct", "unfolded", "stem"]):
             return total.add_(cb.linear(cb.conv2d(x, filters, padding=1).reshape(2, -1), matrix))
 
     def own(x):
-        with cb.options(tune=True, exclude=["cuBLASLt", "mma", "matmul", "gemv"]):
-            return cb.linear(cb.dropout(x, 0.5).to(cb.bfloat16), square)
+        with cb.options(tune=False, exclude=["cuDNN", "cuBLASLt"]):
+            return cb.conv2d(cb.dropout(x, 0.5).to(cb.bfloat16).permute(0, 3, 1, 2), wide, padding=1) * 2
 
     return {"libraries": libraries, "own": own}
 

@@ -103,6 +103,32 @@ def test_buffers_that_are_written_are_state(exported, device):
     assert_close([call(x) for x in inputs], [twin(x) for x in inputs])
 
 
+def test_an_attribute_that_is_replaced_is_no_state(exported, device):
+    def accumulate(self, x):
+        self.sums[0] = self.sums[0] + x
+        return self.sums[0]
+
+    def remember(self, x):
+        self.sums[0] = x * 2
+        return self.sums[0] + self.one
+
+    x, module = torch.ones(3, device=device), Module(accumulate)
+    module.sums, module.one = [torch.zeros_like(x)], torch.ones_like(x)
+    with pytest.raises(cb.Error, match=r"reads sums\[0\] and then replaces it"):
+        exported(module, x)
+    module.function = remember
+    assert_close(exported(module, x)(x), x * 3)
+
+
+def test_assertions_and_regions_with_gradients(exported, device):
+    def forward(self, x):
+        with torch.enable_grad():
+            return self.linear(nn.functional.one_hot(x, 4).float())
+
+    module, x = Module(forward, linear=nn.Linear(4, 2)).to(device), torch.tensor([0, 3], device=device)
+    assert_close(exported(module, x)(x), module(x).detach())
+
+
 def test_dropout_draws_anew(exported, device):
     x = torch.ones(2000, device=device)
     call = exported(Module(lambda self, x: (self.drop(x), self.drop(x)), drop=nn.Dropout(0.5)), x)
@@ -114,6 +140,7 @@ def test_dropout_draws_anew(exported, device):
     ("function", "words"),
     [
         (lambda _, x: torch.fft.fft(x).real, r"aten\._fft_r2c\S* would be left to PyTorch"),
+        (lambda _, x: x.numpy(), r"torch\.export refuses the module"),
         (lambda _, x: x.nonzero(), r"a size or a branch depends on data.*aten\.nonzero"),
         (lambda _, x: x * x.sum().item(), r"depends on data.*aten\.item"),
         (lambda _, x: x if x.sum() > 0 else -x, "a size or a branch depends on data"),

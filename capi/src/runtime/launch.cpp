@@ -5,7 +5,7 @@
 namespace cobia::runtime {
 namespace {
 
-constexpr uint64_t PORTABLE_CLUSTER = 8;  // Blocks.
+constexpr int PORTABLE_CLUSTER = 8;  // Blocks.
 
 struct alignas(128) EncodedMap {  // CUtensorMap
   char bytes[128];
@@ -33,25 +33,29 @@ EncodedMap encode(const TensorMap& map, DeviceAddress address) {
   return encoded;
 }
 
-std::string_view code_for(const Module& module, const std::string& arch) {
+std::string_view code_for(const Module& module, const Gpu& made_on) {
+  const std::string& arch = made_on.arch;
   const int made_for = std::atoi(arch.c_str() + 3), here = compute_capability();
   if (here == made_for || (!arch.ends_with('a') && here / 10 == made_for / 10 && here > made_for))
     return module.cubin;
-  if (here < made_for) throw other_gpu(arch, "it is older");
+  if (here < made_for) throw other_gpu(made_on, "it is older");
   if (!module.ptx)
-    throw other_gpu(arch, text("it lacks instructions that the kernel ", module.kernel, " has"));
+    throw other_gpu(made_on, text("it lacks instructions that the kernel ", module.kernel, " has"));
   return *module.ptx;
 }
 
 }  // namespace
 
-std::string current_architecture() {
+Gpu current_gpu() {
   const int capability = compute_capability();
-  return text("sm_", capability, capability == 90 ? "a" : "");
+  return {text("sm_", capability, capability == 90 ? "a" : ""),
+          device_attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)};
 }
 
-UnsupportedGpu other_gpu(const std::string& arch, const std::string& reason) {
-  return UnsupportedGpu(text("the program was exported on ", arch, ", and this GPU (", current_architecture(),
+UnsupportedGpu other_gpu(const Gpu& made_on, const std::string& reason) {
+  const Gpu here = current_gpu();
+  return UnsupportedGpu(text("the program was exported on ", made_on.arch, " with ", made_on.sms,
+                             " SMs, and this GPU (", here.arch, " with ", here.sms,
                              ") cannot run it: ", reason, ". Export it on such a GPU"));
 }
 
@@ -96,8 +100,8 @@ class Function::KernelCall : public Call {
   std::vector<LaunchAttribute> attributes_;
 };
 
-Function::Function(const Module& module, const std::string& arch) : name_(module.kernel) {
-  const std::string image(code_for(module, arch));  // Aligned, and with a zero at its end.
+Function::Function(const Module& module, const Gpu& made_on) : made_on_(made_on), name_(module.kernel) {
+  const std::string image(code_for(module, made_on));  // Aligned, and with a zero at its end.
   void* loaded;
   check_driver(driver().cuModuleLoadData(&loaded, image.c_str()), text("loading ", name_).c_str());
   module_.reset(loaded);
@@ -124,10 +128,16 @@ std::unique_ptr<Call> Function::call(const Launch& launch) {
         text("giving ", name_, " ", launch.shared, " bytes of shared memory").c_str());
     shared_ = launch.shared;
   }
-  for (const auto& [id, shape] : launch.attributes)
-    if (id == CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION &&
-        uint64_t{shape[0]} * shape[1] * shape[2] > PORTABLE_CLUSTER)
+  const auto count = [](const std::vector<unsigned>& shape) {
+    return double(shape[0]) * shape[1] * shape[2];
+  };
+  for (const auto& [id, words] : launch.attributes) {
+    if (id == CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION && count(words) > PORTABLE_CLUSTER)
       DRIVER(cuFuncSetAttribute, handle_, CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1);
+    if (id == CU_LAUNCH_ATTRIBUTE_COOPERATIVE &&
+        current_gpu().sms < std::min<double>(count(launch.grid), made_on_.sms))
+      throw other_gpu(made_on_, text("the kernel ", name_, " needs all its blocks to be resident"));
+  }
   return std::make_unique<KernelCall>(*this, launch);
 }
 

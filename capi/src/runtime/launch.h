@@ -5,15 +5,14 @@
 
 namespace cobia::runtime {
 
-// Of the current device, as a file spells it.
-std::string current_architecture();
+Gpu current_gpu();
 
-UnsupportedGpu other_gpu(const std::string& arch, const std::string& reason);
+UnsupportedGpu other_gpu(const Gpu& made_on, const std::string& reason);
 
 class Function {
  public:
-  // From the cubin if this GPU runs code for `arch`, and else from the PTX.
-  Function(const Module& module, const std::string& arch);
+  // From the cubin if this GPU runs that one's code, and else from the PTX.
+  Function(const Module& module, const Gpu& made_on);
 
   // It must not outlive this function, nor `launch`.
   std::unique_ptr<Call> call(const Launch& launch);
@@ -21,6 +20,7 @@ class Function {
  private:
   class KernelCall;
 
+  const Gpu& made_on_;
   std::string name_;
   LoadedModule module_;
   void* handle_;

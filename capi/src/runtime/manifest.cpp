@@ -254,8 +254,8 @@ Manifest read_manifest(std::string_view file) {
   const Field root(json, "manifest"), versions = root["versions"];
 
   Manifest manifest;
-  manifest.arch = versions["arch"].string();
-  versions["arch"].require(is_architecture(manifest.arch), "names no architecture");
+  manifest.gpu = {versions["arch"].string(), versions["sms"].small()};
+  versions["arch"].require(is_architecture(manifest.gpu.arch), "names no architecture");
   manifest.cudnn = versions["cudnn"].small(0);
   manifest.cublaslt = versions["cublaslt"].small(0);
   manifest.arena = size_in(root["arena"]);

@@ -122,8 +122,15 @@ struct Entry {
   std::set<int64_t> writes;
 };
 
-struct Manifest {
+struct Gpu {
   std::string arch;
+  int sms;
+
+  bool operator==(const Gpu&) const = default;
+};
+
+struct Manifest {
+  Gpu gpu;
   size_t cudnn, cublaslt;  // Their versions, or 0.
   std::map<std::string, std::string> metadata;
   size_t arena;

@@ -48,19 +48,19 @@ void follow(void* waiter, void* stream) {
 
 }  // namespace
 
-template <class Work> auto Program::naming_architectures(Work work) const {
+template <class Work> auto Program::naming_both_gpus(Work work) const {
   try {
     return work();
   } catch (const DriverError& error) {
     if (is_same_gpu_) throw;
-    throw other_gpu(manifest.arch, error.what());
+    throw other_gpu(manifest.gpu, error.what());
   }
 }
 
 Program::Program(Manifest stored, void* context, Session& session)
-    : manifest(std::move(stored)), context(context), is_same_gpu_(manifest.arch == current_architecture()) {
+    : manifest(std::move(stored)), context(context), is_same_gpu_(manifest.gpu == current_gpu()) {
   for (const Module& module : manifest.modules)
-    naming_architectures([&] { functions_.emplace_back(module, manifest.arch); });
+    naming_both_gpus([&] { functions_.emplace_back(module, manifest.gpu); });
   const Stream stream = new_stream();
   load_blocks(stream.get());
 
@@ -94,7 +94,7 @@ void Program::load_blocks(void* stream) {
 
 std::unique_ptr<Call> Program::load(const StoredCall& stored, Trial& trial) {
   if (const auto* launch = std::get_if<Launch>(&stored))
-    return naming_architectures([&] { return functions_[launch->module].call(*launch); });
+    return naming_both_gpus([&] { return functions_[launch->module].call(*launch); });
   if (const auto* problem = std::get_if<CudnnProblem>(&stored))
     return load_call(*problem, is_same_gpu_ && cudnn().cudnnGetVersion() == manifest.cudnn, trial);
   if (const auto* problem = std::get_if<CublasLtProblem>(&stored)) {
@@ -150,7 +150,7 @@ void Program::enqueue(const Entry& entry, const Bases& bases, void* stream, Sess
     std::vector<Operand> operands;
     for (Pointer pointer : entry.commands[at].operands) operands.push_back(resolve(pointer, entry, bases));
     if (call.larger_workspace) operands.back() = {bases.own + larger_workspace_};
-    naming_architectures([&] { call.enqueue({operands, current, session, bases.bad_index}); });
+    naming_both_gpus([&] { call.enqueue({operands, current, session, bases.bad_index}); });
   }
 }
 

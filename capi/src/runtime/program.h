@@ -52,7 +52,7 @@ class Program {
   Operand resolve(Pointer pointer, const Entry& entry, const Bases& bases) const;
 
   // The result of `work` on our kernels. On another kind of GPU, a failure is put down to that.
-  template <class Work> auto naming_architectures(Work work) const;
+  template <class Work> auto naming_both_gpus(Work work) const;
 
   bool is_same_gpu_;
   Layout shared_, own_;

@@ -57,6 +57,7 @@ def run(arguments: argparse.Namespace) -> int:
     model = _load(arguments, shapes | {name: array.shape for name, array in feed.items()})
     print(one_line(f"{arguments.model} on {model.device}{why_on_cpu(arguments, model)}"))
     require_inputs(names, model.inputs)
+    feed = model.narrowed(feed) if isinstance(model, Entry) else feed
     if shapes or (model.inputs and not feed):
         feed |= random_feed([port for port in model.inputs if port.name not in feed], shapes)
         _time(model, {name: cb.asarray(x, device=model.device) for name, x in feed.items()}, began)
@@ -86,7 +87,7 @@ def _load(arguments: argparse.Namespace, shapes: dict[str, Shape]) -> Any:
 
 def _read(path: Path) -> Any:
     try:
-        return np.lib.format.open_memmap(path, "r")
+        return np.lib.format.open_memmap(path, "c")
     except (ValueError, EOFError, SyntaxError) as error:
         raise FileFormatError(
             f"{path} is not one whole array of numbers, as `numpy.save` writes: {error}"

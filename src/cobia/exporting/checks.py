@@ -1,4 +1,4 @@
-"""Whether a manifest agrees with itself and with its arrays. `capi/src/manifest.cpp` has the same rules."""
+"""Whether a manifest agrees with itself. `capi/src/runtime/manifest.cpp` has the same rules."""
 
 from __future__ import annotations
 
@@ -162,6 +162,7 @@ def _matrix_bytes(call: Cublaslt) -> list[int]:
     types = product.input_type, product.input_type, product.output_type, product.output_type
     _require(_ITEM_SIZES.keys() >= {*types, product.scale_type}, "it has an unknown type")
     _require(len(product.matrices) == 4 and len(call.algorithm) == 64, "it is no whole product")
+    _require(product.beta in (0, 1), "its beta is neither 0 nor 1")
     found = []
     for (rows, columns, leading, batch_stride, *_), kind in zip(product.matrices, types, strict=True):
         is_valid = all(0 < size < 2**31 for size in (rows, columns, leading, product.batch))

@@ -62,11 +62,11 @@ def reading(path: Path) -> Iterator[tuple[Manifest, Arrays]]:
 
 
 def is_program(path: Path) -> bool:
-    return path.is_file() and bool(_START.match(read_start(path, 64)))
+    return os.path.isfile(path) and bool(_START.match(read_start(path, 64)))
 
 
 def _check_start(path: Path) -> None:
-    if not path.exists():
+    if not os.path.exists(path):
         raise MissingFileError(why_absent(path))
     if not path.is_file():
         raise FileFormatError(f"{path} is not a regular file")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
@@ -44,7 +44,9 @@ class Engines:
                 return CudnnExecute.of(
                     call.build(self._context, compiled), call.graph, call.facts, self._context
                 )
-        found = self._first_that_runs(CUDNN, self._engines(call), len(stored.graph.signature.operands) + 1)
+        found = self._first_that_runs(
+            CUDNN, self._engines(call), [True] * len(stored.graph.signature.operands)
+        )
         self.replaced += (found.engine, found.knobs) != (call.engine, call.knobs)
         return found  # type: ignore[no-any-return]
 
@@ -53,7 +55,10 @@ class Engines:
         if self._is_as_tuned(CUBLASLT, self._versions.cublaslt):  # Its bytes mean nothing to another version.
             return call
         self.replaced += 1
-        return self._first_that_runs(CUBLASLT, self._algorithms(call), 6)  # type: ignore[no-any-return]
+        used = [True] * 4 + [
+            bool(call.product.epilogue & api.CUBLASLT_EPILOGUE_BIAS)
+        ]  # It refuses a spare bias.
+        return self._first_that_runs(CUBLASLT, self._algorithms(call), used)  # type: ignore[no-any-return]
 
     def _is_as_tuned(self, library: str, version: int) -> bool:
         here = libraries.status(library, self._context)
@@ -61,7 +66,7 @@ class Engines:
             raise LibraryError(
                 f"the program needs {library}, or an export with libraries=False: {here.fault}"
             )
-        return (here.version, self._context.arch) == (version, self._versions.arch)
+        return here.version == version and self._versions.is_like(self._context)
 
     def _engines(self, call: CudnnExecute) -> Iterator[Callable[[], Call[Any] | None]]:
         """The stored one comes first. In another version its number may be another's, so it is judged too."""
@@ -91,17 +96,24 @@ class Engines:
                 ):
                     yield partial(replace, call, algorithm=bytes(each.algo), workspace=each.workspace)
 
-    def _first_that_runs(self, library: str, attempts: Iterable[Callable[[], Any]], operands: int) -> Any:
-        """An engine may build and still fail, so each is launched once on scratch memory."""
+    def _first_that_runs(
+        self, library: str, attempts: Iterable[Callable[[], Any]], used: Sequence[bool]
+    ) -> Any:
+        """An engine may build and still fail, so each is launched once. `used` operands get scratch."""
         stream, allocate = current_stream(self._context), allocator_for(self._context).allocate
+        failure = None
         for attempt in attempts:
-            with suppress(CudaError):
+            try:
                 if call := attempt():
                     workspace = allocate(call.workspace, stream)
-                    addresses = (*[self._scratch.address] * (operands - 1), workspace.address)
+                    addresses = (*(self._scratch.address * each for each in used), workspace.address)
                     call.loaded(self._context.device)(addresses, stream)
                     return call
-        raise LibraryError(f"this version of {library} has no engine for one of the program's calls")
+            except CudaError as error:
+                failure = error
+        raise LibraryError(
+            f"this version of {library} has no engine for one of the program's calls"
+        ) from failure
 
     @cached_property
     def _scratch(self) -> Buffer:

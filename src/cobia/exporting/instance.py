@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+import reprlib
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from types import MappingProxyType
@@ -23,7 +24,7 @@ from cobia.core.layout import Spec, dense
 from cobia.core.tensor import Tensor
 from cobia.exporting.manifest import Entry, Port
 from cobia.exporting.program import Program
-from cobia.exporting.signature import filled, named_leaves, spelling
+from cobia.exporting.signature import filled, named_leaves
 from cobia.ops.conversion import convert
 from cobia.ops.random import signed_seed
 
@@ -71,7 +72,7 @@ class Instance:
         return self._call(*self._by_name.values(), *args, **kwargs)
 
     def __getitem__(self, name: str) -> Callable[..., Any]:
-        if name not in self._by_name:
+        if not isinstance(name, str) or name not in self._by_name:
             raise ArgumentError(f"there is no entry point {name!r}; there are {[*self._by_name]}")
         return partial(self._call, self._by_name[name])
 
@@ -168,11 +169,11 @@ def _match(
         if len(args) > len(positional) or not positional.keys().isdisjoint(kwargs):
             continue
         given = positional | dict(kwargs)
-        leaves = given if given.keys() == {port.name for port in entry.inputs} else named_leaves(given)
-        tensors = [marshaller.wrap(leaves.pop(port.name, None)) for port in entry.inputs]
-        fit = [x for x, port in zip(tensors, entry.inputs, strict=True) if _fits(x, port)]
-        if len(fit) == len(tensors) and all(entry.fixed.get(k) == spelling(x) for k, x in leaves.items()):
-            return runner, fit  # type: ignore[return-value]
+        leaves = dict(given) if given.keys() == {port.name for port in entry.inputs} else named_leaves(given)
+        tensors = [_tensor(marshaller, leaves.pop(port.name, None)) for port in entry.inputs]
+        fit = [x for x, port in zip(tensors, entry.inputs, strict=True) if x is not None and _fits(x, port)]
+        if len(fit) == len(tensors) and _are_as_fixed(entry, given, leaves):
+            return runner, fit
     forms = dict.fromkeys(_describe(each.entry) for each in runners)
     got = [_show(marshaller, x) for x in args] + [f"{k}={_show(marshaller, x)}" for k, x in kwargs.items()]
     raise ArgumentError(
@@ -180,8 +181,18 @@ def _match(
     )
 
 
-def _fits(tensor: Tensor | None, port: Port) -> bool:
-    return tensor is not None and tensor.shape == port.shape and tensor.dtype is port.dtype
+def _tensor(marshaller: Marshaller, value: Any) -> Tensor | None:
+    return marshaller.wrap(np.asarray(value) if isinstance(value, np.generic) else value)
+
+
+def _fits(tensor: Tensor, port: Port) -> bool:
+    return tensor.shape == port.shape and tensor.dtype is port.dtype
+
+
+def _are_as_fixed(entry: Entry, given: Collection[str], leaves: Mapping[str, Any]) -> bool:
+    """An argument that was compiled in may be left out, but only as a whole."""
+    due = {name: x for name, x in entry.fixed.items() if name in leaves or name.partition(".")[0] in given}
+    return due == {name: ascii(x) for name, x in leaves.items()}
 
 
 def _describe(entry: Entry) -> str:
@@ -191,4 +202,4 @@ def _describe(entry: Entry) -> str:
 
 def _show(marshaller: Marshaller, value: Any) -> str:
     tensor = marshaller.wrap(value)
-    return spelling(value) if tensor is None else f"{tensor.dtype}{list(tensor.shape)}"
+    return reprlib.repr(value) if tensor is None else f"{tensor.dtype}{list(tensor.shape)}"

@@ -12,6 +12,7 @@ from cobia.core.dtypes import DType
 from cobia.core.plan import Pointer
 from cobia.cuda.libraries.cublaslt.gemm import Product
 from cobia.cudnn.description import GraphDescription
+from cobia.driver.context import Context
 from cobia.driver.kernel import Attribute
 from cobia.driver.tensor_map import TensorMap
 
@@ -100,7 +101,7 @@ class Entry(NamedTuple):
     writes: tuple[int, ...]  # Bases.
     # For Python's callers alone:
     parameters: tuple[str, ...]  # The names of the positional arguments.
-    fixed: dict[str, str]  # The arguments that were no arrays, and so are compiled in.
+    fixed: dict[str, str]  # The arguments that were no arrays, and so are compiled in, by their `ascii`.
     result: Any  # Lists and dicts, around None and the positions of outputs.
 
 
@@ -109,8 +110,12 @@ class Versions(NamedTuple):
 
     cobia: str
     arch: str
+    sms: int
     cudnn: int
     cublaslt: int
+
+    def is_like(self, context: Context) -> bool:
+        return (self.arch, self.sms) == (context.arch, context.sm_count)
 
 
 class Manifest(NamedTuple):

@@ -22,7 +22,7 @@ from cobia.driver.context import get_context
 from cobia.exporting import container
 from cobia.exporting.container import Arrays
 from cobia.exporting.engines import Engines
-from cobia.exporting.kernels import LoadedLaunch, load_module, naming_architectures
+from cobia.exporting.kernels import load_launch, load_module
 from cobia.exporting.manifest import Copy, Cublaslt, Cudnn, Entry, Fill, Launch, Manifest, StoredCall
 
 CONSTANTS, STATE = range(2)
@@ -77,19 +77,12 @@ class Program:
     def _load_calls(self, arrays: Arrays) -> list[Call[Any]]:
         manifest, context = self.manifest, self._context
         engines = Engines(manifest.versions, context, _largest_operand(manifest))
-        with naming_architectures(manifest.versions.arch, context):
-            kernels = [
-                load_module(each, arrays, manifest.versions.arch, context) for each in manifest.modules
-            ]
+        kernels = [load_module(each, arrays, manifest.versions, context) for each in manifest.modules]
 
         def load(stored: StoredCall) -> Call[Any]:
             match stored:
                 case Launch():
-                    kernel = kernels[stored.module]
-                    launch = LoadedLaunch(kernel.name, "", *stored[1:], function=kernel)
-                    with naming_architectures(manifest.versions.arch, context):
-                        launch.loaded(self.device)
-                    return launch
+                    return load_launch(stored, kernels[stored.module], manifest.versions)
                 case Copy():
                     return Memcpy(*stored)
                 case Fill():

@@ -37,7 +37,7 @@ def from_json(data: Any, kind: Any, path: str) -> Any:
     if kind is Any or (found is kind and (kind is not int or -(2**63) <= data < 2**63)):
         return data
     if tagged := _tagged(kind):
-        if found is dict and len(data) == 1 and (tag := next(iter(data))) in tagged:
+        if found is dict and (tag := next(filter(data.__contains__, tagged), "")):
             return from_json(data[tag], tagged[tag], f"{path}.{tag}")
     elif origin is UnionType:
         spelled = tuple if found is list else bytes if found is str and bytes in parts else found

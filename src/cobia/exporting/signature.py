@@ -40,11 +40,6 @@ def filled(tree: Any, outputs: Sequence[Any]) -> Any:
     return None if tree is None else tuple([filled(item, outputs) for item in tree])
 
 
-def spelling(value: Any) -> str:
-    """Of an argument that is no array. An object's `repr` may differ from process to process."""
-    return repr(value) if isinstance(value, int | float | str | None) else f"a {type(value).__name__}"
-
-
 def require_text(what: str, text: Any) -> str:
     """C's callers get it as UTF-8 that ends in a zero."""
     if not isinstance(text, str):

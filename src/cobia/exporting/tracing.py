@@ -17,7 +17,7 @@ from cobia.core.options import current_options, options
 from cobia.core.tensor import Tensor
 from cobia.exporting.examples import Example, cpu_error, data_error
 from cobia.exporting.manifest import Entry, Port
-from cobia.exporting.signature import named_leaves, require_text, result_names, result_tree, spelling
+from cobia.exporting.signature import named_leaves, require_text, result_names, result_tree
 from cobia.ops.conversion import Convert
 from cobia.ops.recurrent_library import WholeLayer
 
@@ -69,7 +69,7 @@ def _trace(name: str, example: Example) -> Traced:
         branches=(),
         writes=(),
         parameters=example.parameters,
-        fixed={require_text("a name", key): spelling(x) for key, x in leaves.items() if key not in arrays},
+        fixed={require_text("a name", key): ascii(x) for key, x in leaves.items() if key not in arrays},
         result=result_tree(result, (None if leaf is None else next(positions) for leaf in results)),
     )
     return Traced(entry, graph, list(arrays.values()), example.freeze)

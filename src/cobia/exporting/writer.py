@@ -112,7 +112,7 @@ def _write(traces: Sequence[Traced], path: Path, metadata: dict[str, str]) -> No
     kinds = set(map(type, table.calls))
     used = [status(name, context).version if kind in kinds else 0 for name, kind in _LIBRARIES.items()]
     manifest = Manifest(
-        Versions(cobia.__version__, context.arch, *used),
+        Versions(cobia.__version__, context.arch, context.sm_count, *used),
         metadata,
         arena=max(each.plan.workspace for each in schedules),
         blocks=tuple(blocks.blocks),

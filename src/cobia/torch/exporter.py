@@ -60,13 +60,16 @@ def example_of(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Ex
     # The program's inputs are dense, and no two are the same array.
     args, kwargs = pytree.tree_map_only(torch.Tensor, _dense_copy, (args, kwargs))
     arguments, parameters = by_name(module.forward, args, kwargs)
-    try:
-        program = torch.export.export(module, args, kwargs, strict=False)
-    except GuardOnDataDependentSymNode as error:
-        raise data_error(str(error).partition("\n")[0]) from error
+    program, replaced = _traced(module, args, kwargs)
     leaves = iter(pytree.tree_leaves((args, kwargs)))
     stored = program.state_dict | program.constants
     inputs = [stored[x.target] if x.target else next(leaves) for x in program.graph_signature.input_specs]
+    for node, x in zip(program.graph.find_nodes(op="placeholder"), inputs, strict=True):
+        if node.users and id(x) in replaced:
+            raise UnsupportedError(
+                f"the module reads {replaced[id(x)]} and then replaces it, which a program cannot repeat. "
+                "Register it as a buffer, or write into it"
+            )
     run = _Function(_functional(program.graph_module, inputs), inputs)
     ids = list(map(id, trees.flatten(arguments, static_attributes=False)[0]))
 
@@ -75,6 +78,39 @@ def example_of(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Ex
         return _as_plain(program.call_spec.out_spec, results)
 
     return Example(call, arguments, parameters)
+
+
+def _traced(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[int, str]]:
+    """Its program, and the names of the plain attributes that a call replaces, by their tensors' ids."""
+    before, after = _attributes(module), {}
+    try:
+        with module.register_forward_hook(lambda *_: after.update(_attributes(module))):
+            program = torch.export.export(module, args, kwargs, strict=False)
+    except GuardOnDataDependentSymNode as error:
+        raise data_error(str(error).partition("\n")[0]) from error
+    except Exception as error:  # It has no class of its own for what it cannot trace.
+        reason = str(error).strip().partition("\n")[0]
+        advice = " Pass use_cache=False, or use a static cache." * ("DynamicCache" in reason)
+        raise UnsupportedError(
+            f"torch.export refuses the module.{advice} {type(error).__name__}: {reason}"
+        ) from error
+    return program, {id(x): name for name, x in before.items() if after.get(name) is not x}
+
+
+def _attributes(module: Any) -> dict[str, Any]:
+    """The tensors that are neither parameters nor buffers, by name."""
+    own = {
+        f"{prefix}.{key}".lstrip("."): value
+        for prefix, each in module.named_modules()
+        for key, value in vars(each).items()
+        if key not in ("_parameters", "_buffers")
+    }
+    leaves = {
+        name + pytree.keystr(path): x
+        for name, tree in own.items()
+        for path, x in pytree.tree_leaves_with_path(tree)
+    }
+    return {name: x for name, x in leaves.items() if type(x) is torch.Tensor}
 
 
 def _dense_copy(x: Any) -> Any:
@@ -105,8 +141,10 @@ def _functional(module: fx.GraphModule, inputs: Sequence[Any]) -> fx.GraphModule
 
     with overrides.installed():
         aot_autograd(fw_compiler=keep, decompositions=decompositions, keep_inference_input_mutations=True)(
-            module, inputs
+            module, pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, inputs)
         )
+    for node in found[0].graph.find_nodes(op="call_function", target=aten._assert_async.msg):
+        found[0].graph.erase_node(node)  # As `one_hot` has. A kernel of ours never traps.
     simplify_masks(found[0])
     return found[0]
 

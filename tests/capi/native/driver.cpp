@@ -81,9 +81,8 @@ bool is_capture_at_risk() { return captures && capture_mode != CU_STREAM_CAPTURE
 
 extern "C" {
 
-std::atomic<int> pool_allocations, pool_frees, all_allocations, live_allocations;  // For the tests to read,
+std::atomic<int> pool_allocations, pool_frees, all_allocations, live_allocations;  // For the tests to read.
 std::atomic<int> graphs, live_graphs, graph_launches;
-std::atomic<int> capability = 90;  // and to set.
 
 CUresult cuInit(unsigned) { return CUDA_SUCCESS; }
 CUresult cuGetErrorName(CUresult error, const char** name) {
@@ -92,8 +91,8 @@ CUresult cuGetErrorName(CUresult error, const char** name) {
 }
 CUresult cuDeviceGet(CUdevice* device, int ordinal) { return *device = ordinal, unless(ordinal > 1); }
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute name, CUdevice) {
-  return *value = name == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR ? capability / 10 : capability % 10,
-         CUDA_SUCCESS;
+  if (name == CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT) return *value = 4, CUDA_SUCCESS;  // As the emulator.
+  return *value = name == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR ? 9 : 0, CUDA_SUCCESS;
 }
 CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
   return *context = &contexts[device], CUDA_SUCCESS;

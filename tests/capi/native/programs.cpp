@@ -59,7 +59,7 @@ void unload_emulated(CUfunction function) { delete function; }
 
 extern "C" {
 
-std::atomic<int> copies, forks, most_shared = 227 << 10;  // For the tests to read and to set.
+std::atomic<int> copies;  // For the tests to read.
 
 CUresult cuFuncGetParamInfo(CUfunction function, size_t index, size_t* offset, size_t* size) {
   if (index >= parameter_count(function)) return CUDA_ERROR_INVALID_VALUE;
@@ -67,7 +67,7 @@ CUresult cuFuncGetParamInfo(CUfunction function, size_t index, size_t* offset, s
 }
 
 CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute name, int value) {
-  if (name != CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES || value > most_shared)
+  if (name != CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES || value > 227 << 10)
     return CUDA_ERROR_INVALID_VALUE;
   return function->shared_limit = value, CUDA_SUCCESS;
 }
@@ -149,7 +149,7 @@ CUresult cuEventRecord(CUevent event, CUstream stream) {
   return CUDA_SUCCESS;
 }
 CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned) {
-  forks += stream->is_forked = event->is_of_origin;
+  stream->is_forked = event->is_of_origin;
   for (auto& step : event->steps) enqueue(stream, step);
   return CUDA_SUCCESS;
 }
