@@ -5,6 +5,7 @@ and all else alone.
 """
 
 import argparse
+import io
 import json
 import os
 import statistics
@@ -28,7 +29,7 @@ from cobia.models.llama.exported import entry_points
 from cobia.models.llama.transformer import Transformer
 
 ROOT = Path(__file__).resolve().parents[1]
-ROUNDS, CALLS, CHECKED, STARTS = 7, 200, 8, 5
+TURNS, ROUNDS, CALLS, CHECKED, STARTS = 2, 7, 200, 8, 5
 CONTEXT = 2048  # Room for all of a Llama's timed steps.
 
 
@@ -176,24 +177,44 @@ def cobia_side(case: str, folder: Path) -> dict[str, Any]:
 
     function, calls, results = subject.in_python(), [subject.inputs], []
     for _ in range(CHECKED):
-        results.append([x for x in trees.flatten(function(*calls[-1]))[0] if x is not None])
+        results.append(arrays_in(function(*calls[-1])))
         calls.append(subject.next_inputs(calls[-1], results[-1]))
-    given = b"".join(map(as_bytes, calls[:-1]))
-    in_c, error = subprocess.check_output(command("check"), input=given), 0.0
-    found["same bits"] = in_c == b"".join(map(as_bytes, results))
-    for expected in (cb.asarray(x).contiguous().numpy() for outputs in results for x in outputs):
-        ours, in_c = np.frombuffer(in_c[: expected.nbytes], expected.dtype), in_c[expected.nbytes :]
-        ours, expected = ours.astype(np.float64), expected.astype(np.float64).ravel()
-        error = max(error, np.abs(ours - expected).max() / np.abs(expected).max())
-    found["error"] = float(f"{error:.2g}")
+    program, calls = cb.load_exported(path), calls[:-1]
+    in_c = subprocess.check_output(command("check"), input=b"".join(map(as_bytes, calls)))
+    loaded = b"".join(as_bytes(arrays_in(program[subject.entry](*call))) for call in calls)
+    found |= {"bits as loaded": in_c == loaded, "bits as python": in_c == b"".join(map(as_bytes, results))}
+    found["error"] = error_of(in_c, [x for outputs in results for x in outputs])
 
-    found["python ms"] = milliseconds(partial(subject.in_python(), *subject.inputs), cb.cuda.synchronize)
-    loaded = cb.load_exported(path)[subject.entry]
-    found["loaded ms"] = milliseconds(partial(loaded, *subject.inputs), cb.cuda.synchronize)
-    for mode in ("bound", "copied"):
+    def in_python(function: Callable[..., Any]) -> float:
+        return milliseconds(partial(function, *subject.inputs), cb.cuda.synchronize)
+
+    def from_c(mode: str) -> float:
         laps = subprocess.check_output(command(mode, ROUNDS, CALLS), input=as_bytes(subject.inputs))
-        found[f"C {mode} ms"] = summary(list(map(float, laps.split())))
-    return found
+        return summary(list(map(float, laps.split())))
+
+    sides = {
+        "python ms": lambda: in_python(subject.in_python()),
+        "loaded ms": lambda: in_python(program.instance()[subject.entry]),
+        "C bound ms": partial(from_c, "bound"),
+        "C copied ms": partial(from_c, "copied"),
+    }
+    turns = [{name: side() for name, side in sides.items()} for _ in range(TURNS)]
+    return found | {name: sorted(turn[name] for turn in turns) for name in sides}
+
+
+def arrays_in(result: Any) -> list[Any]:
+    return [x for x in trees.flatten(result)[0] if x is not None]
+
+
+def error_of(data: bytes, expected: Sequence[Any]) -> float:
+    """The largest, as a share of each array's largest value."""
+    error, file = 0.0, io.BytesIO(data)
+    for theirs in (cb.asarray(x).contiguous().numpy().ravel() for x in expected):
+        ours, theirs = (
+            x.astype(np.float64) for x in (np.frombuffer(file.read(theirs.nbytes), theirs.dtype), theirs)
+        )
+        error = max(error, np.abs(ours - theirs).max() / np.abs(theirs).max())
+    return float(f"{error:.2g}")
 
 
 def first_result(folder: Path, entry: str) -> dict[str, Any]:
@@ -230,6 +251,7 @@ def time_peer(case: str, folder: Path) -> dict[str, Any]:
     """As it comes, and replayed from a CUDA graph, which its user would have to capture."""
     import torch
     import torch._inductor.codecache
+    import transformers.modeling_outputs  # noqa: F401  The package names their classes.
 
     model = torch._inductor.aoti_load_package(str(folder / "model.pt2"), run_single_threaded=True)
     call, graph = partial(model, *torch.load(folder / "inputs.pt")), torch.cuda.CUDAGraph()
