@@ -39,7 +39,7 @@ build/headers:
 	cd $@.part && if command -v apt-get && ! $(CXX) -xc++ -E -include nlohmann/json.hpp -include xxhash.h /dev/null; \
 	then $(APT) update && $(APT) download nlohmann-json3-dev libxxhash-dev && for each in *.deb; do dpkg -x $$each .; done; \
 	fi >log 2>&1 || { cat log; false; }
-	rm -rf $@.part/lists $@.part/cache && mv $@.part $@
+	rm -rf $@.part/lists $@.part/cache $@.part/*.deb && mv $@.part $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

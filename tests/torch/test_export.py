@@ -103,6 +103,25 @@ def test_buffers_that_are_written_are_state(exported, device):
     assert_close([call(x) for x in inputs], [twin(x) for x in inputs])
 
 
+def test_a_buffer_with_two_names_is_one(exported, device):
+    total, x = torch.zeros(3, device=device), torch.ones(3, device=device)
+    call = exported(Module(lambda self, x: self.first.add_(x) + self.second, first=total, second=total), x)
+    assert_close([call(x), call(x)], [2 * x, 4 * x])
+
+
+@torch.library.custom_op("test_export::softmax", mutates_args=())
+def no_softmax(x: torch.Tensor, dim: int) -> torch.Tensor:
+    return x * 2
+
+
+no_softmax.register_fake(lambda x, dim: torch.empty_like(x))
+
+
+def test_a_custom_op_is_no_part_of_an_idiom(exported, device):
+    with pytest.raises(cb.Error, match=r"test_export\.softmax\S* would be left to PyTorch"):
+        exported(Module(lambda _, x: no_softmax(x @ x.mT, -1) @ x), torch.ones(2, 4, 8, device=device))
+
+
 def test_an_attribute_that_is_replaced_is_no_state(exported, device):
     def accumulate(self, x):
         self.sums[0] = self.sums[0] + x

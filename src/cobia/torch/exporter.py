@@ -134,6 +134,7 @@ def _functional(module: fx.GraphModule, inputs: Sequence[Any]) -> fx.GraphModule
                 raise data_error(name_of(node))
     patterns.recompose(module)
     found = []
+    detached = {id(x): x.detach() for x in inputs if torch.is_tensor(x)}  # A tensor with two names stays one.
 
     def keep(graph: fx.GraphModule, _: Sequence[Any]) -> Any:
         found.append(graph)
@@ -141,7 +142,7 @@ def _functional(module: fx.GraphModule, inputs: Sequence[Any]) -> fx.GraphModule
 
     with overrides.installed():
         aot_autograd(fw_compiler=keep, decompositions=decompositions, keep_inference_input_mutations=True)(
-            module, pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, inputs)
+            module, [detached.get(id(x), x) for x in inputs]
         )
     for node in found[0].graph.find_nodes(op="call_function", target=aten._assert_async.msg):
         found[0].graph.erase_node(node)  # As `one_hot` has. A kernel of ours never traps.

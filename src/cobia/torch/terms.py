@@ -18,6 +18,7 @@ from cobia.torch.split import why_unreadable
 
 Call = tuple[Any, ...] | None  # A name and its operands.
 
+_PYTORCHS = re.compile(r"torch\b(?!\._ops\.(?!aten$))|_operator")  # A custom op's name says nothing.
 _SYNONYMS = {"truediv": "div", "true_divide": "div", "bmm": "matmul", "mm": "matmul", "view": "reshape"}
 _CASTS = ("to", "float", "double", "half", "bfloat16", "type", "type_as", "contiguous")
 _IN_PLACE = (operator.iadd, operator.isub, operator.imul, operator.itruediv)
@@ -85,9 +86,7 @@ def call_name(node: fx.Node) -> str:
 
 def _call(term: NodeTerm, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
     target = term.node.target
-    if not isinstance(target, str) and not re.match(
-        r"torch\b|_operator", getattr(target, "__module__", "") or ""
-    ):
+    if not isinstance(target, str) and not _PYTORCHS.match(getattr(target, "__module__", "") or ""):
         return None
     name = call_name(term.node)
     operands = [x for x in (*args, *kwargs.values()) if isinstance(x, NodeTerm) and x.shape is not None]
@@ -130,9 +129,7 @@ def _var(
 def _einsum(_: str, equation: Any, *operands: Any) -> Call:
     """Those that are a batch of matrix products."""
     operands = tuple(operands[0]) if len(operands) == 1 and isinstance(operands[0], Sequence) else operands
-    if (
-        not isinstance(equation, str) or len(operands) != 2
-    ):  # It may be an operand, with its labels in a list.
+    if not isinstance(equation, str) or len(operands) != 2:  # Labels may also come in lists.
         return None
     a, b = operands
     match = re.fullmatch(r"(.*)(\w)(\w),\1(\w)(\w)->\1\2(\w)", equation.replace(" ", ""))

@@ -50,8 +50,8 @@ CUfunction load_emulated(const char* image) {
   const char *name = image + sizeof "emulated", *path = name + std::strlen(name) + 1;
   emulator_launch();
   void* library = dlopen(path, RTLD_NOW);
-  if (!library) return nullptr;
-  return new CUfunc_st{name, static_cast<const emulator::Kernel*>(dlsym(library, "emulated_kernel"))};
+  void* kernel = library ? dlsym(library, "emulated_kernel") : nullptr;
+  return kernel ? new CUfunc_st{name, static_cast<const emulator::Kernel*>(kernel)} : nullptr;
 }
 
 bool is_called(CUfunction function, const char* name) { return function->name == name; }
