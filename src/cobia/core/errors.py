@@ -39,7 +39,7 @@ class TraceError(Error, RuntimeError):
     """A function did something that `compile` or `vjp` cannot follow."""
 
 
-class DataDependentError(TraceError):
+class DataDependentError(TraceError, RuntimeError):
     """A traced function read an array's values."""
 
     what = ""  # How it did.
