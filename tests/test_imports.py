@@ -29,3 +29,10 @@ def test_the_typed_cudnn_api_loads_on_first_use(run_python):
     assert set(cobia.cudnn.__all__) <= set(listed.split())
     assert name == "RNN"
     assert not hasattr(cobia.cudnn, "absent")
+
+
+def test_the_backend_and_the_importer_do_not_load_the_exporter(run_python):
+    loaded = run_python(
+        "import sys, cobia.onnx, cobia.torch; print(*sys.modules)", emulate=False
+    ).stdout.split()
+    assert "cobia.torch.exporter" in loaded and "cobia.exporting.manifest" not in loaded

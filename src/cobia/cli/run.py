@@ -69,7 +69,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _load(arguments: argparse.Namespace, shapes: dict[str, Shape]) -> Any:
-    from cobia.exporting.container import is_program
+    from cobia.models.io.files import is_program
 
     path = Path(arguments.model).expanduser()
     if is_exported := path.suffix == ".cobia" or is_program(path):

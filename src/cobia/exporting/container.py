@@ -18,13 +18,20 @@ from cobia.exporting.checks import check
 from cobia.exporting.manifest import Manifest
 from cobia.exporting.records import from_json, to_json
 from cobia.models.io.extras import require
-from cobia.models.io.files import PROGRAM_KEY, describe_format, read_start, why_absent, writing_safetensors
+from cobia.models.io.files import (
+    PROGRAM_KEY,
+    PROGRAM_START,
+    describe_format,
+    read_start,
+    why_absent,
+    writing_safetensors,
+)
 
 VERSION = 1
 MOST_JSON_BYTES = 64 << 20  # Of the header, and of the manifest.
 _MANIFEST = "manifest"
 _CHECKSUM = "xxh3"  # safetensors lays out arrays of one dtype by name, and this one must come last.
-_START = re.compile(rb'.{8}\{"__metadata__":\{"%s":"(\d{1,9})"' % PROGRAM_KEY.encode(), re.DOTALL)
+_START = re.compile(PROGRAM_START + rb'":"(\d{1,9})"', re.DOTALL)
 
 Arrays = Callable[[str], NDArray]
 
@@ -59,10 +66,6 @@ def reading(path: Path) -> Iterator[tuple[Manifest, Arrays]]:
         raise FileFormatError(f"{path} is damaged: {error}") from None
     with container:
         yield manifest, container.get_tensor
-
-
-def is_program(path: Path) -> bool:
-    return os.path.isfile(path) and bool(_START.match(read_start(path, 64)))
 
 
 def _check_start(path: Path) -> None:

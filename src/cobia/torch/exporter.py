@@ -19,7 +19,6 @@ from cobia.core.device import as_device
 from cobia.core.errors import ArgumentTypeError, UnsupportedError
 from cobia.core.tensor import Tensor
 from cobia.exporting.examples import Example, by_name, data_error
-from cobia.exporting.writer import export_with
 from cobia.interop.torch import ADAPTER
 from cobia.ops.random import generator
 from cobia.torch import overrides, patterns, whole_ops
@@ -49,6 +48,8 @@ def export(
 
     It is exported in the mode that it is in, with no gradients. Buffers that it writes into become state.
     """
+    from cobia.exporting.writer import export_with  # The backend need not wait for all that it imports.
+
     with torch.no_grad():
         export_with(example_of, module, example_args, path, libraries, metadata)
 
@@ -155,9 +156,8 @@ class _Function:
 
     def __init__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> None:
         graph = module.graph
-        for node in graph.find_nodes(op="call_function", target=whole_ops.SEED):
-            node.meta["is_seed"] = True
-        places = {node: place for node, place in place_nodes(graph).items() if "is_seed" not in node.meta}
+        self._seeds = graph.find_nodes(op="call_function", target=whole_ops.SEED)
+        places = {node: place for node, place in place_nodes(graph).items() if node not in self._seeds}
         for node, place in places.items():
             if isinstance(place, Left):
                 raise _left_error(node, place.reason or "it works on the host")
@@ -167,7 +167,6 @@ class _Function:
         self._device = devices.pop()
         self._given = {node: _source_of(node, inputs) for node in graph.find_nodes(op="placeholder")}
         self._given |= {n: operator.attrgetter(n.target)(module) for n in graph.find_nodes(op="get_attr")}
-        self._seeds = [node for node in graph.nodes if "is_seed" in node.meta]
         self._outputs = outputs_of(graph)
         written_here = {base_of(node.args[0]) for node in places if is_write(node)}
         if written_inputs(graph) - written_here:

@@ -16,10 +16,11 @@ from cobia.models.io.extras import require
 
 MAX_TEXT_BYTES = 32 << 20  # Far above any real config, index or header, and still quick to parse.
 PROGRAM_KEY = "cobia_program"  # The only metadata of an exported program, which is a safetensors file.
+PROGRAM_START = rb'.{8}\{"__metadata__":\{"' + PROGRAM_KEY.encode()
 
 _FORMATS = {
     "program": (
-        rb'.{8}\{"__metadata__":\{"' + PROGRAM_KEY.encode(),
+        PROGRAM_START,
         "an exported program. `cb.load_exported` and `cobia run` read it",
     ),
     "safetensors": (
@@ -75,6 +76,10 @@ def describe_format(start: bytes, expected: str) -> str | None:
         (name for name, (magic, _) in _FORMATS.items() if re.match(magic, start, re.DOTALL)), expected
     )
     return None if found == expected else _FORMATS[found][1]
+
+
+def is_program(path: Path) -> bool:
+    return os.path.isfile(path) and bool(re.match(PROGRAM_START, read_start(path, 64), re.DOTALL))
 
 
 def writable_path(path: Any) -> Path:
