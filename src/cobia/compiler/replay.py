@@ -14,12 +14,12 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from cobia.compiler.arena import ALIGNMENT
 from cobia.compiler.branched_replay import BranchedExecutor, OrderRace
-from cobia.compiler.branches import Branch
 from cobia.compiler.graph import Storage
+from cobia.compiler.schedule import Replayable
 from cobia.compiler.shared_arena import STAGING, TEMPORARIES, SharedArena
 from cobia.core import dispatch
 from cobia.core.backend import Stream
@@ -35,17 +35,6 @@ MOST_GRAPHS = 128
 _SMALL = 2 << 20  # Bytes, which take about as long to copy as a launch does.
 _COMMANDS_A_COPY = 8  # With so many for each small copy, the copies hardly show.
 _EVICT_AFTER = 64  # Misses. Capturing costs about as much as a few direct launches.
-
-
-class Replayable(Protocol):
-    """A `Schedule`, or one that an exported program holds."""
-
-    arguments: list[Storage]
-    outputs: list[Storage]
-    fixed: list[Buffer]
-    plan: Plan
-    branches: list[Branch]
-    read_only: set[int]
 
 
 class _Stage(NamedTuple):

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 from itertools import accumulate
 from typing import NamedTuple
 
 from cobia.compiler.branches import Branch, find_branches, lay_out
-from cobia.compiler.graph import Kind, OpGraph, Ref
+from cobia.compiler.graph import Kind, OpGraph, Ref, Storage
 from cobia.core import dispatch
 from cobia.core.backend import Problem
+from cobia.core.buffer import Buffer
 from cobia.core.device import CPU
 from cobia.core.options import Options, Sizes
 from cobia.core.plan import NULL, WORKSPACE, Plan, Pointer, concatenate
@@ -22,9 +24,21 @@ class Step(NamedTuple):
     plan: Plan
 
 
-class Schedule:
-    """`plan` has the commands of all `steps`. Its workspace is the arena, and its bases are the storages
-    of `arguments` and of `outputs`, and then the buffers in `fixed`. `branches` count its commands."""
+@dataclass(eq=False)
+class Replayable:
+    """The workspace of `plan` is the arena. Its bases are the storages of `arguments` and of `outputs`, and
+    then the buffers in `fixed`. `branches` count its commands."""
+
+    arguments: list[Storage]
+    outputs: list[Storage]
+    fixed: list[Buffer]
+    plan: Plan
+    branches: list[Branch]
+    read_only: set[int]
+
+
+class Schedule(Replayable):
+    """`plan` has the commands of all `steps`."""
 
     def __init__(
         self,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -69,7 +69,7 @@ def _spans(graphs: Sequence[OpGraph]) -> Iterable[_Span]:
     return spans.values()
 
 
-def _merged(spans: Iterable[_Span]) -> Iterator[_Span]:
+def _merged(spans: Iterable[_Span]) -> list[_Span]:
     merged: list[_Span] = []
     for span in sorted(spans, key=lambda span: span.start):
         if merged and span.start < merged[-1].end:
@@ -77,7 +77,7 @@ def _merged(spans: Iterable[_Span]) -> Iterator[_Span]:
             merged[-1].buffers += span.buffers
         else:
             merged.append(span)
-    return iter(merged)
+    return merged
 
 
 def _read(span: _Span) -> NDArray:
@@ -87,8 +87,7 @@ def _read(span: _Span) -> NDArray:
     for buffer in span.buffers:
         dispatch.acquire(buffer, backend, stream)
     inside = [(max(span.start, x.address), min(span.end, x.address + x.nbytes)) for x in span.buffers]
-    for start, end in {
-        (start, end) for start, end in inside if start < end
-    }:  # An empty view may lie outside.
+    # An empty view may lie outside its buffer.
+    for start, end in {(start, end) for start, end in inside if start < end}:
         backend.copy(data.ctypes.data + start - span.origin, start, end - start, stream)
     return data

@@ -10,7 +10,7 @@ from typing import Any, assert_never
 from cobia.core.errors import FileFormatError
 from cobia.core.layout import MAX_DIMS
 from cobia.core.plan import NULL, WORKSPACE
-from cobia.cuda.libraries.cublaslt import api as cublaslt
+from cobia.cuda.libraries.cublaslt.api import ITEM_SIZES
 from cobia.cudnn.description import GraphDescription
 from cobia.driver.tensor_map import TensorMap
 from cobia.exporting.manifest import Copy, Cublaslt, Cudnn, Entry, Fill, Launch, Manifest, StoredCall
@@ -18,7 +18,6 @@ from cobia.exporting.manifest import Copy, Cublaslt, Cudnn, Entry, Fill, Launch,
 MOST_BYTES = 1 << 48
 _MOST_NESTED = 64
 _MOST_PARAMETER_BYTES = 32764
-_ITEM_SIZES = {code: dtype.itemsize for dtype, code in cublaslt.DATA_TYPES.items()}
 _HANDLE, _VOID_PTR, _DESCRIPTOR = (
     0,
     6,
@@ -62,7 +61,7 @@ def _check_entry(entry: Entry, manifest: Manifest, reaches: Sequence[Sequence[in
         _require(
             is_valid and prod(filter(None, shape)) * dtype.itemsize <= MOST_BYTES, "a shape is too large"
         )
-    own = [prod(port.shape) * port.dtype.itemsize for port in ports]
+    own = [port.nbytes for port in ports]
     bases = range(len(own) + len(manifest.blocks))
 
     def size_of(base: int) -> int:
@@ -160,14 +159,12 @@ def _check_graph(graph: GraphDescription) -> None:
 def _matrix_bytes(call: Cublaslt) -> list[int]:
     product = call.product
     types = product.input_type, product.input_type, product.output_type, product.output_type
-    _require(_ITEM_SIZES.keys() >= {*types, product.scale_type}, "it has an unknown type")
+    _require(ITEM_SIZES.keys() >= {*types, product.scale_type}, "it has an unknown type")
     _require(len(product.matrices) == 4 and len(call.algorithm) == 64, "it is no whole product")
     _require(product.beta in (0, 1), "its beta is neither 0 nor 1")
     found = []
     for (rows, columns, leading, batch_stride, *_), kind in zip(product.matrices, types, strict=True):
         is_valid = all(0 < size < 2**31 for size in (rows, columns, leading, product.batch))
         _require(is_valid and batch_stride >= 0, "a size is out of range")
-        found.append(
-            ((product.batch - 1) * batch_stride + (columns - 1) * leading + rows) * _ITEM_SIZES[kind]
-        )
+        found.append(((product.batch - 1) * batch_stride + (columns - 1) * leading + rows) * ITEM_SIZES[kind])
     return found

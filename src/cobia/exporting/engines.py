@@ -55,9 +55,8 @@ class Engines:
         if self._is_as_tuned(CUBLASLT, self._versions.cublaslt):  # Its bytes mean nothing to another version.
             return call
         self.replaced += 1
-        used = [True] * 4 + [
-            bool(call.product.epilogue & api.CUBLASLT_EPILOGUE_BIAS)
-        ]  # It refuses a spare bias.
+        has_bias = bool(call.product.epilogue & api.CUBLASLT_EPILOGUE_BIAS)  # It refuses a spare one.
+        used = [True] * 4 + [has_bias]
         return self._first_that_runs(CUBLASLT, self._algorithms(call), used)  # type: ignore[no-any-return]
 
     def _is_as_tuned(self, library: str, version: int) -> bool:
@@ -85,8 +84,7 @@ class Engines:
 
     def _algorithms(self, call: CublasLtMatmul) -> Iterator[Callable[[], Call[Any] | None]]:
         product, limit = call.product, max(call.workspace, _CUBLASLT_WORKSPACE)
-        types = product.input_type, product.output_type
-        itemsize = max(dtype.itemsize for dtype, code in api.DATA_TYPES.items() if code in types)
+        itemsize = max(api.ITEM_SIZES[product.input_type], api.ITEM_SIZES[product.output_type])
         gemm = Gemm(product, self._context.ordinal)
         for align in (16, 8):  # With less alignment, the heuristics name older algorithms.
             for each in gemm.algorithms(limit, _MOST_ALGORITHMS, align):

@@ -5,6 +5,7 @@ Users keep these files, so the names of the fields are fixed, and so are those o
 
 from __future__ import annotations
 
+from math import prod
 from typing import Any, Literal, NamedTuple
 
 from cobia.compiler.branches import Branch
@@ -23,6 +24,10 @@ class Port(NamedTuple):
     name: str
     dtype: DType
     shape: tuple[int, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return prod(self.shape) * self.dtype.itemsize
 
 
 class Block(NamedTuple):

@@ -32,10 +32,8 @@ def branches_win(
     for buffer in schedule.fixed:
         dispatch.acquire(buffer, backend, stream)
 
-    plan, arena = (
-        schedule.plan.in_graph(schedule.read_only),
-        backend.allocate(schedule.plan.workspace, stream),
-    )
+    plan = schedule.plan.in_graph(schedule.read_only)
+    arena = backend.allocate(plan.workspace, stream)
     addresses = [buffer.address for buffer in (originals | copies).values()]
     orders = Executor(plan, backend.device), BranchedExecutor(plan, schedule.branches, backend)
     race = OrderRace(backend)

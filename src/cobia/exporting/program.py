@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from math import prod
 from pathlib import Path
 from typing import Any, assert_never
 
-from cobia.compiler.branches import Branch
 from cobia.compiler.graph import Kind, Storage
+from cobia.compiler.schedule import Replayable
 from cobia.core.backend import backend_for
 from cobia.core.buffer import Buffer
 from cobia.core.device import Device
@@ -28,18 +26,6 @@ from cobia.exporting.manifest import Copy, Cublaslt, Cudnn, Entry, Fill, Launch,
 CONSTANTS, STATE = range(2)
 
 
-@dataclass
-class StoredSchedule:
-    """As `Schedule`. Its fixed buffers are the constants, and an instance's state."""
-
-    arguments: list[Storage]
-    outputs: list[Storage]
-    fixed: list[Buffer]
-    plan: Plan
-    branches: list[Branch]
-    read_only: set[int]
-
-
 class Program:
     def __init__(self, path: Path, device: Device) -> None:
         with container.reading(path) as (manifest, arrays):
@@ -49,7 +35,8 @@ class Program:
                 self._calls = self._load_calls(arrays)
             self._load_blocks(arrays)
 
-    def schedule(self, entry: Entry, state: Buffer) -> StoredSchedule:
+    def schedule(self, entry: Entry, state: Buffer) -> Replayable:
+        """Its fixed buffers are the constants, and an instance's state."""
         inputs, outputs = (
             [Storage(kind, dense(port.shape, port.dtype, self.device)) for port in ports]
             for kind, ports in ((Kind.ARGUMENT, entry.inputs), (Kind.TEMPORARY, entry.outputs))
@@ -59,9 +46,7 @@ class Program:
         plan, has_grown = self._plan(entry)
         read_only = set(range(ports + 2)) - {bases[base].base for base in entry.writes}
         branches = [] if has_grown else list(entry.branches)  # They would share the workspace at the end.
-        return StoredSchedule(
-            inputs, outputs, [self.constants, state], plan.rebased(bases), branches, read_only
-        )
+        return Replayable(inputs, outputs, [self.constants, state], plan.rebased(bases), branches, read_only)
 
     def _plan(self, entry: Entry) -> tuple[Plan, bool]:
         """An engine that needs more workspace than the stored one has it after the arena."""
@@ -128,5 +113,4 @@ class Program:
 
 def _largest_operand(manifest: Manifest) -> int:
     ports = [port for entry in manifest.entries for port in (*entry.inputs, *entry.outputs)]
-    sizes = [prod(port.shape) * port.dtype.itemsize for port in ports]
-    return max([manifest.arena, *sizes, *(block.nbytes for block in manifest.blocks)])
+    return max([manifest.arena, *(each.nbytes for each in ports), *(each.nbytes for each in manifest.blocks)])

@@ -57,6 +57,7 @@ CUBLASLT_ALGO_CONFIG_CLUSTER_SHAPE_ID = 8
 SMALL_CLUSTERS = frozenset({0, 2, 3, 4, 5, 6, 8, 17, 32})
 
 DATA_TYPES = {float16: CUDA_R_16F, bfloat16: CUDA_R_16BF, float32: CUDA_R_32F, float64: CUDA_R_64F}
+ITEM_SIZES = {code: dtype.itemsize for dtype, code in DATA_TYPES.items()}
 
 cublasLtMatmulAlgo_t = c_uint64 * 8
 
