@@ -2,12 +2,14 @@
 
 import dataclasses
 import os
+import warnings
 from collections import namedtuple
 
 import numpy as np
 import pytest
 
 import cobia as cb
+from cobia.driver.context import get_context
 from cobia.exporting import container, writer
 from tests.capi import programs
 from tests.conftest import REAL_GPU
@@ -18,6 +20,7 @@ from tests.exporting.tools import (
     on_gpu,
     opened,
     randn,
+    rewrite,
     stored_bytes,
 )
 
@@ -98,6 +101,41 @@ def test_a_recurrent_layer_never_goes_to_cudnn(path, replayed, hidden):
     x = randn(5, 2, 8)
     cb.export(lambda x: cb.lstm(x, weights), on_gpu(x), path)
     assert_close(replayed(path, ("main", x)), [cb.lstm(on_gpu(x), weights)], 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("other", "attribute"), [("across", 4), ("in clusters", 2)], ids=["cluster", "cooperative"]
+)
+def test_launches_whose_blocks_wait_for_each_other(path, replayed, other, attribute):
+    if get_context(0).arch != "sm_90a":
+        pytest.skip("only Hopper has these kernels")
+    weights = {"weight_ih_l0": on_gpu(randn(256, 8) / 4), "weight_hh_l0": on_gpu(randn(256, 64) / 8)}
+    x = randn(5, 2, 8)
+    with cb.options(tune=False, exclude=f"persistent {other}"):
+        cb.export(lambda x: cb.lstm(x, weights), on_gpu(x), path)
+    launches = [call["launch"] for call in opened(path)[0]["calls"] if "launch" in call]
+    assert attribute in [each["id"] for launch in launches for each in launch["attributes"]]
+    assert_close(replayed(path, ("main", x)), [cb.lstm(on_gpu(x), weights)], 1e-4)
+
+
+@pytest.mark.gpu
+def test_a_plan_that_cudnn_compiled_is_stored_and_used(path, replayed, apart):
+    def attend(x):
+        x = x.to(cb.bfloat16)
+        return cb.scaled_dot_product_attention(x, x, x * 2)
+
+    def lose_the_engine(manifest, _):
+        (call,) = [each["cudnn"] for each in manifest["calls"] if "cudnn" in each]
+        assert call["plan"]
+        call["engine"] = 9999  # Only the plan can then spare a reader the heuristics.
+
+    x = randn(8, 8, 1024, 128) / 4
+    with cb.options(tune=False):
+        cb.export(attend, on_gpu(x), path)
+    rewrite(path, lose_the_engine)
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        assert_close(replayed(path, ("main", x)), [attend(on_gpu(x))], 3e-2)
+    assert apart(programs.describe, path)["replaced"] == 0
 
 
 def accumulator():
