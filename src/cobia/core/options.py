@@ -30,6 +30,7 @@ class Options(NamedTuple):
     sum_in_16_bits: bool = False
     exclude: tuple[str, ...] = ()  # Sorted, since options are a part of keys.
     sizes: Sizes = Sizes.EXACT
+    has_deadline: bool = True  # Whether the wall clock may cut a race short. An export says no.
 
     @property
     def varies(self) -> bool:

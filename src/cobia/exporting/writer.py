@@ -15,7 +15,7 @@ from cobia.core.backend import backend_for
 from cobia.core.errors import ArgumentError, ArgumentTypeError, Error, TraceError, UnsupportedError
 from cobia.core.host import NDArray
 from cobia.core.interceptor import current_interceptor
-from cobia.core.options import options
+from cobia.core.options import current_options, options
 from cobia.core.plan import Pointer
 from cobia.cuda.libraries import CUBLASLT, CUDNN, status
 from cobia.driver.context import Context, get_context
@@ -64,7 +64,12 @@ def export_with(
         if current_interceptor.value is not None or dispatch.is_in_foreign_capture():
             raise TraceError("call it outside `compile`, `vjp` and any capture")
         require("safetensors", "cuda"), require("xxhash", "cuda")  # Now, and not after minutes of tuning.
-        with options(exclude=() if libraries else _LIBRARIES), defer_full_collections():
+        with (
+            # A file keeps its plans for good: no later process could finish a race that was cut short.
+            current_options.override(current_options.value._replace(has_deadline=False)),
+            options(exclude=() if libraries else _LIBRARIES),
+            defer_full_collections(),
+        ):
             traces = [trace(name, example) for name, example in examples_of(function, example_args, adapt)]
             _write(_distinct(traces), target, texts)
     except Error as error:

@@ -10,10 +10,13 @@ import pytest
 import torch
 
 import cobia as cb
+from cobia.core import dispatch
+from cobia.cuda.plan.composite import composite
 from cobia.cuda.tuning import budget
 from cobia.cuda.tuning.scratch import Scratch
 from tests.cuda import tools
-from tests.cuda.tools import Copier, chosen, copy, kernel_at, random, varying, verdicts
+from tests.cuda.tools import Copier, Copy, chosen, copy, kernel_at, random, varying, verdicts
+from tests.exporting.tools import opened
 
 pytestmark = pytest.mark.usefixtures("restart")
 
@@ -165,6 +168,36 @@ def test_a_call_that_waits_leaves_a_late_race_to_prepare(
     assert kernel_at(compiled, 404) == "second" and not races
     compiled.prepare([random(prepared)])
     assert kernel_at(compiled, prepared) == kernel_at(compiled, 412) == "best"
+
+
+@pytest.mark.parametrize("was_cut_short", [False, True])
+@pytest.mark.parametrize("is_part", [False, True])
+def test_an_export_finishes_its_races(enter, clock, races, tmp_path, was_cut_short, is_part):
+    """No later process could. The room that the best one needs shows that the file has it."""
+    times = {"first": 3e-5, "second": 2e-5, "best": 1e-5, "general": 1e-3}
+    field = [clock.Slow(name, times[name], 4096 * (name == "best"), sizes=range(1001)) for name in times]
+    clock.delays = {"first": 5}
+
+    def copy_rows(x, y):
+        for at in range(len(x)):
+            dispatch.write(Copy(), [x[at]], y[at])
+
+    def by_rows(task):
+        return [composite(name, task, copy_rows) for name in "ab" if task.problem.outputs[0].ndim == 2]
+
+    enter(by_rows, *field)
+    x = random(2, 1000) if is_part else random(1000)
+
+    def compiled_kernel():
+        (step,) = cb.compile(copy).explain(x).steps
+        return step.kernel
+
+    if was_cut_short:
+        assert "best" not in compiled_kernel()
+    cb.export(copy, x, tmp_path / "copy.cobia")
+    assert opened(tmp_path / "copy.cobia")[0]["arena"] >= 4096
+    races.clear()
+    assert "best" in compiled_kernel() and not races
 
 
 def test_a_late_race_still_times_short_kernels(captured, enter, x, clock):

@@ -18,7 +18,8 @@ HOST_SECONDS, HOST_SECONDS_A_LAUNCH = 2e-3, 50e-6
 class Clock:
     """That of a race, which the races of its composites' parts share. It starts when it is first asked."""
 
-    def __init__(self) -> None:
+    def __init__(self, has_deadline: bool) -> None:
+        self._has_deadline = has_deadline
         self._start: float | None = None
         self.has_cut_short = False
 
@@ -27,6 +28,6 @@ class Clock:
         now = time.monotonic()
         if self._start is None:
             self._start = now
-        is_late = now - self._start > limit
+        is_late = self._has_deadline and now - self._start > limit
         self.has_cut_short |= is_late
         return is_late

@@ -57,7 +57,7 @@ class _Search:
         self._problem, self._context = problem, context
         self._varies, self._is_urgent = problem.options.varies, problem.options.sizes is Sizes.URGENT
         self._chain: tuple[Problem, ...] = (*waiting, problem)
-        self._clock: Clock = parent._clock if parent else Clock()
+        self._clock: Clock = parent._clock if parent else Clock(problem.options.has_deadline)
         self._providers = providers(fused.split(problem.op, problem.inputs).op, problem)
 
     def plan(self) -> Plan:
@@ -159,7 +159,7 @@ class _Search:
         is_whole = had_room and not self._clock.has_cut_short
         if not self._varies:
             engine = save_engine() if save_engine else ""
-            winner = Winner(fastest.provider, fastest.candidate.name, engine, plan.deterministic)
+            winner = Winner(fastest.provider, fastest.candidate.name, engine, plan.deterministic, is_whole)
             winners.remember(self._key, winner, lasting=is_whole)
         if self._problem.options.sizes > Sizes.EXACT:
             ranking = Ranking(self._standings_of(entries), self._varies, is_whole)
@@ -178,6 +178,9 @@ class _Search:
     def _recall(self) -> Plan | None:
         winner = None if self._problem.op.pointwise else winners.recall(self._key, Winner)
         if winner is None or winner.provider not in range(len(self._providers)):
+            return None
+        options = self._problem.options
+        if options.tune and not options.has_deadline and not winner.is_whole:  # There is time to finish now.
             return None
         offered = self._offered(winner.provider, self._task(True, winner))
         return self._first_of(islice((e for e in offered if e.candidate.name == winner.name), 1))

@@ -23,6 +23,7 @@ class Winner(NamedTuple):
     name: str
     engine: str  # What `Candidate.save_engine` gave, if anything.
     deterministic: bool
+    is_whole: bool  # The race was not cut short.
 
     @staticmethod
     def parse(data: Any) -> Winner:
@@ -77,7 +78,7 @@ def key_for(problem: Problem, machine: str) -> str:
 @lru_cache(64)
 def options_key(options: Options) -> str:
     """Of those that bear on who wins."""
-    return str(options._replace(tune=None, sizes=Sizes.EXACT))
+    return str(options._replace(tune=None, sizes=Sizes.EXACT, has_deadline=True))
 
 
 def recall(key: str, kind: type[Result]) -> Result | None:
