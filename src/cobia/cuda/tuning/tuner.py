@@ -160,12 +160,12 @@ class _Search:
         if not self._varies:
             engine = save_engine() if save_engine else ""
             winner = Winner(fastest.provider, fastest.candidate.name, engine, plan.deterministic, is_whole)
-            winners.remember(self._key, winner, lasting=is_whole)
+            winners.remember(self._key, winner)
         if self._problem.options.sizes > Sizes.EXACT:
             ranking = Ranking(self._standings_of(entries), self._varies, is_whole)
-            winners.remember(self._bucket_key, ranking, lasting=is_whole)
+            winners.remember(self._bucket_key, ranking)
             if had_room and not is_whole:
-                winners.remember(self._bucket_key + _CUT_SHORT, ranking)
+                winners.remember(self._bucket_key + _CUT_SHORT, ranking, even_if_cut_short=True)
         return plan
 
     def _standings_of(self, entries: Sequence[Entry]) -> tuple[Standing, ...]:
@@ -215,7 +215,7 @@ class _Search:
         if ranking is None or not (ranking.varies or self._varies):
             return ()
         if not ranking.varies:
-            winners.remember(self._bucket_key, ranking._replace(varies=True), lasting=ranking.is_whole)
+            winners.remember(self._bucket_key, ranking._replace(varies=True))
         return ranking.standings
 
     def _offered(self, position: int, task: Task) -> Iterator[Entry]:

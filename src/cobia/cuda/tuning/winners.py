@@ -91,8 +91,8 @@ def recall(key: str, kind: type[Result]) -> Result | None:
         return None
 
 
-def remember(key: str, result: Winner | Ranking, *, lasting: bool = True) -> None:
-    """Keep it for this process and, if `lasting`, for later ones."""
+def remember(key: str, result: Winner | Ranking, *, even_if_cut_short: bool = False) -> None:
+    """Keep it for this process and, if its race was whole, for later ones."""
     _memory.put((disk_cache.root(), key), result)
-    if lasting:
+    if result.is_whole or even_if_cut_short:
         _disk().put(key, json.dumps(result).encode())
