@@ -133,7 +133,7 @@ def llama_in_pytorch(folder: Path) -> tuple[Any, list[Any]]:
     llama.write_config(folder, small=False)
     step = llama.torch_step(folder, upload)
     caches = [cache for tensors in step.layers for cache in tensors[-2:]]
-    return Step(), [upload(np.array([1, 100])), *caches, upload(np.zeros((), np.int64))]
+    return Step(), [upload(np.array([1, 100])), *caches, upload(np.zeros(1, np.int64))]
 
 
 CASES: dict[str, tuple[Callable[[Path], Subject], Callable[[Path], tuple[Any, list[Any]]]]] = {

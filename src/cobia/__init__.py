@@ -121,6 +121,7 @@ from cobia.ops.pool_variants import (
     max_unpool3d,
 )
 from cobia.ops.products import addmm, baddbmm, bmm, linear, matmul
+from cobia.ops.quantized import QuantizedWeight, quantize_weight, quantized_linear
 from cobia.ops.ragged import embedding_bag, nonzero, repeat_interleave
 from cobia.ops.random import get_rng_state, manual_seed, rand, rand_like, randn, randn_like, set_rng_state
 from cobia.ops.recurrent import gru, lstm, rnn
@@ -197,33 +198,34 @@ _methods.install()
 __version__ = "0.1.0"
 
 __all__ = [
-    "Error", "Tensor", "abs", "acos", "acosh", "adaptive_avg_pool1d", "adaptive_avg_pool2d",
-    "adaptive_avg_pool3d", "adaptive_max_pool1d", "adaptive_max_pool2d", "adaptive_max_pool3d", "add",
-    "addmm", "affine_grid", "all", "amax", "amin", "any", "arange", "argmax", "argmin", "argsort", "asarray",
-    "asin", "asinh", "atan", "atan2", "atanh", "avg_pool1d", "avg_pool2d", "avg_pool3d", "baddbmm",
-    "batch_norm", "bfloat16", "binary_cross_entropy_with_logits", "bitwise_and", "bitwise_left_shift",
-    "bitwise_not", "bitwise_or", "bitwise_right_shift", "bitwise_xor", "bmm", "bool", "cat", "causal_mask",
-    "ceil", "chunk", "clamp", "compile", "conv1d", "conv2d", "conv3d", "conv_backward_bias",
-    "conv_backward_data", "conv_backward_filter", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d",
-    "cos", "cosh", "cross_entropy", "ctc_loss", "cuda", "cumprod", "cumsum", "div", "dropout", "einsum",
-    "elu", "embedding", "embedding_bag", "empty", "empty_like", "eq", "erf", "erfinv", "exp", "explain",
-    "expm1", "export", "flip", "float16", "float32", "float64", "floor", "floor_divide", "fmod", "fold",
-    "fractional_max_pool2d", "fractional_max_pool3d", "full", "full_like", "gather", "ge", "gelu",
-    "get_rng_state", "glu", "grid_sample", "group_norm", "gru", "gt", "hardsigmoid", "hardswish", "hardtanh",
-    "index_add", "index_copy", "index_put", "index_select", "instance_norm", "int8", "int16", "int32",
-    "int64", "interpolate", "isfinite", "isinf", "isnan", "l1_loss", "layer_norm", "le", "leaky_relu", "lerp",
-    "linear", "load_exported", "local_response_norm", "log", "log1p", "log2", "log10", "log_softmax",
-    "logical_and", "logical_not", "logical_or", "logical_xor", "logsumexp", "lp_pool1d", "lp_pool2d",
-    "lp_pool3d", "lstm", "lt", "manual_seed", "masked_fill", "matmul", "max", "max_pool1d", "max_pool2d",
-    "max_pool3d", "max_unpool1d", "max_unpool2d", "max_unpool3d", "maximum", "mean", "min", "minimum", "mish",
-    "models", "mse_loss", "mul", "multi_head_attention", "multinomial", "nan_to_num", "ne", "neg", "nll_loss",
-    "nonzero", "norm", "normalize", "one_hot", "ones", "ones_like", "options", "pad", "pixel_shuffle",
-    "pixel_unshuffle", "pow", "prelu", "prod", "rand", "rand_like", "randn", "randn_like", "reciprocal",
-    "relu", "relu6", "remainder", "repeat_interleave", "rms_norm", "rnn", "roll", "rope", "rope_tables",
-    "round", "rsqrt", "scaled_dot_product_attention", "scatter", "scatter_add", "scatter_reduce", "selu",
-    "set_rng_state", "sigmoid", "sign", "silu", "sin", "sinh", "softmax", "softplus", "sort", "split", "sqrt",
-    "square", "stack", "std", "streaming", "sub", "sum", "tan", "tanh", "tile", "topk", "tril", "triu",
-    "trunc", "uint8", "unfold", "value_and_grad", "var", "vjp", "where", "zeros", "zeros_like",
+    "Error", "QuantizedWeight", "Tensor", "abs", "acos", "acosh", "adaptive_avg_pool1d",
+    "adaptive_avg_pool2d", "adaptive_avg_pool3d", "adaptive_max_pool1d", "adaptive_max_pool2d",
+    "adaptive_max_pool3d", "add", "addmm", "affine_grid", "all", "amax", "amin", "any", "arange", "argmax",
+    "argmin", "argsort", "asarray", "asin", "asinh", "atan", "atan2", "atanh", "avg_pool1d", "avg_pool2d",
+    "avg_pool3d", "baddbmm", "batch_norm", "bfloat16", "binary_cross_entropy_with_logits", "bitwise_and",
+    "bitwise_left_shift", "bitwise_not", "bitwise_or", "bitwise_right_shift", "bitwise_xor", "bmm", "bool",
+    "cat", "causal_mask", "ceil", "chunk", "clamp", "compile", "conv1d", "conv2d", "conv3d",
+    "conv_backward_bias", "conv_backward_data", "conv_backward_filter", "conv_transpose1d",
+    "conv_transpose2d", "conv_transpose3d", "cos", "cosh", "cross_entropy", "ctc_loss", "cuda", "cumprod",
+    "cumsum", "div", "dropout", "einsum", "elu", "embedding", "embedding_bag", "empty", "empty_like", "eq",
+    "erf", "erfinv", "exp", "explain", "expm1", "export", "flip", "float16", "float32", "float64", "floor",
+    "floor_divide", "fmod", "fold", "fractional_max_pool2d", "fractional_max_pool3d", "full", "full_like",
+    "gather", "ge", "gelu", "get_rng_state", "glu", "grid_sample", "group_norm", "gru", "gt", "hardsigmoid",
+    "hardswish", "hardtanh", "index_add", "index_copy", "index_put", "index_select", "instance_norm", "int8",
+    "int16", "int32", "int64", "interpolate", "isfinite", "isinf", "isnan", "l1_loss", "layer_norm", "le",
+    "leaky_relu", "lerp", "linear", "load_exported", "local_response_norm", "log", "log1p", "log2", "log10",
+    "log_softmax", "logical_and", "logical_not", "logical_or", "logical_xor", "logsumexp", "lp_pool1d",
+    "lp_pool2d", "lp_pool3d", "lstm", "lt", "manual_seed", "masked_fill", "matmul", "max", "max_pool1d",
+    "max_pool2d", "max_pool3d", "max_unpool1d", "max_unpool2d", "max_unpool3d", "maximum", "mean", "min",
+    "minimum", "mish", "models", "mse_loss", "mul", "multi_head_attention", "multinomial", "nan_to_num", "ne",
+    "neg", "nll_loss", "nonzero", "norm", "normalize", "one_hot", "ones", "ones_like", "options", "pad",
+    "pixel_shuffle", "pixel_unshuffle", "pow", "prelu", "prod", "quantize_weight", "quantized_linear", "rand",
+    "rand_like", "randn", "randn_like", "reciprocal", "relu", "relu6", "remainder", "repeat_interleave",
+    "rms_norm", "rnn", "roll", "rope", "rope_tables", "round", "rsqrt", "scaled_dot_product_attention",
+    "scatter", "scatter_add", "scatter_reduce", "selu", "set_rng_state", "sigmoid", "sign", "silu", "sin",
+    "sinh", "softmax", "softplus", "sort", "split", "sqrt", "square", "stack", "std", "streaming", "sub",
+    "sum", "tan", "tanh", "tile", "topk", "tril", "triu", "trunc", "uint8", "unfold", "value_and_grad", "var",
+    "vjp", "where", "zeros", "zeros_like",
 ]  # fmt: skip
 
 

@@ -210,7 +210,7 @@ def test_both_sides_get_the_same_inputs(channels_last):
 def test_the_llama_has_the_size_of_llama_3_2_1b(tmp_path):
     llama.write_config(tmp_path, small=False)
     parameters, norms, cache = 1_235_814_400, 33 * 2048, 16 * 2 * 8 * 512 * 64
-    assert llama.elements_read(tmp_path) == parameters - norms + cache
+    assert llama.bytes_read(tmp_path, 2) == 2 * (parameters - norms + cache)
 
 
 def test_the_cpu_suite_has_the_size_of_smollm2_135m(tmp_path, capsys):
@@ -219,7 +219,7 @@ def test_the_cpu_suite_has_the_size_of_smollm2_135m(tmp_path, capsys):
     (case,) = select(["smollm2"], suite=CPU_CASES)
     case.model.write(tmp_path, False)
     parameters, norms, cache = 134_515_008, 61 * 576, 30 * 2 * 3 * 512 * 64
-    assert case.model.elements(tmp_path) == parameters - norms + cache
+    assert case.model.nbytes(tmp_path, 4) == 4 * (parameters - norms + cache)
 
 
 def test_the_cpu_suite_runs(monkeypatch):

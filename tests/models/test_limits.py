@@ -181,7 +181,7 @@ def test_a_tokenizer_that_cannot_encode(llama_folder):
 
 
 def render(source, **variables):
-    return Template(source, {}, "a test").render(**variables)
+    return Template(source, {}, "a test").render(variables)
 
 
 @pytest.fixture

@@ -22,7 +22,9 @@ class Model(NamedTuple):
     write: Callable[[Path, bool], None]  # Puts what both sides need, small or not, in a folder.
     ours: Callable[[Path, Upload], Any]  # From that folder, cobia's model.
     peer: Callable[[Path, Upload], Any]  # And PyTorch's.
-    elements: Callable[[Path], int] | None = None  # How many a call reads, if that is what bounds it.
+    # The bytes that a call reads, if that is what bounds it, from the size of the case's dtype.
+    nbytes: Callable[[Path, int], float] | None = None
+    shorten: Callable[[Path], None] = lambda folder: None  # To what the peer needs in order to compile.
 
 
 @dataclass(frozen=True)
@@ -329,6 +331,20 @@ def decoding(name: str, which: Model, frames: int) -> Case:
     return replace(model(name, which, mimi.codes(frames)), small=[mimi.codes(frames, small=True)])
 
 
+def language_model(name: str, config: dict[str, object], *, is_prompt: bool = False, **settings: Any) -> Case:
+    """A prompt that fills the cache, or else the step at its last position."""
+    workload = llama.Workload(**settings)
+    which = Model(
+        partial(llama.write_config, config=config, workload=workload),
+        llama.cobia_prompt if is_prompt else llama.cobia_step,
+        partial(llama.torch_step, is_prompt=is_prompt),
+        None if is_prompt else llama.bytes_read,
+        llama.keep_one_layer,
+    )
+    whole, small = (each.prompt if is_prompt else each.last_step for each in (workload, workload.shrunk()))
+    return replace(model(name, which, whole), small=[small])
+
+
 def host(name: str, function: Callable[..., Any], *inputs: Input, cupy: bool = False) -> Case:
     return Case(name, function, inputs, dtype="float32", kind="host", cupy=cupy)
 
@@ -338,10 +354,7 @@ def with_backward(case: Case) -> list[Case]:
 
 
 RESNET = Model(resnet.write_checkpoint, resnet.cobia_model, resnet.torch_model)
-LLAMA = Model(llama.write_config, llama.cobia_step, llama.torch_step, llama.elements_read)
-SMOLLM2 = LLAMA._replace(write=partial(llama.write_config, config=llama.SMOLLM2_135M))
 MIMI = Model(mimi.write_checkpoint, mimi.cobia_decode, mimi.torch_decode)
-_STEP = Input((2,), integers=(42, llama.CACHE - 1))  # A token, and its position.
 _NEW_NUMBERS = itertools.count(1.5, 1e-15)  # All differ, but not in float32.
 
 _FAMILIES = {
@@ -453,9 +466,18 @@ _FAMILIES = {
     "models": [
         model("resnet-50 batch 1", RESNET, cl(1, 3, 224, 224)),
         model("resnet-50 batch 64", RESNET, cl(64, 3, 224, 224)),
-        model("llama 1b token", LLAMA, _STEP),
+        language_model("llama 1b token", llama.LLAMA_1B),
         decoding("mimi streamed frame", MIMI._replace(ours=mimi.CobiaStream), frames=1),
         decoding("mimi 10 s", MIMI, frames=125),
+    ],
+    "language models": [
+        language_model("llama 1b batch 32", llama.LLAMA_1B, rows=32, context=1024),
+        language_model("llama 1b prompt", llama.LLAMA_1B, is_prompt=True, context=2048),
+        language_model("llama 8b token", llama.LLAMA_8B),
+        *(language_model(f"llama 8b token {x}", llama.LLAMA_8B, quantize=x) for x in ("int8", "fp8", "int4")),
+        language_model("llama 8b batch 32", llama.LLAMA_8B, rows=32, context=1024),
+        language_model("llama 8b batch 32 int4", llama.LLAMA_8B, rows=32, context=1024, quantize="int4"),
+        language_model("llama 8b prompt", llama.LLAMA_8B, is_prompt=True, context=2048),
     ],
     "latency": [
         host("host add", lambda f, a, b: f.add(a, b), dense(8, 8), dense(8, 8), cupy=True),
@@ -472,7 +494,7 @@ CPU_CASES = [
     replace(case, family="models", dtype="float32")
     for case in (
         model("resnet-50 batch 1", RESNET, cl(1, 3, 224, 224)),
-        model("smollm2 135m token", SMOLLM2, _STEP),
+        language_model("smollm2 135m token", llama.SMOLLM2_135M),
     )
 ]
 

@@ -70,6 +70,7 @@ def _compile(name: str, device: str) -> None:
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             if case.model:
                 case.model.write(Path(folder), small)
+                case.model.shorten(Path(folder))
             if case.compiles:
                 peer.variants(case, Path(folder))["compiled"]()()
             if case.kind == "op":

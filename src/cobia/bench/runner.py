@@ -191,8 +191,8 @@ class Runner:
             output = samples[0].shape
             result.traffic = case.traffic(output, getattr(cb, case.dtype).itemsize)
             result.floor = max(result.traffic / self.bandwidth, self._arithmetic_time(case, output))
-        elif case.model and case.model.elements:
-            result.floor = case.model.elements(checkpoint) * getattr(cb, case.dtype).itemsize / self.bandwidth
+        elif case.model and case.model.nbytes:
+            result.floor = case.model.nbytes(checkpoint, getattr(cb, case.dtype).itemsize) / self.bandwidth
 
     def _measure_start(self, case: Case, checkpoint: Path, result: Result) -> None:
         shape = case.inputs[0].shape

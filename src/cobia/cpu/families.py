@@ -13,6 +13,7 @@ from cobia.cpu import (  # noqa: F401
     norm,
     pool,
     products,
+    quantized,
     recurrent,
     reduce,
     resample,

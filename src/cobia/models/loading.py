@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import importlib
 import os
+import reprlib
 from typing import Any
 
 import numpy as np
 
 import cobia as cb
-from cobia.core.errors import ArgumentTypeError
+from cobia.core.errors import ArgumentError, ArgumentTypeError
 from cobia.models.io.checkpoint import open_checkpoint
 from cobia.models.io.weights import Weights
 from cobia.models.llama.config import FAMILY
@@ -20,21 +21,34 @@ _ARCHITECTURES = {
     "mimi": ("mimi", "Mimi"),
     **dict.fromkeys(FAMILY, ("llama", "Llama")),
 }
+SCHEMES = ("int8", "fp8", "int4")
 _FLOATS = {str(dtype): dtype for dtype in (cb.float16, cb.bfloat16, cb.float32, cb.float64)}
 
 
-def load(repo_or_folder: str | os.PathLike[str], device: str | None = None, dtype: Any = None) -> Any:
+def load(
+    repo_or_folder: str | os.PathLike[str],
+    device: str | None = None,
+    dtype: Any = None,
+    *,
+    quantize: str | None = None,
+) -> Any:
     """The model in a Hugging Face repository or a local folder, as a callable.
 
     device: where it runs; by default the GPU if there is one, else the CPU.
     dtype: what it computes in; by default the dtype of the checkpoint.
+    quantize: "int8", "fp8" or "int4", to store a language model's matrices so.
     """
+    if quantize not in (None, *SCHEMES):
+        raise ArgumentError(f"quantize must be one of {', '.join(SCHEMES)}, got {reprlib.repr(quantize)}")
+    settings = {"quantize": quantize} if quantize else {}
     device, dtype = resolve_device(device), _resolve_dtype(dtype)
     checkpoint = open_checkpoint(repo_or_folder)
     config = checkpoint.config("config.json")
     module, name = _ARCHITECTURES[config.choice("model_type", _ARCHITECTURES)]
+    if settings and module != "llama":
+        raise ArgumentError(f"only language models can be quantised, and {checkpoint} is a {name}")
     architecture = getattr(importlib.import_module(f"cobia.models.{module}.model"), name)
-    return architecture(checkpoint, config, device, dtype)
+    return architecture(checkpoint, config, device, dtype, **settings)
 
 
 def load_weights(

@@ -6,7 +6,7 @@ One kernel on tensor cores may run the whole. It races the ops that the whole wa
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from math import prod
 from typing import ClassVar
@@ -16,8 +16,10 @@ from cobia.core.layout import Spec
 from cobia.core.op import Op
 from cobia.ops import fused
 from cobia.ops.conv import Conv, Convolution
+from cobia.ops.products import Matmul
 from cobia.ops.program import Program
 
+SKINNY_ROWS = 32  # Up to which a product with a layer's weights is bound by reading those.
 _FEWEST_ROWS = 9  # With fewer, the matrix-vector kernel is faster.
 _FEWEST_MULTIPLICATIONS = 1 << 20  # With fewer, the launch is all the time.
 
@@ -39,6 +41,29 @@ def _column_dim(core: Op, *operands: Spec) -> int | None:
     depth = weights.numel // weights.shape[dims[1]] if isinstance(core, Convolution) else weights.shape[-2]
     is_large = result.numel >= max(_FEWEST_ROWS * result.shape[dims[0]], _FEWEST_MULTIPLICATIONS / depth)
     return dims[0] if is_large else None
+
+
+def is_skinny(op: Op, inputs: Sequence[Spec]) -> bool:
+    """Whether `op`, under any epilogue, multiplies a few 16-bit rows by weights laid out as in `linear`."""
+    core, operands = core_of(op, inputs)
+    if not isinstance(core, Matmul) or not operands[0].dtype.is_half:
+        return False
+    a, b = operands
+    return prod(a.shape[:-1]) <= SKINNY_ROWS and prod(b.shape[:-2]) == 1 and b.strides[-2] == 1 < b.shape[-1]
+
+
+def core_of(op: Op, inputs: Sequence[fused.Operand]) -> tuple[Op, Sequence[fused.Operand]]:
+    """The op under all epilogues, and its inputs."""
+    if isinstance(op, fused.Fused | ExtendedEpilogue):
+        return core_of(op.op, inputs[: op.arity])
+    return op, inputs
+
+
+def with_core(op: Op, core: Op, fewer: int = 0) -> Op:
+    """`core` under the epilogues of `op`. It takes so many inputs fewer than the op that it replaces."""
+    if isinstance(op, fused.Fused | ExtendedEpilogue):
+        return replace(op, op=with_core(op.op, core, fewer), arity=op.arity - fewer)
+    return core
 
 
 def is_one_matrix(op: Op, inputs: Sequence[Spec]) -> bool:

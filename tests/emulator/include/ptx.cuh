@@ -13,6 +13,27 @@ inline unsigned floats_to_bfloat162(float low, float high) {
   return float_to_bfloat16(low) | unsigned(float_to_bfloat16(high)) << 16;
 }
 
+// It rounds twice, which is the same wherever the result is exact in float32.
+template <bool BFLOAT16>
+inline unsigned fma_x2(unsigned a, unsigned b, unsigned c) {
+  const auto half = [](unsigned x, int shift) {
+    return BFLOAT16 ? __uint_as_float(x >> shift << 16) : half_to_float((unsigned short)(x >> shift));
+  };
+  const auto fma = [&](int shift) { return half(a, shift) * half(b, shift) + half(c, shift); };
+  return (BFLOAT16 ? floats_to_bfloat162 : floats_to_half2)(fma(0), fma(16));
+}
+
+inline unsigned and_or(unsigned a, unsigned b, unsigned c) { return (a & b) | c; }
+
+inline unsigned prmt(unsigned word, unsigned selector) {
+  unsigned result = 0;
+  for (int i = 0; i < 4; ++i, selector >>= 4) {
+    const unsigned byte = word >> 8 * (selector & 3) & 255;
+    result |= (selector & 8 ? (byte >> 7) * 255 : byte) << 8 * i;
+  }
+  return result;
+}
+
 // In PTX, -0 is less than +0.
 inline float max_nan(float a, float b) {
   return a != a || b != b ? __uint_as_float(0x7fffffff) : a > b || (a == b && __builtin_signbit(b)) ? a : b;
@@ -23,7 +44,7 @@ inline float min_nan(float a, float b) {
 }
 
 inline void pdl_launch_dependents() {}
-inline void pdl_wait() {}
+inline void pdl_wait(bool = true) {}
 
 inline void* dynamic_shared() { return emulator::dynamic_shared(); }
 
@@ -62,7 +83,9 @@ inline void cp_async_16(void* shared, const void* global, bool valid) {
 inline void cp_async_16_partial(void* shared, const void* global, int bytes) {
   emulator::cp_async_16(shared, global, bytes);
 }
-inline void cp_async_16_with_priority(void* shared, const void* global, bool) { cp_async_16(shared, global, true); }
+inline void cp_async_16_with_priority(void* shared, const void* global, bool, bool valid = true) {
+  cp_async_16(shared, global, valid);
+}
 inline void cp_async_commit_group() { emulator::cp_async_commit_group(); }
 template <int PENDING>
 inline void cp_async_wait_group() { emulator::cp_async_wait_group(PENDING); }

@@ -13,6 +13,11 @@ inline void cluster_wait() { emulator::cluster_wait(); }
 inline void cluster_sync() { cluster_arrive(), cluster_wait(); }
 inline void cluster_sync_memory() { cluster_sync(); }
 
+template <class T>
+inline T* in_block(T* own, int block) {
+  return reinterpret_cast<T*>(static_cast<char*>(emulator::dynamic_shared_of(block)) + shared_address(own));
+}
+
 struct Mbarrier {
   struct State {
     int bytes;

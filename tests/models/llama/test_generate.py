@@ -116,7 +116,8 @@ def drawn_shares(logits, settings, device, draws):
     rule, *settings = check_sampling(*settings, vocabulary=len(logits))
     cb.manual_seed(0)
     rows = cb.asarray(logits, cb.float32, device).expand(draws, len(logits))
-    tokens = choose(rows, rule, *cb.asarray(settings, cb.float64, device)).numpy()
+    uniforms = cb.rand((draws, 1), dtype=cb.float64, device=device)
+    tokens = choose(rows, rule, *cb.asarray(settings, cb.float64, device), uniforms).numpy()
     return np.bincount(tokens[:, 0], minlength=len(logits)) / draws
 
 

@@ -14,10 +14,11 @@ from cobia.compiler.passes.views import map_view
 from cobia.core.dtypes import float32
 from cobia.core.layout import Spec
 from cobia.ops import fused
-from cobia.ops.compound import BackToBack, ExtendedEpilogue, column_dim, is_one_matrix
+from cobia.ops.compound import BackToBack, ExtendedEpilogue, column_dim, core_of, is_one_matrix, is_skinny
 from cobia.ops.elementwise import Elementwise
 from cobia.ops.products import Matmul
 from cobia.ops.program import Builder
+from cobia.ops.quantized import QuantizedMatmul
 from cobia.ops.reduce import Reduce
 
 _MOST_OPERANDS = 12
@@ -29,12 +30,23 @@ def fuse_into_products(graph: OpGraph) -> OpGraph:
 
 def _columns_of(node: Node, graph: OpGraph) -> int | None:
     """The dimension of its columns, if it is a product that these passes take."""
-    out = node.outputs[0]
-    if out.spec.device.type != "cuda" or node.options.workspace_limit is not None:
-        return None
     dim = column_dim(node.op, [ref.spec for ref in node.inputs])
-    is_plain = out.storage not in graph.written and out.spec.is_dense
-    return dim if dim is not None and is_plain and out.spec.strides[dim] == 1 else None
+    return dim if dim is not None and _has_plain_rows(node, dim, graph) else None
+
+
+def _takes_only_a_gate(node: Node, graph: OpGraph) -> bool:
+    """Whether it is a product for the skinny kernel, where `_columns_of` has none."""
+    specs = [ref.spec for ref in node.inputs]
+    is_quantized = isinstance(core_of(node.op, specs)[0], QuantizedMatmul) and specs[0].dtype.is_half
+    is_product = not isinstance(node.op, ExtendedEpilogue) and (is_quantized or is_skinny(node.op, specs))
+    return is_product and _has_plain_rows(node, -1, graph)
+
+
+def _has_plain_rows(node: Node, dim: int, graph: OpGraph) -> bool:
+    storage, spec, *_ = node.outputs[0]
+    if spec.device.type != "cuda" or node.options.workspace_limit is not None:
+        return False
+    return storage not in graph.written and spec.is_dense and spec.numel > 0 and spec.strides[dim] == 1
 
 
 def can_sum_columns(node: Node, graph: OpGraph) -> bool:
@@ -48,6 +60,7 @@ def _fuse_readers(graph: OpGraph) -> OpGraph:
     """An elementwise node joins a product that it reads: where the product is, or else where it is itself."""
     nodes: list[Node | None] = list(graph.nodes)
     products: dict[Storage, int] = {}  # The dimension of their columns.
+    gated: set[Storage] = set()  # Those that take in only a reader of their two halves.
     made_at: dict[Storage, int] = {}
     for position, node in enumerate(graph.nodes):
         sources = {ref.storage for ref in node.inputs if ref.storage in products}
@@ -59,6 +72,8 @@ def _fuse_readers(graph: OpGraph) -> OpGraph:
             can_rise = all(other not in graph.written and made_at.get(other, -1) < start for other in others)
             can_sink = graph.readers[storage][0] == position and graph.can_delay(product, start, position)
             keeps = storage in graph.pinned or graph.readers[storage] != [position]
+            if storage in gated and (keeps or len({x for x in node.inputs if x.storage is storage}) != 2):
+                continue
             if (can_rise or can_sink) and (merged := _with_reader(product, products[storage], node, keeps)):
                 nodes[start] = nodes[position] = None
                 node, position = merged, position if can_sink else start
@@ -68,6 +83,9 @@ def _fuse_readers(graph: OpGraph) -> OpGraph:
         else:
             if (dim := _columns_of(node, graph)) is not None:
                 products[node.outputs[0].storage] = dim
+            elif _takes_only_a_gate(node, graph):
+                products[node.outputs[0].storage] = node.outputs[0].spec.ndim - 1
+                gated.add(node.outputs[0].storage)
         made_at.update((ref.storage, position) for ref in node.outputs)
     return graph.with_nodes(nodes)
 
@@ -107,7 +125,8 @@ def _by_coordinates_of(
     if rest or [(view.offset, view.spec.shape, view.spec.strides) for view in views] != wanted:
         return None
     # Each half stands in for an array of its own, in which rows are half as far apart.
-    if any(stride > 1 and stride % (parts * columns) for stride in steps if parts > 1):
+    moving = (steps[d] for d in views[0].spec.moving_dims)
+    if any(stride > 1 and stride % (parts * columns) for stride in moving if parts > 1):
         return None
     part = spec.fresh([columns if d == dim else size for d, size in enumerate(spec.shape)], order=spec.order)
     seen = views[0].spec.view(shape, [stride // parts if stride > 1 else stride for stride in steps])
@@ -128,7 +147,7 @@ def _fuse_sums(graph: OpGraph) -> OpGraph:
     producers: dict[Storage, int] = {}
     readers = {storage: set(positions) for storage, positions in graph.readers.items()}
     for position, node in enumerate(graph.nodes):
-        if isinstance(node.op, ExtendedEpilogue) or _columns_of(node, graph) is not None:
+        if _is_extended(node) or _columns_of(node, graph) is not None:
             producers.update(
                 (ref.storage, position) for ref in node.outputs if ref.storage not in graph.written
             )
@@ -141,6 +160,12 @@ def _fuse_sums(graph: OpGraph) -> OpGraph:
                 nodes[start], nodes[position] = merged, None
                 readers[storage].remove(position)
     return graph.with_nodes(nodes)
+
+
+def _is_extended(node: Node) -> bool:
+    """Whether it is a product with an extended epilogue, and not one that takes only a gate."""
+    op, specs = node.op, [ref.spec for ref in node.inputs]
+    return isinstance(op, ExtendedEpilogue) and column_dim(op.op, specs[: op.arity]) is not None
 
 
 def _is_sum(node: Node) -> bool:

@@ -34,6 +34,29 @@ __device__ inline unsigned floats_to_bfloat162(float low, float high) {
   return bits;
 }
 
+// a b + c, on two 16-bit values in each.
+template <bool BFLOAT16>
+__device__ inline unsigned fma_x2(unsigned a, unsigned b, unsigned c) {
+  unsigned result;
+  if constexpr (BFLOAT16) asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  else asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  return result;
+}
+
+// (a & b) | c. With two constants, the compiler would spend an instruction on each.
+__device__ inline unsigned and_or(unsigned a, unsigned b, unsigned c) {
+  unsigned result;
+  asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  return result;
+}
+
+// Each nibble of the selector picks a byte of the word. With 8 added, it picks that byte's sign, in all eight bits.
+__device__ inline unsigned prmt(unsigned word, unsigned selector) {
+  unsigned result;
+  asm("prmt.b32 %0, %1, 0, %2;" : "=r"(result) : "r"(word), "r"(selector));
+  return result;
+}
+
 // The greater of two values, or NaN if either is one.
 __device__ inline float max_nan(float a, float b) {
   float result;
@@ -56,8 +79,8 @@ __device__ inline void pdl_launch_dependents() {
 }
 
 // Waits until the kernels before this one complete. Every kernel calls it before it touches global memory.
-__device__ inline void pdl_wait() {
-  pdl_launch_dependents();
+__device__ inline void pdl_wait(bool launch_dependents = true) {
+  if (launch_dependents) pdl_launch_dependents();
 #if __CUDA_ARCH__ >= 900
   // Compilers may move a load of read-only data above the wait, but not above an exit. This one is never taken.
   asm volatile(
@@ -137,13 +160,14 @@ __device__ inline void cp_async_16(void* shared, const void* global, bool valid)
 }
 
 // The same copy, which may ask L2 to evict those bytes first.
-__device__ inline void cp_async_16_with_priority(void* shared, const void* global, bool evict_first) {
+__device__ inline void cp_async_16_with_priority(void* shared, const void* global, bool evict_first, bool valid = true) {
   unsigned long long first, normal;
   asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(first));
   asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(normal));
-  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;"
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;"
                :
-               : "r"(unsigned(__cvta_generic_to_shared(shared))), "l"(global), "l"(evict_first ? first : normal)
+               : "r"(unsigned(__cvta_generic_to_shared(shared))), "l"(global), "r"(valid ? 16 : 0),
+                 "l"(evict_first ? first : normal)
                : "memory");
 }
 

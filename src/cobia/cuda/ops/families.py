@@ -26,6 +26,7 @@ from cobia.cuda.ops import (  # noqa: F401
     sort,
 )
 from cobia.cuda.ops.elementwise import numbers  # noqa: F401
+from cobia.cuda.ops.products import quantized  # noqa: F401
 from cobia.cuda.ops.tensor_cores import compound  # noqa: F401
 from cobia.cuda.tuning.candidates import Provider
 

@@ -8,21 +8,25 @@ from typing import Any
 import numpy as np
 
 from cobia.core.errors import FileFormatError
-from cobia.models.io.config import Config
+from cobia.models.io.config import Config, is_number
 
 _ROPE_KEYS = {
     "default": (),
     "linear": ("factor",),
     "llama3": ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"),
+    "yarn": (
+        *("factor", "original_max_position_embeddings", "beta_fast", "beta_slow", "truncate"),
+        *("attention_factor", "mscale", "mscale_all_dim", "finetuned"),  # Nothing reads the last.
+    ),
 }
 
 
-def read_heads(config: Config, width: int, heads: int, default_key_heads: int) -> tuple[int, int]:
+def read_heads(config: Config, default_size: int, heads: int, default_key_heads: int) -> tuple[int, int]:
     """The number of key heads, and the size of a head."""
     key_heads = config.count("num_key_value_heads", default_key_heads)
     if heads % key_heads:
         raise FileFormatError(f"{config.path}: {heads} attention heads cannot share {key_heads} key heads")
-    head_size = config.count("head_dim", width // heads)
+    head_size = config.count("head_dim", default_size)
     if head_size % 2 or head_size > 1 << 16:
         raise FileFormatError(f"{config.path}: head_dim must be even and at most 65536, but is {head_size}")
     return key_heads, head_size
@@ -36,10 +40,35 @@ def read_frequencies(config: Config, head_size: int, context: int) -> np.ndarray
     return frequencies
 
 
-def _frequencies(config: Config, head_size: int, context: int) -> np.ndarray[Any, Any]:
+def read_score_scale(config: Config, head_size: int, context: int) -> float:
+    """What attention multiplies its scores by. YaRN lengthens both the queries and the keys."""
+    rope, kind = _rope(config)
+    if kind != "yarn":
+        return 1 / math.sqrt(head_size)
+
+    def length(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(_yarn_factor(rope, context), 1))
+
+    weights = [rope.get(key, 0, _is_weight, "a number from 0 to 100") for key in ("mscale", "mscale_all_dim")]
+    factor = rope.positive(
+        "attention_factor", length(weights[0]) / length(weights[1]) if all(weights) else length(1)
+    )
+    config.limit("attention_factor", factor, 1 << 16)
+    return factor * factor / math.sqrt(head_size)
+
+
+def _is_weight(value: Any) -> bool:
+    return is_number(value) and 0 <= value <= 100
+
+
+def _rope(config: Config) -> tuple[Config, str]:
     # transformers 5 writes `rope_parameters`. Before, it was `rope_scaling` beside `rope_theta`.
     rope = config.section("rope_scaling" if "rope_scaling" in config else "rope_parameters")
-    kind = rope.choice("rope_type" if "rope_type" in rope else "type", _ROPE_KEYS, "default")
+    return rope, rope.choice("rope_type" if "rope_type" in rope else "type", _ROPE_KEYS, "default")
+
+
+def _frequencies(config: Config, head_size: int, context: int) -> np.ndarray[Any, Any]:
+    rope, kind = _rope(config)
     rope.fixed("partial_rotary_factor", 1)
     known = {"rope_type", "type", "rope_theta", "partial_rotary_factor", *_ROPE_KEYS[kind]}
     if unknown := [key for key in rope.keys if key in rope and key not in known]:
@@ -49,6 +78,9 @@ def _frequencies(config: Config, head_size: int, context: int) -> np.ndarray[Any
     frequencies = base ** -(np.arange(0, head_size, 2) / head_size)
     if kind == "default":
         return frequencies
+    if kind == "yarn":
+        ramp = _yarn_ramp(rope, head_size, base, context)
+        return np.asarray(frequencies * (1 - ramp + ramp / _yarn_factor(rope, context)))
     scaled = frequencies / rope.positive("factor")
     if kind == "linear":
         return scaled
@@ -59,3 +91,18 @@ def _frequencies(config: Config, head_size: int, context: int) -> np.ndarray[Any
     rotations = frequencies * rope.count("original_max_position_embeddings", context) / (2 * math.pi)
     smooth = np.clip((rotations - low) / (high - low), 0, 1)
     return np.asarray(smooth * frequencies + (1 - smooth) * scaled)
+
+
+def _yarn_factor(rope: Config, context: int) -> float:
+    return rope.positive("factor", context / rope.count("original_max_position_embeddings", context))
+
+
+def _yarn_ramp(rope: Config, head_size: int, base: float, context: int) -> np.ndarray[Any, Any]:
+    """How far each frequency is scaled in YaRN (Peng et al.), by its turns within the original context."""
+    original = rope.count("original_max_position_embeddings", context)
+    turns = np.array([rope.positive("beta_fast", 32), rope.positive("beta_slow", 1)])
+    low, high = head_size * np.log(original / (2 * math.pi * turns)) / (2 * np.log(base))
+    if rope.flag("truncate", True):
+        low, high = np.floor(low), np.ceil(high)
+    low, high = max(low, 0), min(high, head_size - 1)
+    return np.asarray(np.clip((np.arange(head_size // 2) - low) / (high - low or 0.001), 0, 1))

@@ -37,7 +37,7 @@ class Template:
         if len(source) + sum(map(len, names.values())) > MAX_LENGTH:
             raise FileFormatError(f"{self._title} is too long: the limit is {MAX_LENGTH:,} characters")
 
-    def render(self, **variables: Any) -> str:
+    def render(self, variables: Mapping[str, Any]) -> str:
         try:
             longest = (1 << 20) + 4 * len(json.dumps(variables, default=as_data))
             request = json.dumps([self._source, {**self._names, **variables}, longest], default=as_data)

@@ -50,12 +50,13 @@ class Tokenizer:
         """Plain text, with whatever token the model expects at its start."""
         return self._encode(text, add_special_tokens=True)
 
-    def chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
-        """Messages, each with a "role" and a "content", up to where the assistant's answer begins."""
-        messages = normalise_messages(messages)
-        text = self._template.render(
-            messages=messages, add_generation_prompt=True, tools=None, documents=None
-        )
+    def chat(self, messages: Sequence[Mapping[str, Any]], **variables: Any) -> list[int]:
+        """Messages, each with a "role" and a "content", up to where the assistant's answer begins.
+
+        Keywords, such as `tools` or `enable_thinking`, are variables of the template.
+        """
+        defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
+        text = self._template.render(defaults | variables | {"messages": normalise_messages(messages)})
         return self._encode(text, add_special_tokens=False)
 
     def decode(self, ids: Iterable[int]) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 import reprlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,6 +20,7 @@ from cobia.models.io.files import MAX_TEXT_BYTES, describe_format, read_start
 
 Parameter = Callable[[str, tuple[int, ...]], cb.Tensor]  # Gives the weight of that name and shape.
 
+FP8 = "F8_E4M3"  # Only a quantised weight can have it.
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _MAX_SHARDS = 4096
 _MAX_RANK = 64  # NumPy's.
@@ -56,32 +57,45 @@ class Weights:
     def names(self) -> list[str]:
         return list(self._stored)
 
+    def __contains__(self, name: str) -> bool:
+        return name in self._stored
+
+    def describe(self, name: str) -> tuple[str, tuple[int, ...]]:
+        """Its dtype, as safetensors names it, and its shape."""
+        return self._find(name)[1:3]
+
     def dtype(self, name: str) -> Any:
-        stored = self._find(name)
-        if stored.dtype not in _DTYPES:
-            raise FileFormatError(
-                f"{stored.path}: {name} is stored as {stored.dtype}, and cobia reads {', '.join(_DTYPES)}"
-            )
-        return _DTYPES[stored.dtype]
+        if (dtype := self._find(name).dtype) not in _DTYPES:
+            raise self.fault(name, f"is stored as {dtype}, and cobia reads {', '.join(_DTYPES)}")
+        return _DTYPES[dtype]
 
     def load(self, name: str, dtype: Any = None) -> cb.Tensor:
         """The bytes travel as they are stored. The device does the cast, which leaves integers alone."""
-        stored = self._find(name)
-        self._loaded.add(name)
-        array = stored.data.view(self.dtype(name).numpy).reshape(stored.shape)
-        tensor = cb.asarray(array if array.flags.aligned else array.copy(), device=self._device)
+        tensor = self._upload(name, self.dtype(name))
         return tensor.to(dtype) if dtype is not None and tensor.dtype.is_floating_point else tensor
 
     def parameter(self, name: str, shape: tuple[int, ...], dtype: Any) -> cb.Tensor:
         """A weight that a model cannot do without."""
-        stored = self._find(name)
-        if stored.shape != shape:
-            raise FileFormatError(
-                f"{stored.path}: {name} has shape {stored.shape}, but config.json implies {shape}"
-            )
+        self._check_shape(name, shape)
         if not self.dtype(name).is_floating_point:
-            raise FileFormatError(f"{stored.path}: {name} must be floating point, but is {self.dtype(name)}")
+            raise self.fault(name, f"must be floating point, but is {self.dtype(name)}")
         return self.load(name, dtype)
+
+    def as_stored(self, name: str, shape: tuple[int, ...], dtypes: Sequence[str]) -> cb.Tensor:
+        """A part of a quantised weight. fp8 comes as its bits."""
+        self._check_shape(name, shape)
+        if (dtype := self._find(name).dtype) not in dtypes:
+            raise self.fault(name, f"must be stored as {' or '.join(dtypes)}, but is {dtype}")
+        return self._upload(name, cb.uint8 if dtype == FP8 else _DTYPES[dtype])
+
+    def fault(self, name: str, what: str) -> FileFormatError:
+        return FileFormatError(f"{self._find(name).path}: {name} {what}")
+
+    def drop_zeros(self, suffix: str) -> None:
+        """Forget those that are unused, if they hold only zeros."""
+        for name in self.names:
+            if name.endswith(suffix) and name not in self._loaded and not self._stored[name].data.any():
+                del self._stored[name]
 
     def drop_if_copy(self, name: str, original: str) -> bool:
         """Forget a weight if it only repeats another, and say whether it did."""
@@ -98,6 +112,16 @@ class Weights:
         for name in self.names:
             if name.endswith(suffix) and name not in self._loaded:
                 raise FileFormatError(f"the config.json of {self._checkpoint} does not use its weight {name}")
+
+    def _upload(self, name: str, dtype: Any) -> cb.Tensor:
+        stored = self._find(name)
+        self._loaded.add(name)
+        array = stored.data.view(dtype.numpy).reshape(stored.shape)
+        return cb.asarray(array if array.flags.aligned else array.copy(), device=self._device)
+
+    def _check_shape(self, name: str, shape: tuple[int, ...]) -> None:
+        if (found := self._find(name).shape) != shape:
+            raise self.fault(name, f"has shape {found}, but config.json implies {shape}")
 
     def _find(self, name: str) -> _Stored:
         if name not in self._stored:

@@ -1,19 +1,18 @@
-"""What the config.json of a Llama, a Mistral or a Qwen2 says, with transformers' defaults."""
+"""What the config.json of a Llama, a Mistral or a Qwen says, with transformers' defaults."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from typing import Any
 
-from cobia.models.io.attention_config import read_frequencies, read_heads
+from cobia.models.io.attention_config import read_frequencies, read_heads, read_score_scale
 from cobia.models.io.config import MAX_LAYERS, Config
 
 # By `model_type`: the default context, and the default number of key heads.
-FAMILY = {"llama": (2048, None), "mistral": (131072, 8), "qwen2": (32768, 32)}
+FAMILY = {"llama": (2048, None), "mistral": (131072, 8), "qwen2": (32768, 32), "qwen3": (32768, 32)}
 
 # Settings that would change the results, each with the one value that is honoured.
 _FIXED = {
-    "quantization_config": None,
     "partial_rotary_factor": 1,
     "rope_interleaved": False,
     "use_sliding_window": False,
@@ -33,6 +32,8 @@ class Architecture:
     head_size: int
     epsilon: float
     frequencies: tuple[float, ...]  # Of the rotary embedding, in radians a position.
+    scale: float  # Of attention's scores.
+    normalizes_heads: bool  # Whether queries and keys have an RMSNorm before their rotation.
     window: int | None
     tied: bool  # Whether the embedding is also the head.
     biased: frozenset[str]  # The projections that have a bias.
@@ -49,18 +50,22 @@ def read_architecture(config: Config) -> Architecture:
     default_context, default_key_heads = FAMILY[kind]
     context = config.count("max_position_embeddings", default_context)
     width, heads = config.count("hidden_size", 4096), config.count("num_attention_heads", 32)
-    key_heads, head_size = read_heads(config, width, heads, default_key_heads or heads)
+    key_heads, head_size = read_heads(
+        config, 128 if kind == "qwen3" else width // heads, heads, default_key_heads or heads
+    )
     return Architecture(
-        vocabulary=config.count("vocab_size", 151936 if kind == "qwen2" else 32000),
+        vocabulary=config.count("vocab_size", 151936 if kind.startswith("qwen") else 32000),
         context=context,
         layers=layers,
         width=width,
-        mlp_width=config.count("intermediate_size", 11008),
+        mlp_width=config.count("intermediate_size", 22016 if kind.startswith("qwen") else 11008),
         heads=heads,
         key_heads=key_heads,
         head_size=head_size,
         epsilon=config.positive("rms_norm_eps", 1e-6),
         frequencies=tuple(read_frequencies(config, head_size, context).tolist()),
+        scale=read_score_scale(config, head_size, context),
+        normalizes_heads=kind == "qwen3",
         window=_window(config, kind),
         tied=config.flag("tie_word_embeddings", False),
         biased=_biased(config, kind),
@@ -84,7 +89,7 @@ def _is_all_full_attention(kinds: Any) -> bool:
 def _window(config: Config, kind: str) -> int | None:
     if kind == "llama":
         config.fixed("sliding_window", None)
-    if kind != "mistral":  # Qwen2 names a window even when `use_sliding_window` turns it off.
+    if kind != "mistral":  # A Qwen names a window even when `use_sliding_window` turns it off.
         return None
     is_null = "sliding_window" in config.keys and "sliding_window" not in config  # Unlike absent, it is none.
     return None if is_null else config.count("sliding_window", 4096)

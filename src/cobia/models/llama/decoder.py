@@ -1,7 +1,8 @@
-"""Decoding one sequence. All its state is on the device, so that every step replays the same graph."""
+"""Decoding a batch of sequences. All state is on the device, so that every step replays the same graph."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,8 +12,11 @@ import cobia as cb
 from cobia.models.llama.sampling import Rule, Sampling, choose
 from cobia.models.llama.transformer import Cache, Transformer
 
+NDArray = np.ndarray[Any, Any]
+
 # Chunked prefill: a prompt enters the KV cache in these sizes, so that few shapes are ever traced and tuned.
 CHUNKS = (32, 128, 512)
+_LONG_CHUNK = 2048  # It is quicker for each token, but worth no more padding than the others can have.
 
 
 def capacity_for(positions: int) -> int:
@@ -20,55 +24,94 @@ def capacity_for(positions: int) -> int:
     return max(CHUNKS[-1], 1 << (positions - 1).bit_length())
 
 
+def chunks_of(length: int) -> Iterator[tuple[int, int]]:
+    """Where each chunk of a prompt starts, and its size with any padding."""
+    start = 0
+    while (left := length - start) > 0:
+        size = next((size for size in CHUNKS if size >= left), CHUNKS[-1])
+        size = _LONG_CHUNK if left > _LONG_CHUNK - CHUNKS[-1] + CHUNKS[-2] else size
+        yield start, size
+        start += size
+
+
 class _State(NamedTuple):
     cache: Cache
-    token: cb.Tensor  # The latest, (1, 1). It is not in the cache yet.
-    position: cb.Tensor  # That token's, (1,).
+    tokens: cb.Tensor  # The latest, (rows, 1). They are not in the cache yet.
+    positions: cb.Tensor  # Theirs. A row at 0 is idle, and stays there.
+    uniforms: cb.Tensor  # (rows, capacity): the random number that picks the token after each position.
     settings: cb.Tensor  # The temperature and top-p.
 
 
 class Decoder:
-    """A cache of `capacity` positions and the graphs that work on it. It serves one sequence at a time."""
+    """A cache of `rows` sequences of `capacity` positions, and the graphs that work on it."""
 
-    def __init__(self, network: Transformer, capacity: int) -> None:
-        self.capacity, self._device = capacity, network.device
+    def __init__(self, network: Transformer, rows: int, capacity: int) -> None:
+        self.rows, self.capacity, self._device = rows, capacity, network.device
         zeros = partial(cb.zeros, device=network.device)
-        self._state = _State(
-            network.new_cache(capacity),
-            token=zeros((1, 1), dtype=cb.int64),
-            position=zeros((1,), dtype=cb.int64),
+        self._state = state = _State(
+            network.new_cache(capacity, rows),
+            tokens=zeros((rows, 1), dtype=cb.int64),
+            positions=zeros((rows, 1), dtype=cb.int64),
+            uniforms=zeros((rows, capacity), dtype=cb.float64),
             settings=zeros((2,), dtype=cb.float64),
         )
+        self._rule: Rule | None = None
         # Not methods: a cycle would keep a dropped decoder's cache until the next collection.
-        self._prefill = cb.compile(partial(_prefill, network, self._state.cache))
-        self.step = cb.compile(partial(_step, network, self._state))
+        self._prefill = cb.compile(partial(_prefill, network, state.cache.rotations))
+        self._pick = cb.compile(partial(_pick, network, state.settings))
+        self._step = cb.compile(partial(_step, network, state))
 
-    def start(self, prompt: np.ndarray[Any, Any], sampling: Sampling) -> None:
-        """The prompt's last token is left to the first step, so that no other needs logits."""
-        known = len(prompt) - 1
-        for start in range(0, known, CHUNKS[-1]):
-            ids = prompt[start : min(start + CHUNKS[-1], known)]
-            size = next(size for size in CHUNKS if size >= len(ids))
+    def reset(self, sampling: Sampling) -> None:
+        """Make all rows idle."""
+        self._rule = sampling.rule
+        self._state.settings.copy_(np.array([sampling.temperature, sampling.top_p]))
+        self._state.positions[...] = 0
+
+    def start(self, row: int, prompt: NDArray, uniforms: cb.Tensor | None) -> None:
+        """Give a row a prompt, and pick its first token. Sampling needs a uniform number for each token."""
+        state, length = self._state, len(prompt)
+        for start, size in chunks_of(length):
+            ids = prompt[start : start + size]
             padding = size - len(ids)
             chunk = np.stack([np.pad(ids, (0, padding)), np.arange(start, start + size)])
             # With the padding first, the cache's length ends before it, and attention never reads it.
             chunk = np.roll(chunk, padding, 1)
-            self._prefill(cb.asarray(chunk, device=self._device))
-        self._state.token.copy_(prompt[-1:])
-        self._state.position.copy_(np.array([known]))
-        self._state.settings.copy_(np.array([sampling.temperature, sampling.top_p]))
+            hidden = self._prefill(state.cache.entries[:, row, None], cb.asarray(chunk, device=self._device))
+        state.tokens[row] = self._pick(hidden, None if uniforms is None else uniforms[None, :1], self._rule)[
+            0
+        ]
+        state.positions[row] = length
+        if uniforms is not None:
+            state.uniforms[row, length - 1 : length - 1 + len(uniforms)] = uniforms
 
-    def token(self) -> int:
+    def release(self, row: int) -> None:
+        self._state.positions[row] = 0
+
+    def step(self) -> None:
+        self._step(self._rule)
+
+    def tokens(self) -> list[int]:
         """Waits for the latest step."""
-        return int(self._state.token)
+        return [token for (token,) in self._state.tokens.tolist()]
 
 
-def _prefill(network: Transformer, cache: Cache, chunk: cb.Tensor) -> None:
-    network.extend(cache, chunk[:1], chunk[1])
+def _prefill(network: Transformer, rotations: cb.Tensor, entries: cb.Tensor, chunk: cb.Tensor) -> cb.Tensor:
+    return network.extend(Cache(entries, rotations), chunk[:1], chunk[1:])
+
+
+def _pick(
+    network: Transformer,
+    settings: cb.Tensor,
+    hidden: cb.Tensor,
+    uniforms: cb.Tensor | None,
+    rule: Rule | None,
+) -> cb.Tensor:
+    temperature, top_p = settings
+    return choose(network.logits(hidden), rule, temperature, top_p, uniforms)
 
 
 def _step(network: Transformer, state: _State, rule: Rule | None) -> None:
-    cache, token, position, (temperature, top_p) = state
-    logits = network.logits(network.extend(cache, token, position))
-    token.copy_(choose(logits[0], rule, temperature, top_p))
-    position += 1
+    cache, tokens, positions, uniforms, settings = state
+    hidden = network.extend(cache, tokens, positions)
+    tokens.copy_(_pick(network, settings, hidden, cb.gather(uniforms, 1, positions), rule))
+    positions += positions > 0

@@ -22,12 +22,12 @@ def entry_points(network: Transformer, capacity: int) -> tuple[dict[str, Any], d
         is_token, positions = order < length, position + order
         # Only a step can need the last place, so padding may go there.
         positions = cb.where(is_token, positions, cb.clamp(positions, max=capacity - 1))
-        network.extend(cache, cb.where(is_token, ids[order], 0)[None], positions)
+        network.extend(cache, cb.where(is_token, ids[order], 0)[None], positions[None])
         position.add_(length)
 
     def step(token: cb.Tensor) -> dict[str, cb.Tensor]:
         """Append one token. Gives the likeliest next one, and the logits of all."""
-        logits = network.logits(network.extend(cache, token[None], position))[0]
+        logits = network.logits(network.extend(cache, token[None], position[None]))
         position.add_(1)
         return {"token": cb.argmax(logits, -1), "logits": logits[0].to(network.wide)}
 

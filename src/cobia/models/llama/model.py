@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -16,8 +16,10 @@ from cobia.core.errors import ArgumentError, ArgumentTypeError, OutOfRangeError
 from cobia.models.checks import as_integer
 from cobia.models.io.checkpoint import Checkpoint
 from cobia.models.io.config import Config
+from cobia.models.io.quantized import read_quantization
 from cobia.models.io.text import Tokenizer
 from cobia.models.io.weights import Weights
+from cobia.models.llama.batching import Request, decode
 from cobia.models.llama.config import read_architecture, read_end_tokens
 from cobia.models.llama.decoder import Decoder, capacity_for
 from cobia.models.llama.exported import entry_points
@@ -30,8 +32,12 @@ NDArray = np.ndarray[Any, Any]
 class Llama:
     """Maps token ids `(B, T)` to logits `(B, T, V)`, and generates text."""
 
-    def __init__(self, checkpoint: Checkpoint, config: Config, device: str, dtype: Any) -> None:
-        architecture = read_architecture(config)
+    def __init__(
+        self, checkpoint: Checkpoint, config: Config, device: str, dtype: Any, quantize: str | None = None
+    ) -> None:
+        architecture, quantized = read_architecture(config), read_quantization(config)
+        if quantize and quantized:
+            raise ArgumentError(f"{checkpoint} is quantised already; leave `quantize` out")
         generation = checkpoint.optional_config("generation_config.json")
         self.end_tokens = read_end_tokens(generation) or read_end_tokens(config)
         weights = Weights(checkpoint, device, config)
@@ -46,7 +52,12 @@ class Llama:
         self.device = device
         self.dtype = dtype or weights.dtype(EMBEDDING)
         self.context_length = architecture.context
-        self._network = Transformer(architecture, partial(weights.parameter, dtype=self.dtype))
+        parameter = partial(weights.parameter, dtype=self.dtype)
+        self._network = Transformer(
+            architecture, parameter, quantize, quantized and partial(quantized, weights)
+        )
+        if quantized:
+            weights.drop_zeros(".bias")  # AutoGPTQ gives every layer one.
         for suffix in (".weight", ".bias"):
             weights.refuse_unused(suffix)
         self._checkpoint, self._config, self._vocabulary = checkpoint, config, architecture.vocabulary
@@ -79,21 +90,56 @@ class Llama:
         top_p: float | None = None,
         *,
         end_tokens: Iterable[int] | None = None,
+        seed: int | None = None,
     ) -> Iterator[int]:
         """The ids of the tokens that follow a prompt, one by one, up to but without an end token.
 
-        temperature: 0 takes the likeliest token. Above it tokens are drawn; `cb.manual_seed` repeats them.
+        temperature: 0 takes the likeliest token. Above it tokens are drawn.
         top_k, top_p: draw from the k likeliest and their ties, then from the fewest with that probability.
         end_tokens: by default the checkpoint's. With `()`, only `max_new_tokens` ends the text.
+        seed: repeats the draws. Without one they come from cobia's generator, which `cb.manual_seed` sets.
         """
-        prompt = self._in_range(np.array(_as_list(prompt_ids, "prompt_ids"), object))
-        if not len(prompt):
-            raise ArgumentError("the prompt must have at least one token")
-        count = as_integer(max_new_tokens, "max_new_tokens", least=0)
-        self._check_length(len(prompt) + count, f"a prompt of {len(prompt)} tokens and {count} new ones")
+        request = self._request(0, _as_list(prompt_ids, "prompt_ids"), max_new_tokens, seed)
         sampling = check_sampling(temperature, top_k, top_p, self._vocabulary)
-        ends = self.end_tokens if end_tokens is None else _as_list(end_tokens, "end_tokens")
-        return self._decode(prompt, count, sampling, frozenset(ends))
+        return _tokens_of(self._decode([request], 1, sampling, self._ends(end_tokens)))
+
+    def generate_batch(
+        self,
+        prompts: Iterable[Any],
+        max_new_tokens: int | Iterable[int],
+        seeds: Iterable[int | None] | None = None,
+        *,
+        temperature: float = 0.0,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        end_tokens: Iterable[int] | None = None,
+        batch_size: int = 32,
+    ) -> Iterator[tuple[int, int]]:
+        """`generate` for many prompts at once. It yields each token after its prompt's index.
+
+        max_new_tokens, seeds: one for each prompt. A single `max_new_tokens` serves all.
+        batch_size: the most that are decoded together. The others wait for one of those to end.
+        """
+        prompts = _as_items(prompts, "prompts", "lists of token ids")
+
+        def for_each(values: Any, name: str) -> list[Any]:
+            if len(items := _as_items(values, name, "integers")) != len(prompts):
+                raise ArgumentError(f"there are {len(prompts)} prompts, but {len(items)} {name}")
+            return items
+
+        is_single = not isinstance(max_new_tokens, Iterable)
+        counts = for_each([max_new_tokens] * len(prompts) if is_single else max_new_tokens, "max_new_tokens")
+        seeds = for_each([None] * len(prompts) if seeds is None else seeds, "seeds")
+        requests = []
+        for number, (prompt, count, seed) in enumerate(zip(prompts, counts, seeds, strict=True)):
+            try:
+                requests.append(self._request(number, _as_list(prompt, "a prompt"), count, seed))
+            except cb.Error as error:
+                error.op = f"prompt {number}"
+                raise
+        sampling = check_sampling(temperature, top_k, top_p, self._vocabulary)
+        rows = as_integer(batch_size, "batch_size", least=1)
+        return self._decode(requests, rows, sampling, self._ends(end_tokens))
 
     def export(self, path: Any, *, context: int | None = None, libraries: bool = True) -> None:
         """Write a program with the entry points `prompt` and `step`, whose cache has `context` positions."""
@@ -108,29 +154,36 @@ class Llama:
     def tokenizer(self) -> Tokenizer:
         return Tokenizer(self._checkpoint, self._config)
 
-    def _decode(self, prompt: NDArray, count: int, sampling: Sampling, ends: frozenset[int]) -> Iterator[int]:
-        if not count:
-            return
-        with self._decoder(len(prompt) + count) as decoder:
-            decoder.start(prompt, sampling)
-            decoder.step(sampling.rule)
-            for left in reversed(range(count)):
-                token = decoder.token()
-                if token in ends:
-                    return
-                if left:  # The GPU works on the next token while the caller handles this one.
-                    decoder.step(sampling.rule)
-                yield token
+    def _request(self, number: int, ids: list[int], count: Any, seed: Any) -> Request:
+        prompt = self._in_range(np.array(ids, object))
+        if not len(prompt):
+            raise ArgumentError("the prompt must have at least one token")
+        count = as_integer(count, "max_new_tokens", least=0)
+        self._check_length(len(prompt) + count, f"a prompt of {len(prompt)} tokens and {count} new ones")
+        if seed is not None and not -(2**63) <= (seed := as_integer(seed, "a seed")) < 2**64:
+            raise ArgumentError(f"a seed must fit in 64 bits, got {seed}")
+        return Request(number, prompt, count, seed)
+
+    def _ends(self, end_tokens: Iterable[int] | None) -> frozenset[int]:
+        return self.end_tokens if end_tokens is None else frozenset(_as_list(end_tokens, "end_tokens"))
+
+    def _decode(
+        self, requests: list[Request], rows: int, sampling: Sampling, ends: frozenset[int]
+    ) -> Generator[tuple[int, int], None, None]:
+        if requests := [each for each in requests if each.count]:
+            positions = max(len(each.prompt) + each.count for each in requests)
+            with self._decoder(min(rows, len(requests)), positions) as decoder:
+                yield from decode(decoder, requests, sampling, ends, self.device)
 
     @contextmanager
-    def _decoder(self, positions: int) -> Iterator[Decoder]:
+    def _decoder(self, rows: int, positions: int) -> Iterator[Decoder]:
         """A decoder that no other generator has, on any thread: a deque's `pop` and `append` are atomic."""
         decoder = None
         with suppress(IndexError):
             decoder = self._idle.pop()
-        if decoder is None or decoder.capacity < positions:
+        if decoder is None or decoder.rows != rows or decoder.capacity < positions:
             del decoder  # Its memory can serve the next.
-            decoder = Decoder(self._network, capacity_for(positions))
+            decoder = Decoder(self._network, rows, capacity_for(positions))
         try:
             yield decoder
         finally:
@@ -149,14 +202,23 @@ class Llama:
             raise ArgumentError(f"{what} do not fit the model's context of {self.context_length}")
 
 
+def _tokens_of(pairs: Generator[tuple[int, int], None, None]) -> Iterator[int]:
+    with closing(pairs):
+        yield from (token for _, token in pairs)
+
+
+def _as_items(values: Any, name: str, kind: str) -> list[Any]:
+    """From a list, an array or a tensor."""
+    values = values.tolist() if isinstance(values, np.ndarray | cb.Tensor) else values
+    if isinstance(values, str | bytes) or not isinstance(values, Iterable):
+        hint = "; see `model.tokenizer`" * ("token" in kind)
+        raise ArgumentTypeError(f"{name} must be a sequence of {kind}, got {type(values).__name__}{hint}")
+    return list(values)
+
+
 def _as_list(ids: Any, name: str) -> list[int]:
-    """One row of integers, from a list, an array or a tensor."""
-    ids = ids.tolist() if isinstance(ids, np.ndarray | cb.Tensor) else ids
-    if isinstance(ids, str | bytes) or not isinstance(ids, Iterable):
-        raise ArgumentTypeError(
-            f"{name} must be a sequence of token ids, got {type(ids).__name__}; see `model.tokenizer`"
-        )
-    items = list(ids)
+    """One row of integers."""
+    items = _as_items(ids, name, "token ids")
     if len(items) == 1 and isinstance(items[0], list):  # A batch of one.
         items = items[0]
     return [as_integer(item, f"each of {name}") for item in items]

@@ -10,148 +10,175 @@ from typing import NamedTuple
 import numpy as np
 
 import cobia as cb
+from cobia.models.io.quantized import Matrix
 from cobia.models.io.weights import Parameter, widened
 from cobia.models.llama.config import Architecture
+from cobia.models.llama.linear import Linear, side_by_side
 
 Tables = tuple[cb.Tensor, cb.Tensor]  # The rotary embedding's cosines and sines.
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
-class Linear(NamedTuple):
-    weight: cb.Tensor
-    bias: cb.Tensor | None
-
-    def __call__(self, x: cb.Tensor) -> cb.Tensor:
-        return cb.linear(x, self.weight, self.bias)
-
-
 class Layer(NamedTuple):
     attention_norm: cb.Tensor
     qkv: Linear
+    head_norms: cb.Tensor | None  # (query, key and value heads, 1, head size). Those of values go unused.
     output: Linear
     mlp_norm: cb.Tensor
-    gate: Linear  # Apart from `up`, so that `silu(gate) * up` can be the epilogue of a product.
-    up: Linear
+    gate_up: Linear  # One product, whose epilogue is `silu(gate) * up`.
     down: Linear
 
 
 class Cache(NamedTuple):
-    """The KV cache of one sequence, and the rotations of as many positions."""
+    """The KV cache of a batch of sequences, and the rotations of as many positions."""
 
-    entries: cb.Tensor  # (layers, 1, key heads and then as many value heads, positions, head size)
+    entries: cb.Tensor  # (layers, batch, key heads and then as many value heads, positions, head size)
     rotations: cb.Tensor  # (positions, 2, half a head): the cosines and the sines.
 
 
 class Transformer:
-    def __init__(self, architecture: Architecture, parameter: Parameter) -> None:
+    def __init__(
+        self,
+        architecture: Architecture,
+        parameter: Parameter,
+        quantize: str | None = None,
+        quantized: Callable[[str, tuple[int, int]], Matrix | None] | None = None,
+    ) -> None:
+        """`quantize` is a scheme for each matrix as it arrives. `quantized` gives those stored in one."""
         self.architecture = a = architecture
         self.embedding = parameter(EMBEDDING, (a.vocabulary, a.width))
-        self.layers = [_load_layer(a, parameter, f"model.layers.{index}") for index in range(a.layers)]
-        self.norm = parameter("model.norm.weight", (a.width,))
-        self.head = self.embedding if a.tied else parameter(HEAD, (a.vocabulary, a.width))
         self.device, self.dtype = self.embedding.device, self.embedding.dtype
         self.wide = widened(self.dtype)
-        self._frequencies = cb.asarray(np.array(a.frequencies), device=self.device)
-        self._is_rotated = cb.asarray(
-            [[1]] * (a.heads + a.key_heads) + [[0]] * a.key_heads, device=self.device
-        )
 
-    def new_cache(self, positions: int) -> Cache:
+        def matrix(name: str, shape: tuple[int, int]) -> Matrix:
+            if quantized and (stored := quantized(name, shape)):
+                return stored
+            name = f"{name}.weight"
+            weight = self.embedding if name == HEAD and a.tied else parameter(name, shape)
+            scheme = scheme_for(name, quantize)
+            return Matrix(cb.quantize_weight(weight, scheme) if scheme else weight)
+
+        self.layers = [
+            _load_layer(a, parameter, matrix, f"model.layers.{index}") for index in range(a.layers)
+        ]
+        self.norm = parameter("model.norm.weight", (a.width,))
+        head = matrix(HEAD.removesuffix(".weight"), (a.vocabulary, a.width))
+        self.head = side_by_side([head], [None], self.device)
+        self._frequencies = cb.asarray(np.array(a.frequencies), device=self.device)
+        is_rotated = np.arange(a.heads + 2 * a.key_heads) < a.heads + a.key_heads
+        self._is_rotated = cb.asarray(is_rotated[:, None, None], device=self.device)
+
+    def new_cache(self, positions: int, batch: int = 1) -> Cache:
         a = self.architecture
-        shape = (a.layers, 1, 2 * a.key_heads, positions, a.head_size)
+        shape = (a.layers, batch, 2 * a.key_heads, positions, a.head_size)
         entries = cb.zeros(shape, dtype=self.dtype, device=self.device)
         return Cache(entries, cb.stack(self._tables(positions), 1))
 
     def forward(self, ids: cb.Tensor) -> cb.Tensor:
         """The hidden states of whole sequences `(B, T)`."""
-        return self._run(ids, partial(self._attend, self._tables(ids.shape[1])))
+        return self._run(ids, self._tables(ids.shape[1]), self._attend)
 
     def extend(self, cache: Cache, ids: cb.Tensor, positions: cb.Tensor) -> cb.Tensor:
-        """The hidden states of `ids`, `(1, T)`, which enter `cache` at `positions`, `(T,)`.
+        """Enter `ids` in `cache` at `positions`, both `(B, T)`. Gives the last hidden state of each row.
 
         Positions are consecutive up to the last. Padding comes first, at any positions beyond that one.
         """
-        # Value heads get the rotation of position 0, which is none. Then one kernel rotates all heads, and
-        # one more stores keys and values. A step of decoding is mostly launches, so each one counts.
-        rows = cache.rotations[positions * self._is_rotated]
-        tables, length = (rows[:, :, 0], rows[:, :, 1]), positions[-1:] + 1
-        return self._run(ids, partial(self._attend_cached, cache.entries, tables, positions, length))
+        rows = cache.rotations[positions]
+        attend = partial(self._attend_cached, cache.entries, positions, positions[:, -1] + 1)
+        return self._run(ids, (rows[:, :, 0], rows[:, :, 1]), attend)[:, -1]
 
     def logits(self, hidden: cb.Tensor) -> cb.Tensor:
-        return cb.linear(self._norm(hidden, self.norm), self.head)
+        return self.head(self._norm(hidden, self.norm))
 
-    def _run(self, ids: cb.Tensor, attend: Callable[[int, cb.Tensor], cb.Tensor]) -> cb.Tensor:
+    def _run(
+        self, ids: cb.Tensor, tables: Tables, attend: Callable[[int, cb.Tensor], cb.Tensor]
+    ) -> cb.Tensor:
+        """`attend` may leave out the first positions, which later layers then do without."""
         a = self.architecture
         x = cb.embedding(ids, self.embedding)
         for index, layer in enumerate(self.layers):
             qkv = layer.qkv(self._norm(x, layer.attention_norm))
             qkv = qkv.reshape(*ids.shape, a.heads + 2 * a.key_heads, a.head_size).transpose(1, 2)
-            x = x + layer.output(
-                attend(index, qkv).transpose(1, 2).reshape(*ids.shape, a.heads * a.head_size)
-            )
-            y = self._norm(x, layer.mlp_norm)
-            x = x + layer.down(cb.silu(layer.gate(y)) * layer.up(y))
+            # A step of decoding is mostly launches. So one kernel takes all heads, and one more stores them.
+            qk = qkv if layer.head_norms is None else self._norm(qkv, None) * layer.head_norms
+            y = attend(index, cb.where(self._is_rotated, cb.rope(qk, *tables), qkv)).transpose(1, 2)
+            x = x[:, x.shape[1] - y.shape[1] :] + layer.output(y.reshape(*y.shape[:2], a.heads * a.head_size))
+            gate, up = layer.gate_up(self._norm(x, layer.mlp_norm)).chunk(2, -1)
+            x = x + layer.down(cb.silu(gate) * up)
         return x
 
-    def _attend(self, tables: Tables, layer: int, qkv: cb.Tensor) -> cb.Tensor:
-        heads, key_heads = self.architecture.heads, self.architecture.key_heads
-        qk = cb.rope(qkv[:, :-key_heads], *tables)
-        return self._attention(qk[:, :heads], *_safe_to_mask(qk[:, heads:], qkv[:, -key_heads:]))
+    def _attend(self, layer: int, qkv: cb.Tensor) -> cb.Tensor:
+        a = self.architecture
+        q, k, v = cb.split(qkv, [a.heads, a.key_heads, a.key_heads], 1)
+        return self._attention(q, *_safe_to_mask(k, v))
 
     def _attend_cached(
-        self,
-        entries: cb.Tensor,
-        tables: Tables,
-        positions: cb.Tensor,
-        length: cb.Tensor,
-        layer: int,
-        qkv: cb.Tensor,
+        self, entries: cb.Tensor, positions: cb.Tensor, lengths: cb.Tensor, layer: int, qkv: cb.Tensor
     ) -> cb.Tensor:
-        heads, key_heads = self.architecture.heads, self.architecture.key_heads
-        qkv, kv = cb.rope(qkv[0], *tables)[None], entries[layer]  # The heads are its batch.
-        cb.index_copy(kv, 2, positions, qkv[:, heads:], out=kv)
-        return self._attention(qkv[:, :heads], kv[:, :key_heads], kv[:, key_heads:], length)
+        a, kv = self.architecture, entries[layer]
+        q, new = qkv[:, : a.heads], qkv[:, a.heads :]
+        cb.scatter(kv, 2, positions[:, None, :, None].expand(*new.shape), new, out=kv)
+        q = q[:, :, -1:] if layer == a.layers - 1 else q  # Of the others, only keys and values are needed.
+        return self._attention(q, kv[:, : a.key_heads], kv[:, a.key_heads :], lengths)
 
     def _attention(
-        self, q: cb.Tensor, k: cb.Tensor, v: cb.Tensor, length: cb.Tensor | None = None
+        self, q: cb.Tensor, k: cb.Tensor, v: cb.Tensor, lengths: cb.Tensor | None = None
     ) -> cb.Tensor:
         return cb.scaled_dot_product_attention(
             q,
             k,
             v,
             is_causal=True,
+            scale=self.architecture.scale,
             enable_gqa=True,
             causal_corner="bottom_right",
-            key_lengths=length,
+            key_lengths=lengths,
             window=self.architecture.window,
         )
 
-    def _norm(self, x: cb.Tensor, weight: cb.Tensor) -> cb.Tensor:
-        return cb.rms_norm(x, weight.shape, weight, self.architecture.epsilon)
+    def _norm(self, x: cb.Tensor, weight: cb.Tensor | None) -> cb.Tensor:
+        return cb.rms_norm(x, x.shape[-1:], weight, self.architecture.epsilon)
 
     def _tables(self, positions: int) -> Tables:
         return cb.rope_tables(self._frequencies, positions, dtype=self.wide)
 
 
-def _load_layer(a: Architecture, parameter: Parameter, prefix: str) -> Layer:
-    def linear(name: str, outputs: int, inputs: int) -> Linear:
-        weight = parameter(f"{prefix}.{name}.weight", (outputs, inputs))
-        return Linear(weight, parameter(f"{prefix}.{name}.bias", (outputs,)) if name in a.biased else None)
+def scheme_for(name: str, quantize: str | None) -> str | None:
+    """The head's errors go straight into the logits, so it keeps 8 bits."""
+    return "int8" if (name, quantize) == (HEAD, "int4") else quantize
 
-    heads = {"q": a.heads, "k": a.key_heads, "v": a.key_heads}
-    weights, biases = zip(
-        *(linear(f"self_attn.{name}_proj", count * a.head_size, a.width) for name, count in heads.items()),
-        strict=True,
-    )
+
+def _load_layer(
+    a: Architecture, parameter: Parameter, matrix: Callable[[str, tuple[int, int]], Matrix], prefix: str
+) -> Layer:
+    def norm(name: str, size: int = a.width) -> cb.Tensor:
+        return parameter(f"{prefix}.{name}.weight", (size,))
+
+    attention_norm = norm("input_layernorm")
+
+    def linear(module: str, inputs: int, **outputs: int) -> Linear:
+        sizes = {f"{module}.{name}_proj": size for name, size in outputs.items()}
+        matrices = [matrix(f"{prefix}.{name}", (size, inputs)) for name, size in sizes.items()]
+        biases = [
+            parameter(f"{prefix}.{name}.bias", (size,)) if name in a.biased else None
+            for name, size in sizes.items()
+        ]
+        return side_by_side(matrices, biases, attention_norm.device)
+
+    queries, keys = a.heads * a.head_size, a.key_heads * a.head_size
+    qkv, head_norms = linear("self_attn", a.width, q=queries, k=keys, v=keys), None
+    if a.normalizes_heads:
+        q, k = (norm(f"self_attn.{name}_norm", a.head_size) for name in "qk")
+        head_norms = cb.cat([q.expand(a.heads, 1, -1), k.expand(2 * a.key_heads, 1, -1)])
     return Layer(
-        attention_norm=parameter(f"{prefix}.input_layernorm.weight", (a.width,)),
-        qkv=Linear(cb.cat(weights), None if biases[0] is None else cb.cat(biases)),
-        output=linear("self_attn.o_proj", a.width, a.heads * a.head_size),
-        mlp_norm=parameter(f"{prefix}.post_attention_layernorm.weight", (a.width,)),
-        gate=linear("mlp.gate_proj", a.mlp_width, a.width),
-        up=linear("mlp.up_proj", a.mlp_width, a.width),
-        down=linear("mlp.down_proj", a.width, a.mlp_width),
+        attention_norm,
+        qkv,
+        head_norms,
+        output=linear("self_attn", queries, o=a.width),
+        mlp_norm=norm("post_attention_layernorm"),
+        gate_up=linear("mlp", a.width, gate=a.mlp_width, up=a.mlp_width),
+        down=linear("mlp", a.mlp_width, down=a.width),
     )
 
 

@@ -112,11 +112,13 @@ class Transformer:
         return [table.to(dtype).reshape(shape) for table in (cb.cos(angles), cb.sin(angles))]
 
     def _attend(self, layer: int, q: cb.Tensor, kv: cb.Tensor) -> cb.Tensor:
+        scale, window = self.architecture.scale, self.architecture.window
         if self.cache is not None:
-            return self.cache.attend(q, kv, layer=layer)
+            return self.cache.attend(q, kv, layer=layer, scale=scale)
         k, v = cb.chunk(kv, 2, 1)
-        window = self.architecture.window
-        return cb.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True, window=window)
+        return cb.scaled_dot_product_attention(
+            q, k, v, is_causal=True, scale=scale, enable_gqa=True, window=window
+        )
 
     def _norm(self, x: cb.Tensor, norm: Norm) -> cb.Tensor:
         return cb.layer_norm(x, x.shape[-1:], *norm, self.architecture.epsilon)

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from cobia.core.backend import Problem
 from cobia.core.layout import Spec, image_order
-from cobia.core.op import Op
 from cobia.ops import fused
 from cobia.ops.conv import Convolution, Geometry
 
@@ -42,8 +39,3 @@ def mirrored(problem: Problem) -> Geometry | None:
             return None
         after.append(before if before in fitting else fitting[0])
     return geometry._replace(after=tuple(after))
-
-
-def with_core(op: Op, core: Op, arity: int = 2) -> Op:
-    """`core` under the epilogue of `op`, if that has one."""
-    return replace(op, op=core, arity=arity) if isinstance(op, fused.Fused) else core

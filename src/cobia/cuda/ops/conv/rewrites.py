@@ -10,15 +10,18 @@ from math import prod
 from cobia.core import dispatch
 from cobia.core.backend import Problem
 from cobia.core.layout import channels_last
+from cobia.core.plan import Pointer
 from cobia.core.tensor import Tensor
 from cobia.cuda.ops import tensor_cores
-from cobia.cuda.ops.conv.operands import has_planar_operand, is_pointwise, mirrored, operands_of, with_core
+from cobia.cuda.ops.conv.operands import has_planar_operand, is_pointwise, mirrored, operands_of
 from cobia.cuda.ops.products import TILE, gemv
+from cobia.cuda.ops.products.weights import Weights
 from cobia.cuda.ops.program import epilogue_operands
 from cobia.cuda.plan.composite import composite, finish, is_packed, packed, write_by_way_of
 from cobia.cuda.plan.kernel import ceil_div
+from cobia.cuda.plan.params import View
 from cobia.cuda.tuning.candidates import Candidate, Refused, Task
-from cobia.ops.compound import column_dim
+from cobia.ops.compound import column_dim, with_core
 from cobia.ops.conv import Conv, ConvBackwardData, ConvBackwardFilter, Geometry
 from cobia.ops.conversion import filled
 from cobia.ops.products import Matmul
@@ -187,9 +190,9 @@ def as_gemv(task: Task) -> Iterator[Candidate]:
         raise Refused("the input and the filter are not both channels-last")
     depth = channels * taps
     windows = x.view((*y.shape[::2], depth), (x.strides[0], geometry.stride[0] * channels, 1))
-    filters = w.view((1, depth, outputs), (0, 1, w.strides[0]))
+    filters = Weights([View(Pointer(1), w.view((outputs, depth), (w.strides[0], 1)))])
     rest = [spec.permute((0, 2, 1)) for spec in epilogue_operands(task.problem)]
-    yield from gemv.candidates(task, [windows, filters, *rest])
+    yield from gemv.candidates(task, [windows, *rest], filters)
 
 
 def _viewed(tensor: Tensor, *shape: int) -> Tensor:

@@ -10,10 +10,11 @@ from cobia.core import dispatch
 from cobia.core.layout import MAX_ALIGN, channels_last
 from cobia.core.tensor import Tensor
 from cobia.cuda import libraries
-from cobia.cuda.ops.conv.operands import is_pointwise, operands_of, with_core
+from cobia.cuda.ops.conv.operands import is_pointwise, operands_of
 from cobia.cuda.ops.conv.patches import Overlaps, Patches
 from cobia.cuda.plan.composite import composite, is_packed, packed, write_by_way_of
 from cobia.cuda.tuning.candidates import Candidate, Task
+from cobia.ops.compound import with_core
 from cobia.ops.conv import Conv, ConvBackwardFilter, Geometry
 from cobia.ops.products import Matmul
 
@@ -101,7 +102,7 @@ def col2im(task: Task) -> Iterator[Candidate]:
         pixels, filters = (packed(tensor, order).permute(order) for tensor in (y, w))
         patches = dispatch.apply(Matmul(wide=True), pixels.reshape(-1, len(w)), filters.reshape(len(w), -1))
         patches = patches.reshape(*pixels.shape[:-1], -1).permute(0, -1, *range(1, y.ndim - 1))
-        dispatch.write(with_core(problem.op, overlaps, arity=1), [patches, *rest[:-1]], rest[-1])
+        dispatch.write(with_core(problem.op, overlaps, fewer=1), [patches, *rest[:-1]], rest[-1])
 
     if _may_pay(task, x.dtype.accumulator.itemsize):
         yield composite("col2im", task, body)

@@ -15,15 +15,17 @@ from cobia.core.plan import NULL, WORKSPACE, Command, Plan, Pointer
 from cobia.core.tensor import Tensor
 from cobia.cuda import libraries
 from cobia.cuda.ops.products import gemv
+from cobia.cuda.ops.products.skinny import skinny
+from cobia.cuda.ops.products.weights import Weights
 from cobia.cuda.ops.program import bind_epilogue, epilogue_operands
 from cobia.cuda.ops.tensor_cores import has_wgmma, tensor_cores
 from cobia.cuda.plan.composite import composite, finish, is_packed, packed, unfused, write_by_way_of
 from cobia.cuda.plan.kernel import ceil_div, kernel_plan
-from cobia.cuda.plan.params import named
+from cobia.cuda.plan.params import View, named
 from cobia.cuda.tuning import errata
 from cobia.cuda.tuning.candidates import EXCLUDED, Candidate, Provider, Refused, Task, providers
 from cobia.ops import fused
-from cobia.ops.compound import column_dim
+from cobia.ops.compound import column_dim, is_skinny
 from cobia.ops.movement import pad
 from cobia.ops.products import Matmul
 
@@ -48,15 +50,16 @@ def _(op: Matmul, problem: Problem) -> Sequence[Provider]:
     # On rows that are not aligned, cuBLASLt falls back on kernels that are several times slower.
     is_misaligned = has_tensor_cores and out.numel * a.shape[-1] > _WORTH_ALIGNMENT
     is_misaligned &= not all(_has_aligned_rows(spec, ends=True) for spec in (a, b, out))
+    ours: list[Provider] = [skinny] * is_skinny(problem.op, problem.inputs)
     if rows <= gemv.MOST_ROWS:  # From three rows on, tensor cores begin to pay.
         is_ours = rows < 3 or is_misaligned or not has_tensor_cores
-        return [*([few_rows, cublaslt] if is_ours else [cublaslt, few_rows]), unfused, repacked, tiled]
+        return [*ours, *([few_rows, cublaslt] if is_ours else [cublaslt, few_rows]), unfused, repacked, tiled]
     if is_misaligned:
         return [tensor_cores, realigned, padded, cublaslt, unfused, repacked, tiled]
     first: list[Provider] = [cublaslt]
     if rows <= _MOST_GEMV_ROWS and not has_tensor_cores:
         first.insert(out.numel * a.shape[-1] > 2 * SMALL_PRODUCT, few_rows)
-    return [*first, tensor_cores, unfused, repacked, padded, tiled]
+    return [*ours, *first, tensor_cores, unfused, repacked, padded, tiled]
 
 
 def _has_aligned_rows(matrix: Spec, *, ends: bool = False) -> bool:
@@ -67,10 +70,10 @@ def _has_aligned_rows(matrix: Spec, *, ends: bool = False) -> bool:
 
 
 def few_rows(task: Task) -> Iterator[Candidate]:
-    matrices = _matrices(task.problem)
-    if matrices[-1].shape[:-2] != (1,):
+    a, b, *rest = _matrices(task.problem)
+    if rest[-1].shape[:-2] != (1,):
         raise Refused("it takes no batches")
-    return gemv.candidates(task, matrices)
+    return gemv.candidates(task, [a, *rest], Weights([View(Pointer(1), b.permute((2, 1)))]))
 
 
 def _matrices(problem: Problem) -> list[Spec]:

@@ -8,19 +8,27 @@ from cobia.core import dispatch
 from cobia.core.backend import Problem
 from cobia.core.dtypes import float32
 from cobia.core.tensor import Tensor
+from cobia.cuda.ops.products.quantized import fastest_providers
+from cobia.cuda.ops.products.skinny import skinny
 from cobia.cuda.ops.tensor_cores import tensor_cores
 from cobia.cuda.ops.tensor_cores.back_to_back import back_to_back
 from cobia.cuda.plan.composite import composite, write_all
 from cobia.cuda.tuning.candidates import Candidate, Provider, Task, providers
-from cobia.ops.compound import BackToBack, ExtendedEpilogue
+from cobia.ops.compound import BackToBack, ExtendedEpilogue, column_dim, core_of, is_skinny
 from cobia.ops.elementwise import Elementwise
 from cobia.ops.program import Builder, call
+from cobia.ops.quantized import QuantizedMatmul
 from cobia.ops.row_program import in_rows
 
 
 @providers.register
 def _(op: ExtendedEpilogue, problem: Problem) -> Sequence[Provider]:
-    return [tensor_cores, epilogue_apart]
+    if isinstance(core_of(op, problem.inputs)[0], QuantizedMatmul):
+        return [*fastest_providers(problem), epilogue_apart]
+    if not is_skinny(op, problem.inputs):
+        return [tensor_cores, epilogue_apart]
+    has_rows = column_dim(op.op, problem.inputs[: op.arity]) is not None
+    return [skinny, *[tensor_cores] * has_rows, epilogue_apart]
 
 
 @providers.register

@@ -1,0 +1,31 @@
+// Unpacks quantised weights to a matrix. A thread takes RUNS runs of VEC.
+//
+// T: the result's dtype.
+#include "weights.cuh"
+
+struct Params {
+  Index count;
+  Divisor runs;  // Of a row.
+  Index strides[2];
+  WeightLayout layout;
+};
+
+KERNEL(THREADS) dequantize(const Weights weights, T* __restrict__ out, const Params p) {
+  pdl_wait();
+  WeightRun<VEC> runs[RUNS];
+  Index offsets[RUNS];
+#pragma unroll
+  for (int run = 0; run < RUNS; ++run) {
+    Index n = min(run_start<THREADS, RUNS, 1>(run), p.count - 1);
+    const Index k = p.runs.divmod(n) * VEC;
+    runs[run] = WeightRun<VEC>::at(weights, p.layout, n, k);
+    offsets[run] = n * p.strides[0] + k * p.strides[1];
+  }
+#pragma unroll
+  for (int run = 0; run < RUNS; ++run) {
+    Pack<Wide<T>, VEC> values;
+#pragma unroll
+    for (int i = 0; i < VEC; ++i) values[i] = runs[run].scaled(Wide<T>(runs[run].unscaled(i)));
+    if (run_start<THREADS, RUNS, 1>(run) < p.count) store(out + offsets[run], values);
+  }
+}
