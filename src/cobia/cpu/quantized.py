@@ -44,6 +44,9 @@ def _in_parts(
 ) -> Iterator[tuple[slice, NDArray]]:
     scheme, columns, (height, width) = format
 
+    if scheme == "int4" and zero_points is not None:
+        zero_points = zero_points & 15
+
     def spread(table: NDArray, rows: slice) -> NDArray:
         picked: NDArray = table[np.arange(rows.start, rows.stop) // height].astype(dtype)
         return picked if width >= columns else picked.repeat(width, 1)[:, :columns]

@@ -49,7 +49,7 @@ struct EpilogueAccessor {
   static constexpr int WIDTH = N;
   const Operands& operands;
   Pack<Index, COORD_RANK> at;
-  Pack<Acc, N> result;
+  Pack<Acc, N> result, second_result;
 
   template <int I, class T>
   INLINE Pack<Wide<T>, N> load() const {
@@ -61,8 +61,9 @@ struct EpilogueAccessor {
   INLINE void store(const Pack<Wide<T>, N>& pack) const { operands.write<I, T, N>(at, pack.values); }
 };
 
-// Apply the epilogue to a run of results, and store them.
+// Apply the epilogue to a run of results, and store them. A gate takes a second run, from the other half.
 template <class Acc, int N>
-INLINE void apply_epilogue(const Operands& operands, const Pack<Index, COORD_RANK>& at, const Pack<Acc, N>& result) {
-  program(EpilogueAccessor<Acc, N>{operands, at, result});
+INLINE void apply_epilogue(const Operands& operands, const Pack<Index, COORD_RANK>& at, const Pack<Acc, N>& result,
+                           const Pack<Acc, N>& second_result = {}) {
+  program(EpilogueAccessor<Acc, N>{operands, at, result, second_result});
 }

@@ -94,16 +94,17 @@ def epilogue_operands(problem: Problem) -> list[Spec]:
 def bind_epilogue(problem: Problem, operands: Sequence[Spec], length: int = 1) -> Binding:
     """`operands` are views of `epilogue_operands` by the kernel's coordinates, with runs along the last."""
     program = fused.split(problem.op, problem.inputs).epilogue or identity(operands[-1].dtype)
+    return bind_runs(program, views(problem.operands)[-len(operands) :], operands, length)
+
+
+def bind_runs(
+    program: Program, arrays: Sequence[View], specs: Sequence[Spec], length: int, given: int = 1
+) -> Binding:
+    """An epilogue, from its arrays and their layouts by the kernel's coordinates."""
     access = [
-        access_of(spec, spec.shape, spec.strides, length) if length > 1 else "STRIDED" for spec in operands
+        access_of(spec, spec.shape, spec.strides, length) if length > 1 else "STRIDED" for spec in specs
     ]
-    return bind(
-        program,
-        views(problem.operands)[-len(operands) :],
-        access,
-        [spec.strides for spec in operands],
-        given=1,
-    )
+    return bind(program, arrays, access, [spec.strides for spec in specs], given=given)
 
 
 @cache

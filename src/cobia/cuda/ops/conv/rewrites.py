@@ -15,11 +15,11 @@ from cobia.core.tensor import Tensor
 from cobia.cuda.ops import tensor_cores
 from cobia.cuda.ops.conv.operands import has_planar_operand, is_pointwise, mirrored, operands_of
 from cobia.cuda.ops.products import TILE, gemv
-from cobia.cuda.ops.products.weights import Weights
-from cobia.cuda.ops.program import epilogue_operands
+from cobia.cuda.ops.products.operands import Operands, Weights
+from cobia.cuda.ops.tensor_cores.epilogue import flattened
 from cobia.cuda.plan.composite import composite, finish, is_packed, packed, write_by_way_of
 from cobia.cuda.plan.kernel import ceil_div
-from cobia.cuda.plan.params import View
+from cobia.cuda.plan.params import View, views
 from cobia.cuda.tuning.candidates import Candidate, Refused, Task
 from cobia.ops.compound import column_dim, with_core
 from cobia.ops.conv import Conv, ConvBackwardData, ConvBackwardFilter, Geometry
@@ -191,8 +191,9 @@ def as_gemv(task: Task) -> Iterator[Candidate]:
     depth = channels * taps
     windows = x.view((*y.shape[::2], depth), (x.strides[0], geometry.stride[0] * channels, 1))
     filters = Weights([View(Pointer(1), w.view((outputs, depth), (w.strides[0], 1)))])
-    rest = [spec.permute((0, 2, 1)) for spec in epilogue_operands(task.problem)]
-    yield from gemv.candidates(task, [windows, *rest], filters)
+    *inputs, out = views(task.problem.operands)
+    epilogue = flattened(task.problem.op, inputs, [out])[-1].permute((0, 2, 1))
+    yield from gemv.candidates(task, Operands(View(Pointer(0), windows), filters, epilogue))
 
 
 def _viewed(tensor: Tensor, *shape: int) -> Tensor:

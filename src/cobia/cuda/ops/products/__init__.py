@@ -15,13 +15,13 @@ from cobia.core.plan import NULL, WORKSPACE, Command, Plan, Pointer
 from cobia.core.tensor import Tensor
 from cobia.cuda import libraries
 from cobia.cuda.ops.products import gemv
+from cobia.cuda.ops.products.operands import operands_of
 from cobia.cuda.ops.products.skinny import skinny
-from cobia.cuda.ops.products.weights import Weights
 from cobia.cuda.ops.program import bind_epilogue, epilogue_operands
 from cobia.cuda.ops.tensor_cores import has_wgmma, tensor_cores
 from cobia.cuda.plan.composite import composite, finish, is_packed, packed, unfused, write_by_way_of
 from cobia.cuda.plan.kernel import ceil_div, kernel_plan
-from cobia.cuda.plan.params import View, named
+from cobia.cuda.plan.params import named
 from cobia.cuda.tuning import errata
 from cobia.cuda.tuning.candidates import EXCLUDED, Candidate, Provider, Refused, Task, providers
 from cobia.ops import fused
@@ -70,10 +70,7 @@ def _has_aligned_rows(matrix: Spec, *, ends: bool = False) -> bool:
 
 
 def few_rows(task: Task) -> Iterator[Candidate]:
-    a, b, *rest = _matrices(task.problem)
-    if rest[-1].shape[:-2] != (1,):
-        raise Refused("it takes no batches")
-    return gemv.candidates(task, [a, *rest], Weights([View(Pointer(1), b.permute((2, 1)))]))
+    return gemv.candidates(task, operands_of(task.problem))
 
 
 def _matrices(problem: Problem) -> list[Spec]:

@@ -3,79 +3,79 @@
 //
 // T: the dtype. ROWS: of the result. TEAM: threads that share the sums of COLUMNS columns.
 // VEC: elements a load. IN_FLIGHT: loads of each column that a thread issues before it uses one.
+// ONE_PASS: those are all that it has, so no address need stay in a register. RAGGED: some may lie past the end.
 // TILED: there are more rows, or a batch. The grid's y and z then cover those, and the batch is a coordinate too.
-#include "lanes.cuh"
+// HALVES: the epilogue takes a column from each half of the result. TENSOR_CORES: they do the arithmetic.
+#include "gemv_sums.cuh"
 #include "program.cuh"
-#include "weights.cuh"
 
-using Acc = Wide<T>;
-constexpr int WARPS = TEAM / 32, TEAMS = THREADS / TEAM;
+constexpr int PARTS = TEAM / 32 * Sums::PARTS, TEAMS = THREADS / TEAM;
+constexpr int WIDTH = COLUMNS / (HALVES ? 2 : 1);  // Of a team's part of the output.
 
 struct Params {
-  Index columns, runs;  // `runs` is the length of a sum, in loads.
+  Index width, runs;  // `runs` is the length of a sum, in loads.
   Index rows, a_strides[3];
-  Index weights_are_read_only[3];  // No kernel that may still be running writes them, so the first loads need not wait.
   WeightLayout layout;
 };
 
 // Left to itself the compiler saves registers by issuing the loads one by one.
-KERNEL(THREADS, 512 / THREADS)
+KERNEL(THREADS, OCC / THREADS)
 gemv(const T* __restrict__ a, const Weights b, const Operands epilogue, const Params p) {
   const int member = threadIdx.x % TEAM, team = threadIdx.x / TEAM;
-  const Index first = (Index(blockIdx.x) * TEAMS + team) * COLUMNS;
+  const Index first = (Index(blockIdx.x) * TEAMS + team) * WIDTH;
   const Index first_row = TILED ? Index(blockIdx.y) * ROWS : 0;
-  const auto row = [&](int m) { return TILED ? min(first_row + m, p.rows - 1) : Index(m); };
   if (TILED) a += Index(blockIdx.z) * p.a_strides[0];
   // A redundant load is cheaper than a branch.
-  const auto weight = [&](int n, Index run) {
-    return WeightRun<VEC>::at(b, p.layout, min(first + n, p.columns - 1), min(run, p.runs - 1) * VEC);
-  };
+  const auto row = [&](int m) { return TILED ? min(first_row + m, p.rows - 1) : Index(m); };
+  const auto column = [&](int n) { return min(first + n % WIDTH, p.width - 1) + n / WIDTH * p.width; };
 
   pdl_launch_dependents();
-  if (!are_all_set(p.weights_are_read_only) || member >= p.runs) pdl_wait();
+  if (!p.layout.is_read_only() || p.runs == 0) pdl_wait();
 
-  Acc sums[ROWS][COLUMNS] = {};
-  for (Index start = member; start < p.runs; start += IN_FLIGHT * TEAM) {
-    WeightRun<VEC> weights[IN_FLIGHT][COLUMNS];
+  // The thread that finishes a result applies the scale of a whole column.
+  float scales[2] = {1, 1};
+  if constexpr (QUANTIZED && GROUP == 0) {
 #pragma unroll
-    for (int step = 0; step < IN_FLIGHT; ++step) {
-#pragma unroll
-      for (int n = 0; n < COLUMNS; ++n) weights[step][n] = weight(n, start + step * TEAM);
+    for (int half = 0; half < COLUMNS / WIDTH; ++half) {
+      if (p.runs) scales[half] = Block<bfloat16>::at(b, p.layout, column(half * WIDTH + member % WIDTH), 0).scale();
     }
-    if (start == member) pdl_wait();
+  }
+
+  Sums sums;
+  for (Index start = 0; ONE_PASS ? start == 0 : start < p.runs; start += IN_FLIGHT * TEAM) {
+    const auto depth = [&](int step) { return min(start + step * TEAM + member, p.runs - 1) * VEC; };
+    Sums::Step weights[IN_FLIGHT];
+#pragma unroll
+    for (int step = 0; step < IN_FLIGHT; ++step) weights[step].fetch(b, p.layout, column, depth(step));
+    if (start == 0) pdl_wait();
     Vector<T, VEC> rows[IN_FLIGHT][ROWS];
 #pragma unroll
     for (int step = 0; step < IN_FLIGHT; ++step) {
-      const Index offset = min(start + step * TEAM, p.runs - 1) * (VEC > 1 ? VEC : p.a_strides[2]);
+      const Index offset = depth(step) * (VEC > 1 ? 1 : p.a_strides[2]);
 #pragma unroll
       for (int m = 0; m < ROWS; ++m) rows[step][m] = fetch<VEC>(a + row(m) * p.a_strides[1] + offset);
     }
 #pragma unroll
     for (int step = 0; step < IN_FLIGHT; ++step) {
-#pragma unroll
-      for (int i = 0; i < ROWS * COLUMNS; ++i) {
-        const auto& run = weights[step][i % COLUMNS];
-        Acc sum = 0;
-#pragma unroll
-        for (int k = 0; k < VEC; ++k) sum += rows[step][i / COLUMNS].get(k) * run.unscaled(k);
-        sums[i / COLUMNS][i % COLUMNS] += start + step * TEAM < p.runs ? run.scaled(sum) : 0;
-      }
+      sums.add(rows[step], weights[step], !RAGGED || start + step * TEAM + member < p.runs);
     }
   }
 
-  __shared__ Acc partials[TEAMS][ROWS * COLUMNS][WARPS];
+  __shared__ Vector<Acc, PARTS> partials[TEAMS][ROWS][COLUMNS];
 #pragma unroll
   for (int i = 0; i < ROWS * COLUMNS; ++i) {
-    const Acc sum = sum_lanes(sums[i / COLUMNS][i % COLUMNS]);
-    if (member % 32 == 0) partials[team][i][member / 32] = sum;
+    sums.store(i / COLUMNS, i % COLUMNS, partials[team][i / COLUMNS][i % COLUMNS].values + member / 32 * Sums::PARTS);
   }
   __syncthreads();
-  const Index m = first_row + member / COLUMNS, n = first + member % COLUMNS;
-  if (member >= ROWS * COLUMNS || n >= p.columns || (TILED && m >= p.rows)) return;
-  Acc sum = 0;
+  const Index m = first_row + member / WIDTH, n = first + member % WIDTH;
+  if (member >= ROWS * WIDTH || n >= p.width || (TILED && m >= p.rows)) return;
+  const auto total = [&](int half) {
+    Acc terms[4] = {};  // Four short chains of additions.
 #pragma unroll
-  for (int warp = 0; warp < WARPS; ++warp) sum += partials[team][member][warp];
+    for (int i = 0; i < PARTS; ++i) terms[i % 4] += partials[team][member / WIDTH][half * WIDTH + member % WIDTH].get(i);
+    return splat<1>(((terms[0] + terms[1]) + (terms[2] + terms[3])) * scales[half]);
+  };
   Pack<Index, COORD_RANK> at = {{Index(blockIdx.z)}};
   at[COORD_RANK - 2] = m, at[COORD_RANK - 1] = n;
-  apply_epilogue(epilogue, at, splat<1>(sum));
+  apply_epilogue(epilogue, at, total(0), total(HALVES));
 }

@@ -10,9 +10,8 @@ from cobia.core.backend import Problem
 from cobia.core.plan import Plan
 from cobia.core.tensor import Tensor
 from cobia.cuda.ops.products import SMALL_PRODUCT, gemv, simt_seconds
+from cobia.cuda.ops.products.operands import Weights, operands_of
 from cobia.cuda.ops.products.skinny import skinny
-from cobia.cuda.ops.products.weights import Weights
-from cobia.cuda.ops.program import epilogue_operands
 from cobia.cuda.plan.composite import composite, write_all
 from cobia.cuda.plan.kernel import kernel_plan, run_length, share_runs
 from cobia.cuda.plan.params import views
@@ -27,17 +26,17 @@ _LIKELY, _POSSIBLE = 3 * SKINNY_ROWS, 8 * SKINNY_ROWS
 
 @providers.register
 def _(op: QuantizedMatmul, problem: Problem) -> Sequence[Provider]:
-    return [*fastest_providers(problem), matrix_vector]
+    return quantized_providers(problem)
 
 
-def fastest_providers(problem: Problem) -> list[Provider]:
-    """Those that take a gate too."""
+def quantized_providers(problem: Problem) -> list[Provider]:
+    """They take a gate too."""
     x = problem.inputs[0]
     rows, is_half = x.shape[0], x.dtype.is_half
-    found: list[Provider] = [skinny] * (is_half and rows <= _POSSIBLE)
+    found: list[Provider] = [skinny] * (is_half and 1 < rows <= _POSSIBLE)
     if rows > (SKINNY_ROWS if is_half and x.shape[1] % 32 == 0 else gemv.MOST_ROWS):
         found.insert(rows <= _LIKELY, dequantized)
-    return found
+    return [*found, matrix_vector]
 
 
 def dequantized(task: Task) -> Iterator[Candidate]:
@@ -54,11 +53,9 @@ def dequantized(task: Task) -> Iterator[Candidate]:
 
 
 def matrix_vector(task: Task) -> Iterator[Candidate]:
-    core, (x, *arrays) = core_of(task.problem.op, views(task.problem.inputs))
-    assert isinstance(core, QuantizedMatmul)
-    matrices = [spec.unsqueeze(0) for spec in (x.spec, *epilogue_operands(task.problem))]
-    (rows, depth), size = x.spec.shape, matrices[-1].numel * x.spec.shape[1]
-    for each in gemv.candidates(task, matrices, Weights(arrays, core.format)):
+    rows, depth = task.problem.inputs[0].shape
+    size = task.problem.outputs[0].numel * depth
+    for each in gemv.candidates(task, operands_of(task.problem)):
         is_slow = rows > gemv.MOST_ROWS and size > SMALL_PRODUCT
         yield each._replace(last_resort=is_slow, seconds=simt_seconds(size, depth))
 
@@ -83,7 +80,7 @@ def _unpack(task: Task) -> Plan:
     return kernel_plan(
         task.context,
         "dequantize",
-        constants={**weights.constants, "T": spec.dtype, "VEC": length, "RUNS": runs.per_thread},
+        constants={**weights.constants(), "T": spec.dtype, "VEC": length, "RUNS": runs.per_thread},
         params={
             "weights": weights.pointers,
             "out": out,

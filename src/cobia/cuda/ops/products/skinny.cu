@@ -8,7 +8,7 @@
 // through distributed shared memory. The grid's y covers further rows.
 //
 // T: the input's dtype. ROWS: a block's. TILES: a warp's, of 16 columns. SLICE: a warp's depth in a stage.
-// K_WARPS: how many warps have the same columns. GROUP: the depth that shares a scale, or 0 for all of it.
+// K_WARPS: how many warps have the same columns. PITCH: the room for a column's scales in shared memory.
 // HALVES: the epilogue takes a column from each half of the result. VEC: columns that it takes at once.
 #include "program.cuh"
 #include "ptx_sm90.cuh"
@@ -21,13 +21,12 @@ constexpr bool CLUSTERED = __CUDA_ARCH__ >= 900 && SPLITS > 1;
 // A sum's terms may come in any order. So a lane takes a run of 8 from both operands, each in one load, and the four
 // lanes of a row a chunk of 32.
 constexpr int CHUNK = 32, SPAN = GROUP > 0 && GROUP < SLICE ? GROUP : SLICE;
+constexpr int SCALES = (COLUMNS * PITCH + THREADS - 1) / THREADS, SCALES_AHEAD = SCALES < 18 ? SCALES : 18;
 
 struct Params {
   Index rows, width, depth, a_stride;
   Index steps;   // Of DEPTH, for each block of a cluster.
   Index groups;  // Of the whole depth.
-  Divisor table_pitch;
-  Index weights_are_read_only[3];  // No kernel that may still be running writes them, so their loads need not wait.
   WeightLayout layout;
 };
 
@@ -36,18 +35,21 @@ template <int COUNT, int ELEMENT_BITS>
 struct Tile {
   static constexpr int PIECES = DEPTH * ELEMENT_BITS / 128, PER_PIECE = 128 / ELEMENT_BITS;
   using Run = Vector<unsigned, ELEMENT_BITS / 4>;
+  using Piece = Vector<unsigned, 4>;
   alignas(16) Run runs[COUNT][(DEPTH + CHUNK) / 8];
 
-  // `source` gives where a row starts. What lies beyond the depth arrives as zeros.
+  // `source` gives how many pieces of 16 bytes lie before a row. What lies beyond the depth arrives as zeros.
   template <class Source>
-  INLINE void start_copy(Source source, Index first, Index depth, bool evict_first) {
+  INLINE void start_copy(const void* data, Source source, Index first, Index depth, bool evict_first) {
+    constexpr int STEP = THREADS / PIECES;
+    const int first_row = threadIdx.x / PIECES, piece = threadIdx.x % PIECES;
+    const Index at = first / PER_PIECE + piece, end = depth / PER_PIECE;
+    const auto* from = static_cast<const Piece*>(data) + min(at, end - 1);
+    auto* to = reinterpret_cast<Piece*>(runs[first_row % COUNT]) + piece;
 #pragma unroll
-    for (int start = 0; start < COUNT * PIECES; start += THREADS) {
-      const int row = (start + threadIdx.x) / PIECES, piece = (start + threadIdx.x) % PIECES;
-      if (start + THREADS > COUNT * PIECES && row >= COUNT) break;
-      const Index k = first + piece * PER_PIECE;
-      const char* from = reinterpret_cast<const char*>(source(row)) + (k < depth ? k / PER_PIECE * 16ll : 0);
-      cp_async_16_with_priority(reinterpret_cast<char*>(runs[row]) + 16 * piece, from, evict_first, k < depth);
+    for (int row = 0; row < COUNT; row += STEP) {
+      if ((THREADS % PIECES && first_row >= STEP) || (row + STEP > COUNT && first_row + row >= COUNT)) break;
+      cp_async_16_with_priority(to + row * sizeof(*runs) / 16, from + source(first_row + row), evict_first, at < end);
     }
   }
   INLINE Run run(int row, int k) const { return runs[row][k / 8 + lane() % 4]; }
@@ -85,7 +87,7 @@ struct Warp {
 #pragma unroll
       for (int k = 0; k < SPAN; k += CHUNK) multiply_chunk(GROUP > 0 ? unscaled : sums, stage, blocks, first + k);
       if constexpr (GROUP > 0) {
-        each_sum([&](int t, int r, int i) { sums[t][r][i] += unscaled[t][r][i] * blocks[t][i / 2].scale; });
+        each_sum([&](int t, int r, int i) { sums[t][r][i] += unscaled[t][r][i] * blocks[t][i / 2].scale(); });
       }
     }
   }
@@ -102,7 +104,7 @@ struct Warp {
       for (int pair = 0; pair < 4; pair += 2) {
         unsigned fragment[4];
 #pragma unroll
-        for (int i = 0; i < 4; ++i) fragment[i] = blocks[t][i % 2].decoder.pair(codes[i % 2].values, pair + i / 2);
+        for (int i = 0; i < 4; ++i) fragment[i] = blocks[t][i % 2].pair(codes[i % 2].values, pair + i / 2);
 #pragma unroll
         for (int r = 0; r < ROW_TILES; ++r) mma_m16n8k16<is_same<T, bfloat16>>(c[t][r], fragment, input[r].values + pair);
       }
@@ -112,7 +114,7 @@ struct Warp {
   template <class BlockOf>
   INLINE void store(Partials& partials, BlockOf block_of) {
     if constexpr (QUANTIZED && GROUP == 0) {
-      each_sum([&](int t, int r, int i) { sums[t][r][i] *= block_of(column(t, i / 2), 0).scale; });
+      each_sum([&](int t, int r, int i) { sums[t][r][i] *= block_of(column(t, i / 2), 0).scale(); });
     }
     __syncthreads();  // No warp still reads a stage.
     each_sum([&](int t, int r, int i) {
@@ -146,11 +148,7 @@ INLINE Pack<float, VEC> total(const Partials* partials, int row, int column) {
   return sum;
 }
 
-struct Results : EpilogueAccessor<float, VEC> {
-  Pack<float, VEC> second_result;
-};
-
-KERNEL(THREADS, 512 / THREADS)
+KERNEL(THREADS, 1)
 skinny(const T* a, const Weights weights, const Operands epilogue, const Params p) {
   Stage* const stages = static_cast<Stage*>(dynamic_shared());
   Block<T>* const table = reinterpret_cast<Block<T>*>(stages + STAGES);  // A row for each column.
@@ -161,32 +159,39 @@ skinny(const T* a, const Weights weights, const Operands epilogue, const Params 
   // Rows and columns past the end repeat the last.
   const auto column = [&](int own) { return min(first_column + own % WIDTH, p.width - 1) + own / WIDTH * p.width; };
   const auto copy_weights = [&](int stage, Index step) {
-    const auto source = [&](int own) { return weights.data + column(own) * p.layout.data[0]; };
-    if (step < p.steps) stages[stage].weights.start_copy(source, first + step * DEPTH, p.depth, EVICT_FIRST);
+    const auto source = [&](int own) { return column(own) * (p.layout.data[0] / Index(16 / sizeof(Code))); };
+    if (step < p.steps) stages[stage].weights.start_copy(weights.data, source, first + step * DEPTH, p.depth, EVICT_FIRST);
   };
   const auto copy_input = [&](int stage, Index step) {
-    const auto source = [&](int own) { return a + min(first_row + own, p.rows - 1) * p.a_stride; };
-    if (step < p.steps) stages[stage].input.start_copy(source, first + step * DEPTH, p.depth, false);
+    const auto source = [&](int own) { return min(first_row + own, p.rows - 1) * (p.a_stride / 8); };
+    if (step < p.steps) stages[stage].input.start_copy(a, source, first + step * DEPTH, p.depth, false);
     cp_async_commit_group();
   };
-  const auto group_at = [](Index k) { return GROUP > 0 ? Index(Unsigned<sizeof k>(k) / max(GROUP, 1)) : 0; };
   const auto block_at = [&](Index step) {
     return [&, step](int own, int k) {
-      return table[own * p.table_pitch.value + group_at(first + step * DEPTH + k) - group_at(first)];
+      return table[own * PITCH + group_at(first + step * DEPTH + k) - group_at(first)];
     };
   };
 
   // The pipeline fills with weights while the kernels before this one finish.
   if (!LATE) pdl_launch_dependents();
-  if (!are_all_set(p.weights_are_read_only)) pdl_wait(false);
+  if (!p.layout.is_read_only()) pdl_wait(false);
 #pragma unroll
   for (int stage = 0; stage < STAGES - 1; ++stage) copy_weights(stage, stage);
   if constexpr (QUANTIZED) {
-#pragma unroll 4
-    for (Index i = threadIdx.x; i < COLUMNS * p.table_pitch.value; i += THREADS) {
-      Index own = i;
-      const Index group = group_at(first) + p.table_pitch.divmod(own);
-      table[i] = Block<T>::at(weights, p.layout, column(own), min(group, p.groups - 1));
+#pragma unroll 1
+    for (unsigned start = threadIdx.x; start < COLUMNS * PITCH; start += SCALES_AHEAD * THREADS) {
+      const auto place = [&](int i) { return min(start + i * THREADS, unsigned(COLUMNS * PITCH - 1)); };
+      Block<T> blocks[SCALES_AHEAD];
+#pragma unroll
+      for (int i = 0; i < SCALES_AHEAD; ++i) {
+        const Index group = min(group_at(first) + Index(place(i) % PITCH), p.groups - 1);
+        blocks[i] = Block<T>::at(weights, p.layout, column(place(i) / PITCH), group);
+      }
+#pragma unroll
+      for (int i = 0; i < SCALES_AHEAD; ++i) {
+        if (start + i * THREADS < COLUMNS * PITCH) table[place(i)] = blocks[i];
+      }
     }
   }
   pdl_wait(false);
@@ -208,14 +213,13 @@ skinny(const T* a, const Weights weights, const Operands epilogue, const Params 
   }
 
   Partials* const partials = static_cast<Partials*>(dynamic_shared());
-  static_assert(sizeof(Partials) <= STAGES * sizeof(Stage));
   warp.store(*partials, block_at(0));
   sync_splits();
   for (int run = split * THREADS + threadIdx.x; run < ROWS * WIDTH / VEC; run += SPLITS * THREADS) {
     const int row = run / (WIDTH / VEC), own = run % (WIDTH / VEC) * VEC;
     const Pack<Index, 2> at = {{first_row + row, first_column + own}};
     if (at[0] >= p.rows || at[1] >= p.width) continue;
-    program(Results{{epilogue, at, total(partials, row, own)}, total(partials, row, own + COLUMNS - WIDTH)});
+    apply_epilogue(epilogue, at, total(partials, row, own), total(partials, row, own + COLUMNS - WIDTH));
   }
   if (CLUSTERED) sync_splits();  // A block's shared memory must outlive the others' reads.
 }

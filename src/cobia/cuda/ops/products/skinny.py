@@ -4,21 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import partial
-from math import prod
 from typing import NamedTuple
 
-from cobia.core.layout import MAX_ALIGN, collapse
+from cobia.core.layout import MAX_ALIGN
 from cobia.core.plan import Plan
-from cobia.cuda.ops.products.weights import Weights
-from cobia.cuda.ops.program import access_of, bind
-from cobia.cuda.ops.tensor_cores.epilogue import Epilogue, flattened, permuted
+from cobia.cuda.ops.products.operands import Weights, operands_of
+from cobia.cuda.ops.tensor_cores.epilogue import Epilogue, permuted
 from cobia.cuda.plan.kernel import ceil_div, kernel_plan, power_of_two, run_length
-from cobia.cuda.plan.params import View, views
+from cobia.cuda.plan.params import View
 from cobia.cuda.tuning.candidates import Candidate, Refused, Task
 from cobia.driver.context import Context
 from cobia.driver.kernel import MAX_GRID, cluster
-from cobia.ops.compound import SKINNY_ROWS, ExtendedEpilogue
-from cobia.ops.quantized import QuantizedMatmul
+from cobia.ops.compound import SKINNY_ROWS
 
 _CHUNK = 32  # As in skinny.cu.
 
@@ -69,68 +66,72 @@ class Product(NamedTuple):
 
     def shared(self, config: Config) -> int:
         stage = (config.columns * self.weights.bits + self.block_rows * 16) * (config.depth + _CHUNK) // 8
-        return config.stages * stage + 8 * config.columns * self.table_pitch(config)
+        partials = 4 * config.k_warps * self.block_rows * (config.columns + 4)
+        return max(config.stages * stage + self.table_bytes(config), partials)
+
+    def table_bytes(self, config: Config) -> int:
+        _, *scales = self.weights.arrays
+        return 2 * scales[0].spec.dtype.itemsize * config.columns * self.table_pitch(config) if scales else 0
 
 
 def skinny(task: Task) -> Iterator[Candidate]:
-    product = _product(task)
+    a, weights, epilogue = operands_of(task.problem)
+    lengths = (run_length(x, x.shape, x.strides) * x.dtype.itemsize for x in (a.spec, weights.data))
+    if not (a.spec.dtype.is_half and weights.depth and all(length == MAX_ALIGN for length in lengths)):
+        raise Refused("it needs a 16-bit input, and rows that are contiguous and aligned in both factors")
+    if weights.depth * weights.bits % 128 or weights.group % _CHUNK:
+        raise Refused(f"it needs rows of whole 16 bytes, and blocks that are multiples of {_CHUNK} wide")
+    if a.spec.shape[1] > SKINNY_ROWS * MAX_GRID[1]:
+        raise Refused("there are too many rows")
+    product = Product(permuted(a, (1, 2)), weights, epilogue.permute((1, 2)))
     for config in _configs(product, task.context):
         yield Candidate(str(config), partial(_plan, task.context, product, config))
 
 
-def _product(task: Task) -> Product:
-    op, operands, count = task.problem.op, views(task.problem.operands), len(task.problem.inputs)
-    if isinstance(op, ExtendedEpilogue) and op.sums:
-        raise Refused("it sums no columns")
-    core, (a, *arrays), epilogue = flattened(op, operands[:count], operands[count:])
-    if isinstance(core, QuantizedMatmul):
-        weights = Weights(arrays, core.format)
-    elif prod(arrays[0].spec.shape[:-2]) == 1:
-        weights = Weights([permuted(arrays[0], (arrays[0].spec.ndim - 1, arrays[0].spec.ndim - 2))])
-    else:
-        raise Refused("it takes no batches")
-    outer = epilogue.shape[:-1]
-    specs = [a.spec.broadcast((*outer, weights.depth)), *(view.spec for view in epilogue.operands)]
-    sizes, strides = collapse(outer, [spec.strides[:-1] for spec in specs])
-    if len(sizes) > 1 or prod(sizes) > SKINNY_ROWS * MAX_GRID[1]:
-        raise Refused("the rows are not evenly spaced, or too many")
-    a, *rest = (
-        View(view.pointer, spec.view((prod(sizes), spec.shape[-1]), ((*steps, 0)[0], spec.strides[-1])))
-        for view, spec, steps in zip((a, *epilogue.operands), specs, strides, strict=True)
-    )
-    is_aligned = all(
-        run_length(x, x.shape, x.strides) * x.dtype.itemsize == MAX_ALIGN for x in (a.spec, weights.data)
-    )
-    if not (a.spec.dtype.is_half and is_aligned and weights.depth):
-        raise Refused("it needs a 16-bit input, and rows that are contiguous and aligned in both factors")
-    if weights.depth * weights.bits % 128 or weights.group % _CHUNK:
-        raise Refused(f"it needs rows of whole 16 bytes, and blocks that are multiples of {_CHUNK} wide")
-    return Product(a, weights, epilogue._replace(operands=tuple(rest), shape=rest[-1].spec.shape))
-
-
-def _configs(product: Product, context: Context) -> list[Config]:
-    bits, group = product.weights.bits, product.weights.group
-    slice = 1024 // bits
+def _configs(
+    product: Product,
+    context: Context,
+    tiles: int = 2,
+    splits: int = 2,
+    warps: int = 16,
+    slice: int = 128,
+    room: int = 227 << 10,
+    late: int = 0,
+    stages: int = 8,
+) -> list[Config]:
+    group = product.weights.group
     while group % slice and slice % group:
         slice //= 2
-    if product.block_rows <= 8:
-        return [Config(1, 1, 4, slice, 4)]
-    return [Config(2, 2, 2, min(slice, 64), 4, 2 if context.capability >= (9, 0) else 1)]
+    total = ceil_div(product.epilogue.shape[1] * (1 + product.epilogue.halves), 16 * tiles)
+    while splits > 1 and total * splits > 8 * context.sm_count:
+        splits //= 2
+    column_warps = min(ceil_div(total, context.sm_count // splits), warps // 2)
+    config = Config(column_warps, tiles, power_of_two(warps // column_warps + 1) // 2, slice, 3, splits, late)
+    while product.shared(config) > room or config.depth > 256 * config.column_warps * config.k_warps:
+        config = (
+            config._replace(slice=config.slice // 2)
+            if config.slice > 32
+            else config._replace(k_warps=config.k_warps // 2)
+        )
+    while (
+        product.shared(deeper := config._replace(stages=config.stages + 1)) <= room
+        and deeper.stages <= stages
+    ):
+        config = deeper
+    return [config]
 
 
 def _plan(context: Context, product: Product, config: Config) -> Plan:
     a, weights, epilogue = product
-    (rows, width), specs = epilogue.shape, [view.spec for view in epilogue.operands]
+    rows, width = epilogue.shape
     length = 4 if product.block_rows > 4 and width % 4 == 0 else 1
-    access = [access_of(x, x.shape, x.strides, length) if length > 1 else "STRIDED" for x in specs]
-    strides = [spec.strides for spec in specs]
-    binding = bind(epilogue.program, epilogue.operands, access, strides, given=1 + epilogue.halves)
+    binding = epilogue.bind(length)
     return kernel_plan(
         context,
         "skinny",
         constants={
             **binding.constants,
-            **weights.constants,
+            **weights.constants(is_read_once=rows <= SKINNY_ROWS),
             "T": a.spec.dtype,
             "ROWS": product.block_rows,
             "TILES": config.tiles,
@@ -138,10 +139,9 @@ def _plan(context: Context, product: Product, config: Config) -> Plan:
             "K_WARPS": config.k_warps,
             "STAGES": config.stages,
             "SPLITS": config.splits,
-            "GROUP": weights.group,
+            "PITCH": product.table_pitch(config),
             "HALVES": epilogue.halves,
             "VEC": length,
-            "EVICT_FIRST": config.evict and weights.is_streamed and rows <= SKINNY_ROWS,
             "LATE": config.late,
         },
         params={
@@ -155,8 +155,6 @@ def _plan(context: Context, product: Product, config: Config) -> Plan:
                 "a_stride": a.spec.strides[0],
                 "steps": product.steps(config),
                 "groups": ceil_div(weights.depth, weights.group or weights.depth),
-                "table_pitch": product.table_pitch(config),
-                "weights_are_read_only": weights.read_only_flags,
                 "layout": weights.layout,
             },
         },

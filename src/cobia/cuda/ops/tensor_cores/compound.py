@@ -8,7 +8,8 @@ from cobia.core import dispatch
 from cobia.core.backend import Problem
 from cobia.core.dtypes import float32
 from cobia.core.tensor import Tensor
-from cobia.cuda.ops.products.quantized import fastest_providers
+from cobia.cuda.ops.products import few_rows
+from cobia.cuda.ops.products.quantized import quantized_providers
 from cobia.cuda.ops.products.skinny import skinny
 from cobia.cuda.ops.tensor_cores import tensor_cores
 from cobia.cuda.ops.tensor_cores.back_to_back import back_to_back
@@ -24,11 +25,11 @@ from cobia.ops.row_program import in_rows
 @providers.register
 def _(op: ExtendedEpilogue, problem: Problem) -> Sequence[Provider]:
     if isinstance(core_of(op, problem.inputs)[0], QuantizedMatmul):
-        return [*fastest_providers(problem), epilogue_apart]
+        return [*quantized_providers(problem), epilogue_apart]
     if not is_skinny(op, problem.inputs):
         return [tensor_cores, epilogue_apart]
     has_rows = column_dim(op.op, problem.inputs[: op.arity]) is not None
-    return [skinny, *[tensor_cores] * has_rows, epilogue_apart]
+    return [skinny, tensor_cores if has_rows else few_rows, epilogue_apart]
 
 
 @providers.register

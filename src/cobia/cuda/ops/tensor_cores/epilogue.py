@@ -8,7 +8,7 @@ from typing import NamedTuple
 from cobia.core.layout import alignment
 from cobia.core.op import Op
 from cobia.core.plan import Pointer
-from cobia.cuda.ops.program import identity
+from cobia.cuda.ops.program import Binding, bind_runs, identity
 from cobia.cuda.plan.params import View
 from cobia.ops import fused
 from cobia.ops.compound import ExtendedEpilogue
@@ -30,6 +30,12 @@ class Epilogue(NamedTuple):
     def select(self, dim: int, part: slice) -> Epilogue:
         shape = (*self.shape[:dim], len(range(self.shape[dim])[part]), *self.shape[dim + 1 :])
         return self._replace(operands=tuple([sliced(view, dim, part) for view in self.operands]), shape=shape)
+
+    def bind(self, length: int = 1) -> Binding:
+        """For a kernel that calls `apply_epilogue`, on runs of `length` along the last dimension."""
+        return bind_runs(
+            self.program, self.operands, [x.spec for x in self.operands], length, given=1 + self.halves
+        )
 
 
 def permuted(view: View, dims: Sequence[int]) -> View:
