@@ -143,7 +143,11 @@ def _cobia_model(folder: Path, upload: Upload) -> tuple[Callable[[cb.Tensor], cb
         chosen.copy_(cb.argmax(logits, -1))
         return logits
 
-    return leave, network, network.new_cache(context, 0)._replace(entries=_entries(folder, upload))
+    cache, entries = network.new_cache(context, rows), _entries(folder, upload)
+    cache.entries[:, :, : -network.architecture.heads] = entries.reshape(
+        *entries.shape[:2], -1, entries.shape[-1]
+    )
+    return leave, network, cache
 
 
 def cobia_step(folder: Path, upload: Upload) -> Callable[[cb.Tensor], cb.Tensor]:

@@ -33,7 +33,9 @@ class Layer(NamedTuple):
 class Cache(NamedTuple):
     """The KV cache of a batch of sequences, and the rotations of as many positions."""
 
-    entries: cb.Tensor  # (layers, batch, key heads and then as many value heads, positions, head size)
+    # (layers, batch, rows, head size). The rows are the positions of each key head and then of each value
+    # head, and last a step's queries. One kernel can then rotate all heads and store them.
+    entries: cb.Tensor
     rotations: cb.Tensor  # (positions, 2, half a head): the cosines and the sines.
 
 
@@ -71,7 +73,7 @@ class Transformer:
 
     def new_cache(self, positions: int, batch: int = 1) -> Cache:
         a = self.architecture
-        shape = (a.layers, batch, 2 * a.key_heads, positions, a.head_size)
+        shape = (a.layers, batch, 2 * a.key_heads * positions + a.heads, a.head_size)
         entries = cb.zeros(shape, dtype=self.dtype, device=self.device)
         return Cache(entries, cb.stack(self._tables(positions), 1))
 
@@ -84,9 +86,11 @@ class Transformer:
 
         Positions are consecutive up to the last. Padding comes first, at any positions beyond that one.
         """
-        rows = cache.rotations[positions]
-        attend = partial(self._attend_cached, cache.entries, positions, positions[:, -1] + 1)
-        return self._run(ids, (rows[:, :, 0], rows[:, :, 1]), attend)[:, -1]
+        a, capacity, angles = self.architecture, len(cache.rotations), cache.rotations[positions]
+        heads = cb.arange(-a.heads, 2 * a.key_heads, device=self.device)[:, None]
+        rows = cb.where(heads < 0, cache.entries.shape[2] + heads, heads * capacity + positions[:, None])
+        attend = partial(self._attend_cached, cache.entries, rows, positions[:, -1] + 1)
+        return self._run(ids, (angles[:, :, 0], angles[:, :, 1]), attend)[:, -1]
 
     def logits(self, hidden: cb.Tensor) -> cb.Tensor:
         return self.head(self._norm(hidden, self.norm))
@@ -100,7 +104,7 @@ class Transformer:
         for index, layer in enumerate(self.layers):
             qkv = layer.qkv(self._norm(x, layer.attention_norm))
             qkv = qkv.reshape(*ids.shape, a.heads + 2 * a.key_heads, a.head_size).transpose(1, 2)
-            # A step of decoding is mostly launches. So one kernel takes all heads, and one more stores them.
+            # A step of decoding is mostly launches, so one kernel takes all heads.
             qk = qkv if layer.head_norms is None else self._norm(qkv, None) * layer.head_norms
             y = attend(index, cb.where(self._is_rotated, cb.rope(qk, *tables), qkv)).transpose(1, 2)
             x = x[:, x.shape[1] - y.shape[1] :] + layer.output(y.reshape(*y.shape[:2], a.heads * a.head_size))
@@ -114,11 +118,13 @@ class Transformer:
         return self._attention(q, *_safe_to_mask(k, v))
 
     def _attend_cached(
-        self, entries: cb.Tensor, positions: cb.Tensor, lengths: cb.Tensor, layer: int, qkv: cb.Tensor
+        self, entries: cb.Tensor, rows: cb.Tensor, lengths: cb.Tensor, layer: int, qkv: cb.Tensor
     ) -> cb.Tensor:
-        a, kv = self.architecture, entries[layer]
-        q, new = qkv[:, : a.heads], qkv[:, a.heads :]
-        cb.scatter(kv, 2, positions[:, None, :, None].expand(*new.shape), new, out=kv)
+        a, table, is_step = self.architecture, entries[layer], qkv.shape[2] == 1
+        rows, new = (x[:, 0 if is_step else a.heads :] for x in (rows, qkv))
+        table[cb.arange(len(table), device=self.device)[:, None, None], rows] = new
+        q = table[:, -a.heads :, None] if is_step else qkv[:, : a.heads]
+        kv = table[:, : -a.heads].reshape(len(table), 2 * a.key_heads, -1, a.head_size)
         q = q[:, :, -1:] if layer == a.layers - 1 else q  # Of the others, only keys and values are needed.
         return self._attention(q, kv[:, : a.key_heads], kv[:, a.key_heads :], lengths)
 

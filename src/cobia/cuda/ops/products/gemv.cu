@@ -30,7 +30,7 @@ gemv(const T* __restrict__ a, const Weights b, const Operands epilogue, const Pa
   const auto column = [&](int n) { return min(first + n % WIDTH, p.width - 1) + n / WIDTH * p.width; };
 
   pdl_launch_dependents();
-  if (!p.layout.is_read_only() || p.runs == 0) pdl_wait();
+  if (!p.layout.is_read_only()) pdl_wait();
 
   // The thread that finishes a result applies the scale of a whole column.
   float scales[2] = {1, 1};
@@ -41,23 +41,29 @@ gemv(const T* __restrict__ a, const Weights b, const Operands epilogue, const Pa
     }
   }
 
+  const auto depth = [&](Index run) { return min(run + member, p.runs - 1) * VEC; };
+  Sums::Step weights[IN_FLIGHT];
+  if (ONE_PASS || p.runs) {
+#pragma unroll
+    for (int step = 0; step < IN_FLIGHT; ++step) weights[step].fetch(b, p.layout, column, depth(step * TEAM));
+  }
+  pdl_wait();
+
   Sums sums;
   for (Index start = 0; ONE_PASS ? start == 0 : start < p.runs; start += IN_FLIGHT * TEAM) {
-    const auto depth = [&](int step) { return min(start + step * TEAM + member, p.runs - 1) * VEC; };
-    Sums::Step weights[IN_FLIGHT];
-#pragma unroll
-    for (int step = 0; step < IN_FLIGHT; ++step) weights[step].fetch(b, p.layout, column, depth(step));
-    if (start == 0) pdl_wait();
     Vector<T, VEC> rows[IN_FLIGHT][ROWS];
 #pragma unroll
     for (int step = 0; step < IN_FLIGHT; ++step) {
-      const Index offset = depth(step) * (VEC > 1 ? 1 : p.a_strides[2]);
+      const Index offset = depth(start + step * TEAM) * (VEC > 1 ? 1 : p.a_strides[2]);
 #pragma unroll
       for (int m = 0; m < ROWS; ++m) rows[step][m] = fetch<VEC>(a + row(m) * p.a_strides[1] + offset);
     }
 #pragma unroll
     for (int step = 0; step < IN_FLIGHT; ++step) {
-      sums.add(rows[step], weights[step], !RAGGED || start + step * TEAM + member < p.runs);
+      const Index run = start + step * TEAM, next = run + IN_FLIGHT * TEAM;
+      if (RAGGED && run >= p.runs) break;
+      sums.add(rows[step], weights[step], !RAGGED || run + member < p.runs);
+      if (!ONE_PASS && next < p.runs) weights[step].fetch(b, p.layout, column, depth(next));
     }
   }
 

@@ -27,6 +27,7 @@ class Config(NamedTuple):
     tensor_cores: bool
     evict: bool = True
     occ: int = 512
+    defer: bool = True
 
     def __str__(self) -> str:
         return f"gemv of {self.columns} columns, {self.in_flight} loads ahead, by {self.team} threads"
@@ -87,6 +88,7 @@ def _plan(context: Context, operands: Operands, config: Config) -> Plan:
             "TILED": is_tiled,
             "HALVES": epilogue.halves,
             "TENSOR_CORES": config.tensor_cores,
+            "DEFER": config.defer,
             "OCC": config.occ,
         },
         params={

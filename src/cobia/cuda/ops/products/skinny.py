@@ -98,15 +98,18 @@ def _configs(
     room: int = 227 << 10,
     late: int = 0,
     stages: int = 8,
+    sms: int = 132,
 ) -> list[Config]:
     group = product.weights.group
     while group % slice and slice % group:
         slice //= 2
     total = ceil_div(product.epilogue.shape[1] * (1 + product.epilogue.halves), 16 * tiles)
-    while splits > 1 and total * splits > 8 * context.sm_count:
+    while splits > 1 and total * splits > (10 if splits > 2 else 8) * sms:
         splits //= 2
-    column_warps = min(ceil_div(total, context.sm_count // splits), warps // 2)
-    config = Config(column_warps, tiles, power_of_two(warps // column_warps + 1) // 2, slice, 3, splits, late)
+    column_warps = min(ceil_div(total, sms // splits), 10 if splits > 2 else 8)
+    config = Config(
+        column_warps, tiles, power_of_two(max(warps // column_warps, 1) + 1) // 2, slice, 3, splits, late
+    )
     while product.shared(config) > room or config.depth > 256 * config.column_warps * config.k_warps:
         config = (
             config._replace(slice=config.slice // 2)

@@ -55,10 +55,7 @@ struct alignas(4) Block {
   // Weights 2 i and 2 i + 1 of those that start at `words`, without their scale.
   INLINE unsigned pair(const unsigned* words, int i) const {
     if constexpr (!QUANTIZED) return words[i];
-    if constexpr (IS_INT4) {
-      const unsigned offset = (SIGN | BASE | (HAS_ZERO_POINTS ? zero_point & 15 : 8)) * TWICE;
-      return add(and_or(words[i / 4] >> i % 4 * 4, 0xf * TWICE, BASE * TWICE), offset);
-    }
+    if constexpr (IS_INT4) return add(offset_pair(words, i), offset_bits() * TWICE);
     const unsigned bytes = prmt(words[i / 2], i % 2 ? 0xb3a2 : 0x9180);  // Each sign-extended to 16 bits.
     if constexpr (IS_FP8) {
       return fma_x2<BFLOAT16>(bytes << FP8_SHIFT & (SIGN | 0x7f << FP8_SHIFT) * TWICE, FP8_FACTOR * TWICE, SIGN * TWICE);
@@ -67,6 +64,13 @@ struct alignas(4) Block {
     const unsigned value = add(and_or(bytes, 0x7f * TWICE, BASE * TWICE), and_or(bytes, 0x80 * TWICE, (SIGN | BASE) * TWICE));
     return HAS_ZERO_POINTS ? add(value, narrow<Half>(-float(short(zero_point))).bits * TWICE) : value;
   }
+
+  // In int4, those weights are `offset_pair` plus `offset`.
+  static INLINE unsigned offset_pair(const unsigned* words, int i) {
+    return and_or(words[i / 4] >> i % 4 * 4, 0xf * TWICE, BASE * TWICE);
+  }
+  INLINE unsigned short offset_bits() const { return SIGN | BASE | (HAS_ZERO_POINTS ? zero_point & 15 : 8); }
+  INLINE float offset() const { return widen(Half{offset_bits()}); }
 
   static INLINE unsigned add(unsigned a, unsigned b) { return fma_x2<BFLOAT16>(a, ONE * TWICE, b); }
 };
