@@ -10,7 +10,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: test lint demo gpu-check capi
 
-test: $(VENV)/.test build/headers
+test: $(VENV)/.test build/headers build/makers
 	$(BIN)/python -m pytest -n auto --dist worksteal $(ARGS)
 
 lint: $(VENV)/.test
@@ -40,6 +40,13 @@ build/headers:
 	then $(APT) update && $(APT) download nlohmann-json3-dev libxxhash-dev && for each in *.deb; do dpkg -x $$each .; done; \
 	fi >log 2>&1 || { cat log; false; }
 	rm -rf $@.part/lists $@.part/cache $@.part/*.deb && mv $@.part $@
+
+# The tests pack checkpoints with these packages' own Python. They pin an old PyTorch, so they are not installed.
+build/makers: | $(BIN)/python
+	rm -rf $@.part
+	$(INSTALL) --no-deps --only-binary=:all: --python-version 3.11 --platform manylinux2014_x86_64 \
+		--target $@.part autoawq==0.2.7.post3 auto-gptq==0.7.1
+	rm -rf $@.part/*.so $@.part/*.libs && mv $@.part $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

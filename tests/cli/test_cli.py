@@ -92,6 +92,15 @@ def test_generate_hands_on_its_options(talker, capsys):
     assert printed("--temperature", "9") != printed("--temperature", "9")
 
 
+def test_generate_quantises(talker, capsys):
+    options = "--device", "cpu", "--max-tokens", "9", "--raw", "--quantize", "int4"
+    assert main(["generate", "Hi", "--model", talker, *options]) == 0
+    model = cb.models.load(talker, "cpu", quantize="int4")
+    out, err = capsys.readouterr()
+    assert out == model.tokenizer.decode(model.generate(model.tokenizer.encode("Hi"), 9)) + "\n"
+    assert "in float32, with int4 weights" in err
+
+
 def test_a_model_of_the_wrong_kind(tiny, talker, capsys):
     assert main(["generate", "Hi", "--model", tiny, "--device", "cpu"]) == 1
     assert "is not a language model" in capsys.readouterr().err

@@ -89,6 +89,14 @@ def test_a_llama_decodes(tmp_path, path, example, capsys):
     assert "--batch is not for a Llama" in capsys.readouterr().err
 
 
+def test_a_quantised_llama(tmp_path, path, example):
+    checkpoints.write_llama(tmp_path / "llama", num_hidden_layers=1, hidden_size=64, intermediate_size=96)
+    options = "--context", 50, "--dtype", "float16", "--quantize", "int4"
+    assert command("export", tmp_path / "llama", "-o", path, *options) == 0
+    model = cb.models.load(tmp_path / "llama", "cuda", cb.float16, quantize="int4")
+    assert list(map(int, example("generate", path, 4, 3, 4, 5).split())) == list(model.generate([3, 4, 5], 4))
+
+
 GRAPH = """(float[N, 4] x, float[4] "b/0") => (float[N, 3] y, int64[2] shape) {
     shape = Shape(x)  sum = Add(x, "b/0")  product = MatMul(sum, w)  y = Relu(product)
 }"""

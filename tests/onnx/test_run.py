@@ -167,3 +167,25 @@ def test_an_output_s_name_is_no_path(command, tmp_path):
 def test_the_command_names_a_mistake(command, arguments, words):
     status, text = command(*arguments)
     assert status == 1 and words in text
+
+
+@pytest.mark.parametrize("scheme", ["int8", "fp8", "int4"])
+def test_constant_weights_are_quantised(device, scheme):
+    rng = np.random.default_rng(0)
+    x, first, second, bias = (
+        rng.standard_normal(shape, np.float32) for shape in [(3, 160), (160, 32), (24, 32), 24]
+    )
+    graph = """(float[N, 160] x) => (float[N, 24] y) {
+        h = MatMul(x, a)
+        r = Relu(h)
+        y = Gemm<transB = 1>(r, b, c)
+    }"""
+    model = cb.onnx.load(model_of(graph, a=first, b=second, c=bias), device, quantize=scheme)
+    a, b = (cb.quantize_weight(w, scheme).dequantize().numpy() for w in map(cb.asarray, (first.T, second)))
+    for rows in (x, x[:1]):
+        np.testing.assert_allclose(
+            model.run(None, {"x": rows})[0], np.maximum(rows @ a.T, 0) @ b.T + bias, atol=1e-3
+        )
+    assert [step.op.partition("[")[0] for step in model.explain({"x": x}).steps] == ["QuantizedMatmul"] * 2
+    with pytest.raises(ValueError, match="quantize must be one of"):
+        cb.onnx.load(model_of(graph, a=first, b=second, c=bias), device, quantize="int2")

@@ -3,8 +3,11 @@
 import ml_dtypes
 import numpy as np
 import pytest
+import torch
 
 import cobia as cb
+from cobia.driver.context import get_context
+from tests.compiler.tools import steps_of
 from tests.ops.candidates import on_every_candidate
 
 SCHEMES = ["int8", "fp8", "int4"]
@@ -62,6 +65,8 @@ PRODUCTS = [
     ("int4", 32, (68, 384), (1, 96), False, cb.float16),
     ("int4", 9, (6, 21), (1, 6), True, cb.bfloat16),
     ("int4", 1, (12, 256), (1, 64), True, cb.float32),
+    ("int4", 2, (10, 8288), (1, 32), True, cb.float16),  # Several passes, and a cluster.
+    ("int8", 20, (136, 2064), (1, 2064), True, cb.bfloat16),
 ]
 
 
@@ -86,3 +91,137 @@ def test_every_code_is_unpacked_exactly(device, scheme, dtype):
     )
     np.testing.assert_array_equal(wide(weight.dequantize(dtype)), matrix.round(9))
     np.testing.assert_array_equal(wide(cb.quantized_linear(identity, weight)).T, matrix.round(9))
+
+
+@pytest.mark.parametrize(
+    ("scheme", "rows"), [(None, 1), (None, 6), (None, 20), ("int8", 1), ("int4", 3), ("fp8", 70)]
+)
+def test_a_gate_is_an_epilogue(scheme, rows):
+    weight, matrix = random_weight(scheme or "int8", (88, 192), (1, 64), "cuda")
+    x, bias = (normal(*shape, dtype=cb.bfloat16, device="cuda") for shape in [(rows, 192), (88,)])
+    linear = cb.quantized_linear
+    if not scheme:
+        linear, weight = cb.linear, weight.dequantize(cb.bfloat16)
+
+    def gated(x, weight, bias):
+        gate, up = linear(x, weight, bias).chunk(2, -1)
+        return cb.sigmoid(gate) * up
+
+    gate, up = np.split(wide(x) @ matrix.T + wide(bias), 2, -1)
+    assert len(steps_of(cb.compile(gated), x, weight, bias)) == 1
+    on_every_candidate(
+        "cuda", lambda: assert_close(cb.compile(gated)(x, weight, bias), up / (1 + np.exp(-gate)))
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [1, 2, 7, 32, 100, 600])
+@pytest.mark.parametrize("shape", [(6152, 4096), (2050, 14336), (40000, 1056)], ids=str)
+@pytest.mark.parametrize("scheme", [None, *SCHEMES])
+def test_weights_that_stream_from_memory(scheme, shape, rows):
+    x = cb.randn(rows, shape[1], dtype=cb.bfloat16, device="cuda")
+    matrix = cb.randn(shape, dtype=cb.bfloat16, device="cuda")
+    weight = cb.quantize_weight(matrix, scheme) if scheme else matrix
+    expected = wide(cb.linear(x.to(cb.float32), weight.dequantize() if scheme else matrix.to(cb.float32)))
+    linear = cb.quantized_linear if scheme else cb.linear
+    with cb.options(exclude=["wgmma", "mma", "padded", "repacked"]):  # Others' tests have those.
+        on_every_candidate("cuda", lambda: assert_close(linear(x, weight), expected))
+
+
+def test_scales_that_do_not_fit_leave_the_other_kernels(monkeypatch):
+    weight, matrix = random_weight("int4", (16, 2048), (1, 32), "cuda")
+    x = normal(4, 2048, dtype=cb.float16, device="cuda")
+    monkeypatch.setattr(get_context(0), "max_shared", 4096)
+    assert "scales do not fit" in str(cb.explain(cb.quantized_linear, x, weight))
+    assert_close(cb.quantized_linear(x, weight), wide(x) @ matrix.T)
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_any_layouts(device, scheme):
+    weight, matrix = random_weight(scheme, (10, 64), (2, 32), device, zero_points=scheme != "fp8")
+    weight = weight._replace(
+        **{key: x.T.contiguous().T for key, x in weight._asdict().items() if hasattr(x, "T")}
+    )
+    x = normal(2, 3, 129, dtype=cb.float16, device=device)[..., 1::2]
+    for _ in range(3):  # The later calls are replayed.
+        assert_close(cb.quantized_linear(x, weight), wide(x) @ matrix.T)
+        assert_close(cb.quantized_linear(x[0, 0], weight), wide(x)[0, 0] @ matrix.T)
+        assert_close(weight.dequantize(), matrix)
+
+
+@pytest.mark.parametrize(("rows", "shape"), [(0, (4, 8)), (2, (0, 8)), (2, (4, 0))], ids=str)
+@pytest.mark.parametrize("scheme", ["int8", "int4"])
+def test_empty_operands(device, scheme, rows, shape):
+    weight, bias = cb.quantize_weight(normal(*shape, device=device), scheme), normal(shape[0], device=device)
+    assert weight.dequantize().shape == shape
+    y = cb.quantized_linear(normal(rows, shape[1], device=device), weight, bias)
+    assert_close(y, np.broadcast_to(wide(bias), (rows, shape[0])))
+
+
+@pytest.mark.parametrize(
+    ("scheme", "block"), [("int8", None), ("int8", (4, 16)), ("int4", None), ("int4", 20)]
+)
+def test_integers_round_to_nearest(device, scheme, block):
+    matrix = normal(9, 150, device=device) * cb.asarray(np.logspace(-4, 4, 9)[:, None], cb.float32, device)
+    matrix[5], matrix[6] = 0, cb.abs(matrix[6])
+    weight = cb.quantize_weight(matrix, scheme, block)
+    steps = wide(weight.scales).repeat(weight.block[0], 0).repeat(weight.block[1], 1)[:9, :150]
+    assert (np.abs(wide(weight.dequantize()) - wide(matrix)) <= 0.5001 * steps).all()
+    assert steps.max() <= np.abs(wide(matrix)).max() / (7.5 if scheme == "int4" else 127) * 1.0001
+
+
+def test_fp8_rounds_as_the_dtype_does(device):
+    values = np.arange(127, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn).astype(np.float32)
+    ties = (values[1:] + values[:-1]) / 2
+    row = np.concatenate([values, ties, *(np.nextafter(x, y) for x in (values[:-1], ties) for y in (0, 448))])
+    row = np.concatenate([row, -row[row > 0]]).astype(np.float32)[None]
+    weight = cb.quantize_weight(cb.asarray(row, device=device), "fp8")
+    np.testing.assert_array_equal(weight.data.numpy(), row.astype(ml_dtypes.float8_e4m3fn).view(np.uint8))
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_a_weight_that_is_not_finite_spoils_its_row_alone(device, scheme):
+    matrix = normal(4, 32, device=device)
+    matrix[1, 3], matrix[2, 5] = np.inf, np.nan
+    y = cb.quantized_linear(normal(2, 32, device=device), cb.quantize_weight(matrix, scheme))
+    assert np.isfinite(y.numpy()).tolist() == [[True, False, False, True]] * 2
+
+
+def test_pytorchs_arrays_and_gradients():
+    layer, x = torch.nn.Linear(24, 8), torch.randn(2, 3, 24, requires_grad=True)
+    for _ in range(3):
+        weight = cb.quantize_weight(layer.weight, "int4")
+    assert isinstance(weight.data, torch.Tensor) and not weight.scales.requires_grad
+    results = cb.quantized_linear(x, weight, layer.bias), x @ weight.dequantize().T + layer.bias
+    torch.testing.assert_close(
+        *([y, *torch.autograd.grad(y.square().sum(), [x, layer.bias])] for y in results)
+    )
+    with pytest.raises(cb.Error, match="scales of a quantised weight have no gradient"):
+        cb.quantized_linear(
+            x, weight._replace(scales=weight.scales.clone().requires_grad_())
+        ).sum().backward()
+
+
+def test_bad_arguments():
+    matrix, x = normal(4, 16), normal(2, 16)
+    weight, from_codes = cb.quantize_weight(matrix), cb.QuantizedWeight.from_codes
+    codes, scales = weight[:2]
+    for call, error, message in [
+        (lambda: cb.quantize_weight(matrix, "int2"), ValueError, "one of int8, fp8, int4, got 'int2'"),
+        (lambda: cb.quantize_weight(matrix[0]), ValueError, "out_features, in_features"),
+        (lambda: cb.quantize_weight(codes), TypeError, "floating-point"),
+        (lambda: cb.quantize_weight(matrix, block=(1, 0)), ValueError, "positive integer"),
+        (lambda: cb.quantized_linear(x, matrix), TypeError, "must be a QuantizedWeight"),
+        (lambda: cb.quantized_linear(x[:, :8], weight), ValueError, "does not end in in_features"),
+        (lambda: cb.quantized_linear(x.to(cb.int32), weight), TypeError, "floating-point"),
+        (lambda: cb.quantized_linear(x, weight, normal(3)), ValueError, "does not broadcast"),
+        (lambda: cb.quantized_linear(x, weight, normal(4, dtype=cb.float16)), TypeError, "bias is float16"),
+        (lambda: cb.quantized_linear(x, weight._replace(scheme="int4")), TypeError, "must be int32"),
+        (lambda: cb.quantized_linear(x, weight._replace(block=(2, 8))), ValueError, r"needs \(2, 2\) scales"),
+        (lambda: from_codes(codes, scales, scales, scheme="int8"), TypeError, "zero points must be int8"),
+        (lambda: from_codes(codes.to(cb.uint8), scales, codes, scheme="fp8"), ValueError, "no zero points"),
+        (lambda: from_codes(matrix, scales, scheme="int4"), TypeError, "must be integers"),
+        (lambda: weight.dequantize(cb.int8), TypeError, "floating-point"),
+    ]:
+        with pytest.raises(error, match=message):
+            call()

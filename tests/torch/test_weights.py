@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 
+import cobia as cb
 from cobia.compiler.passes import constants
 from tests.torch.tools import (
     assert_close,
@@ -115,3 +116,47 @@ def test_frozen_modules_share_a_graph_but_not_their_weights(device):
     del models[1]
     gc.collect()
     assert memory() is None
+
+
+class Gated(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate, self.up, self.down = nn.Linear(64, 32), nn.Linear(64, 32), nn.Linear(32, 64, bias=False)
+        self.narrow = nn.Linear(64, 2)
+
+    def forward(self, x):
+        return self.narrow(x + self.down(nn.functional.silu(self.gate(x)) * self.up(x)))
+
+
+@pytest.mark.parametrize(
+    ("scheme", "dtype"), [("int8", torch.float32), ("fp8", torch.float16), ("int4", torch.float16)]
+)
+@torch.no_grad()
+def test_frozen_weights_are_quantised(device, scheme, dtype):
+    model = Gated().to(device, dtype)
+    compiled, rounded = strict(model, quantize=scheme), copy.deepcopy(model)
+    for layer in (rounded.gate, rounded.up, rounded.down):
+        layer.weight.copy_(cb.quantize_weight(layer.weight, scheme).dequantize(dtype))
+    for rows in (3, 5):
+        x = torch.randn(rows, 2, 64, device=device, dtype=dtype).transpose(0, 1)
+        assert_close(compiled(x), rounded(x), 1e-5 if dtype is torch.float32 else 3e-3)
+    products = [op.partition("Matmul")[0] for op in steps(compiled, x) if "Matmul" in op]
+    assert set(products[:-1]) == {"Quantized"} and products[-1] == ""
+
+
+def test_weights_that_are_not_frozen_are_not_quantised_in_silence():
+    model, x = Gated(), torch.randn(3, 64)
+    with pytest.warns(UserWarning, match="quantises only frozen weights"):
+        assert_close(strict(model, quantize="int4")(x), model(x))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"quantize": True}, "one of int8, fp8, int4, got True"),
+        ({"quantize": "fp8", "freeze": False}, "only frozen"),
+    ],
+)
+def test_a_bad_option_to_quantise(options, message):
+    with pytest.raises(Exception, match=message):
+        strict(Gated(), **options)(torch.randn(3, 64))

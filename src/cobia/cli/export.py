@@ -10,7 +10,7 @@ from typing import Any
 
 import cobia as cb
 from cobia.cli.inputs import add_shape_argument, random_feed, require_inputs, sizes
-from cobia.cli.loading import positive
+from cobia.cli.loading import add_quantize_argument, positive
 from cobia.cli.messages import one_line
 from cobia.core.errors import ArgumentError
 
@@ -35,6 +35,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--dtype", choices=["float16", "bfloat16", "float32"], help="what to compute in (that of the model)"
     )
+    add_quantize_argument(parser)
     parser.epilog = "Example: cobia export microsoft/resnet-50 --dtype bfloat16 --batch 8"
 
 
@@ -48,11 +49,13 @@ def run(arguments: argparse.Namespace) -> int:
     libraries = not arguments.no_libraries
     if is_onnx:
         _refuse(settings, "an ONNX model, which takes --shape")
-        model = cb.onnx.load(source, arguments.device, arguments.dtype)
+        model = cb.onnx.load(source, arguments.device, arguments.dtype, quantize=arguments.quantize)
         cb.export(model, _calls(model, arguments.shape), path, libraries=libraries)
     else:
         _refuse(["shape"] * bool(arguments.shape), "a checkpoint")
-        model = cb.models.load(arguments.model, arguments.device, arguments.dtype)
+        model = cb.models.load(
+            arguments.model, arguments.device, arguments.dtype, quantize=arguments.quantize
+        )
         _refuse(
             settings.keys() - inspect.signature(model.export).parameters.keys(), f"a {type(model).__name__}"
         )

@@ -9,13 +9,14 @@ import time
 from collections.abc import Iterable, Iterator
 
 import cobia as cb
-from cobia.cli.loading import add_model_arguments, describe, load_model, positive
+from cobia.cli.loading import add_model_arguments, add_quantize_argument, describe, load_model, positive
 from cobia.cli.messages import escape_controls
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("prompt", metavar="PROMPT", help="what to say to the model, in quotes")
     add_model_arguments(parser, "HuggingFaceTB/SmolLM2-135M-Instruct")
+    add_quantize_argument(parser)
     parser.add_argument(
         "--max-tokens", type=positive, default=256, metavar="N", help="stop after this many (%(default)s)"
     )
@@ -29,7 +30,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     form.add_argument("--system", metavar="TEXT", help="the chat's system message")
     form.add_argument("--raw", action="store_true", help="continue the prompt, with no chat template")
     parser.epilog = (
-        "The model is a Llama, a Mistral or a Qwen2, and is downloaded at first use. "
+        "The model is a Llama, a Mistral, a Qwen2 or a Qwen3, and is downloaded at first use. "
         "--top-k and --top-p apply at a temperature above 0. "
         'Example: cobia generate "Name a fish." --temperature 0.7 --top-k 50'
     )
@@ -40,7 +41,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     cb.manual_seed(secrets.randbits(63) if arguments.seed is None else arguments.seed)
     check_sampling(arguments.temperature, arguments.top_k, arguments.top_p, 1)  # Before any download.
-    model = load_model(arguments, "generate", "a language model")
+    model = load_model(arguments, "generate", "a language model", arguments.quantize)
     if arguments.raw:
         prompt = model.tokenizer.encode(arguments.prompt)
     else:
@@ -51,7 +52,10 @@ def run(arguments: argparse.Namespace) -> int:
     tokens = model.generate(
         prompt, arguments.max_tokens, arguments.temperature, arguments.top_k, arguments.top_p
     )
-    print(describe(arguments, model), file=sys.stderr)
+    print(
+        describe(arguments, model) + f", with {arguments.quantize} weights" * bool(arguments.quantize),
+        file=sys.stderr,
+    )
     on_terminal = sys.stdout and sys.stdout.isatty()
     began, arrivals = time.perf_counter(), list[float]()
     for piece in model.tokenizer.stream(_timed(tokens, arrivals), after=prompt if arguments.raw else ()):

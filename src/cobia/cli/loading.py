@@ -25,9 +25,13 @@ def add_device_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", help="cpu, cuda or cuda:N (the GPU if there is one)")
 
 
-def load_model(arguments: argparse.Namespace, method: str, kind: str) -> Any:
+def add_quantize_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--quantize", choices=["int8", "fp8", "int4"], help="what to round the weights to")
+
+
+def load_model(arguments: argparse.Namespace, method: str, kind: str, quantize: str | None = None) -> Any:
     """The model, which is of the right `kind` if it has `method`."""
-    model = cb.models.load(arguments.model, arguments.device, arguments.dtype)
+    model = cb.models.load(arguments.model, arguments.device, arguments.dtype, quantize=quantize)
     if not hasattr(model, method):
         raise ArgumentError(f"{arguments.model} is not {kind}")
     return model

@@ -31,6 +31,7 @@ class Options(NamedTuple):
     exclude: tuple[str, ...] = ()  # Sorted, since options are a part of keys.
     sizes: Sizes = Sizes.EXACT
     has_deadline: bool = True  # Whether the wall clock may cut a race short. An export says no.
+    quantize: str | None = None  # An importer's scheme for constant weights. The compiler takes it out again.
 
     @property
     def varies(self) -> bool:

@@ -36,8 +36,8 @@ _MALFORMED = ArithmeticError, AttributeError, LookupError, TypeError, ValueError
 class Target:
     """What all the parts of a model have in common. `half` stands in for float32: see `precision.py`."""
 
-    def __init__(self, device: Device, half: DType | None) -> None:
-        self.device, self.half, self.shared = device, half, Shared()
+    def __init__(self, device: Device, half: DType | None, quantize: str | None) -> None:
+        self.device, self.half, self.quantize, self.shared = device, half, quantize, Shared()
         # Of small nodes on the host. A model's layers repeat their shape arithmetic, and so do its traces.
         self.results: BoundedCache[Hashable, list[Any]] = BoundedCache(4096)
 

@@ -30,6 +30,7 @@ from cobia.onnx.segment import Journal, journal
 from cobia.onnx.values import Value
 from cobia.onnx.weights import place_weights
 from cobia.ops.conversion import asarray
+from cobia.ops.quantized import check_scheme
 
 
 @dataclass
@@ -48,26 +49,37 @@ class Explanation:
     __repr__ = __str__
 
 
-def load(model: str | os.PathLike[str] | ModelProto, device: str | None = None, dtype: Any = None) -> Model:
+def load(
+    model: str | os.PathLike[str] | ModelProto,
+    device: str | None = None,
+    dtype: Any = None,
+    *,
+    quantize: str | None = None,
+) -> Model:
     """The model in an ONNX file, or in a `ModelProto`.
 
     device: where it runs; by default the GPU if there is one, else the CPU.
     dtype: float16 or bfloat16, to run a float32 file in 16 bits. Its inputs and outputs stay float32.
+    quantize: "int8", "fp8" or "int4", for the constant weights of its matrix products.
     """
+    if quantize is not None:
+        check_scheme(quantize, "quantize")
     if dtype is not None and (dtype := as_dtype(dtype)) is not dtypes.float32 and not dtype.is_half:
         raise ArgumentTypeError(f"dtype must be float16, bfloat16 or float32, got {dtype}")
-    return Model(import_model(read(model)), as_device(resolve_device(device)), dtype)
+    return Model(import_model(read(model)), as_device(resolve_device(device)), dtype, quantize)
 
 
 class Model:
     """What `load` returns. `inputs` and `outputs` each have a `name`, a `shape` and a `dtype`."""
 
-    def __init__(self, graph: Graph, device: Device, dtype: DType | None) -> None:
+    def __init__(
+        self, graph: Graph, device: Device, dtype: DType | None, quantize: str | None = None
+    ) -> None:
         self.inputs, self.outputs, self.device = graph.input_ports, graph.output_ports, device
         self._half = place_weights(graph, device, dtype)
         self._ports = {port.name: port for port in self.inputs}
         self._positions = {port.name: at for at, port in enumerate(self.outputs)}
-        self._program = Program(_with_output_nodes(graph), Target(device, self._half))
+        self._program = Program(_with_output_nodes(graph), Target(device, self._half, quantize))
 
     def run(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: None = None

@@ -36,7 +36,9 @@ class _Trace(NamedTuple):
 def interpret(part: Part, target: Target, *inputs: Value, programs: Programs | None = None) -> list[Value]:
     values: dict[Variable, Value] = dict(zip(part.inputs, inputs, strict=True))
     interpreter = Interpreter(target, values, programs or {})
-    interpreter.run(part.nodes)
+    current_options.call_with(
+        current_options.value._replace(quantize=target.quantize), interpreter.run, part.nodes
+    )
     return [interpreter[each] for each in part.outputs]
 
 

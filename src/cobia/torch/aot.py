@@ -15,6 +15,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from cobia.compiler.collector import defer_full_collections
 from cobia.core.errors import ArgumentError, ArgumentTypeError, TraceError
+from cobia.ops.quantized import check_scheme
 from cobia.torch import overrides, patterns, whole_ops
 from cobia.torch.decompositions import decompositions
 from cobia.torch.masks import simplify_masks
@@ -23,7 +24,7 @@ from cobia.torch.program import Program
 from cobia.torch.settings import Config
 from cobia.torch.split import is_write, needs_traced_strides
 
-_OPTIONS = ("fallback", "freeze")
+_OPTIONS = ("fallback", "freeze", "quantize")
 _MODES = (None, "reduce-overhead", "max-autotune")  # Inductor's names for what cobia always does.
 
 
@@ -31,12 +32,13 @@ def backend(
     graph: fx.GraphModule,
     example_inputs: Sequence[Any],
     *,
-    options: Mapping[str, bool] | None = None,
+    options: Mapping[str, Any] | None = None,
     mode: str | None = None,
 ) -> Callable[..., Any]:
     """What `torch.compile` calls for `backend="cobia"`. These are its `options`:
 
     freeze: in inference, take parameters and buffers for constants, to fold and repack.
+    quantize: "int8", "fp8" or "int4", for the frozen weights of linear layers. It implies `freeze`.
     fallback: if False, an op that cobia cannot run is an error. By default PyTorch runs it, with a warning.
     """
     compiler = _Compiler(replace(_config(options or {}, mode), sources=_sources(graph)))
@@ -53,15 +55,18 @@ def backend(
         return compile_graphs(graph, example_inputs)  # type: ignore[no-any-return]
 
 
-def _config(options: Mapping[str, bool], mode: str | None) -> Config:
+def _config(options: Mapping[str, Any], mode: str | None) -> Config:
     if mode not in _MODES:
         raise ArgumentError(f"cobia has no mode {mode!r}: it always tunes, and replays CUDA graphs")
     for name, value in options.items():
         if name not in _OPTIONS:
-            raise ArgumentError(f"cobia has no option {name!r}; its options are {' and '.join(_OPTIONS)}")
-        if not isinstance(value, bool):
+            raise ArgumentError(f"cobia has no option {name!r}; its options are {', '.join(_OPTIONS)}")
+        if name != "quantize" and not isinstance(value, bool):
             raise ArgumentTypeError(f"the option {name} must be True or False, got {value!r}")
-    return Config(options.get("fallback", True), options.get("freeze", False))
+    scheme = options.get("quantize")
+    if scheme is not None and check_scheme(scheme, "the option quantize") and options.get("freeze") is False:
+        raise ArgumentError("only frozen weights can be quantised, but the option freeze is False")
+    return Config(options.get("fallback", True), options.get("freeze", bool(scheme)), scheme)
 
 
 def _sources(graph: fx.GraphModule) -> list[str]:

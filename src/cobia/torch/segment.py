@@ -33,7 +33,7 @@ from cobia.torch.frozen import Constants, FrozenWeights, picker
 from cobia.torch.interpreter import Interpreter
 from cobia.torch.nodes import Boundary, Sizes, is_tensor, symbols_of, traced
 from cobia.torch.results import Results, SavedBlocks
-from cobia.torch.settings import Config
+from cobia.torch.settings import Config, Settings
 from cobia.torch.split import Group
 
 _address_of = torch.Tensor.data_ptr
@@ -147,15 +147,28 @@ class Segment:
                 trace = constants.traces.put(key, self._build(inputs, constants))
             return trace  # type: ignore[no-any-return]
 
+    def _with_scheme(self, arguments: Sequence[Any]) -> Settings:
+        """The settings, with the option to quantise where it applies."""
+        settings, scheme = self._config.settings, self._config.quantize
+        if scheme and any(isinstance(x, torch.nn.Parameter) and x.ndim == 2 for x in arguments):
+            self._config.warn_once(
+                "quantize",
+                "cobia quantises only frozen weights, and these are not: the call records gradients, "
+                "or they have changed. Use torch.no_grad(), and compile after loading the weights",
+            )
+        scheme = scheme if self._boundary.kind == "inference" else None
+        return settings._replace(options=settings.options._replace(quantize=scheme))
+
     def _build(self, inputs: Sequence[Any], constants: Constants) -> _Trace:
         known = dict(zip(self.inputs, inputs, strict=True))
         sizes = Sizes(known.items())
         nodes, arguments = constants.others(self.inputs), constants.others(inputs)
         numbers: list[Any] = []
+        settings = self._with_scheme(arguments)
 
         def function(*placeholders: Tensor) -> list[Tensor]:
             given = known | constants.tensors | dict(zip(nodes, placeholders, strict=True))
-            values = self._interpreter.run(given, sizes, self._config.settings)
+            values = self._interpreter.run(given, sizes, settings)
             numbers[:] = [values[node] for node in self.outputs[len(self._tensors) :]]
             return [values[node] for node in self._tensors]
 

@@ -62,6 +62,7 @@ class Config:
 
     fallback: bool
     freeze: bool
+    quantize: str | None = None
     sources: Sequence[str] = ()  # Of the inputs of Dynamo's graph, as the user's code names them.
     # The last forward pass's. The backward one runs on a thread of PyTorch's, where `cb.options` is not set.
     settings: Settings = field(default_factory=Settings.current)
@@ -75,6 +76,9 @@ class Config:
     def leave_to_pytorch(self, op: str, reason: str) -> None:
         if not self.fallback:
             raise TraceError(f'cobia cannot run {op}, and "fallback" is False: {reason}')
-        if op not in self._announced:
-            self._announced.add(op)
-            warnings.warn(f"cobia leaves {op} to PyTorch: {reason}", stacklevel=1)
+        self.warn_once(op, f"cobia leaves {op} to PyTorch: {reason}")
+
+    def warn_once(self, subject: str, message: str) -> None:
+        if subject not in self._announced:
+            self._announced.add(subject)
+            warnings.warn(message, stacklevel=1)

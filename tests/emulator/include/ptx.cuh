@@ -23,12 +23,10 @@ inline unsigned fma_x2(unsigned a, unsigned b, unsigned c) {
   return (BFLOAT16 ? floats_to_bfloat162 : floats_to_half2)(fma(0), fma(16));
 }
 
-inline unsigned and_or(unsigned a, unsigned b, unsigned c) { return (a & b) | c; }
-
 inline unsigned prmt(unsigned word, unsigned selector) {
   unsigned result = 0;
   for (int i = 0; i < 4; ++i, selector >>= 4) {
-    const unsigned byte = word >> 8 * (selector & 3) & 255;
+    const unsigned byte = selector & 4 ? 0 : word >> 8 * (selector & 3) & 255;
     result |= (selector & 8 ? (byte >> 7) * 255 : byte) << 8 * i;
   }
   return result;
@@ -44,7 +42,7 @@ inline float min_nan(float a, float b) {
 }
 
 inline void pdl_launch_dependents() {}
-inline void pdl_wait(bool = true) {}
+inline void pdl_wait() {}
 
 inline void* dynamic_shared() { return emulator::dynamic_shared(); }
 

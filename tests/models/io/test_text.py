@@ -292,3 +292,18 @@ def test_bad_ids_are_named(llama_folder, ids):
         tokenizer.decode(ids)
     with pytest.raises(cb.Error, match=r"ids? must be"):
         list(tokenizer.stream(ids))
+
+
+def test_keywords_reach_the_template(llama_folder):
+    template = (
+        "{% for tool in tools or [] %}{{ tool | tojson }}{% endfor %}{{ messages[0].content }}"
+        "{% if add_generation_prompt %}>{% if enable_thinking is false %}</think>{% endif %}{% endif %}"
+    )
+    edit_json(llama_folder / "tokenizer_config.json", chat_template=template)
+    ours, theirs = cb.models.load(llama_folder, "cpu").tokenizer, AutoTokenizer.from_pretrained(llama_folder)
+    chat, tool = [{"role": "user", "content": "Hi"}], {"type": "function", "function": {"name": "é"}}
+    keywords = [{}, {"enable_thinking": False}, {"tools": [tool]}, {"add_generation_prompt": False}]
+    texts = [ours.decode(ours.chat(chat, **each)) for each in keywords]
+    defaults = {"tokenize": False, "add_generation_prompt": True}
+    assert texts == [theirs.apply_chat_template(chat, **defaults | each) for each in keywords]
+    assert len(set(texts)) == len(keywords)

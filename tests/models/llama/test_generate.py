@@ -1,22 +1,19 @@
 """Generating: the cache, the graphs and sampling."""
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
-from safetensors.numpy import load_file, save_file
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 import cobia as cb
+from cobia.models.llama import sampling
 from cobia.models.llama.sampling import check_sampling, choose
 from cobia.models.llama.transformer import Transformer
-from tests.models.checkpoints import edit_json
-
-
-@pytest.fixture(scope="module")
-def model(tiny_llama):
-    return cb.models.load(tiny_llama[0], "cpu")
+from tests.compiler.tools import steps_of
+from tests.models.checkpoints import edit_json, write_llama
 
 
 def prompt_of(length):
@@ -29,21 +26,10 @@ def assert_as_uncached(model, prompt, tokens):
 
 def test_the_cache_gives_what_whole_sequences_do(model):
     # Round the edges of chunks and of the cache. A short prompt then finds what a long one left behind.
-    for length in (1, 2, 33, 34, 506, 507, 513, 514, 700, 5):
+    for length in (1, 2, 33, 34, 506, 507, 512, 513, 514, 700, 1664, 1665, 5):
         tokens = list(model.generate(prompt_of(length), 6))
         assert len(tokens) == 6
         assert_as_uncached(model, prompt_of(length), tokens)
-
-
-@pytest.fixture
-def overflowing(llama_folder, device):
-    """A float16 model in which token 0, the padding of prompts, has an infinite embedding."""
-    path = llama_folder / "model.safetensors"
-    weights = {name: array.astype(np.float16) for name, array in load_file(path).items()}
-    weights["model.embed_tokens.weight"][0] = np.inf
-    save_file(weights, path)
-    with cb.options(tune=False):
-        yield cb.models.load(llama_folder, device)
 
 
 def test_padding_and_earlier_prompts_reach_no_token(overflowing, tiny_llama):
@@ -150,6 +136,23 @@ def test_ties_at_a_boundary(device, logits, settings, kept):
     assert np.flatnonzero(drawn_shares(logits, settings, device, 64)).tolist() == kept
 
 
+@pytest.mark.parametrize(("temperature", "top_p"), [(1, 0.9), (0.3, 0.999), (1e3, 0.3), (2, 1e-9)])
+def test_top_p_alone_keeps_what_a_sort_would(device, temperature, top_p):
+    logits = np.random.default_rng(0).standard_normal((3, 1500), np.float32) * 3
+    logits[1], logits[2, ::2] = logits[1].round(), -np.inf
+    scores = cb.asarray(logits / np.float32(temperature), device=device)
+    most, probabilities = cb.asarray(1 - top_p, cb.float32, device), cb.softmax(scores, -1)
+    nucleus = cb.compile(sampling._unsorted_nucleus)
+    with cb.options(tune=False):
+        kept = nucleus(scores, probabilities, most).numpy() > 0
+        assert not [
+            op for op in steps_of(nucleus, scores, probabilities, most) if "Top" in op or "Sort" in op
+        ]
+    counts = TopPLogitsWarper(top_p)(None, torch.tensor(scores.numpy())).isfinite().sum(-1)
+    for row, count, found in zip(logits, counts, kept, strict=True):
+        assert np.flatnonzero(found).tolist() == sorted(np.argsort(-row, kind="stable")[:count])
+
+
 @pytest.mark.parametrize("count", [5, 10, 20])
 def test_top_p_rounds_as_in_transformers(count):
     for kept in range(1, count):
@@ -198,3 +201,17 @@ def test_extreme_settings_take_the_best_token(model, settings):
 def test_bad_arguments_raise_at_the_call(model, arguments, error, message):
     with pytest.raises(error, match=message):
         model.generate(*arguments)
+
+
+@pytest.mark.parametrize(("rows", "scheme"), [(1, None), (1, "int4"), (4, None), (4, "int8"), (32, "fp8")])
+def test_a_layer_of_a_step_is_eight_launches(tmp_path, rows, scheme):
+    def launches(layers):
+        write_llama(tmp_path, num_hidden_layers=layers, hidden_size=64, intermediate_size=96)
+        network = cb.models.load(tmp_path, "cuda", cb.bfloat16, quantize=scheme)._network
+        ids = cb.zeros((rows, 1), dtype=cb.int64, device="cuda")
+        with cb.options(tune=False):
+            steps = cb.compile(partial(network.extend, network.new_cache(32, rows))).explain(ids, ids).steps
+        assert not [step for step in steps if step[1].startswith(("apart", "unfused"))]
+        return len(steps)
+
+    assert launches(2) - launches(1) == 8

@@ -18,6 +18,7 @@ LLAMA3 = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,  # Of the four frequencies one stays, one is blended, two slow.
 }
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512, "rope_theta": 100.0}
 IDS = np.random.default_rng(0).integers(260, size=(2, 11))
 
 
@@ -41,12 +42,17 @@ VARIANTS = {
     "mistral": {"model_type": "mistral", "sliding_window": 4},
     "no window": {"model_type": "mistral", "sliding_window": None},
     "qwen2": {"model_type": "qwen2"},
+    "qwen3": {"model_type": "qwen3", "head_dim": 16, "attention_bias": True},
+    "yarn": {"model_type": "qwen3", "rope_parameters": YARN},
+    "yarn's options": {"rope_parameters": YARN | {"beta_fast": 20, "beta_slow": 2, "truncate": False}},
+    "yarn's mscale": {"rope_parameters": YARN | {"mscale": 3.0, "mscale_all_dim": 0.5}},
+    "yarn's attention factor": {"rope_parameters": YARN | {"attention_factor": 1.5}},
 }
 
 
 @pytest.mark.parametrize(
     ("variant", "where"),
-    [*((name, "cpu") for name in VARIANTS), ("mistral", "cuda"), ("qwen2", "cuda")],
+    [*((name, "cpu") for name in VARIANTS), ("mistral", "cuda"), ("qwen2", "cuda"), ("qwen3", "cuda")],
 )
 def test_matches_transformers(tmp_path, variant, where):
     reference = write_llama(tmp_path, **VARIANTS[variant])
@@ -175,7 +181,10 @@ def test_other_names_of_tied_weights(tmp_path, rename):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"rope_parameters": {"rope_type": "yarn", "factor": 2}}, "rope_type must be one of.*yarn"),
+        ({"rope_parameters": {"rope_type": "longrope", "factor": 2}}, "rope_type must be one of.*longrope"),
+        ({"rope_scaling": YARN | {"beta_fast": -1}}, "beta_fast must be a positive number"),
+        ({"rope_scaling": YARN | {"attention_factor": 1e200}}, "attention_factor must be at most"),
+        ({"model_type": "qwen3", "head_dim": 8}, r"no weight.*q_norm"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "type must be one of.*dynamic"),
         ({"rope_scaling": {"factor": 2}}, "factor is not supported"),
         ({"rope_scaling": "linear"}, "rope_scaling must be an object"),
@@ -183,7 +192,7 @@ def test_other_names_of_tied_weights(tmp_path, rename):
         ({"rope_scaling": LLAMA3 | {"high_freq_factor": 1}}, "must be below"),
         ({"rope_parameters": {"rope_theta": 0}}, "rope_theta must be"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor must be 1"),
-        ({"quantization_config": {"bits": 4}}, "quantization_config must be null"),
+        ({"quantization_config": {"bits": 4}}, "quant_method must be one of.*missing"),
         ({"hidden_act": "gelu"}, "hidden_act must be"),
         ({"sliding_window": 4}, "sliding_window must be null"),
         ({"model_type": "qwen2", "use_sliding_window": True}, "use_sliding_window must be false"),

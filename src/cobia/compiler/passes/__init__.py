@@ -15,6 +15,7 @@ from cobia.compiler.passes.layout import prefer_channels_last
 from cobia.compiler.passes.multi_tensor import batch_independent_steps
 from cobia.compiler.passes.padding import fuse_padding
 from cobia.compiler.passes.products import fuse_into_products
+from cobia.compiler.passes.quantization import quantize_weights
 from cobia.compiler.passes.recompute import recompute_cheap_values
 from cobia.compiler.passes.redundancy import drop_common_subexpressions, drop_dead_code
 from cobia.compiler.passes.rows import fuse_rows
@@ -36,6 +37,7 @@ def optimize(graph: OpGraph, folded: Folded) -> OpGraph:
     # Biases go first: in a chain they would all end up behind one of the products that feed it.
     graph = fuse_chains(fuse_biases(graph))
     graph = folding.fold(join_sibling_products(distribute_readers(graph)))
+    graph = folding.fold(quantize_weights(graph))
     # Products take what they can, since there it is free. The rest is left to the general kernels.
     graph = drop_dead_code(fuse_prologues(fuse_epilogues(fuse_casts(graph))))
     graph = fuse_into_products(expose_norms_sums(graph))

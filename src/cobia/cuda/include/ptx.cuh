@@ -34,7 +34,7 @@ __device__ inline unsigned floats_to_bfloat162(float low, float high) {
   return bits;
 }
 
-// a b + c, on two 16-bit values in each.
+// a b + c, on two 16-bit values in each. Subnormals count.
 template <bool BFLOAT16>
 __device__ inline unsigned fma_x2(unsigned a, unsigned b, unsigned c) {
   unsigned result;
@@ -43,14 +43,7 @@ __device__ inline unsigned fma_x2(unsigned a, unsigned b, unsigned c) {
   return result;
 }
 
-// (a & b) | c. With two constants, the compiler would spend an instruction on each.
-__device__ inline unsigned and_or(unsigned a, unsigned b, unsigned c) {
-  unsigned result;
-  asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
-  return result;
-}
-
-// Each nibble of the selector picks a byte of the word. With 8 added, it picks that byte's sign, in all eight bits.
+// Each nibble of the selector picks a byte of the word, or with 4 a zero. With 8 added, that byte's sign fills it.
 __device__ inline unsigned prmt(unsigned word, unsigned selector) {
   unsigned result;
   asm("prmt.b32 %0, %1, 0, %2;" : "=r"(result) : "r"(word), "r"(selector));
@@ -79,8 +72,8 @@ __device__ inline void pdl_launch_dependents() {
 }
 
 // Waits until the kernels before this one complete. Every kernel calls it before it touches global memory.
-__device__ inline void pdl_wait(bool launch_dependents = true) {
-  if (launch_dependents) pdl_launch_dependents();
+__device__ inline void pdl_wait() {
+  pdl_launch_dependents();
 #if __CUDA_ARCH__ >= 900
   // Compilers may move a load of read-only data above the wait, but not above an exit. This one is never taken.
   asm volatile(

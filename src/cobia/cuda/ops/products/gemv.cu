@@ -3,7 +3,8 @@
 //
 // T: the dtype. ROWS: of the result. TEAM: threads that share the sums of COLUMNS columns.
 // VEC: elements a load. IN_FLIGHT: loads of each column that a thread issues before it uses one.
-// ONE_PASS: those are all that it has, so no address need stay in a register. RAGGED: some may lie past the end.
+// ONE_PASS: those are all that it has, so no address need stay in a register.
+// RAGGED: a sum ends within a warp's loads.
 // TILED: there are more rows, or a batch. The grid's y and z then cover those, and the batch is a coordinate too.
 // HALVES: the epilogue takes a column from each half of the result. TENSOR_CORES: they do the arithmetic.
 #include "gemv_sums.cuh"
@@ -19,7 +20,7 @@ struct Params {
 };
 
 // Left to itself the compiler saves registers by issuing the loads one by one.
-KERNEL(THREADS, OCC / THREADS)
+KERNEL(THREADS, 512 / THREADS)
 gemv(const T* __restrict__ a, const Weights b, const Operands epilogue, const Params p) {
   const int member = threadIdx.x % TEAM, team = threadIdx.x / TEAM;
   const Index first = (Index(blockIdx.x) * TEAMS + team) * WIDTH;
@@ -37,7 +38,7 @@ gemv(const T* __restrict__ a, const Weights b, const Operands epilogue, const Pa
   if constexpr (QUANTIZED && GROUP == 0) {
 #pragma unroll
     for (int half = 0; half < COLUMNS / WIDTH; ++half) {
-      if (p.runs) scales[half] = Block<bfloat16>::at(b, p.layout, column(half * WIDTH + member % WIDTH), 0).scale();
+      if (p.runs) scales[half] = Block<Sums::Half>::at(b, p.layout, column(half * WIDTH + member % WIDTH), 0).scale();
     }
   }
 
@@ -61,7 +62,7 @@ gemv(const T* __restrict__ a, const Weights b, const Operands epilogue, const Pa
 #pragma unroll
     for (int step = 0; step < IN_FLIGHT; ++step) {
       const Index run = start + step * TEAM, next = run + IN_FLIGHT * TEAM;
-      if (RAGGED && run >= p.runs) break;
+      if (run + member / 32 * 32 >= p.runs) break;  // Whole warps.
       sums.add(rows[step], weights[step], !RAGGED || run + member < p.runs);
       if (!ONE_PASS && next < p.runs) weights[step].fetch(b, p.layout, column, depth(next));
     }

@@ -16,6 +16,9 @@ from cobia.driver.kernel import MAX_GRID
 
 MOST_ROWS = 8
 _SHAPES = [(2, 4), (1, 8), (2, 2), (4, 2), (1, 4), (4, 4)]  # Columns a team, and loads of each in flight.
+# By the bits of a weight, the shape that was fastest within a model on an H200. Many loads in flight win,
+# until unpacking needs their registers.
+_STREAMING = {16: (8, 2), 8: (4, 1), 4: (8, 1)}
 _MOST_MMA_ROWS = 4  # Each takes instructions and registers of its own.
 
 
@@ -25,9 +28,6 @@ class Config(NamedTuple):
     team: int
     length: int  # Of a load, in weights.
     tensor_cores: bool
-    evict: bool = True
-    occ: int = 512
-    defer: bool = True
 
     def __str__(self) -> str:
         return f"gemv of {self.columns} columns, {self.in_flight} loads ahead, by {self.team} threads"
@@ -53,12 +53,15 @@ def _configs(operands: Operands, thorough: bool) -> Iterator[Config]:
     while tensor_cores and weights.group % (4 * length):  # The four lanes of a quad share a scale.
         length //= 2
     runs, loads = weights.depth // length, ceil_div(length * a.dtype.itemsize, MAX_ALIGN)
-    shapes = _SHAPES if thorough and not weights.format else _SHAPES[:1]
+    shapes, largest_team = _SHAPES if thorough and not weights.format else _SHAPES[:1], 256
     if rows == 1 and weights.is_streamed:
-        shapes = _SHAPES[-1:]  # Then the most loads in flight win.
+        shapes, largest_team = (
+            [_STREAMING[weights.bits] if tensor_cores else (4, 4)],
+            128 if weights.format else 256,
+        )
     for columns, in_flight in shapes:
         in_flight = min(in_flight, max(8 // (rows * loads), 1))  # The rows' loads take registers too.
-        team = min(max(power_of_two(ceil_div(runs, in_flight)), 32), 256)
+        team = min(max(power_of_two(ceil_div(runs, in_flight)), 32), largest_team)
         columns = max(columns, 1 + operands.epilogue.halves)
         in_flight = min(in_flight, power_of_two(ceil_div(runs, team)))
         yield Config(columns, in_flight, team, length, tensor_cores and columns > 1)
@@ -69,27 +72,25 @@ def _plan(context: Context, operands: Operands, config: Config) -> Plan:
     (batch, rows, depth), width, threads = a.spec.shape, epilogue.shape[-1], max(config.team, 128)
     is_tiled = batch > 1 or rows > MOST_ROWS
     binding = (epilogue if is_tiled else epilogue.permute((1, 2))).bind()
-    in_a_pass = config.in_flight * config.team * config.length
+    runs = depth // config.length
     teams = ceil_div(width * (1 + epilogue.halves), config.columns)
     return kernel_plan(
         context,
         "gemv",
         constants={
             **binding.constants,
-            **weights.constants(is_read_once=not is_tiled and config.evict),
+            **weights.constants(is_read_once=not is_tiled),
             "T": a.spec.dtype,
             "ROWS": min(rows, MOST_ROWS),
             "COLUMNS": config.columns,
             "TEAM": config.team,
             "VEC": config.length,
             "IN_FLIGHT": config.in_flight,
-            "ONE_PASS": 0 < depth <= in_a_pass,
-            "RAGGED": depth % in_a_pass > 0,
+            "ONE_PASS": 0 < runs <= config.in_flight * config.team,
+            "RAGGED": runs % 32 > 0,
             "TILED": is_tiled,
             "HALVES": epilogue.halves,
             "TENSOR_CORES": config.tensor_cores,
-            "DEFER": config.defer,
-            "OCC": config.occ,
         },
         params={
             "a": a,
@@ -97,7 +98,7 @@ def _plan(context: Context, operands: Operands, config: Config) -> Plan:
             "epilogue": binding.operands,
             "p": {
                 "width": width,
-                "runs": depth // config.length,
+                "runs": runs,
                 "rows": rows,
                 "a_strides": a.spec.strides,
                 "layout": weights.layout,

@@ -31,7 +31,8 @@ struct Runs {
 };
 
 struct ScalarSums {
-  using Step = Runs<bfloat16, COLUMNS>;
+  using Half = bfloat16;  // That codes are unpacked to.
+  using Step = Runs<Half, COLUMNS>;
   static constexpr int PARTS = 1;  // That a warp leaves of each sum.
   Acc sums[ROWS][COLUMNS] = {};
 
@@ -56,10 +57,10 @@ struct ScalarSums {
 // Tensor cores multiply 16-bit pairs as they are, where CUDA cores spend more on unpacking than on the products. Both
 // operands of mma.m16n8k16 give the four lanes of a quad one row. So with each lane's own weights and inputs in them,
 // the result's diagonal has the quads' dot products. The two halves of the 16 rows take two columns.
-template <class Half>
+template <class Input>
 struct MmaSums {
+  using Half = Input;
   using Step = Runs<Half, (COLUMNS + 3) / 4>;  // A quad's runs are in the same block.
-  static constexpr bool DEFERS = DEFER && IS_INT4 && GROUP > 0;
   static constexpr int PARTS = 8;
   float sums[ROWS][(COLUMNS + 1) / 2][4] = {};
 
@@ -67,31 +68,17 @@ struct MmaSums {
     unsigned input[ROWS][VEC / 2];
 #pragma unroll
     for (int i = 0; i < ROWS * VEC / 2; ++i) input[i % ROWS][i / ROWS] = is_live ? rows[i % ROWS].pairs[i / ROWS] : 0;
-    // int4 codes keep their offset, and the input's sum takes it out of all columns' products.
-    float input_sums[ROWS][4] = {};
-    if constexpr (DEFERS) {
-      constexpr unsigned ONES = Block<Half>::ONE * Block<Half>::TWICE;
-#pragma unroll
-      for (int i = 0; i < ROWS * VEC / 4; ++i) {
-        mma_m16n8k16<is_same<Half, bfloat16>>(input_sums[i % ROWS], {ONES, ONES, ONES, ONES}, input[i % ROWS] + i / ROWS * 2);
-      }
-    }
 #pragma unroll
     for (int n = 0; n < COLUMNS; n += 2) {
       const Block<Half> blocks[2] = {weights.block(n), weights.block(n + 1)};
       float unscaled[ROWS][4] = {};
-      if constexpr (DEFERS) {
-#pragma unroll
-        for (int i = 0; i < 4 * ROWS; ++i) unscaled[i / 4][i % 4] = input_sums[i / 4][i % 2] * blocks[i % 4 / 2].offset();
-      }
 #pragma unroll
       for (int pair = 0; pair < VEC / 2; pair += 2) {
         unsigned fragment[4];
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
           const bool is_finite = QUANTIZED || is_live;
-          if constexpr (DEFERS) fragment[i] = Block<Half>::offset_pair(weights.codes[n + i % 2].words.values, pair + i / 2);
-          else fragment[i] = is_finite ? weights.codes[n + i % 2].pair(pair + i / 2, blocks[i % 2]) : 0;
+          fragment[i] = is_finite ? weights.codes[n + i % 2].pair(pair + i / 2, blocks[i % 2]) : 0;
         }
 #pragma unroll
         for (int m = 0; m < ROWS; ++m) {

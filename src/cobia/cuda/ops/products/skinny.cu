@@ -174,8 +174,8 @@ skinny(const T* a, const Weights weights, const Operands epilogue, const Params 
   };
 
   // The pipeline fills with weights while the kernels before this one finish.
-  if (!LATE) pdl_launch_dependents();
-  if (!p.layout.is_read_only()) pdl_wait(false);
+  pdl_launch_dependents();
+  if (!p.layout.is_read_only()) pdl_wait();
 #pragma unroll
   for (int stage = 0; stage < STAGES - 1; ++stage) copy_weights(stage, stage);
   if constexpr (QUANTIZED) {
@@ -194,7 +194,7 @@ skinny(const T* a, const Weights weights, const Operands epilogue, const Params 
       }
     }
   }
-  pdl_wait(false);
+  pdl_wait();
 #pragma unroll
   for (int stage = 0; stage < STAGES - 1; ++stage) copy_input(stage, stage);
 
@@ -202,7 +202,6 @@ skinny(const T* a, const Weights weights, const Operands epilogue, const Params 
   int stage = 0, free_stage = STAGES - 1;
 #pragma unroll 1
   for (Index step = 0; step < p.steps; ++step) {
-    if (LATE && step + LATE >= p.steps) pdl_launch_dependents();
     cp_async_wait_group<STAGES - 2>();
     __syncthreads();  // This stage has arrived, and no warp still reads the last.
     copy_weights(free_stage, step + STAGES - 1);

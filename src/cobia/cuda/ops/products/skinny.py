@@ -18,6 +18,10 @@ from cobia.driver.kernel import MAX_GRID, cluster
 from cobia.ops.compound import SKINNY_ROWS
 
 _CHUNK = 32  # As in skinny.cu.
+_WARPS = 8  # The least of a block, and the most side by side.
+_WORTH_SPLITTING = 2048  # A depth.
+_MOST_STAGES = 8
+_LEAST = {"slice": _CHUNK, "k_warps": 1, "column_warps": 1}  # What a block gives up for room, in this order.
 
 
 class Config(NamedTuple):
@@ -26,9 +30,7 @@ class Config(NamedTuple):
     k_warps: int
     slice: int
     stages: int
-    splits: int = 1
-    late: int = 0
-    evict: bool = True
+    splits: int
 
     @property
     def columns(self) -> int:
@@ -84,44 +86,37 @@ def skinny(task: Task) -> Iterator[Candidate]:
     if a.spec.shape[1] > SKINNY_ROWS * MAX_GRID[1]:
         raise Refused("there are too many rows")
     product = Product(permuted(a, (1, 2)), weights, epilogue.permute((1, 2)))
-    for config in _configs(product, task.context):
-        yield Candidate(str(config), partial(_plan, task.context, product, config))
+    config = _config(product, task.context)
+    yield Candidate(str(config), partial(_plan, task.context, product, config))
 
 
-def _configs(
-    product: Product,
-    context: Context,
-    tiles: int = 2,
-    splits: int = 2,
-    warps: int = 16,
-    slice: int = 128,
-    room: int = 227 << 10,
-    late: int = 0,
-    stages: int = 8,
-    sms: int = 132,
-) -> list[Config]:
-    group = product.weights.group
-    while group % slice and slice % group:
-        slice //= 2
-    total = ceil_div(product.epilogue.shape[1] * (1 + product.epilogue.halves), 16 * tiles)
-    while splits > 1 and total * splits > (10 if splits > 2 else 8) * sms:
-        splits //= 2
-    column_warps = min(ceil_div(total, sms // splits), 10 if splits > 2 else 8)
-    config = Config(
-        column_warps, tiles, power_of_two(max(warps // column_warps, 1) + 1) // 2, slice, 3, splits, late
-    )
-    while product.shared(config) > room or config.depth > 256 * config.column_warps * config.k_warps:
-        config = (
-            config._replace(slice=config.slice // 2)
-            if config.slice > 32
-            else config._replace(k_warps=config.k_warps // 2)
-        )
-    while (
-        product.shared(deeper := config._replace(stages=config.stages + 1)) <= room
-        and deeper.stages <= stages
-    ):
-        config = deeper
-    return [config]
+def _config(product: Product, context: Context) -> Config:
+    """One block for each multiprocessor. Wide ones read the input less often, and a cluster lets them be."""
+    weights, (rows, width) = product.weights, product.epilogue.shape
+    slots = max(context.sm_count // ceil_div(rows, SKINNY_ROWS), 2)
+    columns = width * (1 + product.epilogue.halves)
+    tiles = 2 if columns >= 16 * slots else 1
+    count = ceil_div(columns, 16 * tiles)
+    has_clusters = context.capability >= (9, 0) and weights.depth >= _WORTH_SPLITTING
+    splits = 2 if has_clusters and 2 * count <= _WARPS * slots else 1
+    waves = ceil_div(count, _WARPS * (slots // splits))
+    column_warps = ceil_div(count, waves * (slots // splits))
+    config = Config(column_warps, tiles, power_of_two(ceil_div(_WARPS, column_warps)), 128, 3, splits)
+
+    def suits(config: Config) -> bool:
+        is_in_blocks = weights.group % config.slice == 0 or config.slice % weights.group == 0
+        is_too_deep = config.slice > _CHUNK and config.depth * config.splits > weights.depth
+        return is_in_blocks and not is_too_deep and product.shared(config) <= context.max_shared
+
+    while not suits(config):
+        field = next((name for name, least in _LEAST.items() if getattr(config, name) > least), None)
+        if field is None:
+            raise Refused("a column's scales do not fit in shared memory")
+        config = config._replace(**{field: getattr(config, field) // 2})
+    # A full shared memory also keeps a second block away, which would leave another multiprocessor idle.
+    most = _MOST_STAGES if weights.is_streamed else min(product.steps(config) + 1, _MOST_STAGES)
+    deeper = (config._replace(stages=stages) for stages in range(most, config.stages, -1))
+    return next(filter(suits, deeper), config)
 
 
 def _plan(context: Context, product: Product, config: Config) -> Plan:
@@ -145,7 +140,6 @@ def _plan(context: Context, product: Product, config: Config) -> Plan:
             "PITCH": product.table_pitch(config),
             "HALVES": epilogue.halves,
             "VEC": length,
-            "LATE": config.late,
         },
         params={
             "a": a,

@@ -29,16 +29,14 @@ INLINE Index group_at(Index k) { return GROUP > 0 ? Index(Unsigned<sizeof k>(k) 
 
 // A block of weights, and how its codes are read.
 //
-// They become 16-bit floats with no conversion instruction, two at a time and exactly, after Kim et al., "Who Says
-// Elephants Can't Run". An integer is put in the significand of BASE, whose last place is worth 1. The bits of an fp8
-// are moved into place, which leaves only the exponent's bias to mend.
+// They become 16-bit floats two at a time and exactly, with no conversion instruction, much as in Kim et al., "Who Says
+// Elephants Can't Run". A float whose bits are an integer below 256 is that many times the least subnormal. So one
+// multiply-add makes a normal number of it, and takes the zero point away. An fp8 needs only its exponent's bias mended.
 template <class Half>
 struct alignas(4) Block {
   static constexpr bool BFLOAT16 = is_same<Half, bfloat16>;
-  static constexpr int FP8_SHIFT = BFLOAT16 ? 4 : 7;
-  static constexpr unsigned BASE = BFLOAT16 ? 0x4300 : 0x6400, SIGN = 0x8000, ONE = BFLOAT16 ? 0x3f80 : 0x3c00;
-  static constexpr unsigned FP8_FACTOR = BFLOAT16 ? 0x7b80 : 0x5c00;  // 2^120 and 2^8.
-  static constexpr unsigned TWICE = 0x10001;
+  static constexpr int FRACTION = BFLOAT16 ? 7 : 10, BIAS = BFLOAT16 ? 127 : 15;
+  static constexpr unsigned TWICE = 0x10001, SIGNS = 0x8000 * TWICE;
 
   Scale stored_scale;
   unsigned short zero_point;
@@ -50,29 +48,32 @@ struct alignas(4) Block {
     return {weights.scales[dot(block, layout.scales)], (unsigned short)zero_point};
   }
 
-  INLINE float scale() const { return widen(stored_scale); }
+  // The greatest power of two leaves integers a little short, which this makes up for.
+  INLINE float scale() const { return widen(stored_scale) * (IS_FP8 ? 1 : 1 << (FRACTION - 1)); }
 
   // Weights 2 i and 2 i + 1 of those that start at `words`, without their scale.
   INLINE unsigned pair(const unsigned* words, int i) const {
-    if constexpr (!QUANTIZED) return words[i];
-    if constexpr (IS_INT4) return add(offset_pair(words, i), offset_bits() * TWICE);
-    const unsigned bytes = prmt(words[i / 2], i % 2 ? 0xb3a2 : 0x9180);  // Each sign-extended to 16 bits.
-    if constexpr (IS_FP8) {
-      return fma_x2<BFLOAT16>(bytes << FP8_SHIFT & (SIGN | 0x7f << FP8_SHIFT) * TWICE, FP8_FACTOR * TWICE, SIGN * TWICE);
+    if constexpr (!QUANTIZED) {
+      return words[i];
+    } else if constexpr (IS_FP8) {
+      const unsigned sign_extended = prmt(words[i / 2], i % 2 ? 0xb3a2 : 0x9180);
+      constexpr int SHIFT = FRACTION - 3;
+      return times(sign_extended << SHIFT & (SIGNS | (0x7f << SHIFT) * TWICE), BIAS - 7);
+    } else if constexpr (IS_INT4) {  // A byte's high nibble stays where it is, and is multiplied by less.
+      const unsigned nibbles = words[i / 4] >> (i % 4 / 2 * 8) & (i % 2 ? 0xf0 : 0x0f) * TWICE;
+      return times(nibbles, BIAS - i % 2 * 4, negated(HAS_ZERO_POINTS ? zero_point & 15 : 8));
+    } else {
+      const unsigned plus_128 = prmt(words[i / 2] ^ 0x80808080, i % 2 ? 0x4342 : 0x4140);
+      return times(plus_128, BIAS, negated(HAS_ZERO_POINTS ? (zero_point & 255) ^ 128 : 128));
     }
-    // A bfloat16 has room for only seven bits, so the sign bit, which is worth -128, is a second term.
-    const unsigned value = add(and_or(bytes, 0x7f * TWICE, BASE * TWICE), and_or(bytes, 0x80 * TWICE, (SIGN | BASE) * TWICE));
-    return HAS_ZERO_POINTS ? add(value, narrow<Half>(-float(short(zero_point))).bits * TWICE) : value;
   }
 
-  // In int4, those weights are `offset_pair` plus `offset`.
-  static INLINE unsigned offset_pair(const unsigned* words, int i) {
-    return and_or(words[i / 4] >> i % 4 * 4, 0xf * TWICE, BASE * TWICE);
-  }
-  INLINE unsigned short offset_bits() const { return SIGN | BASE | (HAS_ZERO_POINTS ? zero_point & 15 : 8); }
-  INLINE float offset() const { return widen(Half{offset_bits()}); }
+  static INLINE unsigned negated(unsigned code) { return times(code * TWICE | SIGNS, BIAS); }
 
-  static INLINE unsigned add(unsigned a, unsigned b) { return fma_x2<BFLOAT16>(a, ONE * TWICE, b); }
+  // x 2^exponent + addend, in both halves.
+  static INLINE unsigned times(unsigned x, int exponent, unsigned addend = SIGNS) {
+    return fma_x2<BFLOAT16>(x, ((exponent + BIAS) << FRACTION) * TWICE, addend);
+  }
 };
 
 // N consecutive weights of a column, in registers. Several must be aligned, and within one block.
@@ -95,7 +96,7 @@ struct WeightRun<N, true> {
   Vector<unsigned, WORDS> words;
 
   static INLINE WeightRun at(const Weights& weights, const WeightLayout& layout, Index n, Index k) {
-    const Code* codes = weights.data + (n * layout.data[0] + k / PER_CODE * (N > 1 ? 1 : layout.data[1]));
+    const Code* codes = weights.data + (n * layout.data[0] + k / PER_CODE * (N > PER_CODE ? 1 : layout.data[1]));
     if constexpr (N > 1) return {fetch<WORDS, EVICT_FIRST>(reinterpret_cast<const unsigned*>(codes))};
     else return {{{unsigned(*codes) >> (IS_INT4 ? k % 8 / 2 * 4 + k % 2 * 16 : 0)}}};
   }

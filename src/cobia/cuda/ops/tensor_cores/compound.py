@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from math import prod
 
 from cobia.core import dispatch
 from cobia.core.backend import Problem
@@ -28,8 +29,10 @@ def _(op: ExtendedEpilogue, problem: Problem) -> Sequence[Provider]:
         return [*quantized_providers(problem), epilogue_apart]
     if not is_skinny(op, problem.inputs):
         return [tensor_cores, epilogue_apart]
-    has_rows = column_dim(op.op, problem.inputs[: op.arity]) is not None
-    return [skinny, tensor_cores if has_rows else few_rows, epilogue_apart]
+    if column_dim(op.op, problem.inputs[: op.arity]) is not None:
+        return [skinny, tensor_cores, epilogue_apart]
+    is_one_row = prod(problem.inputs[0].shape[:-1]) == 1
+    return [few_rows, epilogue_apart] if is_one_row else [skinny, few_rows, epilogue_apart]
 
 
 @providers.register
