@@ -118,7 +118,7 @@ ROWS = [
 ]
 NOT_OPS = """
     asarray compile explain export get_rng_state load_exported manual_seed options set_rng_state
-    value_and_grad vjp
+    quantize_weight quantized_linear value_and_grad vjp
 """
 DTYPES = {
     "floats": records.FLOATS,

@@ -50,6 +50,7 @@ RELEASED = {
 # Since the release. A release moves them up.
 ADDED = {
     "cobia": """
+        QuantizedWeight quantize_weight quantized_linear
         acos acosh addmm argsort asin asinh atan atan2 atanh baddbmm binary_cross_entropy_with_logits
         bitwise_left_shift bitwise_right_shift bitwise_xor bmm ceil cosh cumprod einsum embedding_bag erf
         erfinv expm1 floor floor_divide fmod fold fractional_max_pool2d fractional_max_pool3d glu hardsigmoid

@@ -71,6 +71,7 @@ class Copier:
     sizes: range = range(1 << 62)  # Those that it takes.
     is_slow_to_build: bool = False
     is_library: bool = True
+    discount: float = 1
 
     def __call__(self, task):
         if task.problem.outputs[0].numel not in self.sizes:
@@ -81,6 +82,7 @@ class Copier:
         plan = Plan(self.name, tuple(commands), self.workspace, self.deterministic)
         hints = {"seconds": self.estimate, "launches": self.launches, "family": self.family}
         hints |= {
+            "discount": self.discount,
             "is_slow_to_build": self.is_slow_to_build,
             "save_engine": self.name.__str__ if self.is_library else None,
         }

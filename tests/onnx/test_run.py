@@ -173,9 +173,9 @@ def test_the_command_names_a_mistake(command, arguments, words):
 def test_constant_weights_are_quantised(device, scheme):
     rng = np.random.default_rng(0)
     x, first, second, bias = (
-        rng.standard_normal(shape, np.float32) for shape in [(3, 160), (160, 32), (24, 32), 24]
+        rng.standard_normal(shape, np.float32) for shape in [(3, 160), (160, 64), (64, 64), 64]
     )
-    graph = """(float[N, 160] x) => (float[N, 24] y) {
+    graph = """(float[N, 160] x) => (float[N, 64] y) {
         h = MatMul(x, a)
         r = Relu(h)
         y = Gemm<transB = 1>(r, b, c)

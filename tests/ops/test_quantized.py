@@ -1,11 +1,14 @@
 """Quantised weights: rounding, the formats, and each kernel that unpacks them."""
 
+import sys
+
 import ml_dtypes
 import numpy as np
 import pytest
 import torch
 
 import cobia as cb
+from cobia.cuda.ops import products
 from cobia.driver.context import get_context
 from tests.compiler.tools import steps_of
 from tests.ops.candidates import on_every_candidate
@@ -128,12 +131,15 @@ def test_weights_that_stream_from_memory(scheme, shape, rows):
         on_every_candidate("cuda", lambda: assert_close(linear(x, weight), expected))
 
 
-def test_scales_that_do_not_fit_leave_the_other_kernels(monkeypatch):
-    weight, matrix = random_weight("int4", (16, 2048), (1, 32), "cuda")
-    x = normal(4, 2048, dtype=cb.float16, device="cuda")
-    monkeypatch.setattr(get_context(0), "max_shared", 4096)
-    assert "scales do not fit" in str(cb.explain(cb.quantized_linear, x, weight))
-    assert_close(cb.quantized_linear(x, weight), wide(x) @ matrix.T)
+@pytest.mark.parametrize(("room", "fits"), [(99 << 10, True), (32 << 10, True), (4 << 10, False)])
+def test_a_gpu_with_less_shared_memory_and_no_clusters(monkeypatch, room, fits):
+    weight, matrix = random_weight("int4", (520, 2048), (1, 32), "cuda")
+    x = normal(12, 2048, dtype=cb.float16, device="cuda")
+    monkeypatch.setattr(get_context(0), "max_shared", room)
+    monkeypatch.setattr(sys.modules[products.skinny.__module__], "_WORTH_SPLITTING", 1 << 30)
+    with cb.options(exclude=[f"room of {room}", "mma", "wgmma"]):  # Its plans are its own.
+        assert ("scales do not fit" not in str(cb.explain(cb.quantized_linear, x, weight))) == fits
+        assert_close(cb.quantized_linear(x, weight), wide(x) @ matrix.T)
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
@@ -221,6 +227,13 @@ def test_bad_arguments():
         (lambda: from_codes(codes, scales, scales, scheme="int8"), TypeError, "zero points must be int8"),
         (lambda: from_codes(codes.to(cb.uint8), scales, codes, scheme="fp8"), ValueError, "no zero points"),
         (lambda: from_codes(matrix, scales, scheme="int4"), TypeError, "must be integers"),
+        (lambda: from_codes(codes, scales, scheme="int4"), ValueError, "add 8 to signed ones"),
+        (
+            lambda: from_codes(codes & 15, scales, codes[:, :1] | 16, scheme="int4"),
+            ValueError,
+            "from 0 to 15",
+        ),
+        (lambda: from_codes(codes.to(cb.uint8) | 127, scales, scheme="fp8"), ValueError, "NaN"),
         (lambda: weight.dequantize(cb.int8), TypeError, "floating-point"),
     ]:
         with pytest.raises(error, match=message):

@@ -174,7 +174,7 @@ def test_operands_from_the_cpu():
 @pytest.mark.parametrize(
     "arguments, message",
     [
-        ({"options": {"frozen": True}}, "no option 'frozen'; its options are fallback and freeze"),
+        ({"options": {"frozen": True}}, "no option 'frozen'; its options are fallback, freeze, quantize"),
         ({"options": {"freeze": "yes"}}, "freeze must be True or False"),
         ({"mode": "max-autotune-no-cudagraphs"}, "no mode 'max-autotune-no-cudagraphs'"),
     ],

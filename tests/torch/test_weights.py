@@ -122,10 +122,13 @@ class Gated(nn.Module):
     def __init__(self):
         super().__init__()
         self.gate, self.up, self.down = nn.Linear(64, 32), nn.Linear(64, 32), nn.Linear(32, 64, bias=False)
-        self.narrow = nn.Linear(64, 2)
+        self.norm, self.narrow = nn.RMSNorm(64), nn.Linear(64, 2)
+        nn.init.normal_(self.norm.weight)  # Folded into the weights, it would change how they round.
+        self.register_buffer("table", torch.randn(64, 64))
 
     def forward(self, x):
-        return self.narrow(x + self.down(nn.functional.silu(self.gate(x)) * self.up(x)))
+        y = self.norm(x)
+        return self.narrow((x + self.down(nn.functional.silu(self.gate(y)) * self.up(y))) @ self.table)
 
 
 @pytest.mark.parametrize(
@@ -141,7 +144,7 @@ def test_frozen_weights_are_quantised(device, scheme, dtype):
         x = torch.randn(rows, 2, 64, device=device, dtype=dtype).transpose(0, 1)
         assert_close(compiled(x), rounded(x), 1e-5 if dtype is torch.float32 else 3e-3)
     products = [op.partition("Matmul")[0] for op in steps(compiled, x) if "Matmul" in op]
-    assert set(products[:-1]) == {"Quantized"} and products[-1] == ""
+    assert set(products[:-2]) == {"Quantized"} and products[-2:] == ["", ""]
 
 
 def test_weights_that_are_not_frozen_are_not_quantised_in_silence():

@@ -7,6 +7,7 @@ from typing import Any
 
 import cobia as cb
 from cobia.core.errors import ArgumentError
+from cobia.ops.quantized import STORAGE
 
 
 def add_model_arguments(parser: argparse.ArgumentParser, default: str) -> None:
@@ -26,7 +27,7 @@ def add_device_argument(parser: argparse.ArgumentParser) -> None:
 
 
 def add_quantize_argument(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--quantize", choices=["int8", "fp8", "int4"], help="what to round the weights to")
+    parser.add_argument("--quantize", choices=list(STORAGE), help="what to round the weights to")
 
 
 def load_model(arguments: argparse.Namespace, method: str, kind: str, quantize: str | None = None) -> Any:

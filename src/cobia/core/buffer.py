@@ -15,6 +15,7 @@ class Buffer:
     version = 0  # Counts writes, so that `vjp` can tell that a saved value is gone.
     writable = True
     constant = False  # No one can write into it, so the compiler may fold it.
+    is_weight = False  # An importer knows this constant for a model's weight, and so may have it quantised.
     parent: Buffer | None = None  # The buffer that this one is another name for.
     detached = False  # It is such a name, through which no gradient reaches the parent.
     readers: tuple[Any, ...] = ()  # Other streams that have read it since the last write.

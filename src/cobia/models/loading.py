@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import importlib
 import os
-import reprlib
 from typing import Any
 
 import numpy as np
@@ -21,7 +20,6 @@ _ARCHITECTURES = {
     "mimi": ("mimi", "Mimi"),
     **dict.fromkeys(FAMILY, ("llama", "Llama")),
 }
-SCHEMES = ("int8", "fp8", "int4")
 _FLOATS = {str(dtype): dtype for dtype in (cb.float16, cb.bfloat16, cb.float32, cb.float64)}
 
 
@@ -38,8 +36,8 @@ def load(
     dtype: what it computes in; by default the dtype of the checkpoint.
     quantize: "int8", "fp8" or "int4", to store a language model's matrices so.
     """
-    if quantize not in (None, *SCHEMES):
-        raise ArgumentError(f"quantize must be one of {', '.join(SCHEMES)}, got {reprlib.repr(quantize)}")
+    if quantize is not None:
+        _check_scheme(quantize)
     settings = {"quantize": quantize} if quantize else {}
     device, dtype = resolve_device(device), _resolve_dtype(dtype)
     checkpoint = open_checkpoint(repo_or_folder)
@@ -82,3 +80,12 @@ def _resolve_dtype(dtype: Any) -> Any:
     if name not in _FLOATS:
         raise ArgumentTypeError(f"the dtype of a model must be one of {', '.join(_FLOATS)}, got {name}")
     return _FLOATS[name]
+
+
+def _check_scheme(scheme: Any) -> None:
+    """Now, and not after a download."""
+    try:
+        cb.quantize_weight(np.zeros((1, 8), np.float32), scheme)
+    except cb.Error as error:
+        error.op = "quantize"
+        raise

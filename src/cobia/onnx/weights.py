@@ -31,7 +31,7 @@ def place_weights(graph: Graph, device: Device, dtype: DType | None) -> DType | 
         is_weight = constant.dtype.is_floating_point or constant.dtype in (cb.int8, cb.uint8)
         if is_weight and constant.array.size >= _FEWEST_ELEMENTS:
             constant.weight = _as_used(upload(constant.array, device), constant, nodes, half)
-            constant.weight.buffer.root.constant = True
+            constant.weight.buffer.root.constant = constant.weight.buffer.root.is_weight = True
     return half
 
 

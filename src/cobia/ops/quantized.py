@@ -15,9 +15,12 @@ from cobia.core.dtypes import DType, as_dtype
 from cobia.core.errors import ArgumentError, ArgumentTypeError, TraceError
 from cobia.core.layout import Spec
 from cobia.core.op import FrontendOp, Gradients, Lowered, Op, require_floating, require_same_dtype
+from cobia.core.recording import unrepeatable
 from cobia.core.subgraph import run_fused
 from cobia.core.tensor import Tensor
 from cobia.ops import rounding
+from cobia.ops.binary import eq, ne
+from cobia.ops.conversion import is_readable
 from cobia.ops.fused import with_bias
 from cobia.ops.products import matmul
 from cobia.ops.rounding import NIBBLES
@@ -193,13 +196,19 @@ def _quantize_arrays(weight: Array[T], scheme: str, block: Any) -> tuple[Any, ..
 def _packed_codes(
     codes: Array[T], scales: Array[T], zero_points: Array[T] | None, scheme: str, block: Any
 ) -> tuple[Any, ...]:
-    format = format_for(codes.shape, scheme, block)
+    format, data = format_for(codes.shape, scheme, block), codes
     if scheme == "int4":
         if codes.dtype.kind is not dtypes.Kind.INTEGER:
             raise ArgumentTypeError(f"int4 codes must be integers, got {codes.dtype}")
-        (codes,) = run_fused(rounding.pack_nibbles, codes)
-    format.shape_of(*(array.spec for array in _present(codes, scales, zero_points)))
-    return format, codes.contiguous()
+        (data,) = run_fused(rounding.pack_nibbles, codes)
+    format.shape_of(*(array.spec for array in _present(data, scales, zero_points)))
+    if is_readable(codes):
+        unrepeatable()
+        if scheme == "fp8" and eq(codes & 0x7F, 0x7F).any():  # The kernels would read it as 480.
+            raise ArgumentError("the codes hold NaN")
+        if scheme == "int4" and any(ne(x & 15, x).any() for x in _present(codes, zero_points)):
+            raise ArgumentError("int4 codes and zero points must be from 0 to 15; add 8 to signed ones")
+    return format, data.contiguous()
 
 
 def _matrix(

@@ -35,6 +35,8 @@ class Constants:
     ) -> None:
         fixed = {at for at, node in enumerate(nodes) if node.op == "get_attr"}.union(frozen)
         self.tensors = {nodes[at]: _constant(inputs[at].detach().to(device)) for at in fixed}
+        for at in frozen:
+            self.tensors[nodes[at]].buffer.is_weight = _is_parameter(inputs[at])
         self.others = picker([at for at, node in enumerate(nodes) if is_tensor(node) and at not in fixed])
         self.traces: Traces[Any] = Traces(shared)
         self._frozen, self._counted = frozen, [at for at in frozen if not inputs[at].is_inference()]

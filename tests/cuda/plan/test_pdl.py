@@ -23,6 +23,7 @@ def test_every_kernel_begins_by_waiting():
         "back_to_back",
         "gemm_wgmma",
         "gemv",
+        "skinny",
     ]  # They load weights or set up barriers first.
     assert all("pdl_wait();" in kernel_files()[name].read_text() for name in late)
 

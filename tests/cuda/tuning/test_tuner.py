@@ -272,3 +272,10 @@ def test_explain_stores_a_winner_only_when_tuning(enter, x):
     with cb.options(tune=True):
         assert verdicts(copy, x)["fastest"].chosen
     assert chosen(x) == "fastest"
+
+
+@pytest.mark.parametrize(("seconds", "winner"), [(1.3e-5, "overlapping"), (1.5e-5, "plain")])
+def test_a_discount_counts_in_a_race(monkeypatch, x, seconds, winner):
+    tools.enter(monkeypatch, Copier("plain"), Copier("overlapping", seconds, discount=0.7))
+    with cb.options(tune=True):
+        assert chosen(x) == winner

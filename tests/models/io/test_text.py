@@ -307,3 +307,5 @@ def test_keywords_reach_the_template(llama_folder):
     defaults = {"tokenize": False, "add_generation_prompt": True}
     assert texts == [theirs.apply_chat_template(chat, **defaults | each) for each in keywords]
     assert len(set(texts)) == len(keywords)
+    with pytest.raises(TypeError, match="chat has no continue_final_message"):
+        ours.chat(chat, continue_final_message=True)

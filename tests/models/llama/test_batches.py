@@ -32,6 +32,14 @@ def test_a_finished_row_goes_to_a_waiting_prompt(model, monkeypatch):
     assert len(steps) == 5
 
 
+def test_near_numbers_of_prompts_share_a_decoder(model):
+    decoders = set()
+    for count in (5, 7, 6):
+        assert len(list(model.generate_batch(PROMPTS[:count], np.array(2)))) == 2 * count
+        decoders.update(model._idle)
+    assert len(decoders) == 1
+
+
 def test_each_row_has_its_own_end(model):
     whole = by_prompt(model.generate_batch(PROMPTS, 6), len(PROMPTS))
     ends = {whole[0][0], whole[2][3], whole[5][5]}

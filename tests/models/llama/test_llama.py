@@ -64,6 +64,16 @@ def test_matches_transformers(tmp_path, variant, where):
     assert_greedy(reference, IDS[0], tokens)
 
 
+def test_yarn_lengthens_the_context(tmp_path):
+    """As Qwen's model cards turn it on."""
+    reference = write_llama(tmp_path, max_position_embeddings=512, rope_parameters=YARN)
+    edit_json(tmp_path / "config.json", rope_parameters=None, rope_theta=YARN["rope_theta"])
+    edit_json(tmp_path / "config.json", rope_scaling={"type": "yarn", "factor": 4.0})
+    model, prompt = cb.models.load(tmp_path, "cpu"), np.resize(IDS, 600)
+    assert model.context_length == 2048
+    assert_greedy(reference, prompt, list(model.generate(prompt, 3)))
+
+
 def rounding_of(folder, dtype, reference, ids):
     """The largest error of transformers' own logits in `dtype`."""
     rounded = AutoModelForCausalLM.from_pretrained(folder, dtype=getattr(torch, dtype))

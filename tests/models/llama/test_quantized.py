@@ -131,6 +131,7 @@ def group_of(**weights):
     ("name", "change", "message"),
     [
         ("fp8", {"quant_method": "bitsandbytes"}, "quant_method must be one of.*bitsandbytes"),
+        ("fp8", {"quant_method": None, "load_in_8bit": True}, "this is bitsandbytes"),
         ("fp8", {"fmt": "e5m2"}, "fmt must be.*e5m2"),
         ("fp8", {"scale_fmt": "ue8m0"}, "scale_fmt must be.*ue8m0"),
         ("fp8", {"weight_block_size": [32, 32]}, r"weight_scale_inv has shape \(4, 2\)"),
@@ -166,7 +167,7 @@ def test_another_scheme_is_refused_by_name(tmp_path, name, change, message):
         ("gptq", "g_idx", lambda x: x % 2 * 0, "does not put the columns in groups of 32"),
         ("gptq", "bias", lambda x: x + 1, "does not use its weight"),
         ("awq", "qweight", lambda x: x.long(), "must be stored as I32, but is I64"),
-        ("fp8", "proj.weight", lambda x: (x.float() * torch.nan).to(x.dtype), "holds NaN"),
+        ("fp8", "proj.weight", lambda x: (x.float() * torch.nan).to(x.dtype), "q_proj, the codes hold NaN"),
         ("fp8", "scale_inv", lambda x: None, "is stored as F8_E4M3"),
         ("fp8", "proj.weight", lambda x: x.float(), "must be stored as F8_E4M3"),
     ],
@@ -176,6 +177,13 @@ def test_damaged_tensors(tmp_path, name, suffix, change, message):
     write(tmp_path, name)
     edit_tensors(tmp_path, lambda name, x: change(x) if name.endswith(suffix) else x)
     with pytest.raises(cb.Error, match=message):
+        cb.models.load(tmp_path, "cpu")
+
+
+def test_a_config_that_does_not_say_it_is_quantised(tmp_path):
+    write(tmp_path, "gptq")
+    edit_json(tmp_path / "config.json", quantization_config=None)
+    with pytest.raises(cb.Error, match=r"GPTQ or AWQ, but its config\.json has no quantization_config"):
         cb.models.load(tmp_path, "cpu")
 
 
@@ -208,7 +216,7 @@ def test_loading_never_holds_the_whole_model(tmp_path):
 
 
 def test_what_cannot_be_quantised(tmp_path):
-    with pytest.raises(ValueError, match="quantize must be one of int8, fp8, int4, got 'nf4'"):
+    with pytest.raises(ValueError, match="quantize: the scheme must be one of int8, fp8, int4, got 'nf4'"):
         cb.models.load("no/such-model", "cpu", quantize="nf4")
     write(tmp_path / "llama", "fp8")
     with pytest.raises(ValueError, match="is quantised already"):

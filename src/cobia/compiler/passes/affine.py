@@ -88,6 +88,8 @@ def _multiplies_rows(node: Node, y: Ref) -> bool:
     op, (rows, *others) = fused.split(node.op, node.inputs).op, node.inputs
     if not isinstance(op, Matmul) or any(ref.storage is y.storage for ref in others) or not y.spec.numel:
         return False
+    if node.options.quantize:  # Columns that a small gain was folded into would lose their precision.
+        return False
     is_whole = rows.spec.is_contiguous and (rows.spec.numel, rows.spec.shape[-1]) == (
         y.spec.numel,
         y.spec.shape[-1],

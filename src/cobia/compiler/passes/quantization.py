@@ -28,11 +28,13 @@ def quantize_weights(graph: OpGraph) -> OpGraph:
 
 def _has_weights(node: Node) -> bool:
     op, factors, _, _ = fused.split(node.op, node.inputs)
-    if op != Matmul() or factors[1].storage.kind is not Kind.CONSTANT or not sources_of(factors[1].storage):
+    if op != Matmul() or factors[1].storage.kind is not Kind.CONSTANT:
         return False
+    if not any(buffer.is_weight for buffer in sources_of(factors[1].storage)):
+        return False  # A table, such as a Fourier transform's.
     x, w = (ref.spec for ref in factors)
     is_one_matrix = all(dim >= w.ndim - 2 for dim in w.moving_dims)
-    has_own_rows = x.shape[:-1] == node.outputs[0].spec.shape[:-1]
+    has_own_rows = prod(x.shape[:-1]) == prod(node.outputs[0].spec.shape[:-1])
     return w.dtype.is_floating_point and is_one_matrix and has_own_rows and min(w.shape[-2:]) >= _NARROWEST
 
 

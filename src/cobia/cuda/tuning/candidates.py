@@ -67,6 +67,7 @@ class Candidate(NamedTuple):
     settings: Identity = ()  # What it is known by at other sizes, where its name will not do.
     estimate: float = 1  # Its time by its provider's model, in any unit. That scales a time to other sizes.
     is_slow_to_build: bool = False  # Even once its code is cached, and again for each size.
+    discount: float = 1  # On its time in a race, for what it gains only within a model.
 
     @property
     def handicap(self) -> float:

@@ -250,7 +250,7 @@ class _Search:
 
 
 def _seconds(entry: Entry) -> float:
-    return entry.seconds or 0
+    return (entry.seconds or 0) * entry.candidate.discount
 
 
 def _by_handicap(standings: Sequence[Standing]) -> list[Standing]:

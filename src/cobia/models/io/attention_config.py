@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from cobia.core.errors import FileFormatError
-from cobia.models.io.config import Config, is_number
+from cobia.models.io.config import MAX_SIZE, Config, is_number
 
 _ROPE_KEYS = {
     "default": (),
@@ -32,43 +32,32 @@ def read_heads(config: Config, default_size: int, heads: int, default_key_heads:
     return key_heads, head_size
 
 
-def read_frequencies(config: Config, head_size: int, context: int) -> np.ndarray[Any, Any]:
-    with np.errstate(all="ignore"):
-        frequencies = _frequencies(config, head_size, context)
-        if not np.isfinite(frequencies * context).all():
-            raise FileFormatError(f"{config.path}: rope_theta or the rope's factor makes its angles overflow")
-    return frequencies
+class Rope(NamedTuple):
+    frequencies: tuple[float, ...]  # In radians a position.
+    scale: float  # Of attention's scores. YaRN lengthens both the queries and the keys.
+    context: int  # YaRN is turned on to have a longer one, and configs often keep the old length.
 
 
-def read_score_scale(config: Config, head_size: int, context: int) -> float:
-    """What attention multiplies its scores by. YaRN lengthens both the queries and the keys."""
-    rope, kind = _rope(config)
-    if kind != "yarn":
-        return 1 / math.sqrt(head_size)
-
-    def length(weight: float) -> float:
-        return 1 + 0.1 * weight * math.log(max(_yarn_factor(rope, context), 1))
-
-    weights = [rope.get(key, 0, _is_weight, "a number from 0 to 100") for key in ("mscale", "mscale_all_dim")]
-    factor = rope.positive(
-        "attention_factor", length(weights[0]) / length(weights[1]) if all(weights) else length(1)
-    )
-    config.limit("attention_factor", factor, 1 << 16)
-    return factor * factor / math.sqrt(head_size)
-
-
-def _is_weight(value: Any) -> bool:
-    return is_number(value) and 0 <= value <= 100
-
-
-def _rope(config: Config) -> tuple[Config, str]:
+def read_rope(config: Config, head_size: int, context: int) -> Rope:
     # transformers 5 writes `rope_parameters`. Before, it was `rope_scaling` beside `rope_theta`.
     rope = config.section("rope_scaling" if "rope_scaling" in config else "rope_parameters")
-    return rope, rope.choice("rope_type" if "rope_type" in rope else "type", _ROPE_KEYS, "default")
+    kind = rope.choice("rope_type" if "rope_type" in rope else "type", _ROPE_KEYS, "default")
+    with np.errstate(all="ignore"):
+        frequencies, length = _frequencies(config, rope, kind, head_size, context), 1.0
+        if kind == "yarn":
+            length, original = (
+                _yarn_length(rope, context),
+                rope.count("original_max_position_embeddings", context),
+            )
+            context = max(context, int(min(original * _yarn_factor(rope, context), MAX_SIZE)))
+        if not np.isfinite(frequencies * context).all():
+            raise FileFormatError(f"{config.path}: rope_theta or the rope's factor makes its angles overflow")
+    return Rope(tuple(frequencies.tolist()), length * length / math.sqrt(head_size), context)
 
 
-def _frequencies(config: Config, head_size: int, context: int) -> np.ndarray[Any, Any]:
-    rope, kind = _rope(config)
+def _frequencies(
+    config: Config, rope: Config, kind: str, head_size: int, context: int
+) -> np.ndarray[Any, Any]:
     rope.fixed("partial_rotary_factor", 1)
     known = {"rope_type", "type", "rope_theta", "partial_rotary_factor", *_ROPE_KEYS[kind]}
     if unknown := [key for key in rope.keys if key in rope and key not in known]:
@@ -106,3 +95,19 @@ def _yarn_ramp(rope: Config, head_size: int, base: float, context: int) -> np.nd
         low, high = np.floor(low), np.ceil(high)
     low, high = max(low, 0), min(high, head_size - 1)
     return np.asarray(np.clip((np.arange(head_size // 2) - low) / (high - low or 0.001), 0, 1))
+
+
+def _yarn_length(rope: Config, context: int) -> float:
+    def length(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(_yarn_factor(rope, context), 1))
+
+    weights = [rope.get(key, 0, _is_weight, "a number from 0 to 100") for key in ("mscale", "mscale_all_dim")]
+    factor = rope.positive(
+        "attention_factor", length(weights[0]) / length(weights[1]) if all(weights) else length(1)
+    )
+    rope.limit("attention_factor", factor, 1 << 16)
+    return factor
+
+
+def _is_weight(value: Any) -> bool:
+    return is_number(value) and 0 <= value <= 100

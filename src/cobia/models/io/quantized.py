@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import cobia as cb
-from cobia.core.errors import FileFormatError
+from cobia.core.errors import ArgumentError, FileFormatError
 from cobia.models.io.config import MAX_SIZE, Config, is_count
 from cobia.models.io.weights import FP8, Weights
 
@@ -56,11 +56,9 @@ class _Layer(NamedTuple):
             name, found if math.prod(found) == math.prod(shape) == 1 else shape, *dtypes
         ).reshape(shape)
 
-    def fp8_codes(self) -> cb.Tensor:
+    def fp8(self, scales: cb.Tensor, block: Shape) -> Matrix:
         codes = self.load("weight", self.shape, FP8)
-        if ((codes & 0x7F) == 0x7F).any():  # The kernels would read it as 480.
-            raise self.fault("weight", "holds NaN")
-        return codes
+        return Matrix(self._weight(codes, scales, None, "fp8", block))
 
     def integers(
         self,
@@ -79,11 +77,16 @@ class _Layer(NamedTuple):
         if zero_points is not None:
             is_central = (zero_points == 1 << bits - 1).all()  # Then the kernels need not read them.
             zero_points = None if is_central else (zero_points - offset).to(cb.int8).contiguous()
-        codes, scheme = (codes - offset).to(cb.int8), f"int{bits}"
-        weight = cb.QuantizedWeight.from_codes(
-            codes, scales.contiguous(), zero_points, scheme=scheme, block=block
-        )
-        return Matrix(weight, order)
+        codes = (codes - offset).to(cb.int8)
+        return Matrix(self._weight(codes, scales.contiguous(), zero_points, f"int{bits}", block), order)
+
+    def _weight(
+        self, codes: cb.Tensor, scales: cb.Tensor, zero_points: cb.Tensor | None, scheme: str, block: Shape
+    ) -> cb.QuantizedWeight:
+        try:
+            return cb.QuantizedWeight.from_codes(codes, scales, zero_points, scheme=scheme, block=block)
+        except ArgumentError as error:
+            raise FileFormatError(f"{self.weights}: in {self.prefix}, {error.args[0]}") from None
 
     def _order(self, name: str, size: int) -> Order | None:
         """GPTQ's activation order scatters each group's columns. Sorting them makes groups blocks again."""
@@ -105,6 +108,9 @@ def read_quantization(config: Config) -> Callable[[Weights, str, Shape], Matrix 
     if key is None:
         return None
     section = config.section(key)
+    is_bitsandbytes = "quant_method" not in section and {"load_in_4bit", "load_in_8bit"} & set(section.keys)
+    if is_bitsandbytes:  # Its first configs did not say so.
+        raise FileFormatError(f"{config.path}: cobia reads {', '.join(_METHODS)}, but this is bitsandbytes")
     read = _METHODS[section.choice("quant_method", _METHODS)](section)
     return lambda *layer: read(_Layer(*layer))
 
@@ -118,8 +124,7 @@ def _fp8(config: Config) -> Callable[[_Layer], Matrix | None]:
         # Whatever its name, it multiplies.
         if (name := next(filter(layer.has, ("weight_scale_inv", "weight_scale")), None)) is None:
             return None
-        codes, scales = layer.fp8_codes(), layer.table(name, block, *_SCALES)
-        return Matrix(cb.QuantizedWeight.from_codes(codes, scales, scheme="fp8", block=block))
+        return layer.fp8(layer.table(name, block, *_SCALES), block)
 
     return read
 
@@ -156,7 +161,7 @@ def _gptq(config: Config) -> Callable[[_Layer], Matrix | None]:
         "checkpoint_format" if "checkpoint_format" in config else "format", ("gptq", "gptq_v2"), "gptq"
     )
     # The first format takes 1 from each zero point, and a 0 borrows from its neighbour in the word.
-    ones = (version == "gptq") * 0xFFFFFFFF // (2**bits - 1)
+    ones = 0xFFFFFFFF // (2**bits - 1) if version == "gptq" else 0
 
     def read(layer: _Layer) -> Matrix | None:
         if not layer.has("qweight"):
@@ -235,7 +240,7 @@ def _read_compressed(schemes: set[_Scheme], layer: _Layer) -> Matrix | None:
     (rows, columns), (tall, wide) = layer.shape, layer.blocks(block)
     scales = layer.table("weight_scale", block, *_SCALES)
     if is_float:
-        return Matrix(cb.QuantizedWeight.from_codes(layer.fp8_codes(), scales, scheme="fp8", block=block))
+        return layer.fp8(scales, block)
     # Its integers are signed, and packing adds half their range.
     if layer.has("weight_packed"):
         codes = _unpack(layer.load("weight_packed", (rows, _words(columns, bits)), "I32"), bits, columns)

@@ -21,6 +21,11 @@ from cobia.models.io.tokenizer_class import as_rebuilt, read_class
 
 _MAX_TOKENIZER_BYTES = 128 << 20
 _UNFINISHED = "\N{REPLACEMENT CHARACTER}"  # What the first bytes of a character decode to.
+# Arguments of `apply_chat_template` that are no variables of a template.
+_SETTINGS_OF_TRANSFORMERS = {
+    *("chat_template", "continue_final_message", "max_length", "padding", "return_assistant_tokens_mask"),
+    *("return_dict", "return_tensors", "tokenize", "tokenizer_kwargs", "truncation"),
+}
 
 
 class Tokenizer:
@@ -55,6 +60,8 @@ class Tokenizer:
 
         Keywords, such as `tools` or `enable_thinking`, are variables of the template.
         """
+        if unhonoured := sorted(variables.keys() & _SETTINGS_OF_TRANSFORMERS):
+            raise ArgumentTypeError(f"chat has no {unhonoured[0]}: its keywords are the template's variables")
         defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
         text = self._template.render(defaults | variables | {"messages": normalise_messages(messages)})
         return self._encode(text, add_special_tokens=False)

@@ -57,6 +57,9 @@ class Weights:
     def names(self) -> list[str]:
         return list(self._stored)
 
+    def __str__(self) -> str:
+        return str(self._checkpoint)
+
     def __contains__(self, name: str) -> bool:
         return name in self._stored
 

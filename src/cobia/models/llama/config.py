@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from cobia.models.io.attention_config import read_frequencies, read_heads, read_score_scale
+from cobia.models.io.attention_config import read_heads, read_rope
 from cobia.models.io.config import MAX_LAYERS, Config
 
 # By `model_type`: the default context, and the default number of key heads.
@@ -53,9 +53,10 @@ def read_architecture(config: Config) -> Architecture:
     key_heads, head_size = read_heads(
         config, 128 if kind == "qwen3" else width // heads, heads, default_key_heads or heads
     )
+    rope = read_rope(config, head_size, context)
     return Architecture(
         vocabulary=config.count("vocab_size", 151936 if kind.startswith("qwen") else 32000),
-        context=context,
+        context=rope.context,
         layers=layers,
         width=width,
         mlp_width=config.count("intermediate_size", 22016 if kind.startswith("qwen") else 11008),
@@ -63,8 +64,8 @@ def read_architecture(config: Config) -> Architecture:
         key_heads=key_heads,
         head_size=head_size,
         epsilon=config.positive("rms_norm_eps", 1e-6),
-        frequencies=tuple(read_frequencies(config, head_size, context).tolist()),
-        scale=read_score_scale(config, head_size, context),
+        frequencies=rope.frequencies,
+        scale=rope.scale,
         normalizes_heads=kind == "qwen3",
         window=_window(config, kind),
         tied=config.flag("tie_word_embeddings", False),

@@ -12,7 +12,13 @@ from typing import Any
 import numpy as np
 
 import cobia as cb
-from cobia.core.errors import ArgumentError, ArgumentTypeError, OutOfRangeError
+from cobia.core.errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    FileFormatError,
+    OutOfMemoryError,
+    OutOfRangeError,
+)
 from cobia.models.checks import as_integer
 from cobia.models.io.checkpoint import Checkpoint
 from cobia.models.io.config import Config
@@ -41,6 +47,11 @@ class Llama:
         generation = checkpoint.optional_config("generation_config.json")
         self.end_tokens = read_end_tokens(generation) or read_end_tokens(config)
         weights = Weights(checkpoint, device, config)
+        if not quantized and any(name.endswith(".qweight") for name in weights.names):
+            raise FileFormatError(
+                f"{checkpoint} is quantised by GPTQ or AWQ, but its config.json has no quantization_config; "
+                "add one with the quant_method, the bits and the group_size"
+            )
         if EMBEDDING.removeprefix("model.") in weights.names:  # It was saved from the model without a head.
             weights.rename({name: f"model.{name}" for name in weights.names if name != HEAD})
         # A tied pair may be stored under either name, or both. If they differ, transformers uses both.
@@ -127,7 +138,7 @@ class Llama:
                 raise ArgumentError(f"there are {len(prompts)} prompts, but {len(items)} {name}")
             return items
 
-        is_single = not isinstance(max_new_tokens, Iterable)
+        is_single = not isinstance(max_new_tokens := _plain(max_new_tokens), Iterable)
         counts = for_each([max_new_tokens] * len(prompts) if is_single else max_new_tokens, "max_new_tokens")
         seeds = for_each([None] * len(prompts) if seeds is None else seeds, "seeds")
         requests = []
@@ -172,7 +183,8 @@ class Llama:
     ) -> Generator[tuple[int, int], None, None]:
         if requests := [each for each in requests if each.count]:
             positions = max(len(each.prompt) + each.count for each in requests)
-            with self._decoder(min(rows, len(requests)), positions) as decoder:
+            rows = min(rows, 1 << (len(requests) - 1).bit_length())  # So that few sizes are ever traced.
+            with self._decoder(rows, positions) as decoder:
                 yield from decode(decoder, requests, sampling, ends, self.device)
 
     @contextmanager
@@ -183,7 +195,12 @@ class Llama:
             decoder = self._idle.pop()
         if decoder is None or decoder.rows != rows or decoder.capacity < positions:
             del decoder  # Its memory can serve the next.
-            decoder = Decoder(self._network, rows, capacity_for(positions))
+            try:
+                decoder = Decoder(self._network, rows, capacity := capacity_for(positions))
+            except OutOfMemoryError as error:
+                remedy = "lower batch_size or max_new_tokens" if rows > 1 else "lower max_new_tokens"
+                error.op = f"a cache of {rows} x {capacity} positions ({remedy})"
+                raise
         try:
             yield decoder
         finally:
@@ -207,9 +224,13 @@ def _tokens_of(pairs: Generator[tuple[int, int], None, None]) -> Iterator[int]:
         yield from (token for _, token in pairs)
 
 
+def _plain(values: Any) -> Any:
+    return values.tolist() if isinstance(values, np.ndarray | cb.Tensor) else values
+
+
 def _as_items(values: Any, name: str, kind: str) -> list[Any]:
     """From a list, an array or a tensor."""
-    values = values.tolist() if isinstance(values, np.ndarray | cb.Tensor) else values
+    values = _plain(values)
     if isinstance(values, str | bytes) or not isinstance(values, Iterable):
         hint = "; see `model.tokenizer`" * ("token" in kind)
         raise ArgumentTypeError(f"{name} must be a sequence of {kind}, got {type(values).__name__}{hint}")
@@ -221,4 +242,7 @@ def _as_list(ids: Any, name: str) -> list[int]:
     items = _as_items(ids, name, "token ids")
     if len(items) == 1 and isinstance(items[0], list):  # A batch of one.
         items = items[0]
-    return [as_integer(item, f"each of {name}") for item in items]
+    # Checking each of a long prompt's would take a millisecond.
+    return (
+        items if set(map(type, items)) == {int} else [as_integer(item, f"each of {name}") for item in items]
+    )

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 
 from cobia.core.errors import FileFormatError
-from cobia.models.io.attention_config import read_frequencies, read_heads, read_score_scale
+from cobia.models.io.attention_config import read_heads, read_rope
 from cobia.models.io.config import MAX_LAYERS, Config
 
 # Settings that would change the results, each with the one value that is honoured.
@@ -72,7 +72,7 @@ def read_architecture(config: Config) -> Architecture:
         raise FileFormatError(f"{config.path}: upsample_groups {groups} must divide hidden_size {width}")
     heads = config.count("num_attention_heads", 8)
     key_heads, head_size = read_heads(config, width // heads, heads, default_key_heads=8)
-    context = config.count("max_position_embeddings", 8000)
+    rope = read_rope(config, head_size, config.count("max_position_embeddings", 8000))
     codebooks, semantic = (
         config.count("num_quantizers", 32, MAX_LAYERS),
         config.count("num_semantic_quantizers", 1),
@@ -110,8 +110,8 @@ def read_architecture(config: Config) -> Architecture:
         head_size=head_size,
         window=config.count("sliding_window", 250, _MAX_REACH),
         epsilon=config.positive("norm_eps", 1e-5),
-        frequencies=tuple(read_frequencies(config, head_size, context).tolist()),
-        scale=read_score_scale(config, head_size, context),
+        frequencies=rope.frequencies,
+        scale=rope.scale,
         codebooks=codebooks,
         semantic_codebooks=semantic,
         codebook_size=codebook_size,

@@ -16,7 +16,7 @@ from cobia.core.tensor import Tensor
 from cobia.cuda import libraries
 from cobia.cuda.ops.products import gemv
 from cobia.cuda.ops.products.operands import operands_of
-from cobia.cuda.ops.products.skinny import skinny
+from cobia.cuda.ops.products.skinny import SKINNY_WINS, skinny
 from cobia.cuda.ops.program import bind_epilogue, epilogue_operands
 from cobia.cuda.ops.tensor_cores import has_wgmma, tensor_cores
 from cobia.cuda.plan.composite import composite, finish, is_packed, packed, unfused, write_by_way_of
@@ -37,7 +37,6 @@ SMALL_PRODUCT = 1 << 24  # Multiplications, up to which launches cost more than 
 _WORKSPACE = 32 << 20  # What NVIDIA advises for Hopper.
 _MOST_ALGORITHMS = 64
 _MOST_GEMV_ROWS = 32  # Without tensor cores. It takes them eight at a time.
-_SKINNY_WINS = 16  # Rows.
 _WORTH_ALIGNMENT = 1 << 24  # Multiplications.
 _WORTH_PADDING = 32  # The least of a product's sizes, below which the copies cost more than they save.
 
@@ -61,7 +60,7 @@ def _(op: Matmul, problem: Problem) -> Sequence[Provider]:
     first: list[Provider] = [cublaslt]
     if rows <= _MOST_GEMV_ROWS and not has_tensor_cores:
         first.insert(out.numel * a.shape[-1] > 2 * SMALL_PRODUCT, few_rows)
-    first = [*ours, *first] if rows <= _SKINNY_WINS else [*first, *ours]
+    first = [*ours, *first] if rows <= SKINNY_WINS else [*first, *ours]
     return [*first, tensor_cores, unfused, repacked, padded, tiled]
 
 

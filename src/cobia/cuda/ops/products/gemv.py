@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from cobia.core.layout import MAX_ALIGN
 from cobia.core.plan import Plan
-from cobia.cuda.ops.products.operands import Operands
+from cobia.cuda.ops.products.operands import Operands, Weights
 from cobia.cuda.plan.kernel import ceil_div, kernel_plan, power_of_two, run_length
 from cobia.cuda.tuning.candidates import Candidate, Refused, Task
 from cobia.driver.context import Context
@@ -16,9 +16,7 @@ from cobia.driver.kernel import MAX_GRID
 
 MOST_ROWS = 8
 _SHAPES = [(2, 4), (1, 8), (2, 2), (4, 2), (1, 4), (4, 4)]  # Columns a team, and loads of each in flight.
-# By the bits of a weight, the shape that was fastest within a model on an H200. Many loads in flight win,
-# until unpacking needs their registers.
-_STREAMING = {16: (8, 2), 8: (4, 1), 4: (8, 1)}
+_SEVERAL_WAVES = 32 << 20  # Bytes.
 _MOST_MMA_ROWS = 4  # Each takes instructions and registers of its own.
 
 
@@ -38,7 +36,8 @@ def candidates(task: Task, operands: Operands) -> Iterator[Candidate]:
     if max(batch, ceil_div(rows, MOST_ROWS)) > MAX_GRID[1]:
         raise Refused("there are too many rows")
     for config in dict.fromkeys(_configs(operands, task.thorough)):
-        yield Candidate(str(config), partial(_plan, task.context, operands, config))
+        discount = operands.weights.discount if batch == rows == 1 else 1
+        yield Candidate(str(config), partial(_plan, task.context, operands, config), discount=discount)
 
 
 def _configs(operands: Operands, thorough: bool) -> Iterator[Config]:
@@ -55,16 +54,20 @@ def _configs(operands: Operands, thorough: bool) -> Iterator[Config]:
     runs, loads = weights.depth // length, ceil_div(length * a.dtype.itemsize, MAX_ALIGN)
     shapes, largest_team = _SHAPES if thorough and not weights.format else _SHAPES[:1], 256
     if rows == 1 and weights.is_streamed:
-        shapes, largest_team = (
-            [_STREAMING[weights.bits] if tensor_cores else (4, 4)],
-            128 if weights.format else 256,
-        )
+        shapes, largest_team = [_streaming_shape(weights, tensor_cores)], 128 if weights.format else 256
     for columns, in_flight in shapes:
         in_flight = min(in_flight, max(8 // (rows * loads), 1))  # The rows' loads take registers too.
         team = min(max(power_of_two(ceil_div(runs, in_flight)), 32), largest_team)
         columns = max(columns, 1 + operands.epilogue.halves)
         in_flight = min(in_flight, power_of_two(ceil_div(runs, team)))
         yield Config(columns, in_flight, team, length, tensor_cores and columns > 1)
+
+
+def _streaming_shape(weights: Weights, tensor_cores: bool) -> tuple[int, int]:
+    """As measured in models on an H200. Many loads in flight win, until unpacking needs their registers."""
+    if not tensor_cores:
+        return 4, 4
+    return {16: (8, 2), 8: (4, 2 if weights.data.nbytes >= _SEVERAL_WAVES else 1), 4: (8, 1)}[weights.bits]
 
 
 def _plan(context: Context, operands: Operands, config: Config) -> Plan:

@@ -47,6 +47,11 @@ class Weights(NamedTuple):
         return self.data.nbytes >= _STREAMED
 
     @property
+    def discount(self) -> float:
+        """Nor can it see ours load them while the kernel before still runs, and leave L2 to others."""
+        return 0.7 if self.is_streamed else 1
+
+    @property
     def _per_code(self) -> int:
         return NIBBLES if self.data.dtype is dtypes.int32 else 1
 

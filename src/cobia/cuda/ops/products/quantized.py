@@ -33,10 +33,11 @@ def quantized_providers(problem: Problem) -> list[Provider]:
     """They take a gate too."""
     x = problem.inputs[0]
     rows, is_half = x.shape[0], x.dtype.is_half
-    found: list[Provider] = [skinny] * (is_half and 1 < rows <= _POSSIBLE)
-    if rows > (SKINNY_ROWS if is_half and x.shape[1] % 32 == 0 else gemv.MOST_ROWS):
-        found.insert(rows <= _LIKELY, dequantized)
-    return [*found, matrix_vector]
+    if rows == 1:
+        return [matrix_vector]
+    in_registers: list[Provider] = [skinny] if is_half and rows <= _POSSIBLE else []
+    by_a_copy: list[Provider] = [dequantized] if rows > gemv.MOST_ROWS else []
+    return [*(in_registers + by_a_copy if rows <= _LIKELY else by_a_copy + in_registers), matrix_vector]
 
 
 def dequantized(task: Task) -> Iterator[Candidate]:

@@ -17,11 +17,11 @@ from cobia.driver.context import Context
 from cobia.driver.kernel import MAX_GRID, cluster
 from cobia.ops.compound import SKINNY_ROWS
 
+SKINNY_WINS = 16  # Rows, up to which it beats the libraries within a model, on an H200.
 _CHUNK = 32  # As in skinny.cu.
 _WARPS = 8  # The least of a block, and the most side by side.
 _WORTH_SPLITTING = 2048  # A depth.
 _MOST_STAGES = 8
-_LEAST = {"slice": _CHUNK, "k_warps": 1, "column_warps": 1}  # What a block gives up for room, in this order.
 
 
 class Config(NamedTuple):
@@ -87,7 +87,8 @@ def skinny(task: Task) -> Iterator[Candidate]:
         raise Refused("there are too many rows")
     product = Product(permuted(a, (1, 2)), weights, epilogue.permute((1, 2)))
     config = _config(product, task.context)
-    yield Candidate(str(config), partial(_plan, task.context, product, config))
+    discount = weights.discount if a.spec.shape[1] <= SKINNY_WINS else 1
+    yield Candidate(str(config), partial(_plan, task.context, product, config), discount=discount)
 
 
 def _config(product: Product, context: Context) -> Config:
@@ -101,18 +102,25 @@ def _config(product: Product, context: Context) -> Config:
     splits = 2 if has_clusters and 2 * count <= _WARPS * slots else 1
     waves = ceil_div(count, _WARPS * (slots // splits))
     column_warps = ceil_div(count, waves * (slots // splits))
-    config = Config(column_warps, tiles, power_of_two(ceil_div(_WARPS, column_warps)), 128, 3, splits)
 
     def suits(config: Config) -> bool:
         is_in_blocks = weights.group % config.slice == 0 or config.slice % weights.group == 0
         is_too_deep = config.slice > _CHUNK and config.depth * config.splits > weights.depth
         return is_in_blocks and not is_too_deep and product.shared(config) <= context.max_shared
 
-    while not suits(config):
-        field = next((name for name, least in _LEAST.items() if getattr(config, name) > least), None)
-        if field is None:
-            raise Refused("a column's scales do not fit in shared memory")
-        config = config._replace(**{field: getattr(config, field) // 2})
+    # Where shared memory is short, narrower blocks keep fewer scales, and fewer warps less of the input.
+    shapes = (
+        (warps, column_warps >> halved)
+        for warps in (_WARPS, 4, 1)
+        for halved in range(column_warps.bit_length())
+    )
+    configs = (
+        Config(wide, tiles, power_of_two(ceil_div(warps, wide)), slice, 3, splits)
+        for warps, wide in shapes
+        for slice in (128, 64, _CHUNK)
+    )
+    if (config := next(filter(suits, configs), None)) is None:
+        raise Refused("a column's scales do not fit in shared memory")
     # A full shared memory also keeps a second block away, which would leave another multiprocessor idle.
     most = _MOST_STAGES if weights.is_streamed else min(product.steps(config) + 1, _MOST_STAGES)
     deeper = (config._replace(stages=stages) for stages in range(most, config.stages, -1))
