@@ -19,7 +19,7 @@ from cobia.core.recording import unrepeatable
 from cobia.core.subgraph import run_fused
 from cobia.core.tensor import Tensor
 from cobia.ops import rounding
-from cobia.ops.binary import eq, ne
+from cobia.ops.binary import bitwise_and, eq, ne
 from cobia.ops.conversion import is_readable
 from cobia.ops.fused import with_bias
 from cobia.ops.products import matmul
@@ -204,9 +204,9 @@ def _packed_codes(
     format.shape_of(*(array.spec for array in _present(data, scales, zero_points)))
     if is_readable(codes):
         unrepeatable()
-        if scheme == "fp8" and eq(codes & 0x7F, 0x7F).any():  # The kernels would read it as 480.
+        if scheme == "fp8" and eq(bitwise_and(codes, 0x7F), 0x7F).any():  # The kernels would read it as 480.
             raise ArgumentError("the codes hold NaN")
-        if scheme == "int4" and any(ne(x & 15, x).any() for x in _present(codes, zero_points)):
+        if scheme == "int4" and any(ne(bitwise_and(x, 15), x).any() for x in _present(codes, zero_points)):
             raise ArgumentError("int4 codes and zero points must be from 0 to 15; add 8 to signed ones")
     return format, data.contiguous()
 

@@ -26,7 +26,7 @@ def test_each_row_is_as_it_would_be_alone(model, batch_size):
 
 def test_a_finished_row_goes_to_a_waiting_prompt(model, monkeypatch):
     steps, step = [], Decoder.step
-    monkeypatch.setattr(Decoder, "step", lambda self: steps.append(step(self)))
+    monkeypatch.setattr(Decoder, "step", lambda *arguments: steps.append(step(*arguments)))
     rows = [row for row, _ in model.generate_batch([[1], [2], [3], [4]], [6, 2, 2, 2], batch_size=2)]
     assert rows == [0, 1, 0, 1, 0, 2, 0, 2, 0, 3, 0, 3]
     assert len(steps) == 5
@@ -116,3 +116,11 @@ def test_bad_arguments_raise_at_the_call(model, arguments, error, message):
 def test_a_batch_has_a_row(model):
     with pytest.raises(ValueError, match="batch_size"):
         model.generate_batch([[1]], 1, batch_size=0)
+
+
+def test_rows_that_an_abandoned_call_left_busy(model):
+    abandoned = model.generate_batch([[1], [2], [3], prompt_of(509)], 3)
+    next(abandoned)
+    abandoned.close()
+    for prompt, tokens in zip(PROMPTS[:3], by_prompt(model.generate_batch(PROMPTS[:3], 9), 3), strict=True):
+        assert_as_uncached(model, prompt, tokens)

@@ -32,20 +32,19 @@ def decode(
 ) -> Iterator[tuple[int, int]]:
     """Each new token, after its request's number."""
     waiting, running = deque(requests), dict[int, tuple[int, int]]()  # By row: a number, and the tokens left.
-    decoder.reset(sampling)
+    decoder.use(sampling)
     while waiting or running:
         for row in range(decoder.rows):
             if waiting and row not in running:
                 request = waiting.popleft()
                 decoder.start(row, request.prompt, request.uniforms(device) if sampling.rule else None)
                 running[row] = request.number, request.count
-        tokens = decoder.tokens()
-        found = [(number, tokens[row]) for row, (number, _) in running.items() if tokens[row] not in ends]
-        ended = [row for row, (_, left) in running.items() if left == 1 or tokens[row] in ends]
-        running = {row: (number, left - 1) for row, (number, left) in running.items() if row not in ended}
-        if running or waiting:
-            for row in ended:
-                decoder.release(row)
-        if running:  # The GPU works on the next tokens while the caller handles these.
-            decoder.step()
-        yield from found
+        wait, current = decoder.tokens(), running
+        running = {row: (number, left - 1) for row, (number, left) in current.items() if left > 1}
+        # The next step is launched before these tokens are known, so the GPU never waits for the host.
+        # A row that they end takes part in it for nothing.
+        if running:
+            decoder.step(running.keys())
+        tokens = wait()
+        running = {row: each for row, each in running.items() if tokens[row] not in ends}
+        yield from ((number, tokens[row]) for row, (number, _) in current.items() if tokens[row] not in ends)

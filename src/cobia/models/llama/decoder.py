@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Set
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -55,44 +56,54 @@ class Decoder:
             uniforms=zeros((rows, capacity), dtype=cb.float64),
             settings=zeros((2,), dtype=cb.float64),
         )
-        self._rule: Rule | None = None
+        self._sampling, self._busy = Sampling(None, 0, 0), set[int]()
+        self._reader = nullcontext() if self._device == "cpu" else cb.cuda.Stream(device=self._device)
         # Not methods: a cycle would keep a dropped decoder's cache until the next collection.
         self._prefill = cb.compile(partial(_prefill, network, state.cache.rotations))
         self._pick = cb.compile(partial(_pick, network, state.settings))
         self._step = cb.compile(partial(_step, network, state))
 
-    def reset(self, sampling: Sampling) -> None:
-        """Make all rows idle."""
-        self._rule = sampling.rule
-        self._state.settings.copy_(np.array([sampling.temperature, sampling.top_p]))
-        self._state.positions[...] = 0
+    def use(self, sampling: Sampling) -> None:
+        if sampling.rule and sampling != self._sampling:
+            self._state.settings.copy_(np.array([sampling.temperature, sampling.top_p]))
+        self._sampling = sampling
 
     def start(self, row: int, prompt: NDArray, uniforms: cb.Tensor | None) -> None:
         """Give a row a prompt, and pick its first token. Sampling needs a uniform number for each token."""
         state, length = self._state, len(prompt)
         for start, size in chunks_of(length):
-            ids = prompt[start : start + size]
-            padding = size - len(ids)
-            chunk = np.stack([np.pad(ids, (0, padding)), np.arange(start, start + size)])
             # With the padding first, the cache's length ends before it, and attention never reads it.
-            chunk = np.roll(chunk, padding, 1)
+            positions = start + (np.arange(size) + min(length - start, size)) % size
+            chunk = np.array(
+                [np.where(positions < length, prompt.take(positions, mode="clip"), 0), positions]
+            )
             hidden = self._prefill(state.cache.entries[:, row, None], cb.asarray(chunk, device=self._device))
-        state.tokens[row] = self._pick(hidden, None if uniforms is None else uniforms[None, :1], self._rule)[
-            0
-        ]
+        state.tokens[row] = self._pick(
+            hidden, None if uniforms is None else uniforms[None, :1], self._sampling.rule
+        )[0]
+        self._busy.add(row)
         state.positions[row] = length
         if uniforms is not None:
             state.uniforms[row, length - 1 : length - 1 + len(uniforms)] = uniforms
 
-    def release(self, row: int) -> None:
-        self._state.positions[row] = 0
+    def step(self, rows: Set[int]) -> None:
+        """Advance these rows. The others become idle."""
+        for row in self._busy - rows:
+            self._state.positions[row] = 0
+        self._busy &= rows
+        self._step(self._sampling.rule)
 
-    def step(self) -> None:
-        self._step(self._rule)
+    def tokens(self) -> Callable[[], list[int]]:
+        """What waits for each row's latest token, and not for any step that is launched after this."""
+        tokens = self._state.tokens.clone()
+        with self._reader:
+            tokens = tokens.reshape(-1).clone()  # So the reader's stream is ordered now, and only now.
 
-    def tokens(self) -> list[int]:
-        """Waits for the latest step."""
-        return [token for (token,) in self._state.tokens.tolist()]
+        def wait() -> list[int]:
+            with self._reader:
+                return list(tokens.tolist())
+
+        return wait
 
 
 def _prefill(network: Transformer, rotations: cb.Tensor, entries: cb.Tensor, chunk: cb.Tensor) -> cb.Tensor:
