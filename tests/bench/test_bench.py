@@ -213,6 +213,12 @@ def test_the_llama_has_the_size_of_llama_3_2_1b(tmp_path):
     assert llama.bytes_read(tmp_path, 2) == 2 * (parameters - norms + cache)
 
 
+def test_the_larger_llama_has_the_size_of_llama_3_8b(tmp_path):
+    llama.write_config(tmp_path, False, llama.LLAMA_8B, llama.Workload(32, 1024, "int4"))
+    head, norms, cache = 128256 * 4096, 65 * 4096, 32 * 2 * 8 * 32 * 1024 * 128
+    assert llama.bytes_read(tmp_path, 2) == (8_030_261_248 - 2 * head - norms) / 2 + head + 2 * cache
+
+
 def test_the_cpu_suite_has_the_size_of_smollm2_135m(tmp_path, capsys):
     assert main(["bench", "--cpu", "--list"]) == 0
     assert capsys.readouterr().out.count("float32") == 2
@@ -228,6 +234,7 @@ def test_the_cpu_suite_runs(monkeypatch):
     result = runner.run(CPU_CASES[1])
     assert result.difference < 1e-4
     assert result.seconds["cobia"].keys() == {"eager", "compiled"}
+    assert result.back_to_back.keys() == {"cobia", "torch"} and "token, in a row" in format_result(result)
 
 
 def test_the_llama_peer_traces_one_layer_for_all(tmp_path):

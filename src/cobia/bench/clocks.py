@@ -64,6 +64,19 @@ class Clock:
 
         return _medians(calls, lambda call: [once(call) for _ in range(self.repeats)])
 
+    def time_back_to_back(self, calls: Sequence[Call]) -> list[float]:
+        """For each of several calls in a row, until the device has finished the last."""
+
+        def sample(call: Call) -> list[float]:
+            self.synchronize()
+            start = time.perf_counter()
+            for _ in range(count := 4 * self.repeats):
+                call()
+            self.synchronize()
+            return [(time.perf_counter() - start) / count]
+
+        return _medians(calls, sample)
+
     def host_time(self, calls: Sequence[Call]) -> list[float]:
         """Until the call returns."""
         burst = 100  # Too few to fill the GPU's queue, which would block the host.

@@ -52,7 +52,10 @@ def rows(result: Result) -> list[Result]:
             for name, times in interop.items()
         )
         return [result, *named]
-    return [result, result.only("eager")] if result.kind == "model" and result.ratio else [result]
+    found = [result, result.only("eager")] if result.kind == "model" and result.ratio else [result]
+    if result.back_to_back:
+        found.append(replace(result, name=f"{result.name}, in a row", seconds=result.back_to_back, notes=[]))
+    return found
 
 
 def format_result(result: Result) -> str:

@@ -45,6 +45,9 @@ class Result:
     peak_bytes: dict[str, dict[str, int]] = field(default_factory=dict)  # Of one call; keyed as `seconds` is.
     compile_seconds: dict[str, float] = field(default_factory=dict)  # By side, with empty caches.
     table: dict[str, dict[str, float]] = field(default_factory=dict)  # Of changing shapes, by row and column.
+    back_to_back: dict[str, dict[str, float]] = field(
+        default_factory=dict
+    )  # Of each side's best, for a step.
 
     def best(self, side: str) -> tuple[str, float] | None:
         return min(self.seconds.get(side, {}).items(), key=lambda item: item[1], default=None)
@@ -193,6 +196,12 @@ class Runner:
             result.floor = max(result.traffic / self.bandwidth, self._arithmetic_time(case, output))
         elif case.model and case.model.nbytes:
             result.floor = case.model.nbytes(checkpoint, getattr(cb, case.dtype).itemsize) / self.bandwidth
+            # As in decoding, where the host launches a step while the GPU runs the last.
+            bests = [(side, best[0]) for side in result.seconds if (best := result.best(side))]
+            times = self.clock.time_back_to_back([calls[each] for each in bests])
+            result.back_to_back = {
+                side: {name: time} for (side, name), time in zip(bests, times, strict=True)
+            }
 
     def _measure_start(self, case: Case, checkpoint: Path, result: Result) -> None:
         shape = case.inputs[0].shape

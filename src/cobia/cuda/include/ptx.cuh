@@ -153,7 +153,8 @@ __device__ inline void cp_async_16(void* shared, const void* global, bool valid)
 }
 
 // The same copy, which may ask L2 to evict those bytes first.
-__device__ inline void cp_async_16_with_priority(void* shared, const void* global, bool evict_first, bool valid = true) {
+__device__ inline void cp_async_16_with_priority(void* shared, const void* global, bool evict_first,
+                                                 bool valid = true) {
   unsigned long long first, normal;
   asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(first));
   asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(normal));

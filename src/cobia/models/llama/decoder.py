@@ -95,7 +95,9 @@ class Decoder:
 
     def tokens(self) -> Callable[[], list[int]]:
         """What waits for each row's latest token, and not for any step that is launched after this."""
-        tokens = self._state.tokens.clone()
+        tokens = self._state.tokens.to(
+            cb.int32
+        )  # A copy, so that the next step need not wait for the reader.
         with self._reader:
             tokens = tokens.reshape(-1).clone()  # So the reader's stream is ordered now, and only now.
 

@@ -37,6 +37,7 @@ SMALL_PRODUCT = 1 << 24  # Multiplications, up to which launches cost more than 
 _WORKSPACE = 32 << 20  # What NVIDIA advises for Hopper.
 _MOST_ALGORITHMS = 64
 _MOST_GEMV_ROWS = 32  # Without tensor cores. It takes them eight at a time.
+_LONG_SUM = 16  # Times the columns, beyond which the skinny kernel has too few blocks.
 _WORTH_ALIGNMENT = 1 << 24  # Multiplications.
 _WORTH_PADDING = 32  # The least of a product's sizes, below which the copies cost more than they save.
 
@@ -50,17 +51,18 @@ def _(op: Matmul, problem: Problem) -> Sequence[Provider]:
     # On rows that are not aligned, cuBLASLt falls back on kernels that are several times slower.
     is_misaligned = has_tensor_cores and out.numel * a.shape[-1] > _WORTH_ALIGNMENT
     is_misaligned &= not all(_has_aligned_rows(spec, ends=True) for spec in (a, b, out))
-    ours: list[Provider] = [skinny] * (rows > 1 and is_skinny(problem.op, problem.inputs))
+    first: list[Provider] = [cublaslt]
+    if rows > 1 and is_skinny(problem.op, problem.inputs):
+        is_likely = rows <= SKINNY_WINS and a.shape[-1] <= _LONG_SUM * out.shape[-1]
+        first = [skinny, cublaslt] if is_likely else [cublaslt, skinny]
     if rows <= gemv.MOST_ROWS:  # From three rows on, tensor cores begin to pay.
         is_ours = rows < 3 or is_misaligned or not has_tensor_cores
-        order = [few_rows, *ours, cublaslt] if is_ours else [*ours, cublaslt, few_rows]
-        return [*order, unfused, repacked, tiled]
+        first = [few_rows, *first] if is_ours else [*first, few_rows]
+        return [*first, unfused, repacked, tiled]
     if is_misaligned:
         return [tensor_cores, realigned, padded, cublaslt, unfused, repacked, tiled]
-    first: list[Provider] = [cublaslt]
     if rows <= _MOST_GEMV_ROWS and not has_tensor_cores:
         first.insert(out.numel * a.shape[-1] > 2 * SMALL_PRODUCT, few_rows)
-    first = [*ours, *first] if rows <= SKINNY_WINS else [*first, *ours]
     return [*first, tensor_cores, unfused, repacked, padded, tiled]
 
 

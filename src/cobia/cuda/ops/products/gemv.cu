@@ -77,9 +77,10 @@ gemv(const T* __restrict__ a, const Weights b, const Operands epilogue, const Pa
   const Index m = first_row + member / WIDTH, n = first + member % WIDTH;
   if (member >= ROWS * WIDTH || n >= p.width || (TILED && m >= p.rows)) return;
   const auto total = [&](int half) {
+    const auto& parts = partials[team][member / WIDTH][half * WIDTH + member % WIDTH];
     Acc terms[4] = {};  // Four short chains of additions.
 #pragma unroll
-    for (int i = 0; i < PARTS; ++i) terms[i % 4] += partials[team][member / WIDTH][half * WIDTH + member % WIDTH].get(i);
+    for (int i = 0; i < PARTS; ++i) terms[i % 4] += parts.get(i);
     return splat<1>(((terms[0] + terms[1]) + (terms[2] + terms[3])) * scales[half]);
   };
   Pack<Index, COORD_RANK> at = {{Index(blockIdx.z)}};

@@ -77,8 +77,8 @@ struct MmaSums {
         unsigned fragment[4];
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
-          const bool is_finite = QUANTIZED || is_live;
-          fragment[i] = is_finite ? weights.codes[n + i % 2].pair(pair + i / 2, blocks[i % 2]) : 0;
+          // Past the end, a plain weight could be infinite, and so make NaN of the input's 0.
+          fragment[i] = QUANTIZED || is_live ? weights.codes[n + i % 2].pair(pair + i / 2, blocks[i % 2]) : 0;
         }
 #pragma unroll
         for (int m = 0; m < ROWS; ++m) {
@@ -87,7 +87,9 @@ struct MmaSums {
       }
       if constexpr (GROUP > 0) {
 #pragma unroll
-        for (int i = 0; i < 4 * ROWS; ++i) sums[i / 4][n / 2][i % 4] += unscaled[i / 4][i % 4] * blocks[i % 4 / 2].scale();
+        for (int i = 0; i < 4 * ROWS; ++i) {
+          sums[i / 4][n / 2][i % 4] += unscaled[i / 4][i % 4] * blocks[i % 4 / 2].scale();
+        }
       }
     }
   }

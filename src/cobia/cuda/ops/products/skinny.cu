@@ -21,6 +21,7 @@ constexpr bool CLUSTERED = __CUDA_ARCH__ >= 900 && SPLITS > 1;
 // A sum's terms may come in any order. So a lane takes a run of 8 from both operands, each in one load, and the four
 // lanes of a row a chunk of 32.
 constexpr int CHUNK = 32, SPAN = GROUP > 0 && GROUP < SLICE ? GROUP : SLICE;
+// A thread loads its share of the scales with as many in flight as it has registers for.
 constexpr int SCALES = (COLUMNS * PITCH + THREADS - 1) / THREADS, SCALES_AHEAD = SCALES < 18 ? SCALES : 18;
 
 struct Params {
@@ -99,14 +100,15 @@ struct Warp {
     for (int r = 0; r < ROW_TILES; ++r) input[r] = stage.input.run((8 * r + lane() / 4) % ROWS, k);
 #pragma unroll
     for (int t = 0; t < TILES; ++t) {
-      const Tile<COLUMNS, BITS>::Run codes[2] = {stage.weights.run(column(t, 0), k), stage.weights.run(column(t, 1), k)};
+      const auto& tile = stage.weights;
+      const Tile<COLUMNS, BITS>::Run codes[2] = {tile.run(column(t, 0), k), tile.run(column(t, 1), k)};
 #pragma unroll
       for (int pair = 0; pair < 4; pair += 2) {
         unsigned fragment[4];
 #pragma unroll
         for (int i = 0; i < 4; ++i) fragment[i] = blocks[t][i % 2].pair(codes[i % 2].values, pair + i / 2);
 #pragma unroll
-        for (int r = 0; r < ROW_TILES; ++r) mma_m16n8k16<is_same<T, bfloat16>>(c[t][r], fragment, input[r].values + pair);
+        for (int r = 0; r < ROW_TILES; ++r) mma_m16n8k16<Block<T>::BFLOAT16>(c[t][r], fragment, input[r].values + pair);
       }
     }
   }
@@ -160,7 +162,8 @@ skinny(const T* a, const Weights weights, const Operands epilogue, const Params 
   const auto column = [&](int own) { return min(first_column + own % WIDTH, p.width - 1) + own / WIDTH * p.width; };
   const auto copy_weights = [&](int stage, Index step) {
     const auto source = [&](int own) { return column(own) * (p.layout.data[0] / Index(16 / sizeof(Code))); };
-    if (step < p.steps) stages[stage].weights.start_copy(weights.data, source, first + step * DEPTH, p.depth, EVICT_FIRST);
+    if (step >= p.steps) return;
+    stages[stage].weights.start_copy(weights.data, source, first + step * DEPTH, p.depth, EVICT_FIRST);
   };
   const auto copy_input = [&](int stage, Index step) {
     const auto source = [&](int own) { return min(first_row + own, p.rows - 1) * (p.a_stride / 8); };

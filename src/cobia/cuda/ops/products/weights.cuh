@@ -31,7 +31,7 @@ INLINE Index group_at(Index k) { return GROUP > 0 ? Index(Unsigned<sizeof k>(k) 
 //
 // They become 16-bit floats two at a time and exactly, with no conversion instruction, much as in Kim et al., "Who Says
 // Elephants Can't Run". A float whose bits are an integer below 256 is that many times the least subnormal. So one
-// multiply-add makes a normal number of it, and takes the zero point away. An fp8 needs only its exponent's bias mended.
+// multiply-add makes a normal number of it, and takes the zero point away. An fp8 only has its exponent's bias mended.
 template <class Half>
 struct alignas(4) Block {
   static constexpr bool BFLOAT16 = is_same<Half, bfloat16>;
@@ -48,7 +48,7 @@ struct alignas(4) Block {
     return {weights.scales[dot(block, layout.scales)], (unsigned short)zero_point};
   }
 
-  // The greatest power of two leaves integers a little short, which this makes up for.
+  // The least subnormal times the greatest power of two is 2^(1 - FRACTION), which this makes up for.
   INLINE float scale() const { return widen(stored_scale) * (IS_FP8 ? 1 : 1 << (FRACTION - 1)); }
 
   // Weights 2 i and 2 i + 1 of those that start at `words`, without their scale.
