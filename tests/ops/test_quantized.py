@@ -117,6 +117,13 @@ def test_a_gate_is_an_epilogue(scheme, rows):
     )
 
 
+def test_few_rows_by_an_odd_vocabulary():
+    x, w = (normal(rows, 256, dtype=cb.float16, device="cuda") for rows in (16, 4099))
+    with cb.options(tune=False):
+        assert cb.compile(cb.linear).explain(x, w).steps[0][1].startswith("skinny")
+    assert_close(cb.linear(x, w), wide(x) @ wide(w).T)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("rows", [1, 2, 7, 32, 100, 600])
 @pytest.mark.parametrize("shape", [(6152, 4096), (2050, 14336), (40000, 1056)], ids=str)

@@ -60,7 +60,8 @@ def _(op: Matmul, problem: Problem) -> Sequence[Provider]:
         first = [few_rows, *first] if is_ours else [*first, few_rows]
         return [*first, unfused, repacked, tiled]
     if is_misaligned:
-        return [tensor_cores, realigned, padded, cublaslt, unfused, repacked, tiled]
+        ours: list[Provider] = [skinny] * (skinny in first)  # It stores rows of any length.
+        return [*ours, tensor_cores, realigned, padded, cublaslt, unfused, repacked, tiled]
     if rows <= _MOST_GEMV_ROWS and not has_tensor_cores:
         first.insert(out.numel * a.shape[-1] > 2 * SMALL_PRODUCT, few_rows)
     return [*first, tensor_cores, unfused, repacked, padded, tiled]
