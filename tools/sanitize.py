@@ -138,6 +138,9 @@ def _jobs_with_no_record() -> Iterator[Job]:
         yield job(name, [x, *weights.values()], x, weights, lengths=[2, 5, 1], backward=True)
     for long in (ramp(40_000, 6), ramp(3, 2, 30_001)):  # The table's are too short to cut in parts.
         yield job("batch_norm", [long], long, None, None, training=True, backward=True)
+    for scheme, rows, depth in (("int4", 1, 1184), ("int4", 20, 2080), ("int8", 3, 45), ("fp8", 40, 96)):
+        factors = [Operand(ramp(count, depth).values.astype(np.float16), None, None) for count in (rows, 38)]
+        yield job(quantized.__name__, factors, *factors, scheme)
     for name in fusion_cases.CASES:
         yield Job(f"fused {name}", fused.__name__, pickle.dumps((name,)), [], [])
 
@@ -162,6 +165,10 @@ def on_tensor_cores(name: str, config: Config | None) -> None:
     case = (cases.PRODUCTS | cases.EPILOGUES | cases.BACK_TO_BACK)[name]
     with contextlib.suppress(cases.Unfit), cases.running_on(config, sm_count=2):
         case.compiled()(*case.tensors(cb.bfloat16))
+
+
+def quantized(x: cb.Tensor, weight: cb.Tensor, scheme: str) -> cb.Tensor:
+    return cb.quantized_linear(x, cb.quantize_weight(weight, scheme))
 
 
 def fused(name: str) -> None:
