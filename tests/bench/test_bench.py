@@ -70,6 +70,18 @@ def test_a_wrong_result_is_reported_and_not_timed(runner, ours, message):
     assert runner.run(select(["sum"])[0]).error is None
 
 
+@pytest.mark.parametrize(("factor", "is_right"), [(1, True), (1.05, False), (0, False)])
+def test_a_subnormal_result_may_differ_by_its_rounding_alone(factor, is_right):
+    """As the gradient of a mean over many values does in float16."""
+
+    def function(f, x):
+        return (x.to(f.float32) * (1e-6 * (factor if f is cb else 1))).to(x.dtype)
+
+    runner = Runner(sides.available("cpu", CASES, compiles=False)[0], Clock(), small=False)
+    error = runner.run(Case("tiny", function, [dense(4, 4)], dtype="float16")).error
+    assert error is None if is_right else "differs from PyTorch's" in error
+
+
 def test_a_wrong_gradient_is_reported(runner):
     def function(f, a, b):  # The values agree.
         return a * (b if f is cb else b.detach() * 2 - b)

@@ -23,6 +23,7 @@ from cobia.bench.sides import UNTUNED, Backward, MemoryMeter, PyTorch, Side, Str
 
 # Of the largest difference, relative to the largest value. Both sides round, and in different places.
 _TOLERANCES = {"float32": 1e-4, "float16": 4e-3, "bfloat16": 2e-2}
+_UNDERFLOW = {"float16": 2.0**-25}  # What rounding may add to a value, however small: half a subnormal.
 _PEER_SLACK = 25  # PyTorch rounds some sums to 16 bits as it goes. Only a plainly wrong variant is left out.
 _WARM_UP_CALLS = 3  # `reduce-overhead` replays a graph only from the third.
 CACHE_STATES = ("empty caches", "warm caches")
@@ -102,6 +103,7 @@ class _Checker:
 
     def __init__(self, case: Case, result: Result) -> None:
         self._tolerance = _TOLERANCES[case.dtype] * case.tolerance_factor
+        self._underflow = _UNDERFLOW.get(case.dtype, 0.0)
         self._result = result
         self._reference: Sequence[Sample] | None = None
 
@@ -109,8 +111,8 @@ class _Checker:
         tolerance = self._tolerance * (_PEER_SLACK if side.name == "torch" else 1)
         pairs = zip(samples, self._reference or samples, strict=True)
         difference = max(
-            _compare(f"gradient {index}" if index else "the result", sample, reference, tolerance)
-            for index, (sample, reference) in enumerate(pairs)
+            _compare(f"gradient {index}" if index else "the result", *pair, tolerance, self._underflow)
+            for index, pair in enumerate(pairs)
         )
         if side.name == "cobia" and self._reference:
             self._result.difference = max(difference, self._result.difference or 0.0)
@@ -263,14 +265,15 @@ def _samples(side: Side, call: Call) -> list[Sample]:
     ]
 
 
-def _compare(what: str, sample: Sample, reference: Sample, tolerance: float) -> float:
+def _compare(what: str, sample: Sample, reference: Sample, tolerance: float, underflow: float) -> float:
     if not np.isfinite(sample.values).all():
         raise ValueError(f"{what} is not finite")
     if reference is sample:
         return 0.0
     if sample.shape != reference.shape:
         raise ValueError(f"{what} has shape {sample.shape}, and PyTorch's has {reference.shape}")
-    difference = float(np.abs(sample.values - reference.values).max() / (np.abs(reference.values).max() or 1))
+    error = max(np.abs(sample.values - reference.values).max() - underflow, 0)
+    difference = float(error / (np.abs(reference.values).max() or 1))
     if not difference <= tolerance:
         raise ValueError(f"{what} differs from PyTorch's by {difference:.2g}; {tolerance:.2g} is allowed")
     return difference
