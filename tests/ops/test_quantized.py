@@ -142,7 +142,7 @@ def test_weights_that_stream_from_memory(scheme, shape, rows):
 def test_a_gpu_with_less_shared_memory_and_no_clusters(monkeypatch, room, fits):
     weight, matrix = random_weight("int4", (520, 2048), (1, 32), "cuda")
     x = normal(12, 2048, dtype=cb.float16, device="cuda")
-    monkeypatch.setattr(get_context(0), "max_shared", room)
+    monkeypatch.setattr(get_context(0), "max_shared", min(room, get_context(0).max_shared))
     monkeypatch.setattr(sys.modules[products.skinny.__module__], "_WORTH_SPLITTING", 1 << 30)
     with cb.options(exclude=[f"room of {room}", "mma", "wgmma"]):  # Its plans are its own.
         assert ("scales do not fit" not in str(cb.explain(cb.quantized_linear, x, weight))) == fits
